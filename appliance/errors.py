@@ -1,0 +1,26 @@
+"""Failures that we expect and can explain. Anything else is a bug, and keeps its traceback."""
+
+
+class ApplianceError(Exception):
+    """A failure with a cause and, where one is known, a fix."""
+
+    def __init__(self, cause: str, fix: str = "") -> None:
+        super().__init__(f"{cause}\nFix: {fix}" if fix else cause)
+        self.cause = cause
+        self.fix = fix
+
+
+class UserError(ApplianceError):
+    """Something that the user gave us is wrong. The command exits 2."""
+
+
+class InfraError(ApplianceError):
+    """The machine, a sandbox or the engine failed. The policy is never blamed for it."""
+
+
+class SandboxError(InfraError):
+    """A sandbox did not start, or stopped answering."""
+
+
+class EngineError(InfraError):
+    """The inference engine is unreachable, or its answer is unusable."""

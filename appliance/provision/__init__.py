@@ -1,0 +1,1 @@
+"""Makes a plan runnable. Each step is atomic, skipped when done, and safe to interrupt."""
