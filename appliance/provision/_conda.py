@@ -1,0 +1,69 @@
+"""Takes single files out of pinned conda-forge packages, without conda."""
+
+import hashlib
+import http.client
+import io
+import os
+import sys
+import tarfile
+import time
+import urllib.request
+import zipfile
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from appliance.errors import InfraError
+from appliance.provision.progress import Progress
+from appliance.text import one_line, without_credentials
+
+if sys.version_info >= (3, 14):
+    from compression import zstd
+else:
+    from backports import zstd
+
+MIRROR_VARIABLE = "APPLIANCE_CONDA_FORGE"
+_CHANNEL = "https://conda.anaconda.org/conda-forge"
+_SILENCE_SECONDS = 30
+_DOWNLOAD_SECONDS = 300
+
+
+@dataclass(frozen=True)
+class CondaPackage:
+    path: str  # Inside the channel.
+    size: int
+    sha256: str
+    files: Mapping[str, str]  # From the name in the package to the name that we give it.
+
+
+def unpack(package: CondaPackage, folder: Path, progress: Progress) -> None:
+    with zipfile.ZipFile(io.BytesIO(_download(package, progress))) as outer:
+        payload = outer.read(next(name for name in outer.namelist() if name.startswith("pkg-")))
+    with tarfile.open(fileobj=io.BytesIO(zstd.decompress(payload))) as archive:
+        for member, name in package.files.items():
+            content = archive.extractfile(member)
+            assert content, f"{member} is not a file in {package.path}"
+            target = folder / name
+            target.parent.mkdir(parents=True, exist_ok=True)
+            target.write_bytes(content.read())
+            target.chmod(0o755)
+
+
+def _download(package: CondaPackage, progress: Progress) -> bytes:
+    url = f"{(os.environ.get(MIRROR_VARIABLE) or _CHANNEL).rstrip('/')}/{package.path}"
+    if url != without_credentials(url):
+        raise InfraError(f"{MIRROR_VARIABLE} holds a user name or password, which is not supported.")
+    deadline = time.monotonic() + _DOWNLOAD_SECONDS
+    data = b""
+    try:
+        with urllib.request.urlopen(url, timeout=_SILENCE_SECONDS) as response:
+            while len(data) <= package.size and (chunk := response.read1(1 << 16)):
+                data += chunk
+                progress(f"Downloading {Path(package.path).name}", min(len(data), package.size), package.size)
+                if time.monotonic() > deadline:
+                    raise TimeoutError(f"not finished within {_DOWNLOAD_SECONDS} s")
+    except (OSError, ValueError, http.client.HTTPException) as error:
+        raise InfraError(f"Cannot download {url}: {one_line(str(error))}.") from error
+    if hashlib.sha256(data).hexdigest() != package.sha256:
+        raise InfraError(f"{url} does not have the pinned checksum.")
+    return data
