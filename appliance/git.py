@@ -1,0 +1,26 @@
+"""Running git with none of the user's settings, so that results are the same on every machine."""
+
+import os
+import subprocess
+from pathlib import Path
+
+from appliance.errors import InfraError
+
+_SECONDS = 600
+
+
+def git(folder: Path, *arguments: str, stdin: bytes = b"", **variables: str) -> subprocess.CompletedProcess[bytes]:
+    environment = {
+        "PATH": os.environ.get("PATH", os.defpath),
+        "LC_ALL": "C",
+        "GIT_CONFIG_NOSYSTEM": "1",
+        "GIT_ATTR_NOSYSTEM": "1",
+        **variables,
+    }
+    command = ["git", "-c", "safe.directory=*", "-c", "core.fsmonitor=false", *arguments]
+    try:
+        return subprocess.run(command, cwd=folder, env=environment, input=stdin, capture_output=True, timeout=_SECONDS)
+    except FileNotFoundError as error:
+        raise InfraError(f"Cannot run git in {folder}: {error}.", "Install git.") from error
+    except subprocess.TimeoutExpired as error:
+        raise InfraError(f"Waited {_SECONDS} s for `git {arguments[0]}` in {folder}.") from error

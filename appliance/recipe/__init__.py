@@ -1,0 +1,1 @@
+"""Recipes: their keys (`schema`), and reading them from files and the command line (`loading`)."""

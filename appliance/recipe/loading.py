@@ -1,0 +1,175 @@
+"""From recipe files and `key=value` words to one checked recipe."""
+
+import os
+import tomllib
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal, TypeVar, get_origin
+
+import tomli_w
+from pydantic import BaseModel, ValidationError
+
+from appliance.errors import UserError
+from appliance.files import read_text
+from appliance.home import shipped
+from appliance.recipe.schema import Recipe, Sandbox, keys
+from appliance.text import nearest, one_line
+
+STARTER_TASKS = "starter"
+_COMMAND_LINE = "the command line"
+_MAX_EXTENDS = 16
+_M = TypeVar("_M", bound=BaseModel)
+
+
+@dataclass(frozen=True)
+class Setting:
+    value: object
+    origin: str
+
+
+Settings = dict[str, Setting]
+
+
+def shipped_recipes() -> list[str]:
+    return sorted(path.stem for path in shipped("recipes").glob("*.toml"))
+
+
+def find_recipe(name: str, beside: Path) -> Path:
+    """A shipped name wins over a file of that name, so that `starter` means the same in every folder."""
+    if name in shipped_recipes():
+        return shipped("recipes") / f"{name}.toml"
+    for candidate in (name, f"{name}.toml"):
+        if os.path.isfile(path := beside / os.path.expanduser(candidate)):
+            return path.resolve()
+    raise UserError(
+        f"There is no recipe {one_line(name)!r}. Did you mean {nearest(name, shipped_recipes())!r}?",
+        f"Give the path of a TOML file, or one of: {', '.join(shipped_recipes())}.",
+    )
+
+
+def load_recipe(name: str, overrides: Sequence[str] = ()) -> Recipe:
+    path = find_recipe(name, Path.cwd())
+    return checked(file_settings(path) | word_settings(overrides), str(path))
+
+
+def dump_recipe(recipe: Recipe) -> str:
+    return tomli_w.dumps(recipe.model_dump())
+
+
+def file_settings(path: Path, children: tuple[Path, ...] = ()) -> Settings:
+    if path in children or len(children) >= _MAX_EXTENDS:
+        chain = " -> ".join(each.name for each in (*children, path))
+        raise UserError(f"{path}: `extends` loops, or passes {_MAX_EXTENDS} files: {chain}.", "Remove one `extends`.")
+    try:
+        document = tomllib.loads(read_text(path, "recipe", limit_mib=1))
+    except (ValueError, RecursionError) as error:
+        cause = "it is nested too deeply" if isinstance(error, RecursionError) else one_line(str(error))
+        raise UserError(f"{path} is not valid TOML: {cause}.", "Correct it. Text values need quotes.") from error
+    settings: Settings = {}
+    if (parent := document.pop("extends", None)) is not None:
+        if not isinstance(parent, str):
+            raise UserError(f"{path}: extends = {_shown(parent)} is not text.", 'Write extends = "starter".')
+        try:
+            parent_path = find_recipe(parent, path.parent)
+        except UserError as error:
+            raise UserError(f"{path}: extends: {error.cause}", error.fix) from None
+        settings = file_settings(parent_path, (*children, path))
+    return settings | {key: _setting(key, value, str(path), path.parent) for key, value in _flattened(document)}
+
+
+def word_settings(words: Sequence[str]) -> Settings:
+    settings = {}
+    for word in words:
+        key, equals, text = word.partition("=")
+        if not equals:
+            raise UserError(f"{one_line(word)!r} is not a setting.", "Write key=value, such as train.steps=3.")
+        settings[key] = _setting(key, _parsed(key, text), _COMMAND_LINE, Path.cwd())
+    return settings
+
+
+def checked(settings: Settings, recipe_name: str) -> Recipe:
+    tables: dict[str, dict[str, object]] = {table: {} for table in Recipe.model_fields}
+    for key, setting in settings.items():
+        table, name = key.split(".")
+        tables[table][name] = setting.value
+    return _validated(Recipe, tables, "", settings, recipe_name)
+
+
+def sandbox_settings(settings: Settings) -> Sandbox:
+    """The `[sandbox]` table alone, for commands that need no model."""
+    table = {key.removeprefix("sandbox."): each.value for key, each in settings.items() if key.startswith("sandbox.")}
+    return _validated(Sandbox, table, "sandbox.", settings, _COMMAND_LINE)
+
+
+def _validated(model: type[_M], values: Mapping[str, object], prefix: str, settings: Settings, name: str) -> _M:
+    try:
+        return model.model_validate(values)
+    except ValidationError as error:
+        problems = [_explained(problem, prefix, settings, name) for problem in error.errors()]
+        raise UserError("\n".join(problems), "Correct it. docs/recipes.md describes every key.") from None
+
+
+def _explained(problem: Mapping[str, Any], prefix: str, settings: Settings, recipe_name: str) -> str:
+    key = prefix + ".".join(map(str, problem["loc"][:2]))
+    if problem["type"] == "missing":
+        return f"{recipe_name}: {key} is required."
+    if key not in settings:
+        return f"{recipe_name}: {problem['msg'].removeprefix('Value error, ')}."
+    table, name = keys()[key]
+    wanted = table.model_fields[name].description
+    reason = f"it takes {wanted}" if wanted else problem["msg"].replace("Input", "it", 1)
+    return f"{settings[key].origin}: {key} = {_shown(settings[key].value)}: {reason}."
+
+
+def _flattened(document: Mapping[str, object]) -> Iterator[tuple[str, object]]:
+    for table, content in document.items():
+        if isinstance(content, dict) and (content or table in Recipe.model_fields):
+            yield from ((f"{table}.{name}", value) for name, value in content.items())
+        else:
+            yield table, content
+
+
+def _setting(key: str, value: object, origin: str, folder: Path) -> Setting:
+    if key not in keys():
+        same_name = [known for known in keys() if known.split(".")[1] == key.rpartition(".")[2]]
+        raise UserError(
+            f"{origin}: {one_line(key)} = {_shown(value)}: there is no such key. "
+            f"Did you mean {nearest(key, same_name or keys())}?",
+            "Correct or remove it. docs/recipes.md lists every key.",
+        )
+    return Setting(_anchored(key, value, folder) if isinstance(value, str) and value else value, origin)
+
+
+def _anchored(key: str, value: str, folder: Path) -> str:
+    """Make a path absolute, so that the saved recipe means the same from any folder."""
+    if "\0" in value:
+        return value
+    path = os.path.abspath(folder / os.path.expanduser(value))
+    if key == "model.name":
+        return path if value.startswith((".", "~")) or os.path.isdir(path) else value
+    if key in ("tasks.source", "eval.source"):
+        return value if value == STARTER_TASKS else path
+    return path if ".py:" in value and key in ("agent.name", "sandbox.runtime", "tasks.format") else value
+
+
+def _parsed(key: str, text: str) -> object:
+    """The shell has eaten the quotes, so the key's own type decides whether `7` is a number."""
+    table, name = keys().get(key, (None, ""))
+    kind = table.model_fields[name].annotation if table else None
+    if kind is str or get_origin(kind) is Literal:
+        return text[1:-1] if len(text) > 1 and text[0] == text[-1] and text[0] in "'\"" else text
+    if text.lower() in ("true", "false"):
+        return text.lower() == "true"
+    for number in (int, float):
+        try:
+            return number(text)
+        except ValueError:
+            continue
+    return text
+
+
+def _shown(value: object) -> str:
+    if isinstance(value, dict | list):
+        return "{...}" if isinstance(value, dict) else "[...]"
+    return str(value).lower() if isinstance(value, bool) else one_line(repr(value), 100)

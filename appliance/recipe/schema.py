@@ -1,0 +1,111 @@
+"""Every recipe key, with its type, bounds and default. docs/recipes.md explains them."""
+
+from typing import Annotated, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field, model_validator
+
+Name = Annotated[str, Field(min_length=1, max_length=4096, pattern=r"^[^\x00-\x1f]*$")]
+OptionalName = Annotated[str, Field(max_length=4096, pattern=r"^[^\x00-\x1f]*$")]
+Count = Annotated[int, Field(ge=1, le=10_000_000)]
+CountOrZero = Annotated[int, Field(ge=0, le=10_000_000)]
+Seconds = Annotated[float, Field(gt=0, le=7 * 86400)]
+
+RUN_NAME = r"[A-Za-z0-9][A-Za-z0-9._-]{0,99}"
+
+
+class Table(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, strict=True, allow_inf_nan=False)
+
+
+class Run(Table):
+    name: str = Field("", pattern=f"^({RUN_NAME})?$", description="letters, digits, '.', '_' and '-', at most 100")
+
+
+class Model(Table):
+    name: Name
+    revision: OptionalName = ""
+    context: int = Field(4096, ge=32, le=10_000_000)
+
+
+class Tasks(Table):
+    source: Name
+    format: Name = "auto"
+    split: Name = "train"
+    limit: CountOrZero = 0
+
+
+class Agent(Table):
+    name: Name = "rewrite"
+    max_turns: Count = 2
+    max_turn_tokens: Count = 512
+    timeout: Seconds = 1800
+
+
+class Sandbox(Table):
+    runtime: Name = "auto"
+    command_timeout: Seconds = 300
+    memory_mib: int = Field(4096, ge=64, le=10_000_000)
+    output_kib: int = Field(8192, ge=1, le=65536)
+    processes: int = Field(512, ge=4, le=100_000)
+
+
+class Train(Table):
+    trainer: Literal["auto", "embedded"] = "auto"
+    steps: Count = 100
+    groups: int = Field(8, ge=1, le=4096)
+    group_size: int = Field(8, ge=2, le=1024)
+    seed: int = Field(0, ge=0, lt=2**32)
+    temperature: float = Field(1.0, ge=0.01, le=10)
+    concurrency: int = Field(64, ge=1, le=4096)
+    max_staleness: int = Field(1, ge=0, le=100)
+    drop_stale: bool = False
+    advantage: Literal["grpo", "leave_one_out"] = "grpo"
+    scale_by_std: bool = True
+    lr: float = Field(1e-5, ge=0, le=1)
+    lora_rank: int = Field(16, ge=0, le=1024)
+    updates_per_step: int = Field(1, ge=1, le=4096)
+    clip_low: float = Field(0.2, gt=0, le=1)
+    clip_high: float = Field(0.28, gt=0)
+    kl: float = Field(0.0, ge=0)
+    importance_cap: float = Field(2.0, ge=0)
+    max_grad_norm: float = Field(1.0, gt=0)
+    save_every: Count = 10
+    keep_checkpoints: Count = 2
+
+
+class Eval(Table):
+    enabled: bool = True
+    source: OptionalName = ""
+    split: Name = "test"
+    limit: CountOrZero = 0
+    samples: int = Field(1, ge=1, le=1024)
+    temperature: float = Field(1.0, ge=0, le=10)
+
+
+class Recipe(Table):
+    run: Run = Run()
+    model: Model
+    tasks: Tasks
+    agent: Agent = Agent()
+    sandbox: Sandbox = Sandbox()
+    train: Train = Train()
+    eval: Eval = Eval()
+
+    @model_validator(mode="after")
+    def _eval_is_held_out(self) -> Self:
+        if self.eval.enabled and not self.eval.source and self.eval.split == self.tasks.split:
+            raise ValueError(
+                f"eval.split and tasks.split are both {self.eval.split!r}, so nothing is held out. "
+                "Change one of them, or set eval.source, or set eval.enabled = false"
+            )
+        return self
+
+
+def keys() -> dict[str, tuple[type[Table], str]]:
+    """Each dotted key, with the table and the field that hold it."""
+    found = {}
+    for table, field in Recipe.model_fields.items():
+        assert field.annotation is not None
+        for name in field.annotation.model_fields:
+            found[f"{table}.{name}"] = (field.annotation, name)
+    return found

@@ -1,0 +1,150 @@
+"""The project's words as types. This module imports nothing of ours."""
+
+from array import array
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from enum import StrEnum
+from pathlib import Path
+
+
+class Ending(StrEnum):
+    FINISHED = "finished"
+    TURN_LIMIT = "turn_limit"
+    CONTEXT_LIMIT = "context_limit"
+    TIME_LIMIT = "time_limit"
+    AGENT_ERROR = "agent_error"
+    INFRA_ERROR = "infra_error"
+    CANCELLED = "cancelled"
+
+
+class RunState(StrEnum):
+    STARTING = "starting"
+    RUNNING = "running"
+    PAUSED = "paused"
+    FINISHED = "finished"
+    STOPPED = "stopped"
+    FAILED = "failed"
+
+    @property
+    def ended(self) -> bool:
+        return self in (RunState.FINISHED, RunState.STOPPED, RunState.FAILED)
+
+
+@dataclass(frozen=True, slots=True)
+class Task:
+    id: str
+    problem: str
+    patch: str = ""
+    test_patch: str = ""
+    fail_to_pass: tuple[str, ...] = ()
+    pass_to_pass: tuple[str, ...] = ()
+    test_command: str = ""
+    image: str | None = None
+    repo_path: Path | None = None
+    base_commit: str = ""
+    install_command: str = ""
+    function: str = ""
+    visible_test_command: str = ""
+    split: str = "train"
+    file: Path | None = None
+    """Where the task was read. It holds the fix, so it stays out of sandboxes."""
+
+
+@dataclass(frozen=True, slots=True)
+class FileChange:
+    """What lies at a path of the workspace. `mode` is git's, and 0 where there is nothing."""
+
+    path: str
+    mode: int = 0
+    data: bytes = b""
+
+
+REGULAR, EXECUTABLE, SYMLINK = 0o100644, 0o100755, 0o120000
+
+
+@dataclass(frozen=True, slots=True)
+class Message:
+    role: str
+    content: str
+
+
+@dataclass(slots=True)
+class Turn:
+    """One reply of the model. It holds only the tokens that it adds to its segment."""
+
+    number: int
+    segment: int
+    messages: list[Message]
+    """What the agent said since the last reply."""
+    given: "array[int]"
+    """The tokens of `messages` and of any prefilled start of the reply. They are never trained."""
+    started: float
+    sampled: "array[int]" = field(default_factory=lambda: array("i"))
+    logprobs: "array[float]" = field(default_factory=lambda: array("f"))
+    versions: "array[int]" = field(default_factory=lambda: array("i"))
+    """For each sampled token, how many steps the weights that sampled it had been trained."""
+    reply: str = ""
+    finish: str = ""
+    """`stop`, `turn_tokens` or `context`."""
+    ended: float = 0.0
+
+
+@dataclass(slots=True)
+class Segment:
+    """An unbroken token sequence. The lists are of equal length."""
+
+    tokens: list[int] = field(default_factory=list)
+    loss_mask: list[int] = field(default_factory=list)
+    logprobs: list[float] = field(default_factory=list)
+
+
+def segments_of(turns: Iterable[Turn]) -> list[Segment]:
+    segments: dict[int, Segment] = {}
+    for turn in turns:
+        segment = segments.setdefault(turn.segment, Segment())
+        segment.tokens += turn.given + turn.sampled
+        segment.loss_mask += [0] * len(turn.given) + [1] * len(turn.sampled)
+        segment.logprobs += [0.0] * len(turn.given) + turn.logprobs.tolist()
+    return list(segments.values())
+
+
+@dataclass(frozen=True, slots=True)
+class Verdict:
+    reward: float
+    flags: tuple[str, ...] = ()
+    parts: dict[str, float] = field(default_factory=dict)
+    """The share of each list of required tests that passed."""
+    not_passed: dict[str, str] = field(default_factory=dict)
+    """What became of each required test that did not pass."""
+    patch: str = ""
+    output: str = ""
+
+
+@dataclass(slots=True)
+class Episode:
+    id: int
+    turns: list[Turn] = field(default_factory=list)
+    ending: Ending | None = None
+    error_class: str = ""
+    error: str = ""
+    reward: float | None = None
+    advantage: float | None = None
+
+    @property
+    def version(self) -> int | None:
+        """The oldest weights that took part."""
+        return min((turn.versions[0] for turn in self.turns if turn.versions), default=None)
+
+
+@dataclass(slots=True, eq=False)
+class Group:
+    id: int
+    task: Task
+    epoch: int
+    version: int
+    """The policy version when the group began. None of its tokens is older."""
+    episodes: list[Episode] = field(default_factory=list)
+
+    @property
+    def scored(self) -> Sequence[Episode]:
+        return [episode for episode in self.episodes if episode.reward is not None]

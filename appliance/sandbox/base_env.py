@@ -1,0 +1,75 @@
+"""The environment of tasks without an image: our own Python, with pytest and pip and none of our other packages."""
+
+import compileall
+import hashlib
+import importlib.metadata
+import os
+import shutil
+import sys
+from pathlib import Path
+
+from appliance.files import locked, new_folder
+from appliance.home import home
+from appliance.text import without_credentials
+
+PYTHON = Path(os.path.realpath(sys.executable))
+if (Path(sys.prefix) / "pyvenv.cfg").exists() and PYTHON.is_relative_to(os.path.realpath(sys.prefix)):
+    # A virtual environment made with copies has no link to follow.
+    PYTHON = Path(os.path.realpath(getattr(sys, "_base_executable", sys.executable)))
+
+_PACKAGES = ("pytest", "pluggy", "iniconfig", "packaging", "pygments", "pip")
+_INSTALL_VARIABLES = ("PIP_INDEX_URL", "PIP_EXTRA_INDEX_URL", "PIP_TRUSTED_HOST", "PIP_NO_INDEX")
+_PROXY_VARIABLES = ("http_proxy", "https_proxy", "no_proxy", "HTTP_PROXY", "HTTPS_PROXY", "NO_PROXY")
+
+
+def base_environment(python: Path) -> Path:
+    """A virtual environment, built once, for a sandbox in which our interpreter lies at `python`."""
+    packages = [importlib.metadata.distribution(name) for name in _PACKAGES]
+    key = hashlib.sha256(repr((sys.version, python, [each.version for each in packages])).encode()).hexdigest()[:16]
+    final = home() / "cache" / f"base-{key}"
+    with locked(final.with_suffix(".lock"), "another process to build the sandbox's Python environment"):
+        if not final.is_dir():
+            with new_folder(final) as folder:
+                _build(folder, python, packages)
+    return final
+
+
+def variables(environment: Path, scratch: Path) -> dict[str, str]:
+    """All that a sandbox's commands find in their environment."""
+    return {
+        "PATH": f"{environment}/bin:/usr/local/bin:/usr/bin:/bin",
+        "VIRTUAL_ENV": str(environment),
+        "HOME": str(scratch),
+        "TMPDIR": str(scratch),
+        "LANG": "C.UTF-8",
+        "PYTHONHASHSEED": "0",
+        # Python takes a stale .pyc for fresh if an edit keeps the file's size and its second.
+        "PYTHONDONTWRITEBYTECODE": "1",
+        "PIP_DISABLE_PIP_VERSION_CHECK": "1",
+    }
+
+
+def network_variables() -> dict[str, str]:
+    """How an install command reaches a package index. Credentials are left behind."""
+    names = (*_INSTALL_VARIABLES, *_PROXY_VARIABLES)
+    return {name: without_credentials(os.environ[name]) for name in names if name in os.environ}
+
+
+def _build(folder: Path, python: Path, packages: list[importlib.metadata.Distribution]) -> None:
+    site = folder / "lib" / f"python{sys.version_info.major}.{sys.version_info.minor}" / "site-packages"
+    for package in packages:
+        for file in package.files or []:
+            if file.parts[0] != ".." and file.suffix != ".pyc" and file.name != "direct_url.json":
+                (site / file).parent.mkdir(parents=True, exist_ok=True)
+                shutil.copyfile(str(file.locate()), site / file)
+    for name in ("_pytest", "pytest", "pluggy", "iniconfig"):
+        compileall.compile_dir(site / name, quiet=2, stripdir=str(site))
+    (folder / "lib64").symlink_to("lib")
+    (folder / "pyvenv.cfg").write_text(f"home = {python.parent}\ninclude-system-site-packages = false\n")
+    (folder / "bin").mkdir()
+    for name in ("python", "python3"):
+        (folder / "bin" / name).symlink_to(python)
+    for name in ("pytest", "pip"):
+        script = f"#!/usr/bin/env python\nimport runpy\nrunpy.run_module({name!r}, run_name='__main__')\n"
+        (folder / "bin" / name).write_text(script)
+        (folder / "bin" / name).chmod(0o755)

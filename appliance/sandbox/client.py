@@ -1,0 +1,159 @@
+"""The host's side of the pipe to the guest. Whatever comes back is untrusted data."""
+
+import asyncio
+import os
+import struct
+from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
+from contextlib import asynccontextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from appliance.errors import SandboxError
+from appliance.files import MIB
+from appliance.records import REGULAR, FileChange
+from appliance.text import one_line
+
+GUEST = Path(__file__).with_name("guest.py")
+MAX_CHANGE_BYTES = 32 * MIB
+MAX_CHANGED_FILES = 10_000
+_MAX_ANSWER_BYTES = 128 * MIB
+_ANSWER_SECONDS = 120
+
+
+@dataclass(frozen=True)
+class Limits:
+    seconds: float
+    memory_bytes: int
+    output_bytes: int
+    processes: int
+
+
+@dataclass(frozen=True)
+class CommandResult:
+    exit_code: int
+    output: str
+    """Standard output and standard error together."""
+    limit: str
+    """The limit that ended the command: `time`, `memory`, `output` or `processes`. Empty if it ended by itself."""
+
+
+class Sandbox:
+    """A private copy of a task's repository. Paths are relative to it, and one call runs at a time."""
+
+    def __init__(self, process: asyncio.subprocess.Process, limits: Limits) -> None:
+        self._process = process
+        self._limits = limits
+        self._number = 0
+        self._lock = asyncio.Lock()
+        self._answer: asyncio.Task[list[bytes]] | None = None
+
+    async def run(self, command: str, timeout: float | None = None) -> CommandResult:
+        """Run a shell command. Whatever it leaves in the background ends with it."""
+        limits = self._limits
+        seconds = limits.seconds if timeout is None else timeout
+        numbers = (seconds, limits.output_bytes, limits.memory_bytes, limits.processes)
+        code, limit, output = await self._call("run", command, *map(str, numbers), seconds=seconds)
+        return CommandResult(int(code), output.decode(errors="replace"), limit.decode())
+
+    async def read_text(self, path: str) -> str:
+        found = await self._read(path)
+        if not found.mode:
+            raise FileNotFoundError(f"There is no file {path!r} in the sandbox.")
+        return found.data.decode(errors="surrogateescape")
+
+    async def write_text(self, path: str, text: str) -> None:
+        mode = (await self._read(path)).mode
+        data = text.encode(errors="surrogateescape")
+        await self._apply([FileChange(path, mode if mode & 0o777 else REGULAR, data)])
+
+    async def _read(self, path: str) -> FileChange:
+        mode, data = await self._call("read", inside(path), str(MAX_CHANGE_BYTES))
+        return FileChange(path, int(mode, 8), data)
+
+    async def _apply(self, changes: Iterable[FileChange]) -> None:
+        # Removals come first, since a file may take the place of a folder.
+        for change in sorted(changes, key=lambda each: bool(each.mode)):
+            await self._call("write", inside(change.path), f"{change.mode:o}", change.data)
+
+    async def _mark(self) -> None:
+        await self._call("mark")
+
+    async def _changes(self) -> list[FileChange]:
+        parts = await self._call("changes", str(MAX_CHANGE_BYTES), str(MAX_CHANGED_FILES))
+        triples = zip(parts[0::3], parts[1::3], parts[2::3], strict=True)
+        return [FileChange(inside(os.fsdecode(path)), int(mode, 8), data) for path, mode, data in triples]
+
+    async def _call(self, name: str, *arguments: str | bytes, seconds: float = 0) -> list[bytes]:
+        """Raises `OSError` if the guest refuses, and `SandboxError` if it is gone."""
+        parts = [os.fsencode(part) for part in (name, *arguments)]
+        async with self._lock:
+            assert self._process.stdin
+            self._number += 1
+            header = struct.pack(f">II{len(parts)}I", self._number, len(parts), *map(len, parts))
+            self._process.stdin.write(b"".join([header, *parts]))
+            # A cancelled caller must not leave half an answer in the pipe, so the reading goes on without it.
+            self._answer = asyncio.create_task(self._receive(self._answer))
+            try:
+                async with asyncio.timeout(seconds + _ANSWER_SECONDS):
+                    answer = await asyncio.shield(self._answer)
+            except TimeoutError:
+                raise SandboxError(f"Waited {seconds + _ANSWER_SECONDS:g} s for the sandbox to {name}.") from None
+        if not answer:
+            raise SandboxError(f"The sandbox ended: {await self._last_words()}")
+        if answer[0] != b"ok":
+            raise OSError(one_line(answer[-1].decode(errors="replace")))
+        return answer[1:]
+
+    async def _receive(self, earlier: asyncio.Task[list[bytes]] | None) -> list[bytes]:
+        if earlier:
+            await earlier
+        stream = self._process.stdout
+        assert stream
+        with suppress(asyncio.IncompleteReadError):
+            _, count = struct.unpack(">II", await stream.readexactly(8))
+            if count <= 3 * MAX_CHANGED_FILES + 1:
+                sizes = struct.unpack(f">{count}I", await stream.readexactly(4 * count))
+                if sum(sizes) <= _MAX_ANSWER_BYTES:
+                    return [await stream.readexactly(size) for size in sizes]
+        return []
+
+    async def _last_words(self) -> str:
+        assert self._process.stderr
+        with suppress(TimeoutError):
+            async with asyncio.timeout(5):
+                said = one_line((await self._process.stderr.read(4096)).decode(errors="replace"), 600)
+                return said or f"exit status {await self._process.wait()}"
+        return "its answer was malformed"
+
+
+def inside(path: str) -> str:
+    """`path` in its plain form, if it stays inside the workspace."""
+    names = [name for name in path.split("/") if name not in ("", ".")]
+    if path.startswith("/") or ".." in names or not names or "\0" in path:
+        raise OSError(f"{one_line(path)!r} is not a path inside the repository.")
+    return "/".join(names)
+
+
+@asynccontextmanager
+async def start_guest(
+    command: Sequence[str], limits: Limits, environment: Mapping[str, str], folder: Path | None = None
+) -> AsyncIterator[Sandbox]:
+    pipe = asyncio.subprocess.PIPE
+    try:
+        process = await asyncio.create_subprocess_exec(
+            *command, stdin=pipe, stdout=pipe, stderr=pipe, env=environment, cwd=folder, start_new_session=True
+        )
+    except OSError as error:
+        raise SandboxError(f"Cannot start {command[0]}: {error}") from error
+    try:
+        sandbox = Sandbox(process, limits)
+        await sandbox._mark()
+        yield sandbox
+    finally:
+        assert process.stdin
+        process.stdin.close()
+        try:
+            async with asyncio.timeout(10):
+                await process.wait()
+        except TimeoutError:
+            process.kill()

@@ -1,0 +1,48 @@
+"""The opt-in runtime for machines where no sandbox can start: a plain process in a copy of the repository.
+
+It isolates nothing. Model-written code can read and change the user's files, and reach the network. Only the clean
+environment and the limits on time, memory, output and processes remain.
+"""
+
+import asyncio
+import shutil
+import tempfile
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from pathlib import Path
+
+from appliance.records import Task
+from appliance.sandbox.base_env import PYTHON, base_environment, network_variables, variables
+from appliance.sandbox.client import GUEST, Limits, Sandbox, start_guest
+from appliance.sandbox.runtime import install
+from appliance.sandbox.workspace import copy_repository, remove_tree
+
+
+class ProcessRuntime:
+    def __init__(self, limits: Limits, scratch: Path) -> None:
+        self._limits = limits
+        self._scratch = scratch
+
+    @asynccontextmanager
+    async def open(self, task: Task) -> AsyncIterator[Sandbox]:
+        folder = Path(tempfile.mkdtemp(dir=self._scratch))
+        try:
+            settings = await asyncio.to_thread(_prepare, task, folder)
+            command = [str(PYTHON), "-I", "-S", str(GUEST)]
+            async with start_guest(command, self._limits, settings, folder / "repo") as sandbox:
+                if task.install_command:
+                    await install(sandbox, task)
+                    await sandbox._mark()
+                yield sandbox
+        finally:
+            await asyncio.to_thread(remove_tree, folder)
+
+
+def _prepare(task: Task, folder: Path) -> dict[str, str]:
+    copy_repository(task, folder / "repo")
+    (folder / "tmp").mkdir()
+    if not task.install_command:
+        return variables(base_environment(PYTHON), folder / "tmp")
+    # An editable install records the repository's path, which differs for each copy.
+    shutil.copytree(base_environment(PYTHON), folder / "env", symlinks=True)
+    return variables(folder / "env", folder / "tmp") | network_variables()

@@ -1,0 +1,45 @@
+"""What every sandbox runtime offers, and the parts that ours share."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Hashable
+from contextlib import AbstractAsyncContextManager
+from pathlib import Path
+from typing import Generic, Protocol, TypeVar
+
+from appliance.errors import SandboxError
+from appliance.records import Task
+from appliance.sandbox.client import Limits, Sandbox
+from appliance.text import printable
+
+_INSTALL_SECONDS = 3600
+_T = TypeVar("_T")
+
+
+class Runtime(Protocol):
+    def __init__(self, limits: Limits, scratch: Path) -> None:
+        """`scratch` is an empty folder that the caller removes afterwards."""
+
+    def open(self, task: Task) -> AbstractAsyncContextManager[Sandbox]:
+        """A fresh sandbox that holds the task's repository. Nothing of it is left after the block."""
+
+
+class Once(Generic[_T]):
+    """Does each piece of work once, however many episodes wait for it. Work that failed is tried again."""
+
+    def __init__(self) -> None:
+        self._work: dict[Hashable, asyncio.Future[_T]] = {}
+
+    async def get(self, key: Hashable, work: Callable[[], Awaitable[_T]]) -> _T:
+        known = self._work.get(key)
+        if known is None or (known.done() and (known.cancelled() or known.exception())):
+            known = self._work[key] = asyncio.ensure_future(work())
+        return await asyncio.shield(known)
+
+
+async def install(sandbox: Sandbox, task: Task) -> None:
+    done = await sandbox.run(task.install_command, timeout=_INSTALL_SECONDS)
+    if done.exit_code or done.limit:
+        how = f"passed the {done.limit} limit" if done.limit else f"exited with status {done.exit_code}"
+        raise SandboxError(
+            f"The install_command of {task.id} {how}:\n{printable(done.output[-2000:])}", "Correct the command."
+        )

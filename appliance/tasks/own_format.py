@@ -1,0 +1,84 @@
+"""The appliance's own task file: SWE-bench's columns, a test command, and a place to run it."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Literal
+
+import orjson
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+
+from appliance.errors import UserError
+from appliance.records import Task
+from appliance.text import one_line
+
+
+def _decoded(value: object) -> object:
+    """SWE-bench stores its test lists as JSON inside a string."""
+    return orjson.loads(value) if isinstance(value, str) and value.lstrip().startswith("[") else value
+
+
+Line = Annotated[str, Field(pattern=r"^[^\x00]*$", max_length=100_000)]
+TestIds = Annotated[list[Annotated[str, Field(min_length=1)]], BeforeValidator(_decoded)]
+
+
+class _Row(BaseModel):
+    # Rows exported from public data sets carry many other columns.
+    model_config = ConfigDict(extra="ignore", frozen=True, strict=True)
+
+    format_version: Literal[1] = 1
+    instance_id: str = Field(min_length=1, max_length=300, pattern=r"^[^\x00-\x1f]*$")
+    problem_statement: str
+    patch: str = ""
+    test_patch: str = ""
+    FAIL_TO_PASS: TestIds = Field(min_length=1)
+    PASS_TO_PASS: TestIds = []
+    test_command: Line = Field(min_length=1)
+    image: Line = ""
+    repo_path: Line = ""
+    base_commit: Line = ""
+    install_command: Line = ""
+    function: Line = ""
+    visible_test_command: Line = ""
+    split: str = "train"
+
+
+class OwnFormat:
+    def task(self, row: Mapping[str, object], file: Path) -> Task:
+        _refuse_misspelt_columns(row)
+        try:
+            found = _Row.model_validate({key: value for key, value in row.items() if value is not None})
+        except ValidationError as error:
+            causes = "; ".join(f"{each['loc'][0]}: {each['msg']}" for each in error.errors()[:5])
+            raise UserError(f"{one_line(causes, 600)}.", "Correct the row. docs/tasks.md lists the columns.") from None
+        if bool(found.image) == bool(found.repo_path):
+            raise UserError("a task needs exactly one of `image` and `repo_path`.", "Give one of them.")
+        repo = Path(os.path.abspath(file.parent / os.path.expanduser(found.repo_path))) if found.repo_path else None
+        if repo and not os.path.isdir(repo):
+            raise UserError(f"repo_path {one_line(str(repo))} is not a folder.", "Give it relative to the task file.")
+        return Task(
+            id=found.instance_id,
+            problem=found.problem_statement,
+            patch=found.patch,
+            test_patch=found.test_patch,
+            fail_to_pass=tuple(found.FAIL_TO_PASS),
+            pass_to_pass=tuple(found.PASS_TO_PASS),
+            test_command=found.test_command,
+            image=found.image or None,
+            repo_path=repo,
+            base_commit=found.base_commit,
+            install_command=found.install_command,
+            function=found.function,
+            visible_test_command=found.visible_test_command,
+            split=found.split,
+            file=file,
+        )
+
+
+def _refuse_misspelt_columns(row: Mapping[str, object]) -> None:
+    """A `pass_to_pass` that was silently ignored would reward patches that break those tests."""
+    absent = {name.lower().replace("_", ""): name for name in _Row.model_fields if name not in row}
+    for column in row:
+        plain = column.lower().replace("_", "").replace("-", "").strip()
+        if plain in absent:
+            raise UserError(f"the column {one_line(column)!r} is unknown.", f"Spell it {absent[plain]}.")
