@@ -1,0 +1,49 @@
+# shellcheck shell=bash
+# `launch.sh test` and `launch.sh lint`. Needs environment.sh.
+
+# Puts an environment that also has the trainer and the developer tools on PATH, and goes to the checkout $1.
+enter_full_environment() {
+    local torch=cpu
+    if [[ $(timeout 30 nvidia-smi -L 2>/dev/null) == GPU* ]]; then torch=cuda; fi
+    # Tests that launch with an empty state folder then share what was downloaded.
+    export UV_CACHE_DIR=${UV_CACHE_DIR:-$(state_folder)/cache/uv}
+    APPLIANCE_HOME=$(state_folder)
+    environment=$(ensure_environment "$1" "full-$torch" base trainer dev "$torch")
+    export APPLIANCE_HOME PATH=$environment/bin:$PATH
+    cd "$1" || exit
+}
+
+run_tests() {
+    local bwrap
+    enter_full_environment "$1"
+    shift
+    bwrap=$(python -P setup/get_bubblewrap.py)
+    # Tests use state folders of their own, where our copy of bubblewrap would not be found.
+    PATH=$PATH:${bwrap%/*}
+    export HYPOTHESIS_STORAGE_DIRECTORY=$environment/caches/hypothesis
+    exec python -P -m pytest "$@"
+}
+
+# Runs every check, also after one has failed.
+run_lint() {
+    local failed=()
+    enter_full_environment "$1"
+    check() {
+        printf '== %s\n' "$*" >&2
+        "$@" || failed+=("$1")
+    }
+    check ruff check --no-cache .
+    check ruff format --check --no-cache .
+    MYPY_CACHE_DIR=$environment/caches/mypy check mypy
+    check lint-imports --no-cache
+    if command -v shellcheck >/dev/null; then
+        check shellcheck launch.sh setup/*.sh .ci/run
+    else
+        printf 'shellcheck is missing.\nFix: Install it with your package manager.\n' >&2
+        failed+=(shellcheck)
+    fi
+    if ((${#failed[@]})); then
+        printf 'Failed: %s\n' "${failed[*]}" >&2
+        exit 1
+    fi
+}

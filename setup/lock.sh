@@ -1,0 +1,52 @@
+#!/usr/bin/env bash
+# Rewrites setup/locks/ from pyproject.toml, with the newest versions that it allows. Needs uv on PATH.
+#
+# One resolution is cut into layers that do not overlap, so any of them can be combined. They hold versions and
+# hashes but no addresses, so they work with any mirror.
+set -euo pipefail
+
+setup=$(dirname "$(readlink -f "${BASH_SOURCE[0]}")")
+# shellcheck source=setup/tools.sh
+source "$setup/tools.sh"
+scratch=$(mktemp -d)
+trap 'rm -rf "$scratch"' EXIT
+cp "$setup/../pyproject.toml" "$setup/../README.md" "$scratch"
+cd "$scratch"
+
+cat >>pyproject.toml <<TOML
+
+[tool.uv]
+environments = [
+    "sys_platform == 'linux' and platform_machine == 'x86_64'",
+    "sys_platform == 'linux' and platform_machine == 'aarch64'",
+]
+constraint-dependencies = ["torch==2.13.0", "transformers==5.27.1", "peft==0.22.0", "uv==$uv_version"]
+TOML
+sed -i "s/^requires-python = .*/requires-python = \"$python_versions\"/" pyproject.toml
+uv lock --quiet
+
+export_requirements() {
+    uv export --quiet --frozen --no-header --no-annotate --no-emit-project "$@"
+}
+
+# Writes the layer $1 from the requirements on standard input that no earlier layer holds and whose name matches $2.
+layer() {
+    {
+        echo "# Written by setup/lock.sh."
+        awk -F == -v wanted="${2:-.}" '
+            FILENAME == "taken" { taken[$1]; next }
+            /^[a-z0-9]/ { keep = !($1 in taken) && $1 ~ wanted }
+            keep' taken -
+    } >"$1.txt"
+    grep '^[a-z0-9]' "$1.txt" >>taken
+}
+
+touch taken
+export_requirements --no-dev | layer base
+export_requirements --no-dev --extra embedded | layer cuda '^(torch$|triton$|cuda-|nvidia-)'
+export_requirements --no-dev --extra embedded | layer trainer
+export_requirements | layer dev
+# "==" would also match a +cpu build in a wheel folder.
+sed -i 's/^torch==/torch===/' cuda.txt
+mkdir -p "$setup/locks"
+cp ./*.txt "$setup/locks"
