@@ -3,9 +3,9 @@
 
 # The same rule as in appliance/home.py.
 state_folder() {
-    local data=~/.local/share
-    local folder=${APPLIANCE_HOME:-${XDG_DATA_HOME:-$data}/appliance}
-    if [[ $folder == \~ || $folder == \~/* ]]; then folder=~${folder:1}; fi
+    local user=~
+    local folder=${APPLIANCE_HOME:-${XDG_DATA_HOME:-$user/.local/share}/appliance}
+    if [[ $folder == \~ || $folder == \~/* ]]; then folder=$user${folder:1}; fi
     if [[ $folder != /* ]]; then folder=$PWD/$folder; fi
     printf '%s\n' "$folder"
 }

@@ -56,7 +56,7 @@ pip_links() {
     # pip would split it, but a value that names one folder with spaces can only mean that folder.
     if [[ -d ${links[*]:-} ]]; then links=("${links[*]}"); fi
     for link in ${links[@]+"${links[@]}"}; do
-        link=${link/#\~\//~/}
+        if [[ $link == \~/* ]]; then link=~/${link:2}; fi
         if [[ $link == file://* ]]; then link=$(file_url_path "$link"); fi
         if [[ $link == *://* || -e $link ]]; then printf '%s\n' "$link"; fi
     done
