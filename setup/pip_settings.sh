@@ -81,7 +81,7 @@ export_pip_settings() {
     export_default SSL_CERT_FILE "${REQUESTS_CA_BUNDLE:-${CURL_CA_BUNDLE:-}}"
     export_default SSL_CLIENT_CERT "$(pip_setting client-cert)"
     # Like pip, look in every index. The locks' hashes keep one index from replacing another's package.
-    export_default UV_INDEX_STRATEGY unsafe-first-match
+    export_default UV_INDEX_STRATEGY unsafe-best-match
 }
 
 pip_has_no_index() {

@@ -144,6 +144,14 @@ def test_downloads_are_reported_and_happen_once(mirror):
     assert not mirror.requests
 
 
+def test_an_extra_index_with_wheels_for_another_python_does_not_hide_the_main_one(mirror, monkeypatch):
+    wheel = make_wheel(mirror.folder / "extra/tiny", "tiny", "1")
+    wheel.rename(wheel.with_name("tiny-1-cp39-cp39-manylinux_2_28_x86_64.whl"))
+    monkeypatch.setenv("PIP_EXTRA_INDEX_URL", f"{mirror.url}/extra")
+    assert output(trainer_python(True, quiet), "import tiny; print(tiny.VERSION)") == "1"
+    assert "/extra/tiny/" in mirror.requests
+
+
 def test_a_package_with_another_checksum_is_refused(mirror):
     make_wheel(mirror.folder / "simple/tiny", "tiny", "1", "tampered")
     with pytest.raises(InfraError, match="Hash mismatch") as raised:
