@@ -1,0 +1,117 @@
+"""An agent for very small models: it shows one function and its failure, and takes a new body.
+
+The reply is prefilled up to the end of the docstring, so the model needs to know no format. If the visible test
+still fails, the model sees how, and may try again.
+"""
+
+import ast
+import re
+import shlex
+from dataclasses import dataclass
+from textwrap import dedent, indent
+
+from appliance.agents.attempt import Attempt
+from appliance.records import Message
+
+_SYSTEM = Message("system", "You fix bugs in Python code.")
+_STOP = ("```", "\n#", "\nprint", "\ndef ", "\nassert", "\nif __name__")
+_FEEDBACK_CHARACTERS = 400
+_MAX_NAMES, _MAX_FILES = 50, 20
+
+
+@dataclass(frozen=True)
+class _Function:
+    path: str
+    before: str
+    head: str
+    """From `def` to the end of the docstring, or of the signature if there is none. Not indented."""
+    body: str
+    after: str
+    margin: str
+    newline: str
+
+    def file_with(self, body: str) -> str:
+        return self.before + indent(f"{self.head}{body}\n", self.margin).replace("\n", self.newline) + self.after
+
+
+class RewriteAgent:
+    async def run(self, attempt: Attempt) -> None:
+        function = await _locate(attempt)
+        request = f"```python\n{function.head}{function.body}\n```\n{attempt.problem}\nFix the bug."
+        messages = [_SYSTEM, Message("user", request)]
+        while True:
+            reply = await attempt.chat.reply(*messages, prefill=f"```python\n{function.head}", stop=_STOP)
+            await attempt.sandbox.write_text(function.path, function.file_with(_body(reply)))
+            if not attempt.chat.turns_left or not attempt.visible_test_command:
+                return
+            result = await attempt.sandbox.run(attempt.visible_test_command)
+            if result.exit_code == 0:
+                return
+            messages = [Message("user", f"{_feedback(result.output)}\nTry again.")]
+
+
+def _body(reply: str) -> str:
+    """The reply up to its first line that is not indented."""
+    return re.split(r"\n(?=\S)", reply, maxsplit=1)[0].rstrip()
+
+
+def _feedback(output: str) -> str:
+    lines = [line for line in output.splitlines() if line.strip()]
+    # pytest marks the lines that say what went wrong. Other runners say it last.
+    telling = [line[1:].strip() for line in lines if line.startswith("E  ")] or lines[-1:]
+    return "\n".join(telling)[:_FEEDBACK_CHARACTERS] or "The test did not finish."
+
+
+async def _locate(attempt: Attempt) -> _Function:
+    """The task's `function`, or else the first function that its problem statement names."""
+    if attempt.function:
+        path, _, name = attempt.function.partition("::")
+        candidates = [(path, name)]
+    else:
+        marked = re.findall(r"\b([A-Za-z_]\w*)[(`]", attempt.problem, re.ASCII)
+        names = list(dict.fromkeys(marked + re.findall(r"[A-Za-z_]\w*", attempt.problem, re.ASCII)))[:_MAX_NAMES]
+        pattern = shlex.quote(rf"^\s*(async )?def ({'|'.join(names)})\(")
+        found = await attempt.sandbox.run(f"grep -rlsE --include='*.py' --exclude='test_*' {pattern} . | sort")
+        candidates = [(path, name) for name in names for path in found.output.splitlines()[:_MAX_FILES]]
+    sources = {path: await attempt.sandbox.read_text(path) for path in dict(candidates)}
+    for path, name in candidates:
+        if function := _function(path, sources[path], name):
+            return function
+    raise LookupError(
+        f"The rewrite agent cannot find {attempt.function or 'a function that the problem statement names'}. "
+        'Give the task a `function` column, such as "pkg/maths.py::mean".'
+    )
+
+
+def _function(path: str, source: str, name: str) -> _Function | None:
+    try:
+        node: ast.AST = ast.parse(source.encode(errors="surrogateescape"))
+    except (SyntaxError, ValueError):
+        return None
+    for part in re.split(r"\.|::", name):
+        matches = [each for each in ast.walk(node) if each is not node and getattr(each, "name", None) == part]
+        definitions = [each for each in matches if isinstance(each, ast.stmt)]
+        if not definitions:
+            return None
+        node = definitions[0]
+    if not isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef):
+        return None
+    mark = "\ufeff" if source.startswith("\ufeff") else ""
+    lines = re.findall(r"[^\n]*\n|[^\n]+", source.removeprefix(mark))
+    start, end, first = node.lineno - 1, node.end_lineno or 0, node.body[0]
+    text = dedent("".join(lines[start:end]).replace("\r\n", "\n")).rstrip("\n")
+    if first.lineno == node.lineno:
+        split = len(lines[start].encode()[node.col_offset : first.col_offset].decode().rstrip())
+    else:
+        head_lines = (first.end_lineno or 0) if ast.get_docstring(node) is not None else first.lineno - 1
+        split = len("\n".join(text.split("\n")[: head_lines - start]))
+    return _Function(
+        path=path,
+        before=mark + "".join(lines[:start]),
+        head=text[:split],
+        body=text[split:],
+        after="".join(lines[end:]),
+        # A string that reaches the left edge keeps `dedent` from doing anything.
+        margin="" if text[0].isspace() else lines[start][: node.col_offset],
+        newline="\r\n" if lines[start].endswith("\r\n") else "\n",
+    )

@@ -1,0 +1,105 @@
+"""The client of the engine wire: SGLang's `/generate`, which the embedded trainer serves too."""
+
+import asyncio
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import aiohttp
+import orjson
+
+from appliance.errors import EngineError
+from appliance.text import one_line
+
+_SECONDS = 3600
+
+
+@dataclass(frozen=True)
+class Sampling:
+    temperature: float
+    stop: Sequence[str]
+    stop_ids: Sequence[int]
+
+
+@dataclass(frozen=True)
+class Generation:
+    tokens: list[int]
+    logprobs: list[float]
+    version: int
+    finish: str
+    """`stop`, `length` or `abort`."""
+
+
+class Engine:
+    """`address` is `unix:PATH` or an HTTP URL. Proxy variables are ignored: the engine is ours, and nearby."""
+
+    def __init__(self, address: str) -> None:
+        socket = address.removeprefix("unix:") if address.startswith("unix:") else None
+        connector = aiohttp.UnixConnector(socket, limit=0) if socket else aiohttp.TCPConnector(limit=0)
+        timeout = aiohttp.ClientTimeout(total=None)
+        self._session = aiohttp.ClientSession(connector=connector, timeout=timeout, trust_env=False)
+        self._url = f"{'http://engine' if socket else address.rstrip('/')}/generate"
+        self._open = asyncio.Event()
+        self._open.set()
+        self._steps: dict[str, int] = {}
+        self.version = 0
+
+    def now_serving(self, step: int, label: str) -> None:
+        """The weights that the engine calls `label` have been trained for `step` steps."""
+        self.version = self._steps[label] = step
+
+    @contextmanager
+    def holding(self) -> Iterator[None]:
+        """Keep new requests back, so that the engine can fall idle for a weight update."""
+        self._open.clear()
+        try:
+            yield
+        finally:
+            self._open.set()
+
+    async def generate(self, tokens: Sequence[int], limit: int, sampling: Sampling, routing_key: str) -> Generation:
+        parameters = {
+            "max_new_tokens": limit,
+            "temperature": sampling.temperature,
+            "top_p": 1.0,
+            "top_k": -1,
+            "stop": list(sampling.stop),
+            "stop_token_ids": list(sampling.stop_ids),
+            "skip_special_tokens": False,
+            "no_stop_trim": True,
+        }
+        body = orjson.dumps({"input_ids": tokens, "sampling_params": parameters, "return_logprob": True})
+        headers = {"Content-Type": "application/json", "X-SMG-Routing-Key": routing_key}
+        waiting_for = "a weight update to end"
+        try:
+            async with asyncio.timeout(_SECONDS):
+                await self._open.wait()
+                waiting_for, version = "the engine's reply", self.version
+                async with self._session.post(self._url, data=body, headers=headers) as response:
+                    status, answer = response.status, await response.read()
+        except aiohttp.ClientError as error:
+            raise EngineError(f"The engine is unreachable: {error}") from error
+        except TimeoutError as error:
+            raise EngineError(f"Waited {_SECONDS} s for {waiting_for}.") from error
+        if status != 200:
+            raise EngineError(f"The engine answered {status}: {one_line(answer.decode(errors='replace'))}")
+        return self._parsed(answer, version)
+
+    def _parsed(self, answer: bytes, version_when_sent: int) -> Generation:
+        try:
+            meta = orjson.loads(answer)["meta_info"]
+            rows = meta.get("output_token_logprobs") or []
+            if len(rows) != meta["completion_tokens"]:
+                raise ValueError("its tokens and logprobs differ in number")
+            return Generation(
+                tokens=[int(row[1]) for row in rows],
+                logprobs=[float(row[0]) for row in rows],
+                # A request that spans an update may carry the newer label, so the older of the two counts.
+                version=min(self._steps.get(meta.get("weight_version"), self.version), version_when_sent),
+                finish=meta["finish_reason"]["type"],
+            )
+        except (ValueError, LookupError, TypeError) as error:
+            raise EngineError(f"The engine's answer is unusable: {error!r}") from error
+
+    async def close(self) -> None:
+        await self._session.close()

@@ -1,0 +1,1 @@
+"""Trainers are separate processes. They know the engine wire and the trainer wire, and nothing else of a run."""

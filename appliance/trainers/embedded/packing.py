@@ -1,0 +1,52 @@
+"""From segments to forward passes in which each distinct prefix appears once."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from appliance.trainers.embedded.trie import Trie
+from appliance.trainers.wire import TrainedSegment
+
+
+@dataclass(eq=False)
+class Pack:
+    """A forward pass. Each list has one entry for each trained token."""
+
+    trie: Trie = field(default_factory=Trie)
+    nodes: list[int] = field(default_factory=list)
+    """The node whose logits predict the token."""
+    targets: list[int] = field(default_factory=list)
+    sampled_logprobs: list[float] = field(default_factory=list)
+    advantages: list[float] = field(default_factory=list)
+    weights: list[float] = field(default_factory=list)
+    """One over the trained tokens of the episode, across all its segments."""
+
+
+def minibatches(segments: Sequence[TrainedSegment], count: int) -> list[list[TrainedSegment]]:
+    """At most `count` parts. Groups stay whole: their advantages balance, and they share a prompt."""
+    groups = list(dict.fromkeys(segment.group for segment in segments))
+    part_of = {group: index % count for index, group in enumerate(groups)}
+    return [[each for each in segments if part_of[each.group] == part] for part in range(min(count, len(groups)))]
+
+
+def packs(segments: Sequence[TrainedSegment], max_nodes: int) -> list[Pack]:
+    """A segment that is longer than `max_nodes` gets a pack to itself, so 0 means that nothing is shared."""
+    trained: Counter[int] = Counter()
+    for segment in segments:
+        trained[segment.episode] += sum(segment.loss_mask[1:])
+    result: list[Pack] = []
+    for segment in sorted(segments, key=lambda each: each.tokens):
+        positions = [index for index, kept in enumerate(segment.loss_mask) if kept and index]
+        if not positions:
+            continue
+        inputs = segment.tokens[: positions[-1]]
+        if not result or len(result[-1].trie) + len(inputs) - len(result[-1].trie.match(inputs)) > max_nodes:
+            result.append(Pack())
+        pack = result[-1]
+        path = pack.trie.add(inputs)
+        pack.nodes += [path[index - 1] for index in positions]
+        pack.targets += [segment.tokens[index] for index in positions]
+        pack.sampled_logprobs += [segment.logprobs[index] for index in positions]
+        pack.advantages += [segment.advantage] * len(positions)
+        pack.weights += [1 / trained[segment.episode]] * len(positions)
+    return result

@@ -1,0 +1,181 @@
+"""Continuous batching: requests join and leave between one token and the next."""
+
+import threading
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterable
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+from tokenizers import Tokenizer
+from torch import Tensor
+
+from appliance.trainers.embedded import cores
+from appliance.trainers.embedded.linear import PackedLinear, pack_linears
+from appliance.trainers.embedded.models import BRANCH_A, BRANCH_B, TRUNK, load_model, why_not_exact, why_not_shared
+from appliance.trainers.embedded.plain_cache import PlainCache
+from appliance.trainers.embedded.tree_cache import ATTENTION, TreeCache
+from appliance.trainers.settings import TrainerSettings
+
+_MAX_RUNNING = 256
+_CPU_CACHE_BYTES = 1 << 30
+
+
+@dataclass(eq=False)
+class Request:
+    prompt: list[int]
+    max_new_tokens: int
+    temperature: float = 1.0
+    top_p: float = 1.0
+    top_k: int = -1
+    stop: list[str] = field(default_factory=list)
+    stop_ids: set[int] = field(default_factory=set)
+    done: Future[None] = field(default_factory=Future)
+    """Cancel it to withdraw the request."""
+    tokens: list[int] = field(default_factory=list)
+    logprobs: list[float] = field(default_factory=list)
+    finish: dict[str, object] = field(default_factory=dict)
+    reused: int = 0
+    label: str = ""
+
+
+class Sampler:
+    def __init__(self, settings: TrainerSettings) -> None:
+        self._model = load_model(settings.model, settings.device).requires_grad_(False)
+        self.vocabulary: int = self._model.get_input_embeddings().num_embeddings
+        self.tokenizer = Tokenizer.from_file(str(Path(settings.model) / "tokenizer.json"))
+        self.label = "0"
+        self.why_plain = why_not_shared(self._model, settings.context) or self._try_trees(settings)
+        self._cache: Any = PlainCache(self._model, settings.device) if self.why_plain else self._trees(settings)
+        if not self.why_plain:
+            pack_linears(self._model)
+        self._random = torch.Generator(settings.device).manual_seed(settings.seed)
+        self._waiting: deque[Request] = deque()
+        self._running: dict[Request, Any] = {}
+        self._updates: deque[tuple[Callable[[], None], Future[None]]] = deque()
+        self._work = threading.Event()
+
+    def submit(self, request: Request) -> None:
+        self._waiting.append(request)
+        self._work.set()
+
+    def load(self, weights: Iterable[tuple[str, Tensor]], step: int) -> Future[None]:
+        """Abort what is being generated, forget every prefix, and take new weights."""
+
+        def update() -> None:
+            for request in list(self._running):
+                self._finish(request, type="abort", message="The weights were updated.")
+            self._cache.clear()
+            for name, tensor in weights:
+                owner, _, attribute = name.rpartition(".")
+                module = self._model.get_submodule(owner)
+                if isinstance(module, PackedLinear) and attribute == "weight":
+                    module.load(tensor)
+                else:
+                    getattr(module, attribute).copy_(tensor)
+            self.label = str(step)
+            # A resumed run must not repeat the random numbers of its first steps.
+            self._random.manual_seed((self._random.initial_seed() * 1_000_003 + step) % 2**63)
+
+        self._updates.append((update, done := Future[None]()))
+        self._work.set()
+        return done
+
+    @torch.no_grad()
+    def serve(self, stopping: threading.Event) -> None:
+        """The body of the sampler's thread."""
+        while not stopping.is_set():
+            self._work.wait(0.5)
+            self._work.clear()
+            with cores.working("sampler"):
+                while (self._updates or self._waiting or self._running) and not stopping.is_set():
+                    cores.rebalance()
+                    self._tick()
+
+    def _tick(self) -> None:
+        while self._updates:
+            update, done = self._updates.popleft()
+            update()
+            done.set_result(None)
+        for request in [each for each in self._running if each.done.cancelled()]:
+            self._finish(request, type="abort")
+        while self._waiting and len(self._running) < _MAX_RUNNING:
+            request = self._waiting[0]
+            if not self._cache.has_room(len(request.prompt) + request.max_new_tokens) and self._running:
+                break
+            self._running[self._waiting.popleft()] = cursor = self._cache.begin(request.prompt)
+            request.reused = cursor.reused
+        if not self._running:
+            return
+        logits, rows = self._cache.advance(list(self._running.values()))
+        alike = defaultdict(list)
+        for request, row in zip(list(self._running), rows, strict=True):
+            if row is not None:
+                alike[row, request.temperature, request.top_p, request.top_k].append(request)
+        for (row, *shape), requests in alike.items():
+            for request, token, logprob in zip(requests, *self._draw(logits[row], len(requests), *shape), strict=True):
+                self._accept(request, token, logprob)
+
+    def _draw(
+        self, logits: Tensor, count: int, temperature: float, top_p: float, top_k: float
+    ) -> tuple[list[int], list[float]]:
+        """As in SGLang, logprobs are scaled by the temperature, and know nothing of top_p and top_k."""
+        logprobs = (logits / (temperature or 1.0)).log_softmax(-1)
+        if logprobs[0].isnan():
+            raise FloatingPointError("The model's logits are not finite.")
+        if not temperature:
+            tokens = logprobs.argmax().repeat(count)
+            return tokens.tolist(), logprobs[tokens].tolist()
+        weights = logprobs.exp()
+        if top_p < 1 or top_k > 0:
+            ordered, order = weights.sort(descending=True)
+            beyond = ordered.cumsum(0) - ordered > top_p
+            beyond[int(top_k) if top_k > 0 else len(beyond) :] = True
+            weights[order[beyond]] = 0
+        # One uniform number for each token, where torch.multinomial would draw one for each entry of the vocabulary.
+        totals = weights.cumsum(0, dtype=torch.float64)
+        points = torch.rand(count, generator=self._random, dtype=torch.float64, device=logits.device) * totals[-1]
+        tokens = torch.searchsorted(totals, points, right=True).clamp(max=len(totals) - 1)
+        return tokens.tolist(), logprobs[tokens].tolist()
+
+    def _accept(self, request: Request, token: int, logprob: float) -> None:
+        request.tokens.append(token)
+        request.logprobs.append(logprob)
+        reach = max((len(each.encode()) for each in request.stop), default=0) + 1
+        tail = self.tokenizer.decode(request.tokens[-reach:], skip_special_tokens=False) if request.stop else ""
+        matched = token if token in request.stop_ids else next((each for each in request.stop if each in tail), None)
+        if matched is not None:
+            self._finish(request, type="stop", matched=matched)
+        elif len(request.tokens) >= request.max_new_tokens:
+            self._finish(request, type="length", length=len(request.tokens))
+        else:
+            self._cache.append(self._running[request], token)
+
+    def _finish(self, request: Request, **reason: object) -> None:
+        self._cache.release(self._running.pop(request))
+        request.finish, request.label = reason, self.label
+        if request.done.set_running_or_notify_cancel():
+            request.done.set_result(None)
+
+    def _trees(self, settings: TrainerSettings) -> TreeCache:
+        self._model.set_attn_implementation(ATTENTION)
+        budget = _CPU_CACHE_BYTES if settings.device == "cpu" else torch.cuda.mem_get_info()[1] // 5
+        return TreeCache(self._model, settings.device, budget)
+
+    def _try_trees(self, settings: TrainerSettings) -> str:
+        def short_cut() -> Tensor:
+            cache = self._trees(settings)
+            cursors = [cache.begin(TRUNK + branch[:-1]) for branch in (BRANCH_A, BRANCH_B)]
+            cache.advance(cursors)
+            for cursor, branch in zip(cursors, (BRANCH_A, BRANCH_B), strict=True):
+                cache.append(cursor, branch[-1])
+            logits, _ = cache.advance(cursors)
+            assert logits is not None
+            return logits.log_softmax(-1)
+
+        usual = self._model.config._attn_implementation
+        why = why_not_exact(self._model, short_cut)
+        self._model.set_attn_implementation(usual)
+        return why

@@ -1,0 +1,74 @@
+"""The logprobs of a pack's trained tokens. Logits are computed only there, a slice at a time."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+from transformers.modeling_layers import GradientCheckpointingLayer
+
+from appliance.trainers.embedded.models import BRANCH_A, BRANCH_B, TRUNK, why_not_exact
+from appliance.trainers.embedded.packing import Pack
+from appliance.trainers.embedded.trie import Trie
+
+_LOGITS_AT_ONCE = 1 << 25
+
+
+def score(model: Any, pack: Pack, temperature: float, shared: bool) -> tuple[Tensor, Tensor]:
+    """Each trained token's logprob, and the entropy at its position."""
+    nodes, rows = torch.tensor(pack.nodes, device=model.device).unique(return_inverse=True)
+    targets = torch.tensor(pack.targets, device=model.device)
+    if not shared:
+        ids = torch.tensor([pack.trie.tokens], device=model.device)
+        logits = model(input_ids=ids, use_cache=False, logits_to_keep=nodes).logits[0]
+        return _picked(logits if len(logits) == len(nodes) else logits[nodes], rows, targets, temperature)
+
+    def scored(hidden: Tensor, rows: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+        return _picked(head(hidden), rows, targets, temperature)
+
+    head, hidden = model.get_output_embeddings(), _hidden(model, pack.trie)[nodes]
+    size = max(1, _LOGITS_AT_ONCE // head.out_features)
+    if len(nodes) <= size:
+        return scored(hidden, rows, targets)
+    logprobs, entropy = hidden.new_zeros(len(rows)), hidden.new_zeros(len(rows))
+    for start in range(0, len(nodes), size):
+        here = (rows >= start) & (rows < start + size)
+        part = checkpoint(scored, hidden[start : start + size], rows[here] - start, targets[here], use_reentrant=False)
+        logprobs[here], entropy[here] = part
+    return logprobs, entropy
+
+
+def why_packing_is_inexact(model: Any) -> str:
+    def short_cut() -> Tensor:
+        trie = Trie()
+        ends = [trie.add(TRUNK + branch)[-1] for branch in (BRANCH_A, BRANCH_B)]
+        logits: Tensor = model.get_output_embeddings()(_hidden(model, trie)[ends])
+        return logits.log_softmax(-1)
+
+    return why_not_exact(model, short_cut)
+
+
+def recompute_activations(model: Any, enabled: bool) -> None:
+    """transformers does this only in training mode, so the layers alone are put in it."""
+    if enabled and model.supports_gradient_checkpointing and not model.is_gradient_checkpointing:
+        model.gradient_checkpointing_enable({"use_reentrant": False})
+    for module in model.modules():
+        if isinstance(module, GradientCheckpointingLayer):
+            module.training = enabled
+
+
+def _hidden(model: Any, trie: Trie) -> Tensor:
+    ids, positions = torch.tensor([[trie.tokens], [trie.positions]], device=model.device)
+    mask = None
+    if not trie.is_chain:
+        visible = torch.from_numpy(trie.visibility(0, len(trie))).to(model.device)
+        mask = torch.where(visible, 0.0, torch.finfo(model.dtype).min)[None, None]
+    output = model.base_model(input_ids=ids, position_ids=positions, attention_mask=mask, use_cache=False)
+    hidden: Tensor = output.last_hidden_state[0]
+    return hidden
+
+
+def _picked(logits: Tensor, rows: Tensor, targets: Tensor, temperature: float) -> tuple[Tensor, Tensor]:
+    logprobs = (logits / temperature).log_softmax(-1)
+    entropy = -(logprobs.detach().exp() * logprobs.detach()).nansum(-1)
+    return logprobs[rows, targets], entropy[rows]

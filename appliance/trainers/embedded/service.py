@@ -1,0 +1,73 @@
+"""The trainer's three threads: the engine's HTTP server, the sampler, and the loop that follows orders."""
+
+import asyncio
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+
+import transformers
+
+from appliance.trainers.embedded import checkpoints
+from appliance.trainers.embedded.learner import Learner
+from appliance.trainers.embedded.sampler import Sampler
+from appliance.trainers.embedded.server import start_engine
+from appliance.trainers.settings import TrainerSettings
+from appliance.trainers.wire import Supervisor
+
+_UPDATE_SECONDS = 1800
+
+
+async def serve(settings: TrainerSettings, supervisor: Supervisor) -> None:
+    transformers.logging.disable_progress_bar()
+    learner, sampler = Learner(settings), Sampler(settings)
+    socket_path = f"{settings.sockets}/engine.sock"
+    await start_engine(sampler, settings.context, socket_path)
+    threads = [
+        _in_thread(lambda: sampler.serve(threading.Event())),
+        _in_thread(lambda: _follow_orders(settings, supervisor, learner, sampler, f"unix:{socket_path}")),
+    ]
+    ended, _ = await asyncio.wait(threads, return_when=asyncio.FIRST_COMPLETED)
+    ended.pop().result()
+
+
+def _follow_orders(
+    settings: TrainerSettings, supervisor: Supervisor, learner: Learner, sampler: Sampler, engine: str
+) -> None:
+    def send_weights(step: int) -> None:
+        try:
+            sampler.load(learner.changed_weights(), step).result(_UPDATE_SECONDS)
+        except TimeoutError as error:
+            raise TimeoutError(f"Waited {_UPDATE_SECONDS} s for the sampler to take new weights.") from error
+
+    if step := checkpoints.restore(learner, settings):
+        send_weights(step)
+    reasons = {"Sampling": sampler.why_plain, "Training": learner.why_plain}
+    notes = [f"{part} shares no prefixes with this model, and is slower: {why}." for part, why in reasons.items() if why]
+    supervisor.hello(engine, step, sampler.label, notes)
+    while (order := supervisor.poll()).kind != "stop":
+        if order.kind == "train":
+            supervisor.trained(order.step, learner.train(order.segments, order.denominator))
+            while not supervisor.may_update(order.step):
+                continue
+            send_weights(order.step)
+            supervisor.updated(order.step, sampler.label)
+        elif order.kind == "save":
+            path = checkpoints.save(learner, settings, order.step)
+            if order.export:
+                checkpoints.export(learner, settings)
+            supervisor.saved(order.step, str(path))
+
+
+def _in_thread(work: Callable[[], None]) -> asyncio.Future[None]:
+    """Unlike `asyncio.to_thread`, this thread does not keep the process alive."""
+
+    def run() -> None:
+        try:
+            work()
+            outcome.set_result(None)
+        except BaseException as error:
+            outcome.set_exception(error)
+
+    outcome: Future[None] = Future()
+    threading.Thread(target=run, daemon=True).start()
+    return asyncio.wrap_future(outcome)

@@ -1,0 +1,30 @@
+"""What the supervisor tells a trainer when it starts it."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class LossSettings:
+    temperature: float = 1.0
+    clip_low: float = 0.2
+    clip_high: float = 0.28
+    kl: float = 0.0
+    importance_cap: float = 2.0
+
+
+@dataclass(frozen=True)
+class TrainerSettings:
+    model: str
+    folder: str
+    """The run's folder, which gets `checkpoints` and `model`."""
+    sockets: str
+    """A private folder with `supervisor.sock`, where the trainer may put its own socket."""
+    device: str = "cpu"
+    context: int = 4096
+    seed: int = 0
+    lr: float = 1e-5
+    lora_rank: int = 16
+    updates_per_step: int = 1
+    max_grad_norm: float = 1.0
+    keep_checkpoints: int = 2
+    loss: LossSettings = LossSettings()

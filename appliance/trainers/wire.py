@@ -1,0 +1,105 @@
+"""The trainer wire: JSON over HTTP on a Unix socket, with the trainer as the client.
+
+This file needs only the standard library, so that it loads in any trainer's environment.
+"""
+
+import http.client
+import json
+import os
+import socket
+import sys
+import threading
+from dataclasses import dataclass
+from typing import Any
+
+POLL_SECONDS = 5
+_ANSWER_SECONDS = 600
+
+
+@dataclass(frozen=True)
+class TrainedSegment:
+    group: int
+    episode: int
+    advantage: float
+    tokens: list[int]
+    loss_mask: list[int]
+    logprobs: list[float]
+
+
+@dataclass(frozen=True)
+class Order:
+    kind: str
+    """`wait`, `train`, `save` or `stop`. A trainer is given the same order until it reports it done."""
+    step: int = 0
+    """The step that the weights have reached once the order is done. Steps with nothing to learn send no order."""
+    segments: tuple[TrainedSegment, ...] = ()
+    denominator: int = 0
+    """The scored episodes of the step, including those whose advantage is 0 and which were left out."""
+    export: bool = False
+
+
+class _UnixConnection(http.client.HTTPConnection):
+    def __init__(self, path: str) -> None:
+        super().__init__("supervisor")
+        self._path = path
+
+    def connect(self) -> None:
+        self.sock = socket.socket(socket.AF_UNIX)
+        self.sock.settimeout(_ANSWER_SECONDS)
+        self.sock.connect(self._path)
+
+
+class Supervisor:
+    def __init__(self, socket_path: str) -> None:
+        self._path = socket_path
+
+    def hello(self, engine: str, step: int, label: str, notes: list[str]) -> None:
+        """The engine at `engine` now holds the weights of `step`, and calls them `label`."""
+        self._post("hello", engine=engine, step=step, label=label, notes=notes)
+
+    def poll(self) -> Order:
+        order = self._post("poll")
+        return Order(**order | {"segments": tuple(TrainedSegment(**each) for each in order["segments"])})
+
+    def trained(self, step: int, metrics: dict[str, float]) -> None:
+        self._post("trained", step=step, metrics=metrics)
+
+    def may_update(self, step: int) -> bool:
+        return bool(self._post("may_update", step=step)["granted"])
+
+    def updated(self, step: int, label: str) -> None:
+        self._post("updated", step=step, label=label)
+
+    def saved(self, step: int, path: str) -> None:
+        self._post("saved", step=step, path=path)
+
+    def failed(self, cause: str, fix: str) -> None:
+        self._post("failed", cause=cause, fix=fix)
+
+    def _post(self, route: str, **body: object) -> dict[str, Any]:
+        connection = _UnixConnection(self._path)
+        try:
+            connection.request("POST", f"/{route}", json.dumps(body).encode())
+            response = connection.getresponse()
+            if response.status != 200:
+                raise ConnectionError(f"The supervisor answered /{route} with {response.status}.")
+            return dict(json.load(response))
+        except TimeoutError as error:
+            raise TimeoutError(f"Waited {_ANSWER_SECONDS} s for the supervisor to answer /{route}.") from error
+        finally:
+            connection.close()
+
+
+def encoded(order: Order) -> dict[str, Any]:
+    return vars(order) | {"segments": [vars(each) for each in order.segments]}
+
+
+def exit_when_input_closes() -> None:
+    """The supervisor holds the other end of our standard input, so its death is ours."""
+
+    def watch() -> None:
+        while os.read(sys.stdin.fileno(), 4096):
+            pass
+        os._exit(0)
+
+    threading.Thread(target=watch, daemon=True).start()
