@@ -8,13 +8,15 @@ import ast
 import re
 import shlex
 from dataclasses import dataclass
+from string import ascii_letters
 from textwrap import dedent, indent
 
 from appliance.agents.attempt import Attempt
 from appliance.records import Message
 
 _SYSTEM = Message("system", "You fix bugs in Python code.")
-_STOP = ("```", "\n#", "\nprint", "\ndef ", "\nassert", "\nif __name__")
+# The body ends at the first line that is not indented, and every token after it would be wasted.
+_STOP = ("```", *(f"\n{start}" for start in f"{ascii_letters}#@"))
 _FEEDBACK_CHARACTERS = 400
 _MAX_NAMES, _MAX_FILES = 50, 20
 

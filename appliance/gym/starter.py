@@ -81,7 +81,9 @@ def functions() -> Iterator[Function]:
         for node in ast.parse(text).body:
             assert isinstance(node, ast.FunctionDef)
             parameters = tuple(each.arg for each in node.args.args)
-            yield Function(node.name, path.stem, path.parent.name, parameters, f"{ast.get_source_segment(text, node)}\n")
+            yield Function(
+                node.name, path.stem, path.parent.name, parameters, f"{ast.get_source_segment(text, node)}\n"
+            )
 
 
 def _tasks(function: Function, folder: Path) -> Iterator[dict[str, object]]:

@@ -26,6 +26,11 @@ def trainer_ready(cuda: bool) -> bool:
     return _this_python_fits(cuda) or _own_environment(cuda).ready
 
 
+def planned_python(cuda: bool) -> Path:
+    """What `trainer_python` would answer."""
+    return Path(sys.executable) if _this_python_fits(cuda) else _own_environment(cuda).python
+
+
 def trainer_python(cuda: bool, progress: Progress) -> Path:
     """A Python that has the trainer's packages and this very `appliance`. An exception from `progress` cancels."""
     if _this_python_fits(cuda):

@@ -4,6 +4,7 @@ import os
 import tomllib
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from operator import attrgetter
 from pathlib import Path
 from typing import Any, Literal, TypeVar, get_origin
 
@@ -55,6 +56,11 @@ def load_recipe(name: str, overrides: Sequence[str] = ()) -> Recipe:
 
 def dump_recipe(recipe: Recipe) -> str:
     return tomli_w.dumps(recipe.model_dump())
+
+
+def differences(old: Recipe, new: Recipe) -> list[str]:
+    pairs = {key: [attrgetter(key)(each) for each in (old, new)] for key in keys()}
+    return [f"{key}: {_shown(was)} -> {_shown(now)}" for key, (was, now) in pairs.items() if was != now]
 
 
 def file_settings(path: Path, children: tuple[Path, ...] = ()) -> Settings:

@@ -69,6 +69,7 @@ class Train(Table):
     kl: float = Field(0.0, ge=0)
     importance_cap: float = Field(2.0, ge=0)
     max_grad_norm: float = Field(1.0, gt=0)
+    step_timeout: Seconds = 6 * 3600
     save_every: Count = 10
     keep_checkpoints: Count = 2
 
@@ -105,7 +106,7 @@ def keys() -> dict[str, tuple[type[Table], str]]:
     """Each dotted key, with the table and the field that hold it."""
     found = {}
     for table, field in Recipe.model_fields.items():
-        assert field.annotation is not None
+        assert field.annotation is not None and issubclass(field.annotation, Table)
         for name in field.annotation.model_fields:
             found[f"{table}.{name}"] = (field.annotation, name)
     return found

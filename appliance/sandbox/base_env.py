@@ -1,9 +1,9 @@
 """The environment of tasks without an image: our own Python, with pytest and pip and none of our other packages."""
 
-import compileall
 import hashlib
 import importlib.metadata
 import os
+import py_compile
 import shutil
 import sys
 from pathlib import Path
@@ -63,7 +63,10 @@ def _build(folder: Path, python: Path, packages: list[importlib.metadata.Distrib
                 (site / file).parent.mkdir(parents=True, exist_ok=True)
                 shutil.copyfile(str(file.locate()), site / file)
     for name in ("_pytest", "pytest", "pluggy", "iniconfig"):
-        compileall.compile_dir(site / name, quiet=2, stripdir=str(site))
+        for path in (site / name).rglob("*.py"):
+            # Named in full, because our own environment may keep its bytecode elsewhere.
+            target = path.parent / "__pycache__" / f"{path.stem}.{sys.implementation.cache_tag}.pyc"
+            py_compile.compile(str(path), str(target), str(path.relative_to(site)))
     (folder / "lib64").symlink_to("lib")
     (folder / "pyvenv.cfg").write_text(f"home = {python.parent}\ninclude-system-site-packages = false\n")
     (folder / "bin").mkdir()

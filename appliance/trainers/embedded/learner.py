@@ -29,7 +29,7 @@ class Learner:
         self.model = load_model(settings.model, settings.device)
         self.why_plain = why_not_shared(self.model, settings.context) or why_packing_is_inexact(self.model)
         # Attention over a pack is quadratic in its size, and its activations are kept for the backward pass.
-        self._pack_nodes = 640 if settings.device == "cpu" else 2048
+        self._pack_nodes, self._kept_nodes = (384, 768) if settings.device == "cpu" else (2048, 2048)
         self._adapted = _with_lora(self.model, settings.lora_rank) if settings.lora_rank else None
         needs_copy = settings.loss.kl and not self._adapted
         self._reference = load_model(settings.model, settings.device) if needs_copy else self.model
@@ -50,7 +50,9 @@ class Learner:
                 old = {pack: self.score(pack)[0] for part in recomputed for pack in part}
             for index, part in enumerate(parts):
                 for pack in part:
-                    share, figures = self.backward(pack, old.get(pack), denominator / len(parts), before_update=not index)
+                    share, figures = self.backward(
+                        pack, old.get(pack), denominator / len(parts), before_update=not index
+                    )
                     loss += share / len(parts)
                     for name, values in figures.items():
                         per_token[name].append(values)
@@ -69,7 +71,7 @@ class Learner:
 
     def score(self, pack: Pack, model: Any = None) -> tuple[Tensor, Tensor]:
         cores.rebalance()
-        recompute_activations(self.model, torch.is_grad_enabled() and len(pack.trie) > self._pack_nodes)
+        recompute_activations(self.model, torch.is_grad_enabled() and len(pack.trie) > self._kept_nodes)
         return score(model or self.model, pack, self._settings.loss.temperature, shared=not self.why_plain)
 
     def backward(
@@ -120,7 +122,9 @@ class Learner:
 def _with_lora(model: Any, rank: int) -> Any:
     """Put LoRA on every linear layer of `model` but its head, in place."""
     head = model.get_output_embeddings()
-    layers = {name: each for name, each in model.named_modules() if type(each) in (nn.Linear, Conv1D) and each is not head}
+    layers = {
+        name: each for name, each in model.named_modules() if type(each) in (nn.Linear, Conv1D) and each is not head
+    }
     transposed = any(isinstance(each, Conv1D) for each in layers.values())
     config = LoraConfig(r=rank, lora_alpha=2 * rank, target_modules=list(layers), fan_in_fan_out=transposed)
     return get_peft_model(model, config).eval()

@@ -30,7 +30,9 @@ def load_model(folder: str, device: str) -> Any:
             "Check model.name.",
         ) from error
     if missing := sorted(found["missing_keys"]):
-        raise UserError(f"The model in {folder} lacks {len(missing)} weights, such as {missing[0]}.", "Check model.name.")
+        raise UserError(
+            f"The model in {folder} lacks {len(missing)} weights, such as {missing[0]}.", "Check model.name."
+        )
     return model.to(device).eval()
 
 

@@ -31,7 +31,9 @@ async def start_engine(sampler: Sampler, context: int, socket_path: str) -> web.
             "weight_version": request.label,
         }
         if body.get("return_logprob"):
-            meta["output_token_logprobs"] = [(*pair, None) for pair in zip(request.logprobs, request.tokens, strict=True)]
+            meta["output_token_logprobs"] = [
+                (*pair, None) for pair in zip(request.logprobs, request.tokens, strict=True)
+            ]
         text = sampler.tokenizer.decode(request.tokens, skip_special_tokens=False)
         answer = orjson.dumps({"text": text, "output_ids": request.tokens, "meta_info": meta})
         return web.Response(body=answer, content_type="application/json")

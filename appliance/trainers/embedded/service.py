@@ -42,7 +42,9 @@ def _follow_orders(
     if step := checkpoints.restore(learner, settings):
         send_weights(step)
     reasons = {"Sampling": sampler.why_plain, "Training": learner.why_plain}
-    notes = [f"{part} shares no prefixes with this model, and is slower: {why}." for part, why in reasons.items() if why]
+    notes = [
+        f"{part} shares no prefixes with this model, and is slower: {why}." for part, why in reasons.items() if why
+    ]
     supervisor.hello(engine, step, sampler.label, notes)
     while (order := supervisor.poll()).kind != "stop":
         if order.kind == "train":

@@ -23,14 +23,14 @@ def without_last(items):
     return items[:-1]
 
 
-def take(items, k):
-    """Return the first k items."""
-    return items[:k]
+def first_two(items):
+    """Return the first two items."""
+    return items[:2]
 
 
-def drop(items, k):
-    """Return the items after the first k."""
-    return items[k:]
+def every_other(items):
+    """Return every second item, starting with the first."""
+    return items[::2]
 
 
 def reverse_list(items):

@@ -1,0 +1,46 @@
+"""`watch` and `stop`."""
+
+import time
+from typing import Annotated
+
+import typer
+
+from appliance.cli.output import RunName, say, show
+from appliance.errors import InfraError
+
+_STOP_SECONDS = 1800
+
+
+def watch(run: RunName = None) -> None:
+    """Show a run as it goes. Leaving does not stop it."""
+    from appliance.cli.follow import attach
+    from appliance.store.folder import find_run
+
+    attach(find_run(run), tui=True)
+
+
+def stop(
+    run: RunName = None,
+    wait: Annotated[bool, typer.Option(help="Wait until the checkpoint is written and the run has ended.")] = True,
+) -> None:
+    """Finish the step being trained, save a checkpoint and end the run."""
+    from appliance.store.describe import outcome
+    from appliance.store.folder import find_run
+    from appliance.store.reader import Reader
+    from appliance.supervisor.launching import ask_to_stop
+
+    with Reader(find_run(run)) as reader:
+        view = reader.run()
+        if view.pid:
+            say(f"Stopping the run {view.name}.")
+            ask_to_stop(view.pid)
+            if not wait:
+                return
+        deadline = time.monotonic() + _STOP_SECONDS
+        while (view := reader.run()).pid:
+            if time.monotonic() > deadline:
+                cause = f"Waited {_STOP_SECONDS} s for the run to stop. It is at: {view.activity}."
+                raise InfraError(cause, f"`kill -9 {view.pid}` ends it, and loses the steps since its last checkpoint.")
+            time.sleep(0.2)
+        for line in outcome(view, reader.evals()):
+            show(line)

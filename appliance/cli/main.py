@@ -1,0 +1,56 @@
+"""Wires the commands together, and turns expected failures into a message and an exit status."""
+
+import os
+import sys
+
+import typer
+
+from appliance.cli import control, doctor, episodes, logs, plan, status, tasks, up
+from appliance.cli.output import say
+from appliance.errors import ApplianceError, UserError
+from appliance.text import nearest
+
+app = typer.Typer(
+    help="Train a coding agent with reinforcement learning on one machine. Start with `appliance up`.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+_COMMANDS = [
+    *(up.up, plan.plan, doctor.doctor, status.status, status.runs, logs.logs, episodes.episodes),
+    *(control.watch, control.stop, up.resume),
+]
+for _command in _COMMANDS:
+    app.command()(_command)
+app.add_typer(tasks.app, name="tasks")
+
+
+def main() -> None:
+    words = sys.argv[1:]
+    try:
+        app(_launched(words[1:]) if words[:1] == ["launch"] else words, prog_name="appliance")
+    except ApplianceError as error:
+        say(f"Error: {error}")
+        sys.exit(2 if isinstance(error, UserError) else 1)
+    except OSError as error:
+        say(f"Error: {error}")
+        sys.exit(1)
+
+
+def _launched(words: list[str]) -> list[str]:
+    """launch.sh takes a command, or else the arguments of `up`."""
+    commands = [*(command.__name__ for command in _COMMANDS), "tasks"]
+    if words and words[0] in (*commands, "-h", "--help"):
+        return words
+    if words and words[0].isalpha() and not os.path.isfile(words[0]) and not os.path.isfile(f"{words[0]}.toml"):
+        from appliance.recipe.loading import shipped_recipes
+
+        if words[0] not in shipped_recipes():
+            guess = nearest(words[0], [*commands, "test", "lint", *shipped_recipes()])
+            raise UserError(
+                f"{words[0]!r} is neither a command nor a recipe. Did you mean {guess!r}?",
+                "`bash launch.sh --help` lists the commands.",
+            )
+    return ["up", *words]

@@ -1,0 +1,39 @@
+"""From a command's words to a recipe that is known to be worth starting."""
+
+import os
+import re
+from collections.abc import Sequence
+
+from appliance.agents.attempt import agent_class
+from appliance.plan.plan import DEFAULT_RECIPE
+from appliance.provision.model import check_model_name
+from appliance.provision.sandbox import runtime_class
+from appliance.recipe.loading import STARTER_TASKS, load_recipe, word_settings
+from appliance.recipe.schema import RUN_NAME, Recipe
+from appliance.store.folder import run_folder
+from appliance.supervisor.task_sets import task_sets
+
+
+def split_words(words: Sequence[str]) -> tuple[str | None, Sequence[str]]:
+    """The recipe, if the first word names one, and the settings."""
+    if words and ("=" not in words[0] or os.path.isfile(words[0])):
+        return words[0], words[1:]
+    return None, words
+
+
+def chosen_recipe(words: Sequence[str]) -> tuple[str, Recipe]:
+    """The recipe's name, and the recipe. Without one, a run that exists keeps its own."""
+    name, settings = split_words(words)
+    if name is None and (run := word_settings(settings).get("run.name")) and re.fullmatch(RUN_NAME, str(run.value)):
+        saved = run_folder(str(run.value)).recipe
+        name = str(saved) if saved.exists() else None
+    return name or DEFAULT_RECIPE, load_recipe(name or DEFAULT_RECIPE, settings)
+
+
+def check(recipe: Recipe) -> None:
+    """Find the mistakes that take no download and no change to find."""
+    agent_class(recipe.agent.name)
+    runtime_class(recipe.sandbox.runtime)
+    check_model_name(recipe.model)
+    if STARTER_TASKS not in (recipe.tasks.source, recipe.eval.source):
+        task_sets(recipe)

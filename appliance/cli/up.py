@@ -1,0 +1,85 @@
+"""`up` and `resume`."""
+
+import re
+import time
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from appliance.cli.output import RecipeWords, say
+from appliance.errors import UserError
+
+if TYPE_CHECKING:
+    from appliance.recipe.schema import Recipe
+    from appliance.store.folder import RunFolder
+
+NoTui = Annotated[bool, typer.Option("--no-tui", help="Print progress until the run ends.")]
+Detach = Annotated[bool, typer.Option("--detach", help="Start the run and return.")]
+
+
+def up(words: RecipeWords = None, no_tui: NoTui = False, detach: Detach = False) -> None:
+    """Set up and train. Resumes the run if run.name exists."""
+    say("Checking the recipe.")
+    from appliance.cli.recipes import check, chosen_recipe
+    from appliance.store.folder import run_folder
+
+    name, recipe = chosen_recipe(words or [])
+    check(recipe)
+    _start(run_folder(recipe.run.name) if recipe.run.name else _new_folder(name), recipe, no_tui, detach)
+
+
+def resume(
+    words: Annotated[
+        list[str] | None, typer.Argument(metavar="[RUN] [KEY=VALUE]...", help="Default: the latest.")
+    ] = None,
+    no_tui: NoTui = False,
+    detach: Detach = False,
+) -> None:
+    """Go on from a run's last checkpoint, with its own recipe."""
+    from appliance.cli.recipes import check, split_words
+    from appliance.recipe.loading import load_recipe, word_settings
+    from appliance.store.folder import find_run
+
+    name, settings = split_words(words or [])
+    if "run.name" in word_settings(settings):
+        raise UserError("`resume` does not take run.name.", "Write `appliance resume NAME`.")
+    folder = find_run(name)
+    recipe = load_recipe(str(folder.recipe), settings)
+    check(recipe)
+    _start(folder, recipe, no_tui, detach)
+
+
+def _start(folder: "RunFolder", recipe: "Recipe", no_tui: bool, detach: bool) -> None:
+    from appliance.cli.follow import attach
+    from appliance.recipe.loading import differences, load_recipe
+    from appliance.store.reader import Reader
+    from appliance.supervisor.launching import start
+
+    if not recipe.run.name:
+        recipe = recipe.model_copy(update={"run": recipe.run.model_copy(update={"name": folder.name})})
+    news = f"Started the run {folder.name} in {folder.path}."
+    if folder.store.exists():
+        changes = differences(load_recipe(str(folder.recipe)), recipe)
+        with Reader(folder) as reader:
+            run = reader.run()
+        if run.state == "finished" and not changes:
+            say(f"The run {folder.name} has finished. To train it further, raise train.steps.")
+            return attach(folder, tui=False)
+        news = f"Resumed the run {folder.name}." + "".join(f"\n  {change}" for change in changes)
+    start(folder, recipe)
+    say(news)
+    if detach:
+        return say(f"See it with `appliance watch {folder.name}`.")
+    return attach(folder, tui=not no_tui)
+
+
+def _new_folder(recipe_name: str) -> "RunFolder":
+    from appliance.store.folder import run_folder
+
+    stem = re.sub(r"[^A-Za-z0-9._-]+", "-", Path(recipe_name).name.removesuffix(".toml")).strip("._-")[:60] or "run"
+    while True:
+        folder = run_folder(f"{stem}-{time.strftime('%Y%m%d-%H%M%S')}")
+        if folder.create():
+            return folder
+        time.sleep(0.3)

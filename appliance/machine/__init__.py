@@ -1,0 +1,1 @@
+"""What this machine has, or what a file says that another one has."""

@@ -1,0 +1,1 @@
+"""A recipe fitted to a machine. Computing a plan changes nothing."""

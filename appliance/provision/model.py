@@ -1,0 +1,73 @@
+"""Getting a model's files from the Hugging Face hub, into the hub's own cache."""
+
+import fnmatch
+import os
+from pathlib import Path
+from typing import Any
+
+from appliance.errors import InfraError, UserError
+from appliance.provision.progress import Progress
+from appliance.recipe.schema import Model
+from appliance.text import one_line, without_credentials
+
+_WANTED = ["*.json", "*.safetensors", "*.jinja", "*.txt", "*.model"]
+_FIX = "Set model.name to a hub id or to a folder with config.json, tokenizer.json and safetensors weights."
+
+
+def check_model_name(model: Model) -> None:
+    if os.path.isabs(model.name) and not os.path.isfile(f"{model.name}/config.json"):
+        raise UserError(f"model.name = {model.name!r} is not a folder with a config.json.", _FIX)
+
+
+def model_folder(model: Model, progress: Progress) -> Path:
+    check_model_name(model)
+    if os.path.isabs(model.name):
+        return Path(model.name)
+    # Imported late: it takes a noticeable part of a second.
+    from huggingface_hub import errors, snapshot_download
+
+    options: dict[str, Any] = {
+        "revision": model.revision or None,
+        "allow_patterns": _WANTED,
+        "ignore_patterns": ["*/*"],
+    }
+    try:
+        folder = Path(snapshot_download(model.name, tqdm_class=_bars(progress), **options))
+    except errors.GatedRepoError as error:
+        raise UserError(
+            f"The model {model.name} is gated.", "Accept its terms on the hub, and set HF_TOKEN."
+        ) from error
+    except (errors.RepositoryNotFoundError, errors.RevisionNotFoundError, errors.HFValidationError) as error:
+        revision = f" at revision {model.revision!r}" if model.revision else ""
+        raise UserError(
+            f"The hub has no model {model.name!r}{revision}.", f"{_FIX} For a private model, set HF_TOKEN."
+        ) from error
+    except Exception as error:
+        if isinstance(error, InterruptedError):
+            raise
+        raise InfraError(
+            f"Cannot download {model.name}: {one_line(without_credentials(str(error)), 400)}",
+            "Check model.name, the network and the free disk space. HF_ENDPOINT names a mirror.",
+        ) from error
+    if not fnmatch.filter(os.listdir(folder), "*.safetensors"):
+        raise UserError(f"The model {model.name} has no safetensors weights.", _FIX)
+    return folder
+
+
+def _bars(progress: Progress) -> Any:
+    from huggingface_hub.utils import tqdm
+
+    class Bar(tqdm):
+        """Reports to us instead of drawing. The hub also makes a bar that counts files, which we leave out."""
+
+        def __init__(self, *arguments: Any, **options: Any) -> None:
+            self._counts_bytes = options.get("unit") == "B"
+            self._done = options.get("initial") or 0
+            super().__init__(*arguments, **options | {"disable": True})  # type: ignore[no-untyped-call]
+
+        def update(self, n: float | None = 1) -> None:
+            self._done += n or 0
+            if self._counts_bytes and self.total:
+                progress("Downloading", int(min(self._done, self.total)), int(self.total))
+
+    return Bar

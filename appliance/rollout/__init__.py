@@ -1,0 +1,1 @@
+"""Playing episodes, scheduling groups of them, and comparing their rewards."""

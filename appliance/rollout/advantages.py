@@ -1,0 +1,37 @@
+"""Advantages, computed once: within one task's group, and for each episode however many segments it has."""
+
+from collections.abc import Sequence
+from statistics import fmean, stdev
+
+from appliance.recipe.schema import Train
+from appliance.records import Group, segments_of
+from appliance.trainers.wire import Order, TrainedSegment
+
+
+def advantages(rewards: Sequence[float], method: str, scale_by_std: bool) -> list[float]:
+    if len(set(rewards)) < 2:
+        return [0.0] * len(rewards)
+    # Measuring against the mean of the others is measuring against the mean of all, times n / (n - 1).
+    factor = len(rewards) / (len(rewards) - 1) if method == "leave_one_out" else 1.0
+    spread = stdev(rewards) + 1e-6 if scale_by_std else 1.0
+    mean = fmean(rewards)
+    return [(reward - mean) * factor / spread for reward in rewards]
+
+
+def assign_advantages(group: Group, train: Train) -> None:
+    """Episodes without a reward get no advantage, and enter no baseline."""
+    rewards = [episode.reward for episode in group.episodes if episode.reward is not None]
+    for episode, advantage in zip(group.scored, advantages(rewards, train.advantage, train.scale_by_std), strict=True):
+        episode.advantage = advantage
+
+
+def batch(step: int, groups: Sequence[Group]) -> Order | None:
+    """The order to train `step`, or None if no episode did better or worse than its group."""
+    segments = tuple(
+        TrainedSegment(group.id, episode.id, episode.advantage, segment.tokens, segment.loss_mask, segment.logprobs)
+        for group in groups
+        for episode in group.scored
+        if episode.advantage
+        for segment in segments_of(episode.turns)
+    )
+    return Order("train", step, segments, sum(len(group.scored) for group in groups)) if segments else None

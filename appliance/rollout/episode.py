@@ -1,0 +1,121 @@
+"""One episode, from a fresh sandbox to a stored reward.
+
+A failure of the machine has no reward, and is tried again. Whatever the policy causes is graded like anything else.
+"""
+
+import asyncio
+import traceback
+from dataclasses import dataclass, replace
+
+from appliance.agents.attempt import Agent, Attempt
+from appliance.errors import ApplianceError
+from appliance.gateway.chat import Budget, Chat, LimitReached
+from appliance.gateway.engine import Engine
+from appliance.gateway.template import ChatTemplate
+from appliance.grading.grader import Grader
+from appliance.recipe.schema import Recipe
+from appliance.records import Ending, Episode, Group, Task, Turn, Verdict
+from appliance.sandbox.client import Sandbox
+from appliance.sandbox.runtime import Runtime
+from appliance.store.writer import Writer
+
+_TRIES = 3
+
+
+@dataclass
+class Player:
+    recipe: Recipe
+    agent: type[Agent]
+    runtime: Runtime
+    engine: Engine
+    template: ChatTemplate
+    store: Writer
+
+    def __post_init__(self) -> None:
+        self._grader = Grader(self.runtime)
+
+    async def play(self, group: Group, rollout: int, temperature: float) -> None:
+        """Fill one place of `group`. Each try is an episode of its own."""
+        for attempt in range(_TRIES):
+            await asyncio.sleep(0.5 * attempt)
+            episode = Episode(self.store.begin_episode(group, rollout))
+            group.episodes.append(episode)
+            verdict = None
+            try:
+                verdict = await self._graded(episode, group.task, temperature)
+                episode.reward = verdict.reward
+                return
+            except asyncio.CancelledError:
+                episode.ending = Ending.CANCELLED
+                raise
+            except (ApplianceError, OSError) as error:
+                episode.ending = Ending.INFRA_ERROR
+                episode.error_class, episode.error = type(error).__name__, str(error)
+            except _NeverBegan:
+                episode.ending = Ending.INFRA_ERROR
+            finally:
+                self.store.end_episode(episode, verdict)
+
+    async def _graded(self, episode: Episode, task: Task, temperature: float) -> Verdict:
+        async with self.runtime.open(task) as sandbox:
+            self.store.episode_phase(episode, "acting")
+            episode.ending = await self._act(episode, task, sandbox, temperature)
+            self.store.episode_phase(episode, "grading")
+            try:
+                changes = await sandbox._changes()
+            except OSError as error:
+                return Verdict(0.0, ("changes_unreadable",), output=str(error))
+        verdict = await self._grader.grade(task, changes)
+        if any(turn.finish == "turn_tokens" for turn in episode.turns):
+            return replace(verdict, flags=(*verdict.flags, "turn_cut_off"))
+        return verdict
+
+    async def _act(self, episode: Episode, task: Task, sandbox: Sandbox, temperature: float) -> Ending:
+        def keep(turn: Turn) -> None:
+            episode.turns.append(turn)
+            self.store.add_turn(episode, turn)
+
+        settings = self.recipe.agent
+        budget = Budget(self.recipe.model.context, settings.max_turns, settings.max_turn_tokens, temperature)
+        chat = Chat(self.engine, self.template, budget, str(episode.id), keep)
+        try:
+            async with asyncio.timeout(settings.timeout) as clock:
+                await self.agent().run(Attempt(task.problem, task.function, task.visible_test_command, chat, sandbox))
+        except LimitReached as limit:
+            return limit.ending
+        except (Exception, BaseExceptionGroup, SystemExit) as error:
+            if clock.expired():
+                return Ending.TIME_LIMIT
+            cause = first_cause(error)
+            if isinstance(cause, LimitReached):
+                return cause.ending
+            if isinstance(cause, ApplianceError):
+                raise cause from None
+            episode.error_class, episode.error = type(cause).__name__, "".join(traceback.format_exception(cause))
+            if not episode.turns:
+                raise _NeverBegan from error
+            return Ending.AGENT_ERROR
+        return Ending.CONTEXT_LIMIT if episode.turns and episode.turns[-1].finish == "context" else Ending.FINISHED
+
+
+class _NeverBegan(Exception):
+    """The agent crashed before the model had said anything, so the policy is not to blame."""
+
+
+def first_cause(error: BaseException) -> BaseException:
+    return first_cause(error.exceptions[0]) if isinstance(error, BaseExceptionGroup) else error
+
+
+def broken_because(group: Group) -> str:
+    """Why no episode of `group` worked, or nothing if one did."""
+    if any(episode.turns and episode.ending != Ending.AGENT_ERROR for episode in group.scored):
+        return ""
+    last = group.episodes[-1]
+    if last.error:
+        # Of a traceback, the last line says what happened.
+        return last.error.strip().splitlines()[-1] if last.error.startswith("Traceback") else last.error
+    if last.ending == Ending.CONTEXT_LIMIT:
+        return "The first prompt does not fit into the context.\nFix: Raise model.context."
+    if last.ending == Ending.TIME_LIMIT:
+        return "The time ran out before the model's first reply.\nFix: Raise agent.timeout."
+    return "The agent never asked the model for a reply."

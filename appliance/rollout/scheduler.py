@@ -1,0 +1,134 @@
+"""Keeps episodes running whatever the trainer is doing, and hands out batches of finished groups.
+
+A group that begins at policy version v must be trained by step v + max_staleness + 1, its deadline. No more groups
+begin than those steps can take. A batch is the finished groups with the earliest deadlines, and it waits only if
+taking it would leave some other group without a step. So a slow episode holds up nothing until its bound is near,
+and a finished group is never thrown away.
+"""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Iterator, Sequence
+from contextlib import suppress
+
+from appliance.errors import InfraError
+from appliance.recipe.schema import Train
+from appliance.records import Group, Task
+from appliance.rollout.advantages import assign_advantages
+from appliance.rollout.episode import broken_because
+from appliance.store.writer import Writer
+
+Play = Callable[[Group, int, float], Awaitable[None]]
+
+
+class Scheduler:
+    def __init__(
+        self, train: Train, feed: Iterator[tuple[int, Task]], play: Play, store: Writer, step: int, ready: list[Group]
+    ) -> None:
+        self._train = train
+        self._feed = feed
+        self._play = play
+        self._store = store
+        self._version = self._taken = step
+        self._ready = ready
+        self._running: dict[Group, asyncio.Task[None]] = {}
+        self._slots = asyncio.Semaphore(train.concurrency)
+        self._changed = asyncio.Event()
+        self._room = asyncio.Event()
+        self._broken_in_a_row = 0
+        self._last_failure = ""
+        self._one_worked = bool(ready)
+
+    def now_at(self, version: int) -> None:
+        self._version = version
+        self._room.set()
+
+    async def admit(self) -> None:
+        """Begin groups for as long as this runs. Cancelling it cancels them."""
+        async with asyncio.TaskGroup() as tasks:
+            while True:
+                while not self._has_room():
+                    self._room.clear()
+                    await self._room.wait()
+                # Waiting for a slot first means that the group begins on the newest weights.
+                async with self._slots:
+                    epoch, task = next(self._feed)
+                    group = self._store.begin_group("train", task, epoch, self._version)
+                self._running[group] = tasks.create_task(self._finish(group, queued := asyncio.Event()))
+                await queued.wait()
+
+    async def next_batch(self) -> list[Group]:
+        """Bounded by the time limits of the episodes that it waits for."""
+        while (chosen := self._choose()) is None:
+            if self._halted() and not self._running:
+                raise self._failure(f"Every episode of the last {self._broken_in_a_row} groups failed.")
+            self._changed.clear()
+            await self._changed.wait()
+        if not self._one_worked and not self._running:
+            raise self._failure("Every episode failed.")
+        self._ready = [group for group in self._ready if group not in chosen]
+        self._taken += 1
+        return chosen
+
+    async def play_group(
+        self, group: Group, size: int, temperature: float, queued: asyncio.Event | None = None
+    ) -> None:
+        """Evaluations come here too, so that `train.concurrency` bounds everything."""
+
+        async def one(rollout: int) -> None:
+            async with self._slots:
+                await self._play(group, rollout, temperature)
+
+        async with asyncio.TaskGroup() as episodes:
+            for rollout in range(size):
+                episodes.create_task(one(rollout))
+            if queued:
+                # Slots are handed out in turn, so the next group waits behind all of these.
+                asyncio.get_running_loop().call_soon(queued.set)
+
+    async def _finish(self, group: Group, queued: asyncio.Event) -> None:
+        with suppress(asyncio.CancelledError):
+            await self.play_group(group, self._train.group_size, self._train.temperature, queued)
+            del self._running[group]
+            if failure := broken_because(group):
+                self._broken_in_a_row += 1
+                self._last_failure = f"{group.task.id}: {failure}"
+            else:
+                self._broken_in_a_row, self._one_worked = 0, True
+            assign_advantages(group, self._train)
+            self._store.end_group(group, "ready" if group.scored else "failed")
+            self._ready += [group] if group.scored else []
+            self._changed.set()
+            self._room.set()
+        queued.set()
+
+    def _has_room(self) -> bool:
+        last_step = min(self._version + self._train.max_staleness + 1, self._train.steps)
+        places = (last_step - self._taken) * self._train.groups
+        return len(self._ready) + len(self._running) < places and not self._halted()
+
+    def _halted(self) -> bool:
+        """Broken tasks fail fast and good ones take long, so the groups that still run get to prove otherwise."""
+        return self._broken_in_a_row >= max(8, self._train.groups)
+
+    def _choose(self) -> list[Group] | None:
+        by_deadline = sorted(self._ready, key=lambda group: (group.version, group.id))
+        chosen, rest = by_deadline[: self._train.groups], by_deadline[self._train.groups :]
+        if len(chosen) < self._train.groups or (not self._one_worked and self._running):
+            return None
+        while not fits([*rest, *self._running], self._taken + 1, self._train):
+            if not self._train.drop_stale:
+                return None
+            late = min(self._running, key=lambda group: (group.version, group.id))
+            self._running.pop(late).cancel()
+            self._store.end_group(late, "dropped")
+            self._room.set()
+        return chosen
+
+    def _failure(self, headline: str) -> InfraError:
+        return InfraError(f"{headline} The last cause, on {self._last_failure}")
+
+
+def fits(groups: Sequence[Group], taken: int, train: Train) -> bool:
+    """Whether the steps after `taken` have a place for each group before its deadline."""
+    deadlines = sorted(group.version + train.max_staleness + 1 for group in groups)
+    return all(count <= (deadline - taken) * train.groups for count, deadline in enumerate(deadlines, 1))

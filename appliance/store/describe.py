@@ -1,0 +1,48 @@
+"""A run in words, the same for the command line and the TUI."""
+
+from collections.abc import Sequence
+
+from appliance.files import MIB
+from appliance.records import RunState
+from appliance.store.views import EvalView, RunView, SetupView, StepView
+
+_BAR = 24
+
+
+def duration(seconds: float) -> str:
+    minutes, seconds = divmod(max(0, round(seconds)), 60)
+    hours, minutes = divmod(minutes, 60)
+    return f"{hours}h{minutes:02d}m" if hours else f"{minutes}m{seconds:02d}s" if minutes else f"{seconds}s"
+
+
+def setup_detail(step: SetupView) -> str:
+    if not step.total:
+        return step.detail
+    bar = "#" * (_BAR * step.done // step.total)
+    return f"[{bar:<{_BAR}}] {step.done / MIB:.0f}/{step.total / MIB:.0f} MiB  {step.detail}"
+
+
+def step_line(step: StepView, total: int) -> str:
+    taught = f"{step.mixed_groups} of {step.groups} groups had mixed rewards"
+    taught += "" if step.mixed_groups else ", so nothing was learned"
+    return f"Step {step.step}/{total}: reward {step.reward:.2f}, {taught}, {duration(step.ended - step.began)}"
+
+
+def eval_line(result: EvalView) -> str:
+    when = f"after step {result.step}" if result.step else "before training"
+    unscored = f"; {result.unscored} more could not be scored" if result.unscored else ""
+    return f"Held-out {when}: {result.rate:.1%} solved ({result.solved} of {result.episodes} episodes{unscored})"
+
+
+def outcome(run: RunView, evals: Sequence[EvalView]) -> list[str]:
+    verb = run.state if run.state.ended else f"is {run.state}"
+    lines = [f"The run {run.name} {verb} at step {run.step} of {run.total_steps}.", *map(eval_line, evals)]
+    if run.dropped_groups:
+        lines.append(f"Groups dropped as too slow: {run.dropped_groups}")
+    if run.failed_groups:
+        lines.append(f"Groups lost to infrastructure errors: {run.failed_groups} (see `appliance episodes`)")
+    if run.state == RunState.FINISHED and run.model:
+        lines.append(f"The trained model is in {run.model}")
+    if run.state == RunState.STOPPED:
+        lines.append(f"`appliance resume {run.name}` goes on from step {run.checkpoint_step or 0}.")
+    return lines

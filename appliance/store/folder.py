@@ -1,0 +1,76 @@
+"""Where a run's files lie."""
+
+import re
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from appliance.errors import UserError
+from appliance.home import home
+from appliance.recipe.schema import RUN_NAME
+from appliance.text import nearest, one_line
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    path: Path
+
+    @property
+    def name(self) -> str:
+        return self.path.name
+
+    @property
+    def recipe(self) -> Path:
+        return self.path / "recipe.toml"
+
+    @property
+    def store(self) -> Path:
+        return self.path / "run.sqlite"
+
+    @property
+    def lock(self) -> Path:
+        return self.path / "lock"
+
+    @property
+    def scratch(self) -> Path:
+        return self.path / "scratch"
+
+    def create(self) -> bool:
+        """Whether the folder is new."""
+        try:
+            self.path.parent.mkdir(parents=True, exist_ok=True)
+            with suppress(FileExistsError):
+                self.path.mkdir()
+                return True
+        except OSError as error:
+            fix = "Set APPLIANCE_HOME to a folder that you can write to."
+            raise UserError(f"Cannot create {self.path}: {error.strerror}.", fix) from error
+        return False
+
+    def log(self, process: str) -> Path:
+        return self.path / f"{process}.log"
+
+
+def run_folder(name: str) -> RunFolder:
+    return RunFolder(home() / "runs" / name)
+
+
+def all_runs() -> list[RunFolder]:
+    """The most recently started first. Each start writes the recipe anew."""
+    runs = [RunFolder(store.parent) for store in (home() / "runs").glob("*/run.sqlite")]
+    return sorted(runs, key=lambda run: run.recipe.stat().st_mtime_ns if run.recipe.exists() else 0, reverse=True)
+
+
+def find_run(name: str | None) -> RunFolder:
+    """The run with this name or in this folder, or else the latest."""
+    if name and re.fullmatch(RUN_NAME, name) and run_folder(name).store.exists():
+        return run_folder(name)
+    if name and "/" in name and (elsewhere := RunFolder(Path(name).absolute())).store.exists():
+        return elsewhere
+    runs = all_runs()
+    if not runs:
+        raise UserError(f"There is no run in {home() / 'runs'}.", "Start one with `appliance up`.")
+    if name:
+        guess = nearest(name, [run.name for run in runs])
+        raise UserError(f"There is no run {one_line(name)!r}. Did you mean {guess!r}?", "`appliance runs` lists them.")
+    return runs[0]

@@ -1,0 +1,139 @@
+"""Reading a run, live or ended. A reader never blocks the supervisor."""
+
+import json
+import sqlite3
+from array import array
+from collections import defaultdict
+from dataclasses import fields
+from typing import Any, Self, TypeVar
+
+from appliance.records import Message, RunState, Turn
+from appliance.store.folder import RunFolder
+from appliance.store.schema import connect
+from appliance.store.views import AlertView, BodyView, EpisodeView, EvalView, RunView, SetupView, StepView
+from appliance.store.writer import process_start
+
+_View = TypeVar("_View", SetupView, StepView, EvalView, AlertView, EpisodeView, BodyView)
+_JSON_COLUMNS = ("metrics", "parts", "flags", "not_passed")
+_EPISODES = 'SELECT e.*, g.id AS "group", kind, task, step, voided FROM episodes e JOIN groups g ON g.id = group_id'
+
+
+class Reader:
+    def __init__(self, folder: RunFolder) -> None:
+        self.folder = folder
+        self._db = connect(folder.store, "ro")
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self._db.close()
+
+    def run(self) -> RunView:
+        facts = self._facts()
+        alive = "pid" in facts and process_start(facts["pid"]) == facts["pid_started"]
+        if not alive:
+            # It may have ended in good order, or been started again, since we read the facts.
+            before, facts = facts, self._facts()
+            if facts.get("pid") != before.get("pid"):
+                return self.run()
+        state = RunState(facts.get("state", RunState.STARTING))
+        if not alive and not state.ended:
+            error = f"The supervisor was killed, or its machine went down.\nFix: `appliance resume {self.folder.name}`"
+            state, facts = RunState.FAILED, facts | {"error": error, "exit_code": 1, "activity": ""}
+        lost = "SELECT count(*) FROM groups WHERE state = ? AND kind = 'train' AND NOT voided"
+        return RunView(
+            name=self.folder.name,
+            folder=str(self.folder.path),
+            state=state,
+            pid=facts["pid"] if alive else None,
+            activity=facts.get("activity", ""),
+            error=facts.get("error", ""),
+            exit_code=facts.get("exit_code", 0),
+            step=self._db.execute("SELECT max(step) FROM steps WHERE NOT voided").fetchone()[0] or 0,
+            total_steps=facts.get("steps", 0),
+            created=facts.get("created", 0.0),
+            started=facts.get("started", 0.0),
+            ended=facts.get("ended"),
+            checkpoint_step=facts.get("checkpoint_step"),
+            model=str(self.folder.path / "model") if facts.get("exported_step") else None,
+            dropped_groups=self._db.execute(lost, ("dropped",)).fetchone()[0],
+            failed_groups=self._db.execute(lost, ("failed",)).fetchone()[0],
+        )
+
+    def supervisor_id(self) -> int | None:
+        """The process that last took the run, whether or not it lives."""
+        return self._facts().get("pid")
+
+    def setup(self) -> list[SetupView]:
+        return [_view(SetupView, row) for row in self._db.execute("SELECT * FROM setup ORDER BY rowid")]
+
+    def steps(self) -> list[StepView]:
+        rows = self._db.execute("SELECT * FROM steps WHERE NOT voided ORDER BY step").fetchall()
+        tasks = defaultdict(list)
+        for step, task in self._db.execute("SELECT step, task FROM groups WHERE kind = 'train' AND NOT voided"):
+            tasks[step].append(task)
+        return [_view(StepView, row, tasks=tasks[row["step"]]) for row in rows]
+
+    def rewards(self) -> dict[int, float]:
+        return dict(self._db.execute("SELECT step, reward FROM steps WHERE NOT voided ORDER BY step").fetchall())
+
+    def evals(self) -> list[EvalView]:
+        query = "SELECT *, 1.0 * solved / episodes AS rate FROM evals WHERE NOT voided ORDER BY step"
+        return [_view(EvalView, row) for row in self._db.execute(query)]
+
+    def alerts(self) -> list[AlertView]:
+        return [_view(AlertView, row) for row in self._db.execute("SELECT * FROM alerts ORDER BY id")]
+
+    def episodes(self, limit: int, step: int | None = None, task: str | None = None) -> list[EpisodeView]:
+        """The newest `limit`, oldest first."""
+        where = "(?1 IS NULL OR step = ?1) AND (?2 IS NULL OR task = ?2)"
+        return self._episodes(f"WHERE {where} ORDER BY e.id DESC LIMIT ?3", step, task, limit or -1)[::-1]
+
+    def live_episodes(self) -> list[EpisodeView]:
+        return self._episodes("WHERE ending IS NULL ORDER BY e.id")
+
+    def ended_episodes(self, limit: int) -> list[EpisodeView]:
+        return self._episodes("WHERE ending IS NOT NULL ORDER BY e.id DESC LIMIT ?", limit)
+
+    def episode(self, episode_id: int) -> EpisodeView | None:
+        return next(iter(self._episodes("WHERE e.id = ?", episode_id)), None)
+
+    def body(self, episode_id: int) -> BodyView:
+        row = self._db.execute("SELECT * FROM bodies WHERE episode = ?", (episode_id,)).fetchone()
+        return _view(BodyView, row) if row else BodyView("", "", "", {})
+
+    def turns(self, episode_id: int) -> list[Turn]:
+        return turns_of(self._db, episode_id)
+
+    def _facts(self) -> dict[str, Any]:
+        return dict(self._db.execute("SELECT key, value FROM run").fetchall())
+
+    def _episodes(self, clauses: str, *values: object) -> list[EpisodeView]:
+        rows = self._db.execute(f"{_EPISODES} {clauses}", values)
+        return [_view(EpisodeView, row, voided=bool(row["voided"])) for row in rows]
+
+
+def turns_of(db: sqlite3.Connection, episode_id: int) -> list[Turn]:
+    return [
+        Turn(
+            number=row["number"],
+            segment=row["segment"],
+            messages=[Message(**each) for each in json.loads(row["messages"])],
+            given=array("i", row["given"]),
+            started=row["began"],
+            sampled=array("i", row["sampled"]),
+            logprobs=array("f", row["logprobs"]),
+            versions=array("i", row["versions"]),
+            reply=row["reply"],
+            finish=row["finish"],
+            ended=row["ended"],
+        )
+        for row in db.execute("SELECT * FROM turns WHERE episode = ? ORDER BY number", (episode_id,))
+    ]
+
+
+def _view(kind: type[_View], row: sqlite3.Row, **given: object) -> _View:
+    names = [each.name for each in fields(kind) if each.name not in given]
+    values: dict[str, Any] = {name: json.loads(row[name]) if name in _JSON_COLUMNS else row[name] for name in names}
+    return kind(**values | given)

@@ -1,0 +1,89 @@
+"""The tables of a run store, and the version of their format. Summaries lie apart from bodies, so lists stay fast."""
+
+import sqlite3
+from pathlib import Path
+
+from appliance.errors import UserError
+
+FORMAT = 1
+
+TABLES = """
+CREATE TABLE run (key TEXT PRIMARY KEY, value) WITHOUT ROWID;
+CREATE TABLE setup (
+    name TEXT PRIMARY KEY, title TEXT NOT NULL, state TEXT NOT NULL DEFAULT 'waiting',
+    detail TEXT NOT NULL DEFAULT '', done INTEGER NOT NULL DEFAULT 0, total INTEGER NOT NULL DEFAULT 0,
+    started REAL, ended REAL
+);
+CREATE TABLE steps (
+    id INTEGER PRIMARY KEY, step INTEGER NOT NULL, voided INTEGER NOT NULL DEFAULT 0, reward REAL NOT NULL,
+    episodes INTEGER NOT NULL, groups INTEGER NOT NULL, mixed_groups INTEGER NOT NULL, metrics TEXT NOT NULL,
+    began REAL NOT NULL, batched REAL NOT NULL, ended REAL NOT NULL
+);
+CREATE TABLE evals (
+    id INTEGER PRIMARY KEY, step INTEGER NOT NULL, voided INTEGER NOT NULL DEFAULT 0, solved INTEGER NOT NULL,
+    episodes INTEGER NOT NULL, unscored INTEGER NOT NULL, began REAL NOT NULL, ended REAL NOT NULL
+);
+-- kind: train or eval. state: running, ready, used, failed, dropped or cancelled.
+-- version and newest: the policy version when the group began, and that of its newest token.
+CREATE TABLE groups (
+    id INTEGER PRIMARY KEY, kind TEXT NOT NULL, task TEXT NOT NULL, epoch INTEGER NOT NULL,
+    version INTEGER NOT NULL, newest INTEGER, state TEXT NOT NULL DEFAULT 'running', step INTEGER,
+    voided INTEGER NOT NULL DEFAULT 0
+);
+CREATE INDEX groups_by_step ON groups (step);
+CREATE INDEX groups_by_state ON groups (state);
+-- rollout: the episode's place in its group, which a retry shares. phase: sandbox, acting, grading or ended.
+CREATE TABLE episodes (
+    id INTEGER PRIMARY KEY, group_id INTEGER NOT NULL REFERENCES groups, rollout INTEGER NOT NULL,
+    phase TEXT NOT NULL DEFAULT 'sandbox', ending TEXT, error_class TEXT NOT NULL DEFAULT '',
+    reward REAL, parts TEXT NOT NULL DEFAULT '{}', flags TEXT NOT NULL DEFAULT '[]', advantage REAL, version INTEGER,
+    turns INTEGER NOT NULL DEFAULT 0, sampled_tokens INTEGER NOT NULL DEFAULT 0,
+    began REAL NOT NULL, acting REAL, grading REAL, ended REAL
+);
+CREATE INDEX episodes_by_group ON episodes (group_id);
+CREATE INDEX live_episodes ON episodes (id) WHERE ending IS NULL;
+CREATE TABLE bodies (
+    episode INTEGER PRIMARY KEY REFERENCES episodes,
+    error TEXT NOT NULL, patch TEXT NOT NULL, test_output TEXT NOT NULL, not_passed TEXT NOT NULL
+);
+-- The blobs are little-endian 32-bit arrays, of only the tokens that the turn added.
+CREATE TABLE turns (
+    id INTEGER PRIMARY KEY, episode INTEGER NOT NULL REFERENCES episodes, number INTEGER NOT NULL,
+    segment INTEGER NOT NULL, messages TEXT NOT NULL, reply TEXT NOT NULL, finish TEXT NOT NULL,
+    began REAL NOT NULL, ended REAL NOT NULL,
+    given BLOB NOT NULL, sampled BLOB NOT NULL, logprobs BLOB NOT NULL, versions BLOB NOT NULL
+);
+CREATE INDEX turns_by_episode ON turns (episode);
+CREATE TABLE alerts (id INTEGER PRIMARY KEY, rule TEXT NOT NULL, message TEXT NOT NULL, time REAL NOT NULL,
+    UNIQUE (rule, message));
+"""
+
+
+def connect(path: Path, mode: str) -> sqlite3.Connection:
+    """Open an existing store. `mode` is `ro`, `rw` or `ro&immutable=1`."""
+    try:
+        connection = sqlite3.connect(f"{path.absolute().as_uri()}?mode={mode}", uri=True, timeout=30)
+        found = connection.execute("PRAGMA user_version").fetchone()[0]
+    except sqlite3.DatabaseError as error:
+        # On a read-only disk SQLite cannot make its lock files, and nobody can be writing.
+        if mode == "ro" and isinstance(error, sqlite3.OperationalError):
+            return connect(path, "ro&immutable=1")
+        raise UserError(f"The run store {path} does not open: {error}.", "Restore it, or use another run.") from error
+    if found > FORMAT:
+        raise UserError(
+            f"The run store {path} has format {found}; this release reads {FORMAT}.", "Upgrade the appliance."
+        )
+    if found < 1:
+        raise UserError(f"{path} is not a run store.", "Restore it, or use another run.")
+    connection.row_factory = sqlite3.Row
+    return connection
+
+
+def create(path: Path) -> None:
+    """Readers never see a store without its tables."""
+    partial = path.with_suffix(".partial")
+    partial.unlink(missing_ok=True)
+    connection = sqlite3.connect(partial)
+    connection.executescript(f"BEGIN; {TABLES} PRAGMA user_version = {FORMAT}; COMMIT; PRAGMA journal_mode = WAL;")
+    connection.close()
+    partial.rename(path)

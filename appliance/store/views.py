@@ -1,0 +1,107 @@
+"""What readers of a store get. The fields are also the keys of the commands' JSON."""
+
+from dataclasses import dataclass
+
+from appliance.records import RunState
+
+
+@dataclass(frozen=True)
+class RunView:
+    name: str
+    folder: str
+    state: RunState
+    pid: int | None
+    """The supervisor's process id, while it lives."""
+    activity: str
+    error: str
+    exit_code: int
+    step: int
+    total_steps: int
+    created: float
+    started: float
+    ended: float | None
+    checkpoint_step: int | None
+    model: str | None
+    """The trained model's folder, once it is written."""
+    dropped_groups: int
+    failed_groups: int
+
+
+@dataclass(frozen=True)
+class SetupView:
+    name: str
+    title: str
+    state: str
+    detail: str
+    done: int
+    total: int
+    started: float | None
+    ended: float | None
+
+
+@dataclass(frozen=True)
+class StepView:
+    id: int
+    step: int
+    reward: float
+    episodes: int
+    groups: int
+    mixed_groups: int
+    tasks: list[str]
+    metrics: dict[str, float]
+    began: float
+    batched: float
+    ended: float
+
+
+@dataclass(frozen=True)
+class EvalView:
+    id: int
+    step: int
+    solved: int
+    episodes: int
+    rate: float
+    unscored: int
+    began: float
+    ended: float
+
+
+@dataclass(frozen=True)
+class AlertView:
+    id: int
+    rule: str
+    message: str
+    time: float
+
+
+@dataclass(frozen=True)
+class EpisodeView:
+    id: int
+    kind: str
+    task: str
+    step: int | None
+    group: int
+    rollout: int
+    voided: bool
+    phase: str
+    ending: str | None
+    error_class: str
+    reward: float | None
+    parts: dict[str, float]
+    flags: list[str]
+    advantage: float | None
+    version: int | None
+    turns: int
+    sampled_tokens: int
+    began: float
+    acting: float | None
+    grading: float | None
+    ended: float | None
+
+
+@dataclass(frozen=True)
+class BodyView:
+    error: str
+    patch: str
+    test_output: str
+    not_passed: dict[str, str]

@@ -1,0 +1,154 @@
+"""Everything that is written to a run store as it happens. Each method is one transaction."""
+
+import json
+import os
+import time
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from statistics import fmean
+
+from appliance.records import Episode, Group, RunState, Task, Turn, Verdict
+from appliance.store.schema import connect, create
+
+
+class Writer:
+    def __init__(self, path: Path) -> None:
+        if not path.exists():
+            create(path)
+        self.db = connect(path, "rw")
+        self.db.execute("PRAGMA synchronous = NORMAL")
+
+    def close(self) -> None:
+        self.db.close()
+
+    def set(self, **facts: str | float | None) -> None:
+        with self.db:
+            self._set(facts)
+
+    def get(self, key: str) -> str | float | None:
+        row = self.db.execute("SELECT value FROM run WHERE key = ?", (key,)).fetchone()
+        return None if row is None else row[0]
+
+    def begin_run(self, setup: Mapping[str, str], steps: int) -> None:
+        with self.db:
+            self._cancel_unfinished()
+            self.db.execute("INSERT OR IGNORE INTO run VALUES ('created', ?)", (time.time(),))
+            self.db.execute("DELETE FROM setup")
+            self.db.executemany("INSERT INTO setup (name, title) VALUES (?, ?)", setup.items())
+            self._set({"state": RunState.STARTING, "steps": steps, "started": time.time(), "ended": None})
+            self._set({"pid": os.getpid(), "pid_started": process_start(os.getpid())})
+            self._set({"error": "", "exit_code": 0, "activity": "Setting up"})
+
+    def end_run(self, state: RunState, error: str = "", exit_code: int = 0) -> None:
+        with self.db:
+            self._cancel_unfinished()
+            self.db.execute("UPDATE setup SET state = ? WHERE state = 'running'", (state,))
+            self._set({"state": state, "error": error, "exit_code": exit_code, "ended": time.time(), "activity": ""})
+
+    def flush(self) -> None:
+        """Put the log on disk, so that after a power cut no checkpoint is ahead of the store."""
+        self.db.execute("PRAGMA wal_checkpoint(PASSIVE)")
+
+    def setup_state(self, name: str, state: str) -> None:
+        column = "started" if state == "running" else "ended"
+        self._write(f"UPDATE setup SET state = ?, {column} = ? WHERE name = ?", state, time.time(), name)
+
+    def setup_progress(self, name: str, detail: str, done: int, total: int) -> None:
+        self._write("UPDATE setup SET detail = ?, done = ?, total = ? WHERE name = ?", detail, done, total, name)
+
+    def alert(self, rule: str, message: str) -> None:
+        self._write("INSERT OR IGNORE INTO alerts VALUES (NULL, ?, ?, ?)", rule, message, time.time())
+
+    def begin_group(self, kind: str, task: Task, epoch: int, version: int) -> Group:
+        query = "INSERT INTO groups (kind, task, epoch, version) VALUES (?, ?, ?, ?)"
+        return Group(self._write(query, kind, task.id, epoch, version), task, epoch, version)
+
+    def end_group(self, group: Group, state: str) -> None:
+        versions = [turn.versions[-1] for episode in group.episodes for turn in episode.turns]
+        with self.db:
+            newest = max([group.version, *versions])
+            self.db.execute("UPDATE groups SET state = ?, newest = ? WHERE id = ?", (state, newest, group.id))
+            rows = [(episode.advantage, episode.id) for episode in group.episodes]
+            self.db.executemany("UPDATE episodes SET advantage = ? WHERE id = ?", rows)
+
+    def begin_episode(self, group: Group, rollout: int) -> int:
+        query = "INSERT INTO episodes (group_id, rollout, began) VALUES (?, ?, ?)"
+        return self._write(query, group.id, rollout, time.time())
+
+    def episode_phase(self, episode: Episode, phase: str) -> None:
+        assert phase in ("acting", "grading")
+        self._write(f"UPDATE episodes SET phase = ?, {phase} = ? WHERE id = ?", phase, time.time(), episode.id)
+
+    def add_turn(self, episode: Episode, turn: Turn) -> None:
+        messages = json.dumps([{"role": each.role, "content": _storable(each.content)} for each in turn.messages])
+        blobs = [each.tobytes() for each in (turn.given, turn.sampled, turn.logprobs, turn.versions)]
+        row = (episode.id, turn.number, turn.segment, messages, turn.reply, turn.finish, turn.started, turn.ended)
+        with self.db:
+            self.db.execute(f"INSERT INTO turns VALUES (NULL{', ?' * 12})", [*map(_storable, row), *blobs])
+            self.db.execute(
+                "UPDATE episodes SET turns = turns + 1, sampled_tokens = sampled_tokens + ?, version = ? WHERE id = ?",
+                (len(turn.sampled), episode.version, episode.id),
+            )
+
+    def end_episode(self, episode: Episode, verdict: Verdict | None) -> None:
+        verdict = verdict or Verdict(0.0)
+        summary = (
+            episode.ending,
+            episode.error_class,
+            episode.reward,
+            *map(json.dumps, (verdict.parts, verdict.flags)),
+        )
+        body = (episode.id, episode.error, verdict.patch, verdict.output, json.dumps(verdict.not_passed))
+        with self.db:
+            self.db.execute(
+                "UPDATE episodes SET phase = 'ended', ending = ?, error_class = ?, reward = ?, parts = ?, flags = ?, "
+                "ended = ? WHERE id = ?",
+                (*summary, time.time(), episode.id),
+            )
+            self.db.execute("INSERT INTO bodies VALUES (?, ?, ?, ?, ?)", [*map(_storable, body)])
+
+    def add_step(
+        self, step: int, groups: Sequence[Group], metrics: Mapping[str, float], began: float, batched: float
+    ) -> None:
+        rewards = [episode.reward or 0.0 for group in groups for episode in group.scored]
+        mixed = sum(len({episode.reward for episode in group.scored}) > 1 for group in groups)
+        row = (step, fmean(rewards), len(rewards), len(groups), mixed, json.dumps(metrics), began, batched, time.time())
+        with self.db:
+            self.db.execute(f"INSERT INTO steps VALUES (NULL, ?, 0{', ?' * 8})", row)
+            self._use(groups, step)
+
+    def add_eval(self, step: int, groups: Sequence[Group], wanted: int, began: float) -> None:
+        rewards = [episode.reward for group in groups for episode in group.scored]
+        row = (step, rewards.count(1.0), len(rewards), wanted - len(rewards), began, time.time())
+        with self.db:
+            self.db.execute(f"INSERT INTO evals VALUES (NULL, ?, 0{', ?' * 5})", row)
+            self._use(groups, step)
+
+    def _use(self, groups: Sequence[Group], step: int) -> None:
+        self.db.executemany("UPDATE groups SET state = 'used', step = ? WHERE id = ?", [(step, g.id) for g in groups])
+
+    def _cancel_unfinished(self) -> None:
+        self.db.execute("UPDATE groups SET state = 'cancelled' WHERE state = 'running'")
+        self.db.execute("UPDATE episodes SET phase = 'ended', ending = 'cancelled' WHERE ending IS NULL")
+
+    def _set(self, facts: Mapping[str, str | float | None]) -> None:
+        self.db.executemany("REPLACE INTO run VALUES (?, ?)", [(key, _storable(each)) for key, each in facts.items()])
+
+    def _write(self, query: str, *values: object) -> int:
+        with self.db:
+            return self.db.execute(query, [*map(_storable, values)]).lastrowid or 0
+
+
+def process_start(pid: int) -> str | None:
+    """Tells a process from a later one with the same id, whatever happens to the clock. None if it has ended."""
+    try:
+        state, *fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
+        boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+    except (OSError, ValueError):
+        return None
+    return None if state == b"Z" else f"{boot}/{int(fields[18])}"
+
+
+def _storable(value: object) -> object:
+    """SQLite refuses the lone surrogates that stand for a file's undecodable bytes."""
+    return value.encode(errors="replace").decode() if isinstance(value, str) else value

@@ -1,0 +1,85 @@
+"""Starting a run's supervisor, detached from the terminal, and asking it to stop."""
+
+import fcntl
+import os
+import signal
+import subprocess
+import sys
+import time
+from contextlib import suppress
+
+from appliance.errors import InfraError, UserError
+from appliance.files import write_atomically
+from appliance.recipe.loading import dump_recipe, load_recipe
+from appliance.recipe.schema import Recipe
+from appliance.store.folder import RunFolder
+from appliance.store.reader import Reader
+from appliance.text import printable
+
+_START_SECONDS = 120
+_FIXED_ONCE_TRAINED = (("model", "name"), ("model", "revision"), ("train", "lora_rank"))
+
+
+def start(folder: RunFolder, recipe: Recipe, module: str = "appliance.supervisor") -> None:
+    """Returns once the supervisor has entered itself into the store."""
+    folder.create()
+    with folder.lock.open("a") as lock, folder.log("supervisor").open("ab") as log:
+        if not _take(lock.fileno()):
+            raise UserError(
+                f"The run {folder.name} is already running.",
+                f"See it with `appliance watch {folder.name}`, or end it with `appliance stop {folder.name}`.",
+            )
+        _refuse_another_model(folder, recipe)
+        write_atomically(folder.recipe, dump_recipe(recipe))
+        # The supervisor inherits the lock, so there is no moment at which a second one could take it.
+        process = subprocess.Popen(
+            [sys.executable, "-P", "-m", module, str(folder.path), str(lock.fileno())],
+            stdin=subprocess.DEVNULL,
+            stdout=log,
+            stderr=log,
+            pass_fds=[lock.fileno()],
+            start_new_session=True,
+        )
+    deadline = time.monotonic() + _START_SECONDS
+    while time.monotonic() < deadline:
+        ended = process.poll() is not None
+        if folder.store.exists():
+            with Reader(folder) as reader:
+                if reader.supervisor_id() == process.pid:
+                    return
+        if ended:
+            tail = folder.log("supervisor").read_text(errors="replace")[-2000:]
+            raise InfraError(f"The supervisor ended at once:\n{printable(tail)}")
+        time.sleep(0.03)
+    raise InfraError(f"Waited {_START_SECONDS} s for the supervisor to start.", f"See {folder.log('supervisor')}.")
+
+
+def ask_to_stop(pid: int) -> None:
+    with suppress(ProcessLookupError):
+        os.kill(pid, signal.SIGTERM)
+
+
+def _take(lock: int) -> bool:
+    """A supervisor that has just recorded its ending may hold the lock for a moment longer."""
+    for _ in range(10):
+        with suppress(BlockingIOError):
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            return True
+        time.sleep(0.1)
+    return False
+
+
+def _refuse_another_model(folder: RunFolder, recipe: Recipe) -> None:
+    if not folder.store.exists():
+        return
+    with Reader(folder) as reader:
+        if not reader.episodes(limit=1):
+            return
+    before = load_recipe(str(folder.recipe))
+    for table, key in _FIXED_ONCE_TRAINED:
+        old, new = (getattr(getattr(each, table), key) for each in (before, recipe))
+        if old != new:
+            raise UserError(
+                f"The run {folder.name} began with {table}.{key} = {old!r}, and cannot go on with {new!r}.",
+                f"Resume it with `appliance resume {folder.name}`, or choose another run.name.",
+            )

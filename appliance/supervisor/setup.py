@@ -1,0 +1,76 @@
+"""Carrying out a plan's set-up steps, with their progress in the store."""
+
+import asyncio
+import logging
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from appliance.agents.attempt import Agent, agent_class
+from appliance.gateway.template import ChatTemplate
+from appliance.plan.plan import Plan
+from appliance.provision.model import model_folder
+from appliance.provision.progress import Progress
+from appliance.provision.sandbox import working_runtime
+from appliance.provision.trainer_env import trainer_python
+from appliance.sandbox.runtime import Runtime
+from appliance.store.folder import RunFolder
+from appliance.store.writer import Writer
+from appliance.supervisor.task_sets import TaskSets, task_sets
+from appliance.text import one_line, without_credentials
+
+_log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Parts:
+    runtime: Runtime
+    agent: type[Agent]
+    tasks: TaskSets
+    model: Path
+    template: ChatTemplate
+    python: Path
+
+
+async def set_up(plan: Plan, folder: RunFolder, store: Writer) -> Parts:
+    recipe = plan.recipe
+    with setup_step(plan, store, "sandbox") as progress:
+        runtime = await working_runtime(recipe.sandbox, folder.scratch, progress)
+    with setup_step(plan, store, "tasks"):
+        tasks = await asyncio.to_thread(task_sets, recipe)
+    with setup_step(plan, store, "model") as progress:
+        # A resumed run keeps the files that it began with, even if the hub has newer ones.
+        known = store.get("model_folder") if store.get("model_name") == recipe.model.name else None
+        if isinstance(known, str) and (Path(known) / "config.json").exists():
+            model = Path(known)
+        else:
+            model = await asyncio.to_thread(model_folder, recipe.model, progress)
+        template = await asyncio.to_thread(ChatTemplate, model)
+    with setup_step(plan, store, "packages") as progress:
+        python = await asyncio.to_thread(trainer_python, plan.cuda, progress)
+    return Parts(runtime, agent_class(recipe.agent.name), tasks, model, template, python)
+
+
+@contextmanager
+def setup_step(plan: Plan, store: Writer, name: str) -> Iterator[Progress]:
+    """The progress function may be called from any thread. Once the step is left, it raises, to end that thread."""
+    loop, left, last = asyncio.get_running_loop(), threading.Event(), 0.0
+
+    def progress(detail: str, done: int = 0, total: int = 0) -> None:
+        nonlocal last
+        if left.is_set():
+            raise InterruptedError
+        if time.monotonic() - last > 0.2 or done == total > 0:
+            last = time.monotonic()
+            loop.call_soon_threadsafe(store.setup_progress, name, one_line(without_credentials(detail)), done, total)
+
+    _log.info("%s", plan.setup[name])
+    store.setup_state(name, "running")
+    try:
+        yield progress
+    finally:
+        left.set()
+    store.setup_state(name, "done")

@@ -1,0 +1,92 @@
+"""A run from set-up to its ending, which is always recorded with its cause."""
+
+import asyncio
+import logging
+import os
+import resource
+import signal
+from collections.abc import Iterable
+from contextlib import AsyncExitStack
+
+from appliance.errors import ApplianceError, UserError
+from appliance.gateway.engine import Engine
+from appliance.machine.detect import this_machine
+from appliance.plan.plan import Plan, make_plan
+from appliance.recipe.loading import load_recipe
+from appliance.records import RunState
+from appliance.rollout.episode import Player, first_cause
+from appliance.sandbox.workspace import remove_tree
+from appliance.store.folder import RunFolder
+from appliance.store.writer import Writer
+from appliance.supervisor.setup import set_up, setup_step
+from appliance.supervisor.trainer_process import running_trainer
+from appliance.supervisor.training import Stopped, Training, unless_stopped
+from appliance.text import without_credentials
+
+_log = logging.getLogger(__name__)
+
+
+def main(folder: RunFolder, lock: int) -> None:
+    # The lock must end with us, and not live on in a child.
+    os.set_inheritable(lock, False)
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", datefmt="%Y-%m-%d %H:%M:%S")
+    logging.getLogger("appliance").setLevel(logging.INFO)
+    # Each episode holds a few pipes, and the usual limit is 1024.
+    most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    resource.setrlimit(resource.RLIMIT_NOFILE, (min(most, 65536), most))
+    status = asyncio.new_event_loop().run_until_complete(supervise(folder))
+    # A download that was stopped may still be busy in its thread.
+    os._exit(status)
+
+
+async def supervise(folder: RunFolder) -> int:
+    stop = asyncio.Event()
+    for number in (signal.SIGTERM, signal.SIGINT):
+        asyncio.get_running_loop().add_signal_handler(number, stop.set)
+    plan = make_plan(load_recipe(str(folder.recipe)), this_machine())
+    store = Writer(folder.store)
+    store.begin_run(plan.setup, plan.recipe.train.steps)
+    state, message, status = RunState.FINISHED, "", 0
+    try:
+        remove_tree(folder.scratch)
+        folder.scratch.mkdir(mode=0o700)
+        await _run(plan, folder, store, stop)
+    except Exception as error:
+        state, message, status = _ending(first_cause(error))
+    remove_tree(folder.scratch)
+    _log.log(logging.ERROR if status else logging.INFO, "The run %s. %s", state, message)
+    store.end_run(state, message, status)
+    store.close()
+    return status
+
+
+async def _run(plan: Plan, folder: RunFolder, store: Writer, stop: asyncio.Event) -> None:
+    _note(store, "plan", plan.notes)
+    parts = await unless_stopped(set_up(plan, folder, store), stop)
+    _note(store, "tasks", parts.tasks.notes)
+    async with AsyncExitStack() as stack:
+        with setup_step(plan, store, "trainer"):
+            link = await stack.enter_async_context(running_trainer(plan, parts.python, parts.model, folder))
+            hello = await unless_stopped(link.hello(), stop)
+        _note(store, "trainer", hello.notes)
+        _log.info("The trainer is ready at step %d", hello.step)
+        store.set(state=RunState.RUNNING, model_folder=str(parts.model), model_name=plan.recipe.model.name)
+        engine = Engine(hello.engine)
+        stack.push_async_callback(engine.close)
+        player = Player(plan.recipe, parts.agent, parts.runtime, engine, parts.template, store)
+        await Training(plan.recipe, parts.tasks, player.play, engine, link, store, stop).run(hello)
+
+
+def _note(store: Writer, rule: str, notes: Iterable[str]) -> None:
+    for note in notes:
+        _log.warning("%s", note)
+        store.alert(rule, note)
+
+
+def _ending(error: BaseException) -> tuple[RunState, str, int]:
+    if isinstance(error, Stopped):
+        return RunState.STOPPED, "", 0
+    if isinstance(error, ApplianceError):
+        return RunState.FAILED, without_credentials(str(error)), 2 if isinstance(error, UserError) else 1
+    _log.error("Unexpected error", exc_info=error)
+    return RunState.FAILED, f"{type(error).__name__}: {error}\n`appliance logs` has the traceback.", 1

@@ -1,0 +1,79 @@
+"""Starting and ending the trainer's process."""
+
+import asyncio
+import json
+import os
+import signal
+import tempfile
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
+from dataclasses import asdict
+from pathlib import Path
+
+from appliance.errors import InfraError
+from appliance.files import write_atomically
+from appliance.plan.plan import Plan
+from appliance.store.folder import RunFolder
+from appliance.supervisor.link import TrainerLink
+from appliance.text import one_line
+
+# A socket's path may have 107 bytes.
+_LONGEST_SOCKET_FOLDER = 60
+
+
+@asynccontextmanager
+async def running_trainer(plan: Plan, python: Path, model: Path, folder: RunFolder) -> AsyncIterator[TrainerLink]:
+    link = TrainerLink(plan.recipe.train.step_timeout)
+    short = len(os.fsencode(tempfile.gettempdir())) <= _LONGEST_SOCKET_FOLDER
+    with tempfile.TemporaryDirectory(prefix="appliance-", dir=None if short else "/tmp") as sockets:
+        command = plan.command(folder.path, python)
+        write_atomically(
+            Path(command[-1]), json.dumps(asdict(plan.trainer_settings(model, folder.path, Path(sockets))))
+        )
+        async with link.serving(Path(sockets) / "supervisor.sock"):
+            with folder.log("trainer").open("ab") as log:
+                process = await asyncio.create_subprocess_exec(
+                    *command, stdin=asyncio.subprocess.PIPE, stdout=log, stderr=log, env=_environment(plan)
+                )
+            watcher = asyncio.create_task(_report_death(process, link, folder))
+            try:
+                yield link
+            finally:
+                watcher.cancel()
+                link.stop()
+                await _end(process)
+
+
+def _environment(plan: Plan) -> dict[str, str]:
+    defaults = {
+        "OMP_NUM_THREADS": str(plan.cpus) if plan.cpus < len(os.sched_getaffinity(0)) else "",
+        # Idle OpenMP threads would otherwise spin on the cores that sandboxes need.
+        "GOMP_SPINCOUNT": "5000",
+        "TOKENIZERS_PARALLELISM": "false",
+        "CUDA_DEVICE_ORDER": "PCI_BUS_ID",
+    }
+    return {name: value for name, value in defaults.items() if value} | dict(os.environ) | {"HF_HUB_OFFLINE": "1"}
+
+
+async def _report_death(process: asyncio.subprocess.Process, link: TrainerLink, folder: RunFolder) -> None:
+    status = await process.wait()
+    resume = f"`appliance resume {folder.name}` goes on from the last checkpoint."
+    if status == -signal.SIGKILL:
+        cause = "The trainer was killed. The kernel does this when memory runs out."
+        link.fail(InfraError(cause, f"Free some memory, or lower model.context. {resume}"))
+    else:
+        last = folder.log("trainer").read_bytes()[-4000:].decode(errors="replace").strip().rpartition("\n")[2]
+        cause = f"The trainer exited with status {status}. Its last line: {one_line(last, 400)}"
+        link.fail(InfraError(cause, f"See `appliance logs --trainer`. {resume}"))
+
+
+async def _end(process: asyncio.subprocess.Process) -> None:
+    assert process.stdin
+    process.stdin.close()
+    try:
+        async with asyncio.timeout(20):
+            await process.wait()
+    except TimeoutError:
+        with suppress(ProcessLookupError):
+            process.kill()
+        await process.wait()

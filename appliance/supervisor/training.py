@@ -1,0 +1,142 @@
+"""The course of a run: evaluate, train step by step, save, export, evaluate again."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Awaitable
+from dataclasses import dataclass
+from typing import TypeVar
+
+from appliance.errors import InfraError
+from appliance.gateway.engine import Engine
+from appliance.recipe.schema import Recipe
+from appliance.records import Group
+from appliance.rollout.advantages import batch
+from appliance.rollout.episode import broken_because
+from appliance.rollout.feed import task_feed
+from appliance.rollout.scheduler import Play, Scheduler, fits
+from appliance.store.rewind import evaluated_steps, rewind, used_tasks, void
+from appliance.store.writer import Writer
+from appliance.supervisor.link import Hello, TrainerLink
+from appliance.supervisor.task_sets import TaskSets
+
+_log = logging.getLogger(__name__)
+_T = TypeVar("_T")
+
+
+class Stopped(Exception):
+    """The user asked the run to stop."""
+
+
+async def unless_stopped(work: Awaitable[_T], stop: asyncio.Event) -> _T:
+    task, asked = asyncio.ensure_future(work), asyncio.ensure_future(stop.wait())
+    try:
+        await asyncio.wait([task, asked], return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        asked.cancel()
+        if task.cancel():
+            await asyncio.wait([task])
+    if task.cancelled():
+        raise Stopped
+    return task.result()
+
+
+@dataclass
+class Training:
+    recipe: Recipe
+    tasks: TaskSets
+    play: Play
+    engine: Engine
+    link: TrainerLink
+    store: Writer
+    stop: asyncio.Event
+
+    async def run(self, hello: Hello) -> None:
+        self._step = self._saved = hello.step
+        self._label = hello.label
+        self.engine.now_serving(hello.step, hello.label)
+        self._scheduler = self._resumed_scheduler()
+        async with asyncio.TaskGroup() as tasks:
+            watching = tasks.create_task(self.link.failure())
+            self._baseline = tasks.create_task(self._evaluate() if self._step == 0 else asyncio.sleep(0))
+            admitting = tasks.create_task(self._scheduler.admit())
+            try:
+                while self._step < self.recipe.train.steps:
+                    await self._one_step()
+            except Stopped:
+                admitting.cancel()
+                # Without its evaluation, the starting point would be lost behind a checkpoint.
+                if not self._baseline.cancel() and self._step > self._saved:
+                    await self._save()
+                raise
+            admitting.cancel()
+            await unless_stopped(self._baseline, self.stop)
+            await self._save(export=True)
+            self.store.set(activity="Evaluating the trained model")
+            await unless_stopped(self._evaluate(), self.stop)
+            watching.cancel()
+
+    def _resumed_scheduler(self) -> Scheduler:
+        train, db = self.recipe.train, self.store.db
+        ready = rewind(db, self._step, {task.id: task for task in self.tasks.train})
+        # Groups that were played under other settings, or that no longer have a place, are played again.
+        settings = self.recipe.model_dump_json(exclude={"eval": True, "train": {"steps", "lr", "save_every"}})
+        if self.store.get("sampled_with") != settings or not fits(ready, self._step, train):
+            void(db, [group.id for group in ready])
+            ready = []
+        self.store.set(sampled_with=settings, checkpoint_step=self._step or None)
+        feed = task_feed(self.tasks.train, train.seed, used_tasks(db))
+        return Scheduler(train, feed, self.play, self.store, self._step, ready)
+
+    async def _one_step(self) -> None:
+        if self.stop.is_set():
+            raise Stopped
+        step, began = self._step + 1, time.time()
+        evaluating = "" if self._baseline.done() else "Evaluating the starting model. "
+        self.store.set(activity=f"{evaluating}Playing episodes for step {step}")
+        groups = await unless_stopped(self._scheduler.next_batch(), self.stop)
+        batched, order, metrics = time.time(), batch(step, groups), {}
+        if order:
+            self.store.set(activity=f"Training step {step}")
+            metrics = await self.link.train(order)
+        if not self._baseline.done():
+            self.store.set(activity="Evaluating the starting model")
+            await unless_stopped(asyncio.shield(self._baseline), self.stop)
+        with self.engine.holding():
+            self._label = await self.link.update(step) if order else self._label
+            self.engine.now_serving(step, self._label)
+        self._step = step
+        self._scheduler.now_at(step)
+        self.store.add_step(step, groups, metrics | {"staleness": _staleness(step, groups)}, began, batched)
+        _log.info("Step %d: %s", step, metrics or "every group had equal rewards, so there was nothing to learn")
+        if step % self.recipe.train.save_every == 0 and step < self.recipe.train.steps:
+            await self._save()
+
+    async def _save(self, export: bool = False) -> None:
+        self.store.set(activity="Writing the model" if export else f"Saving step {self._step}")
+        self.store.flush()
+        await self.link.save(self._step, export)
+        self._saved = self._step
+        self.store.set(checkpoint_step=self._step, **{"exported_step": self._step} if export else {})
+        _log.info("Saved step %d", self._step)
+
+    async def _evaluate(self) -> None:
+        step, settings, began = self._step, self.recipe.eval, time.time()
+        if not self.tasks.held_out or step in evaluated_steps(self.store.db):
+            return
+        groups = [self.store.begin_group("eval", task, 0, step) for task in self.tasks.held_out]
+        async with asyncio.TaskGroup() as playing:
+            for group in groups:
+                playing.create_task(self._scheduler.play_group(group, settings.samples, settings.temperature))
+        if all(failures := [broken_because(group) for group in groups]):
+            raise InfraError(
+                f"Every episode of the evaluation failed. The last cause, on {groups[-1].task.id}: {failures[-1]}"
+            )
+        self.store.add_eval(step, groups, len(groups) * settings.samples, began)
+        _log.info("Evaluated step %d", step)
+
+
+def _staleness(step: int, groups: list[Group]) -> int:
+    """How many steps older than the weights being trained the batch's oldest token is."""
+    versions = [episode.version for group in groups for episode in group.scored if episode.version is not None]
+    return step - 1 - min(versions, default=step - 1)
