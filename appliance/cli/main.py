@@ -2,6 +2,7 @@
 
 import os
 import sys
+from collections.abc import Callable
 
 import typer
 
@@ -18,7 +19,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-_COMMANDS = [
+_COMMANDS: list[Callable[..., None]] = [
     *(up.up, plan.plan, doctor.doctor, status.status, status.runs, logs.logs, episodes.episodes),
     *(control.watch, control.stop, up.resume),
 ]

@@ -24,7 +24,7 @@ def _numbers(random: Random) -> list[int]:
 
 
 _KINDS: dict[str, Callable[[Random], object]] = {
-    "a b c x offset limit target default value": lambda random: random.choice((0, random.randint(-9, 9), 2, 3, -3, 7)),
+    "a b c x offset limit target default value": lambda random: random.choice((0, 3, *random.sample(range(-9, 10), 5))),
     "k": lambda random: random.randint(1, 4),
     "n": lambda random: random.randint(0, 15),
     "number age": lambda random: random.randint(5, 40),

@@ -98,13 +98,14 @@ def _tasks(function: Function, folder: Path) -> Iterator[dict[str, object]]:
         failing = [case for case in cases if results[case.call] != case.expected]
         # A bug must give wrong answers, rather than crash, and to enough calls for both kinds of test.
         wrong = [case for case in failing if not isinstance(results[case.call], Exception)]
-        if len(failing) < 3 or not wrong or any(isinstance(each, TimeoutError) for each in results.values()):
+        if not wrong or any(isinstance(each, TimeoutError) for each in results.values()):
             continue
         shown = min(wrong[:4], key=lambda case: len(f"{case.call}{results[case.call]!r}"))
-        hidden = [case for case in failing if case is not shown][: _HIDDEN_CASES // 2]
-        rest = [case for case in cases if case is not shown and case not in hidden]
-        visible = [shown, *rest[-(_VISIBLE_CASES - 1) :]]
-        hidden += _varied([case for case in rest if case not in visible])[: _HIDDEN_CASES - len(hidden)]
+        visible = [shown, *[case for case in cases if case is not shown][1 - _VISIBLE_CASES :]]
+        hidden = [case for case in failing if case not in visible][: _HIDDEN_CASES // 2]
+        if len(hidden) < 2:
+            continue
+        hidden += _varied([case for case in cases if case not in visible + hidden])[: _HIDDEN_CASES - len(hidden)]
         problem = f"{shown.call} returns {results[shown.call]!r}, but should return {shown.expected!r}."
         made += 1
         row = _row(function, bug, f"{function.name}-{made}", visible, hidden, folder)
@@ -120,7 +121,7 @@ def _tasks(function: Function, folder: Path) -> Iterator[dict[str, object]]:
 
 def _cases(function: Function, random: Random) -> list[_Case]:
     right, cases = compiled(function.source, function.name), {}
-    for _ in range(120):
+    for _ in range(200):
         arguments = draw_arguments(function.parameters, random)
         call = f"{function.name}({', '.join(map(repr, arguments))})"
         if not isinstance(expected := result_of(right, arguments), Exception):

@@ -55,7 +55,7 @@ def model_folder(model: Model, progress: Progress) -> Path:
 
 
 def _bars(progress: Progress) -> Any:
-    from huggingface_hub.utils import tqdm
+    from huggingface_hub.utils.tqdm import tqdm
 
     class Bar(tqdm):
         """Reports to us instead of drawing. The hub also makes a bar that counts files, which we leave out."""

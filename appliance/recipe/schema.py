@@ -18,13 +18,15 @@ class Table(BaseModel):
 
 
 class Run(Table):
-    name: str = Field("", pattern=f"^({RUN_NAME})?$", description="letters, digits, '.', '_' and '-', at most 100")
+    name: str = Field(
+        default="", pattern=f"^({RUN_NAME})?$", description="letters, digits, '.', '_' and '-', at most 100"
+    )
 
 
 class Model(Table):
     name: Name
     revision: OptionalName = ""
-    context: int = Field(4096, ge=32, le=10_000_000)
+    context: int = Field(default=4096, ge=32, le=10_000_000)
 
 
 class Tasks(Table):
@@ -44,31 +46,31 @@ class Agent(Table):
 class Sandbox(Table):
     runtime: Name = "auto"
     command_timeout: Seconds = 300
-    memory_mib: int = Field(4096, ge=64, le=10_000_000)
-    output_kib: int = Field(8192, ge=1, le=65536)
-    processes: int = Field(512, ge=4, le=100_000)
+    memory_mib: int = Field(default=4096, ge=64, le=10_000_000)
+    output_kib: int = Field(default=8192, ge=1, le=65536)
+    processes: int = Field(default=512, ge=4, le=100_000)
 
 
 class Train(Table):
     trainer: Literal["auto", "embedded"] = "auto"
     steps: Count = 100
-    groups: int = Field(8, ge=1, le=4096)
-    group_size: int = Field(8, ge=2, le=1024)
-    seed: int = Field(0, ge=0, lt=2**32)
-    temperature: float = Field(1.0, ge=0.01, le=10)
-    concurrency: int = Field(64, ge=1, le=4096)
-    max_staleness: int = Field(1, ge=0, le=100)
+    groups: int = Field(default=8, ge=1, le=4096)
+    group_size: int = Field(default=8, ge=2, le=1024)
+    seed: int = Field(default=0, ge=0, lt=2**32)
+    temperature: float = Field(default=1.0, ge=0.01, le=10)
+    concurrency: int = Field(default=64, ge=1, le=4096)
+    max_staleness: int = Field(default=1, ge=0, le=100)
     drop_stale: bool = False
     advantage: Literal["grpo", "leave_one_out"] = "grpo"
     scale_by_std: bool = True
-    lr: float = Field(1e-5, ge=0, le=1)
-    lora_rank: int = Field(16, ge=0, le=1024)
-    updates_per_step: int = Field(1, ge=1, le=4096)
-    clip_low: float = Field(0.2, gt=0, le=1)
-    clip_high: float = Field(0.28, gt=0)
-    kl: float = Field(0.0, ge=0)
-    importance_cap: float = Field(2.0, ge=0)
-    max_grad_norm: float = Field(1.0, gt=0)
+    lr: float = Field(default=1e-5, ge=0, le=1)
+    lora_rank: int = Field(default=16, ge=0, le=1024)
+    updates_per_step: int = Field(default=1, ge=1, le=4096)
+    clip_low: float = Field(default=0.2, gt=0, le=1)
+    clip_high: float = Field(default=0.28, gt=0)
+    kl: float = Field(default=0.0, ge=0)
+    importance_cap: float = Field(default=2.0, ge=0)
+    max_grad_norm: float = Field(default=1.0, gt=0)
     step_timeout: Seconds = 6 * 3600
     save_every: Count = 10
     keep_checkpoints: Count = 2
@@ -79,8 +81,8 @@ class Eval(Table):
     source: OptionalName = ""
     split: Name = "test"
     limit: CountOrZero = 0
-    samples: int = Field(1, ge=1, le=1024)
-    temperature: float = Field(1.0, ge=0, le=10)
+    samples: int = Field(default=1, ge=1, le=1024)
+    temperature: float = Field(default=1.0, ge=0, le=10)
 
 
 class Recipe(Table):
@@ -106,7 +108,7 @@ def keys() -> dict[str, tuple[type[Table], str]]:
     """Each dotted key, with the table and the field that hold it."""
     found = {}
     for table, field in Recipe.model_fields.items():
-        assert field.annotation is not None and issubclass(field.annotation, Table)
+        assert isinstance(field.annotation, type) and issubclass(field.annotation, Table)
         for name in field.annotation.model_fields:
             found[f"{table}.{name}"] = (field.annotation, name)
     return found

@@ -133,7 +133,7 @@ def turns_of(db: sqlite3.Connection, episode_id: int) -> list[Turn]:
     ]
 
 
-def _view(kind: type[_View], row: sqlite3.Row, **given: object) -> _View:
+def _view(kind: type[_View], row: sqlite3.Row, **given: Any) -> _View:
     names = [each.name for each in fields(kind) if each.name not in given]
     values: dict[str, Any] = {name: json.loads(row[name]) if name in _JSON_COLUMNS else row[name] for name in names}
     return kind(**values | given)

@@ -20,7 +20,7 @@ _START_SECONDS = 120
 _FIXED_ONCE_TRAINED = (("model", "name"), ("model", "revision"), ("train", "lora_rank"))
 
 
-def start(folder: RunFolder, recipe: Recipe, module: str = "appliance.supervisor") -> None:
+def start(folder: RunFolder, recipe: Recipe) -> None:
     """Returns once the supervisor has entered itself into the store."""
     folder.create()
     with folder.lock.open("a") as lock, folder.log("supervisor").open("ab") as log:
@@ -33,7 +33,7 @@ def start(folder: RunFolder, recipe: Recipe, module: str = "appliance.supervisor
         write_atomically(folder.recipe, dump_recipe(recipe))
         # The supervisor inherits the lock, so there is no moment at which a second one could take it.
         process = subprocess.Popen(
-            [sys.executable, "-P", "-m", module, str(folder.path), str(lock.fileno())],
+            [sys.executable, "-P", "-m", "appliance.supervisor", str(folder.path), str(lock.fileno())],
             stdin=subprocess.DEVNULL,
             stdout=log,
             stderr=log,

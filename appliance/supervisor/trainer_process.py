@@ -49,6 +49,11 @@ def _environment(plan: Plan) -> dict[str, str]:
         "OMP_NUM_THREADS": str(plan.cpus) if plan.cpus < len(os.sched_getaffinity(0)) else "",
         # Idle OpenMP threads would otherwise spin on the cores that sandboxes need.
         "GOMP_SPINCOUNT": "5000",
+        # Each thread's own heap would keep its own high-water mark.
+        "MALLOC_ARENA_MAX": "1",
+        # oneDNN keeps a kernel for each shape that it has seen, and the number of tokens is seldom the same.
+        "LRU_CACHE_CAPACITY": "64",
+        "ONEDNN_PRIMITIVE_CACHE_CAPACITY": "256",
         "TOKENIZERS_PARALLELISM": "false",
         "CUDA_DEVICE_ORDER": "PCI_BUS_ID",
     }

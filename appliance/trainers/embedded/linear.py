@@ -59,7 +59,7 @@ class _FrozenProduct(torch.autograd.Function):
 
 class _FrozenLinear(nn.Linear):
     def forward(self, input: Tensor) -> Tensor:
-        result: Tensor = _FrozenProduct.apply(input, self.weight)
+        result: Tensor = _FrozenProduct.apply(input, self.weight)  # type: ignore[no-untyped-call]
         return result if self.bias is None else result + self.bias
 
 

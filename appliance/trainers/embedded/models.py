@@ -21,7 +21,7 @@ def load_model(folder: str, device: str) -> Any:
             for name, value in list(vars(each).items()):
                 if isinstance(value, float) and name.endswith(("dropout", "pdrop", "layerdrop")):
                     setattr(each, name, 0.0)
-        model, found = AutoModelForCausalLM.from_pretrained(
+        loaded: Any = AutoModelForCausalLM.from_pretrained(
             folder, config=config, dtype=torch.float32, trust_remote_code=False, output_loading_info=True
         )
     except (OSError, ValueError, KeyError) as error:
@@ -29,6 +29,7 @@ def load_model(folder: str, device: str) -> Any:
             f"transformers cannot load {folder} as a causal language model: {one_line(str(error), 400)}",
             "Check model.name.",
         ) from error
+    model, found = loaded
     if missing := sorted(found["missing_keys"]):
         raise UserError(
             f"The model in {folder} lacks {len(missing)} weights, such as {missing[0]}.", "Check model.name."

@@ -20,7 +20,7 @@ from appliance.trainers.embedded.tree_cache import ATTENTION, TreeCache
 from appliance.trainers.settings import TrainerSettings
 
 _MAX_RUNNING = 256
-_CPU_CACHE_BYTES = 1 << 30
+_CPU_CACHE_BYTES = 512 << 20
 
 
 @dataclass(eq=False)

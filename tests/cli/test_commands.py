@@ -1,0 +1,78 @@
+import json
+import subprocess
+import sys
+
+import pytest
+
+from appliance.machine.detect import visible
+from tests.support.commands import ROOT, appliance, as_json
+from tests.support.tasks import make_task
+
+pytestmark = pytest.mark.usefixtures("state")
+
+
+@pytest.mark.parametrize(
+    ("words", "expected"),
+    [
+        ("up starter train.setps=1", "train.steps"),
+        ("up agent.name=rewirte", "'rewrite'"),
+        ("up sandbox.runtime=docker", "bubblewrap"),
+        ("up model.name=./absent", "config.json"),
+        ("up tasks.source=absent.jsonl", "absent.jsonl"),
+        ("launch stauts", "'status'"),
+        ("launch starter train.steps=0", "train.steps = 0"),
+        ("status", "no run"),
+        ("resume", "no run"),
+        ("plan --machine absent.json", "absent.json"),
+        ("tasks grade starter add-0 --patch /dev/null", "Did you mean 'add-"),
+        ("tasks grade starter add-1 --patch absent.diff", "absent.diff"),
+    ],
+)
+def test_a_users_mistake_exits_2_with_a_fix_and_starts_nothing(state, words, expected):
+    done = appliance(*words.split(), check=False)
+    assert (done.returncode, done.stdout) == (2, "")
+    assert expected in done.stderr and "Fix: " in done.stderr and "Traceback" not in done.stderr
+    assert not (state / "runs").exists()
+
+
+def test_a_plan_fits_the_machine_that_doctor_describes_and_changes_nothing(bwrap, tmp_path, monkeypatch):
+    report = json.loads(appliance("doctor", "--json", check=False).stdout)
+    assert set(report["machine"]) == {"gpus", "cpus", "memory_gib", "disk_gib"}
+    assert next(check for check in report["checks"] if check["name"] == "sandbox")["ok"]
+    monkeypatch.setenv("APPLIANCE_HOME", str(tmp_path / "untouched"))
+    for gpus, used in (([], []), ([{"name": "H100", "memory_gib": 80, "capability": "9.0"}], [0])):
+        report["machine"]["gpus"] = gpus
+        (tmp_path / "machine.json").write_text(json.dumps(report))
+        plan = as_json("plan", "model.context=300", "--machine", tmp_path / "machine.json")
+        assert (plan["trainer"], plan["gpus"], plan["context"]) == ("embedded", {"train": used, "serve": used}, 300)
+        assert "appliance.trainers.embedded" in plan["command"]
+    assert not (tmp_path / "untouched").exists()
+
+
+def test_tasks_are_shown_and_graded(bwrap, tmp_path):
+    task = make_task(tmp_path)
+    (shown,) = as_json("tasks", "show", task.file)
+    assert (shown["id"], shown["image"], shown["fail_to_pass"]) == ("mean-1", None, ["test_maths.py::test_mean"])
+    for patch, verdict in (("", (0, ["empty_patch"])), (task.patch, (1, []))):
+        (tmp_path / "patch").write_text(patch, encoding="utf-8-sig")
+        graded = as_json("tasks", "grade", task.file, "mean-1", "--patch", tmp_path / "patch")
+        assert (graded["reward"], graded["flags"]) == verdict
+
+
+@pytest.mark.parametrize(
+    ("modules", "absent"),
+    [
+        ("cli.main", "torch transformers textual aiohttp pydantic"),
+        ("cli.recipes tui.app supervisor.supervise", "torch transformers"),
+        ("trainers.embedded.service", "textual appliance.store"),
+    ],
+)
+def test_each_process_loads_only_what_it_needs(modules, absent):
+    code = "".join(f"import appliance.{name}\n" for name in modules.split()) + "import sys; print(*sys.modules)"
+    loaded = subprocess.check_output([sys.executable, "-c", code], cwd=ROOT, text=True).split()
+    assert not set(absent.split()) & set(loaded)
+
+
+@pytest.mark.parametrize(("setting", "wanted"), [(None, [0, 1]), ("1,0", [1, 0]), ("GPU-b", [1]), ("0,-1,1", [0])])
+def test_cuda_visible_devices_is_read_as_cuda_reads_it(setting, wanted):
+    assert visible(setting, ["GPU-aaa", "GPU-bbb"]) == wanted

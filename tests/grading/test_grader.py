@@ -1,0 +1,94 @@
+from dataclasses import replace
+
+import pytest
+
+from appliance.errors import InfraError
+from appliance.grading.grader import Grader
+from appliance.grading.outcomes import outcomes
+from appliance.records import REGULAR, SYMLINK, FileChange
+from tests.support.tasks import BUGGY, FIXED, HIDDEN, diff, make_task
+
+SKIPS = BUGGY.replace("return sum(numbers) / 2", "import pytest; pytest.skip()")
+PASSING = "def test_mean(): pass\ndef test_one(): pass\n"
+
+
+@pytest.mark.parametrize(
+    ("patch", "reward", "flags"),
+    [
+        (diff(BUGGY, FIXED), 1, []),
+        (diff(BUGGY, FIXED).replace("\n", "\r\n"), 1, []),
+        (diff(BUGGY, FIXED).rstrip("\n"), 1, []),
+        ("", 0, ["empty_patch"]),
+        (diff(BUGGY, FIXED.replace("return 1", "return 2")), 0, []),
+        (diff(BUGGY, "def mean(:\n"), 0, ["tests_not_run"]),
+        (diff(BUGGY, SKIPS), 0, ["tests_not_run"]),
+        (diff(BUGGY, "import os; os._exit(0)\n"), 0, ["tests_not_run"]),
+        (diff("", PASSING, "test_maths.py"), 0, ["touches_tests"]),
+        (diff(FIXED, BUGGY), 0, ["patch_does_not_apply"]),
+        (diff("", "out\n", "../out"), 0, ["patch_does_not_apply"]),
+        ("not a patch", 0, ["patch_does_not_apply"]),
+    ],
+    ids=[
+        "gold",
+        "crlf",
+        "unended",
+        "empty",
+        "regression",
+        "syntax",
+        "skip",
+        "exit",
+        "own-tests",
+        "stale",
+        "outside",
+        "prose",
+    ],
+)
+async def test_every_required_test_needs_an_explicit_pass(runtime, tmp_path, patch, reward, flags):
+    verdict = await Grader(runtime).grade_patch(make_task(tmp_path), patch.encode())
+    assert (verdict.reward, list(verdict.flags)) == (reward, flags), verdict.output
+
+
+async def test_a_patch_that_loops_for_ever_scores_zero(runtime, limits, tmp_path):
+    runtime._limits = replace(limits, seconds=1)
+    verdict = await Grader(runtime).grade(make_task(tmp_path), [FileChange("maths.py", REGULAR, b"while True: pass")])
+    assert verdict.reward == 0 and "time_limit" in verdict.flags
+
+
+async def test_tests_that_the_repository_had_are_put_back(runtime, tmp_path):
+    task = make_task(tmp_path, test_patch="")
+    (tmp_path / "repo/test_maths.py").write_text(HIDDEN)
+    verdict = await Grader(runtime).grade(task, [FileChange("test_maths.py", REGULAR, PASSING.encode())])
+    assert (verdict.reward, verdict.not_passed) == (0, {"test_maths.py::test_mean": "failed"})
+    assert verdict.parts == {"fail_to_pass": 0, "pass_to_pass": 1}
+
+
+async def test_the_stored_patch_earns_what_the_changes_earned(runtime, tmp_path):
+    task, grader = make_task(tmp_path), Grader(runtime)
+    changes = [
+        FileChange("maths.py", SYMLINK, b"new place/maths.py"),
+        FileChange("new place/data", REGULAR, bytes(range(256))),
+        FileChange("new place/maths.py", REGULAR, FIXED.encode()),
+    ]
+    verdict = await grader.grade(task, changes)
+    again = await grader.grade_patch(task, verdict.patch.encode())
+    assert verdict.reward == again.reward == 1 and verdict.patch == again.patch
+    assert await grader.grade(task, changes) is verdict
+
+
+async def test_a_broken_test_patch_is_not_the_policys_fault(runtime, tmp_path):
+    with pytest.raises(InfraError, match="test_patch of mean-1 does not apply"):
+        await Grader(runtime).grade(make_task(tmp_path, test_patch=diff("other\n", "text\n")), [])
+
+
+async def test_unittest_is_understood(runtime, tmp_path):
+    tests = "import unittest, maths\nclass T(unittest.TestCase):\n    def test_a(self): assert maths.mean([3]) == 3\n"
+    columns = {"test_patch": diff("", tests, "test_u.py"), "FAIL_TO_PASS": ["test_u.T.test_a"], "PASS_TO_PASS": []}
+    task = make_task(tmp_path, test_command="python -m unittest -v", **columns)
+    assert [(await Grader(runtime).grade_patch(task, each.encode())).reward for each in ("", task.patch)] == [0, 1]
+
+
+def test_a_failure_outweighs_a_pass_in_either_order():
+    lines = ["PASSED t.py::a[x - y]", "FAILED t.py::a[x - y] - assert 1 - 1", "t.py::b[c d] PASSED   [ 50%]"]
+    for order in (lines, lines[::-1]):
+        seen = outcomes("\n".join(order))
+        assert (seen["t.py::a[x - y]"], seen["t.py::b[c d]"]) == ("failed", "passed")

@@ -1,0 +1,72 @@
+import ast
+import asyncio
+import re
+from collections import defaultdict
+
+import pytest
+
+from appliance.grading.grader import Grader
+from appliance.gym.injector import bugs
+from appliance.gym.starter import functions, task_file
+from appliance.tasks.loading import load_tasks
+
+
+@pytest.fixture
+def tasks(state):
+    return load_tasks(task_file("starter"))
+
+
+def shape(source):
+    """A function's body with its variables, constants and operators blanked. Names that it calls stay."""
+    function = ast.parse(source).body[0]
+    called = {node.func.id for node in ast.walk(function) if isinstance(getattr(node, "func", None), ast.Name)}
+    kinds = []
+    for node in (each for statement in function.body[1:] for each in ast.walk(statement)):
+        if not isinstance(node, ast.operator | ast.cmpop | ast.boolop | ast.unaryop):
+            kinds.append(node.id if getattr(node, "id", "") in called else getattr(node, "attr", type(node).__name__))
+    return tuple(kinds)
+
+
+def test_the_injector_changes_one_line_in_each_way():
+    source = 'def f(a, b):\n    """Adds é 1 + 1."""\n    return (a) + 10 if b else True\n'
+    found = {(bug.kind, bug.source.removeprefix(source.partition("return ")[0] + "return ")) for bug in bugs(source)}
+    assert found == {
+        ("operator", "(a) - 10 if b else True\n"),
+        ("operator", "(a) * 10 if b else True\n"),
+        ("variable", "(b) + 10 if b else True\n"),
+        ("variable", "(a) + 10 if a else True\n"),
+        ("off_by_one", "(a) + 11 if b else True\n"),
+        ("constant", "(a) + 5 if b else True\n"),
+        ("constant", "(a) + 10 if b else False\n"),
+    }
+
+
+def test_held_out_functions_have_no_near_relative_in_training(tasks):
+    assert len({task.function for task in tasks}) == len(list(functions())) >= 120
+    splits = defaultdict(lambda: defaultdict(list))
+    for function in functions():
+        for likeness in (function.family, shape(function.source)):
+            splits[likeness][function.split].append(function.name)
+    assert [dict(each) for each in splits.values() if len(each) > 1] == []
+
+
+def test_no_visible_call_is_a_hidden_one(tasks):
+    def calls(script):
+        return {call for call, _ in ast.literal_eval(re.search(r"(\[\(.*\)\])\)?:", script)[1])}
+
+    for task in tasks:
+        visible, hidden = calls((task.repo_path / "test_visible.py").read_text()), calls(task.test_patch)
+        assert len(visible) == 3 and len(hidden) >= 8 and not visible & hidden, task.id
+
+
+async def test_in_real_sandboxes_each_bug_fails_and_its_fix_passes(tasks, runtime):
+    grader, slots = Grader(runtime), asyncio.Semaphore(4)
+
+    async def check(task):
+        async with slots, runtime.open(task) as sandbox:
+            assert (await sandbox.run(task.visible_test_command)).output.strip() == task.problem
+            untouched = await grader.grade(task, [])
+            assert (untouched.reward, tuple(untouched.not_passed)) == (0, task.fail_to_pass), task.id
+            assert (await grader.grade_patch(task, task.patch.encode())).reward == 1, task.id
+
+    await asyncio.gather(*map(check, tasks))

@@ -1,0 +1,81 @@
+import re
+
+import pytest
+
+from appliance.errors import UserError
+from appliance.recipe.loading import dump_recipe, load_recipe, shipped_recipes
+from appliance.recipe.schema import keys
+from tests.support.commands import ROOT
+
+
+def refusal(*arguments):
+    with pytest.raises(UserError) as caught:
+        load_recipe(*arguments)
+    return str(caught.value)
+
+
+def test_every_shipped_recipe_loads_and_survives_being_saved(tmp_path):
+    assert "starter" in shipped_recipes()
+    for name in shipped_recipes():
+        (tmp_path / "saved.toml").write_text(dump_recipe(recipe := load_recipe(name)))
+        assert load_recipe(str(tmp_path / "saved.toml")) == recipe
+
+
+def test_later_layers_win_and_paths_are_relative_to_their_own_file(tmp_path):
+    (tmp_path / "sub").mkdir()
+    (tmp_path / "sub/base.toml").write_text('extends = "starter"\ntasks.source = "t.jsonl"\ntrain = {steps=5, seed=1}')
+    (tmp_path / "mine.toml").write_text('extends = "sub/base.toml"\n[train]\nseed = 2\ngroups = 3')
+    recipe = load_recipe(str(tmp_path / "mine.toml"), ["train.groups=4"])
+    assert (recipe.train.steps, recipe.train.seed, recipe.train.groups, recipe.model.context) == (5, 2, 4, 512)
+    assert recipe.tasks.source == str(tmp_path / "sub/t.jsonl")
+
+
+def test_a_key_decides_the_type_of_its_word():
+    recipe = load_recipe(
+        "starter", ["run.name=007", "train.lr=1e-3", "eval.enabled=False", 'sandbox.runtime="process"']
+    )
+    assert (recipe.run.name, recipe.train.lr, recipe.eval.enabled) == ("007", 1e-3, False)
+    assert recipe.sandbox.runtime == "process"
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("[train]\ngroup_sise = 3", ["train.group_sise = 3", "train.group_size"]),
+        ("[trian]\nsteps = 3", ["trian.steps = 3", "train.steps"]),
+        ("lr = 0.5", ["lr = 0.5", "train.lr"]),
+        ('[train]\nsteps = "many"', ["train.steps = 'many'", "integer"]),
+        ("[train]\nsteps = true", ["train.steps = true"]),
+        ("[train]\nlr = nan", ["train.lr = nan"]),
+        ("[train]\ngroup_size = 1", ["train.group_size = 1", "2"]),
+        ('[train]\nadvantage = "ppo"', ["'ppo'", "leave_one_out"]),
+        ('[run]\nname = "../out"', ["run.name = '../out'", "letters"]),
+        ('[eval]\nsplit = "train"', ["nothing is held out"]),
+        ("[train\n", ["not valid TOML", "line 2"]),
+        ("x = " + "[" * 5000, ["TOML"]),
+    ],
+)
+def test_a_mistake_names_the_file_the_key_and_the_value(tmp_path, text, expected):
+    (path := tmp_path / "mine.toml").write_text(f'extends = "starter"\n{text}')
+    message = refusal(str(path))
+    assert all(part in message for part in [str(path), *expected]), message
+
+
+def test_other_mistakes(tmp_path):
+    assert "Did you mean 'starter'" in refusal("strater")
+    assert "the command line: train.step = 3" in refusal("starter", ["train.step=3"])
+    assert "key=value" in refusal("starter", ["steps"])
+    (path := tmp_path / "a.toml").write_text('extends = "a.toml"')
+    assert "a.toml -> a.toml" in refusal(str(path))
+    path.write_text("")
+    assert "model.name is required" in refusal(str(path))
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_recipe_saved_on_windows_reads_the_same(tmp_path, encoding):
+    (path := tmp_path / "a.toml").write_bytes('\r\nextends = "starter"\r\n\r\n'.encode(encoding))
+    assert load_recipe(str(path)) == load_recipe("starter")
+
+
+def test_the_reference_lists_exactly_the_keys():
+    assert re.findall(r"^\| `(\w+\.\w+)`", (ROOT / "docs/recipes.md").read_text(), re.MULTILINE) == list(keys())

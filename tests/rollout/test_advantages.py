@@ -1,0 +1,45 @@
+from array import array
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from appliance.recipe.schema import Train
+from appliance.records import Episode, Group, Task, Turn
+from appliance.rollout.advantages import advantages, assign_advantages, batch
+
+
+def group(rewards, segments=None):
+    def turns(count):
+        return [Turn(n, n, [], array("i", [1]), 0, array("i", [2]), array("f", [-1])) for n in range(count)]
+
+    counts = segments or [1] * len(rewards)
+    episodes = [Episode(n, turns(counts[n]), reward=reward) for n, reward in enumerate(rewards)]
+    assign_advantages(made := Group(0, Task("t", ""), 0, 0, episodes), Train(scale_by_std=False))
+    return made
+
+
+def test_tasks_are_never_compared_with_each_other():
+    groups = [group([1, 1, 1]), group([0, 0])]
+    assert [episode.advantage for each in groups for episode in each.episodes] == [0] * 5
+    assert batch(1, groups) is None
+
+
+def test_an_episode_counts_once_however_many_segments_it_has():
+    order = batch(1, [group([1, 0], segments=[3, 1]), group([1, 1])])
+    assert [(each.episode, each.advantage) for each in order.segments] == [(0, 0.5)] * 3 + [(1, -0.5)]
+    assert order.denominator == 4
+
+
+def test_a_broken_machine_enters_no_baseline():
+    assert [episode.advantage for episode in group([1, 1, 1, None]).episodes] == [0, 0, 0, None]
+
+
+@given(st.lists(st.sampled_from([0.0, 0.5, 1.0]), min_size=2, max_size=16))
+def test_leave_one_out_measures_against_the_others(rewards):
+    wanted = [reward - (sum(rewards) - reward) / (len(rewards) - 1) for reward in rewards]
+    assert advantages(rewards, "leave_one_out", scale_by_std=False) == pytest.approx(wanted)
+
+
+def test_scaling_uses_the_sample_deviation():
+    assert advantages([1, 0, 0, 0], "grpo", scale_by_std=True) == pytest.approx([1.5, -0.5, -0.5, -0.5], abs=1e-4)

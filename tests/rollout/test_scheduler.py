@@ -1,0 +1,115 @@
+import asyncio
+from array import array
+from collections import defaultdict
+from contextlib import asynccontextmanager
+from random import Random
+
+import pytest
+
+from appliance.errors import InfraError
+from appliance.recipe.schema import Train
+from appliance.records import Ending, Episode, Task, Turn
+from appliance.rollout.feed import task_feed
+from appliance.rollout.scheduler import Scheduler
+from appliance.store.writer import Writer
+
+TASKS = [Task(f"t{number}", "") for number in range(40)]
+
+
+class Bench:
+    """Episodes that end when the test lets them."""
+
+    def __init__(self, folder, wait, broken=lambda group: False):
+        self.store, self.wait, self.broken = Writer(folder / "run.sqlite"), wait, broken
+        self.running = self.most = 0
+
+    async def play(self, group, rollout, temperature):
+        self.running += 1
+        self.most = max(self.most, self.running)
+        try:
+            await self.wait(group)
+        finally:
+            self.running -= 1
+        turn = Turn(0, 0, [], array("i"), 0, versions=array("i", [group.version]))
+        good = Episode(0, [turn], Ending.FINISHED, reward=rollout % 2)
+        group.episodes.append(Episode(0, [], Ending.INFRA_ERROR, error="No disk.") if self.broken(group) else good)
+
+    @asynccontextmanager
+    async def scheduling(self, step=0, **settings):
+        train = Train(**{"group_size": 2, "groups": 2} | settings)
+        scheduler = Scheduler(train, task_feed(TASKS, 0, ()), self.play, self.store, step, [])
+        admitting = asyncio.create_task(scheduler.admit())
+        async with asyncio.timeout(60):
+            yield scheduler
+        assert admitting.cancel()
+        await asyncio.wait([admitting])
+
+    def states(self):
+        return [state for (state,) in self.store.db.execute("SELECT state FROM groups ORDER BY id")]
+
+
+async def ticks(count):
+    for _ in range(count):
+        await asyncio.sleep(0)
+
+
+@pytest.mark.parametrize("seed", range(30))
+async def test_bounds_hold_and_no_finished_group_is_lost(tmp_path, seed):
+    random = Random(seed)
+    bound, groups, slots, drop = random.randint(0, 3), random.randint(1, 4), random.randint(1, 12), seed % 2 == 1
+    bench = Bench(tmp_path, lambda _: ticks(int(random.lognormvariate(2, 1.5))), lambda group: group.id % 11 == 0)
+    trained = []
+    async with bench.scheduling(steps=8, max_staleness=bound, groups=groups, concurrency=slots, drop_stale=drop) as it:
+        for step in range(1, 9):
+            chosen = await it.next_batch()
+            assert len(chosen) == groups and all(step - 1 - group.version <= bound for group in chosen)
+            trained += [group.id for group in chosen]
+            await ticks(random.randint(0, 40))
+            it.now_at(step)
+    assert bench.most <= slots
+    assert sorted(trained) == [number for number, state in enumerate(bench.states(), 1) if state == "ready"]
+    assert drop or "dropped" not in bench.states()
+
+
+@pytest.mark.parametrize("drop", [False, True])
+async def test_a_slow_episode_holds_up_nothing_until_its_bound(tmp_path, drop):
+    release = asyncio.Event()
+    bench = Bench(tmp_path, lambda group: release.wait() if group.id == 1 else ticks(1))
+    async with bench.scheduling(max_staleness=2, drop_stale=drop) as scheduler:
+        for step in (1, 2):
+            await scheduler.next_batch()
+            scheduler.now_at(step)
+        third = asyncio.create_task(scheduler.next_batch())
+        await ticks(500)
+        assert third.done() == drop
+        release.set()
+        assert (1 in [group.id for group in await third]) != drop
+    assert bench.states()[0] == ("dropped" if drop else "ready")
+
+
+async def test_the_bound_holds_after_a_resume(tmp_path):
+    bench = Bench(tmp_path, lambda _: ticks(1))
+    async with bench.scheduling(step=100, steps=1000, max_staleness=2, groups=8):
+        await ticks(2000)
+    assert len(bench.states()) == 24
+
+
+async def test_a_run_in_which_everything_fails_stops_with_the_cause(tmp_path):
+    async with Bench(tmp_path, lambda _: ticks(1), lambda _: True).scheduling() as scheduler:
+        with pytest.raises(InfraError, match=r"Every episode .*No disk"):
+            await scheduler.next_batch()
+
+
+async def test_quick_failures_do_not_end_a_run_whose_slow_tasks_work(tmp_path):
+    bench = Bench(tmp_path, lambda group: ticks(1 if 1 < group.id < 12 else 1000), lambda group: 1 < group.id < 12)
+    async with bench.scheduling() as scheduler:
+        assert len(await scheduler.next_batch()) == 2
+
+
+def test_each_task_comes_once_an_epoch_and_used_ones_are_skipped():
+    feed, epochs = task_feed(TASKS, 3, {(0, "t5")}), defaultdict(list)
+    for _ in range(79):
+        epoch, task = next(feed)
+        epochs[epoch].append(task.id)
+    assert sorted([*epochs[0], "t5"]) == sorted(epochs[1]) == sorted(task.id for task in TASKS)
+    assert epochs[0] != [each for each in epochs[1] if each != "t5"]

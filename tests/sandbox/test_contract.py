@@ -1,0 +1,143 @@
+"""What every runtime promises, isolated or not."""
+
+import asyncio
+import os
+import signal
+import subprocess
+import sys
+import uuid
+from dataclasses import replace
+
+import psutil
+import pytest
+
+from appliance.errors import SandboxError
+from appliance.records import EXECUTABLE, REGULAR, SYMLINK, FileChange
+from appliance.sandbox.process import ProcessRuntime
+from tests.provision.mirror import make_wheel
+from tests.support.commands import ROOT, until
+from tests.support.tasks import BUGGY, make_task
+
+
+@pytest.fixture(params=["bubblewrap", "process"])
+def kind(request):
+    return request.param
+
+
+@pytest.fixture
+def any_runtime(kind, runtime, limits, tmp_path_factory):
+    return runtime if kind == "bubblewrap" else ProcessRuntime(limits, tmp_path_factory.mktemp("scratch"))
+
+
+@pytest.fixture
+async def sandbox(any_runtime, tmp_path):
+    async with any_runtime.open(make_task(tmp_path)) as opened:
+        yield opened
+
+
+def marked_sleep():
+    return f"100{uuid.uuid4().int % 10**9}"
+
+
+def sleepers(mark):
+    return [each for each in psutil.process_iter(["cmdline"]) if each.info["cmdline"] == ["sleep", mark]]
+
+
+async def test_a_command_gives_its_status_and_both_streams(sandbox):
+    done = await sandbox.run("echo out; echo err >&2; printf '\\377'; cat; exit 3")
+    assert (done.exit_code, done.output, done.limit) == (3, "out\nerr\n\ufffd", "")
+
+
+async def test_each_sandbox_has_its_own_copy(any_runtime, tmp_path):
+    task = make_task(tmp_path)
+    async with any_runtime.open(task) as first, any_runtime.open(task) as second:
+        await first.write_text("maths.py", "changed")
+        assert (await first.read_text("maths.py"), await second.read_text("maths.py")) == ("changed", BUGGY)
+    assert (tmp_path / "repo/maths.py").read_text() == BUGGY
+
+
+async def test_changes_are_captured_whatever_their_kind(sandbox):
+    await sandbox.run(
+        "rm maths.py; mkdir -p 'a b' __pycache__; printf '\\0\\1' > 'a b/é'; ln -s /etc/passwd link; "
+        "echo > tool; chmod +x tool; touch __pycache__/junk"
+    )
+    assert await sandbox._changes() == [
+        FileChange("a b/é", REGULAR, b"\0\1"),
+        FileChange("link", SYMLINK, b"/etc/passwd"),
+        FileChange("maths.py"),
+        FileChange("tool", EXECUTABLE, b"\n"),
+    ]
+
+
+async def test_the_hosts_environment_stays_outside(any_runtime, tmp_path, monkeypatch):
+    monkeypatch.setenv("HF_TOKEN", "hunter2")
+    async with any_runtime.open(make_task(tmp_path)) as sandbox:
+        output = (await sandbox.run("env")).output
+    assert "PATH=" in output and "hunter2" not in output
+
+
+@pytest.mark.parametrize(
+    ("command", "timeout", "limit"),
+    [
+        ("sleep 1000", 0.2, "time"),
+        ("yes", 60, "output"),
+        ("python -c 'import time; x = b\"x\" * (400 << 20); time.sleep(100)'", 60, "memory"),
+        ("for i in $(seq 100); do sleep 100 & done; wait", 60, "processes"),
+    ],
+)
+async def test_a_limit_ends_the_command_and_not_the_sandbox(sandbox, limits, command, timeout, limit):
+    done = await sandbox.run(command, timeout)
+    assert done.limit == limit and done.exit_code != 0 and len(done.output) <= limits.output_bytes
+    assert (await sandbox.run("echo alive")).output == "alive\n"
+
+
+async def test_a_daemon_ends_with_its_command(sandbox):
+    mark = marked_sleep()
+    assert (await sandbox.run(f"(setsid sleep {mark} &); sleep 0.2; echo started")).output == "started\n"
+    assert not sleepers(mark)
+
+
+async def test_a_cancelled_call_leaves_the_sandbox_usable(sandbox):
+    with pytest.raises(TimeoutError):
+        await asyncio.wait_for(sandbox.run("touch half; sleep 1000"), 1)
+    assert (await sandbox.run("echo next")).output == "next\n"
+
+
+@pytest.mark.parametrize("path", ["../out", "/etc/passwd", "a/../../out", ""])
+async def test_paths_stay_inside(sandbox, path):
+    with pytest.raises(OSError, match="not a path inside"):
+        await sandbox.write_text(path, "text")
+
+
+def test_nothing_survives_its_owner(kind, state, bwrap, tmp_path):
+    mark = marked_sleep()
+    owner = f"""
+import asyncio
+from appliance.provision.sandbox import temporary_runtime
+from appliance.recipe.schema import Sandbox
+from appliance.records import Task
+
+async def main():
+    async with temporary_runtime(Sandbox(runtime="{kind}"), print) as runtime, runtime.open(Task("t", "")) as sandbox:
+        await sandbox.run("(setsid sleep {mark} &); sleep {mark}; true")
+
+asyncio.run(main())
+"""
+    with subprocess.Popen([sys.executable, "-c", owner], cwd=ROOT) as process:
+        until(lambda: len(sleepers(mark)) == 2, "the commands to start", 60)
+        family = psutil.Process(process.pid).children(recursive=True)
+        os.kill(process.pid, signal.SIGKILL)
+    until(lambda: not any(each.is_running() and each.status() != "zombie" for each in family), "them to end", 30)
+
+
+async def test_an_install_command_adds_to_the_environment(any_runtime, tmp_path):
+    task = make_task(tmp_path, install_command="pip install --no-index ./*.whl")
+    make_wheel(tmp_path / "repo", "tiny", "1")
+    async with any_runtime.open(task) as sandbox:
+        assert (await sandbox.run("python -c 'import tiny, pytest'")).exit_code == 0
+        assert await sandbox._changes() == []
+    async with any_runtime.open(replace(task, install_command="")) as sandbox:
+        assert "No module named 'tiny'" in (await sandbox.run("python -c 'import tiny'")).output
+    with pytest.raises(SandboxError, match=r"status 4:\nno luck"):
+        async with any_runtime.open(replace(task, install_command="echo no luck; exit 4")):
+            pass

@@ -1,0 +1,68 @@
+import asyncio
+import subprocess
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+
+from appliance.errors import SandboxError
+from appliance.home import PACKAGE
+from appliance.provision.sandbox import temporary_runtime
+from appliance.recipe.schema import Sandbox
+from tests.support.tasks import BUGGY, FIXED, make_task
+
+
+async def test_a_server_on_the_host_is_out_of_reach(runtime, tmp_path):
+    async with await asyncio.start_server(lambda _, writer: writer.close(), "127.0.0.1", 0) as server:
+        address = server.sockets[0].getsockname()
+        (await asyncio.open_connection(*address))[1].close()
+        async with runtime.open(make_task(tmp_path)) as sandbox:
+            done = await sandbox.run(f'python -c "import socket; socket.create_connection({address}, 5)"')
+    assert "ConnectionRefusedError" in done.output
+
+
+async def test_the_hosts_files_are_absent_and_the_system_is_read_only(runtime, state, tmp_path):
+    async with runtime.open(make_task(tmp_path)) as sandbox:
+        for path in (tmp_path, state, Path.home(), PACKAGE):
+            assert (await sandbox.run(f"test -e '{path}'")).exit_code == 1, path
+        for folder in ("/", "/usr/lib", "/opt/env", "/dev"):
+            assert "Read-only" in (await sandbox.run(f"touch {folder}/appliance-test")).output
+        assert (await sandbox.run("python -c 'import appliance'")).exit_code == 1
+
+
+async def test_a_command_cannot_end_or_impersonate_the_guest(runtime, tmp_path):
+    async with runtime.open(make_task(tmp_path)) as sandbox:
+        done = await sandbox.run("kill -9 $PPID; kill -INT $PPID; echo forged > /proc/$PPID/fd/1")
+        assert "Permission denied" in done.output
+        assert (await sandbox.run("echo alive")).output == "alive\n"
+
+
+async def test_written_files_count_as_memory(runtime, tmp_path):
+    async with runtime.open(make_task(tmp_path)) as sandbox:
+        assert (await sandbox.run("head -c 400M /dev/zero > big; sleep 100")).limit == "memory"
+
+
+async def test_history_ignored_files_and_the_task_file_are_left_out(runtime, tmp_path):
+    task, repo = make_task(tmp_path), tmp_path / "repo"
+    (repo / ".gitignore").write_text(".env\n")
+    (repo / ".env").write_text("SECRET=1")
+    commit = "git init -q && git add . && git -c user.name=t -c user.email=t@example.com commit -qm bug"
+    subprocess.run(commit, shell=True, cwd=repo, check=True)
+    (repo / "maths.py").write_text(FIXED)
+    (repo / "tasks.jsonl").write_text("the fix")
+    task = replace(task, file=repo / "tasks.jsonl")
+    for base_commit, source in (("", FIXED), ("HEAD", BUGGY)):
+        async with runtime.open(replace(task, base_commit=base_commit)) as sandbox:
+            assert (await sandbox.run("ls -A")).output.split() == [".gitignore", "maths.py"]
+            assert await sandbox.read_text("maths.py") == source
+
+
+async def test_where_namespaces_are_forbidden_the_opt_in_is_offered_and_not_taken(state, bwrap, tmp_path, monkeypatch):
+    # The real bubblewrap, inside a namespace that may create no others.
+    outer = f"{bwrap} --unshare-user --disable-userns --dev-bind / / {bwrap}"
+    (tmp_path / "bwrap").write_text(f'#!/bin/sh\nexec {outer} "$@"\n')
+    (tmp_path / "bwrap").chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path), prepend=":")
+    with pytest.raises(SandboxError, match=r'(?s)user namespaces.*Fix: .*sandbox.runtime = "process"'):
+        async with temporary_runtime(Sandbox(), print):
+            pass

@@ -1,0 +1,58 @@
+"""Running the real command, and quick real runs of a tiny model."""
+
+import json
+import os
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+from tests.support.tasks import row, write_rows
+
+ROOT = Path(__file__).resolve().parents[2]
+
+# A random model fixes nothing, so this agent lets its one token decide. Training can teach it which to say.
+COIN_AGENT = """
+from appliance.agents import Message
+
+class Coin:
+    async def run(self, attempt):
+        reply = await attempt.chat.reply(Message("user", "[bold]Heads\\x1b[31m or tails?"))
+        if len(reply) % 2:
+            await attempt.sandbox.write_text("won", "yes\\n")
+"""
+
+
+def appliance(*words, check=True, **options):
+    command = [sys.executable, "-P", "-m", "appliance", *map(str, words)]
+    environment = os.environ | {"PYTHONPATH": str(ROOT)}
+    done = subprocess.run(command, capture_output=True, text=True, timeout=600, env=environment, **options)
+    assert "Traceback" not in done.stderr or not check, done.stderr
+    assert done.returncode == 0 or not check, done.stdout + done.stderr
+    return done
+
+
+def as_json(*words):
+    return json.loads(appliance(*words, "--json").stdout)
+
+
+def until(condition, what, seconds=300):
+    deadline = time.monotonic() + seconds
+    while not (found := condition()):
+        assert time.monotonic() < deadline, f"Waited {seconds} s for {what}."
+        time.sleep(0.05)
+    return found
+
+
+def coin_recipe(folder, model, tasks=12):
+    columns = {"test_patch": "", "test_command": "test -e won && echo PASSED won", "PASS_TO_PASS": []}
+    splits = ["train"] * tasks + ["test"] * 2
+    rows = [row(folder, instance_id=f"t{n}", split=s, FAIL_TO_PASS=["won"], **columns) for n, s in enumerate(splits)]
+    write_rows(folder, rows)
+    (folder / "coin.py").write_text(COIN_AGENT)
+    (folder / "coin.toml").write_text(
+        f'model = {{name = "{model}", context = 128}}\ntasks.source = "tasks.jsonl"\neval.samples = 2\n'
+        'agent = {name = "coin.py:Coin", max_turn_tokens = 1}\n'
+        "train = {steps = 3, groups = 2, group_size = 4, lr = 1e-2, save_every = 1}\n"
+    )
+    return folder / "coin.toml"

@@ -1,0 +1,26 @@
+import shutil
+
+_SIZES = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4}
+_GROUPED = _SIZES | {"num_key_value_heads": 2}
+ARCHITECTURES = {
+    "llama": _GROUPED | {"tie_word_embeddings": True},
+    "qwen2": _GROUPED,
+    "qwen3": _GROUPED | {"head_dim": 16},
+    "gpt2": {"n_embd": 32, "n_layer": 2, "n_head": 4},
+    "mistral": _GROUPED | {"sliding_window": 12},
+    "granite": _GROUPED | {"logits_scaling": 4.0},
+    "mamba": {"hidden_size": 32, "num_hidden_layers": 2, "state_size": 4},
+}
+
+
+def save_tiny_model(folder, architecture, tokenizer_from):
+    import torch
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    torch.manual_seed(0)
+    options = {"vocab_size": 49152, "bos_token_id": 1, "eos_token_id": 2, "initializer_range": 0.2}
+    config = AutoConfig.for_model(architecture, **options, **ARCHITECTURES[architecture])
+    AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+    for name in ("tokenizer.json", "tokenizer_config.json"):
+        shutil.copyfile(tokenizer_from / name, folder / name)
+    return folder

@@ -1,0 +1,77 @@
+"""What a new user does, with the real model and the real package indexes."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+
+import pytest
+
+from tests.support.commands import ROOT, until
+
+SMALL = ["train.groups=4", "train.group_size=4", "eval.limit=3", "eval.samples=2"]
+
+
+def run(*command, **options):
+    done = subprocess.run(list(map(str, command)), capture_output=True, text=True, timeout=1200, **options)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done
+
+
+@pytest.fixture
+def clone(tmp_path, monkeypatch, real_model):
+    """A git repository of the working tree, and an empty state folder."""
+    clone = tmp_path / "my clone"
+    shutil.copytree(ROOT, clone, ignore=shutil.ignore_patterns(".*", "__pycache__", "tests"))
+    run(
+        "sh",
+        "-c",
+        "git init -q && git add . && git -c user.name=t -c user.email=t@example.com commit -qm all",
+        cwd=clone,
+    )
+    monkeypatch.delenv("PYTHONPATH", raising=False)
+    with tempfile.TemporaryDirectory(prefix="my state ") as state:
+        monkeypatch.setenv("APPLIANCE_HOME", state)
+        yield clone
+
+
+def test_launch_trains_stops_and_resumes(clone):
+    def launch(*words):
+        return run("bash", clone / "launch.sh", *words)
+
+    def status():
+        return json.loads(launch("status", "--json").stdout)
+
+    launch("run.name=first", "train.steps=50", *SMALL, "--detach")
+    try:
+        until(lambda: (seen := status())["step"] or seen["error"], "the first step", 900)
+    finally:
+        launch("stop")
+    stopped = status()
+    assert stopped["state"] == "stopped", stopped["error"]
+    last = stopped["step"] + 2
+    done = launch("starter", "run.name=first", f"train.steps={last}", *SMALL, "--no-tui")
+    finished = status()
+    assert finished["state"] == "finished" and finished["steps"][:-2] == stopped["steps"]
+    tasks = [task for step in finished["steps"] for task in step["tasks"]]
+    assert len(tasks) == len(set(tasks)) == 4 * last
+    assert any(step["metrics"].get("grad_norm") for step in finished["steps"])
+    assert [(each["step"], each["episodes"]) for each in finished["evals"]] == [(0, 6), (last, 6)]
+    assert finished["model"] in done.stdout
+    assert run("git", "status", "--porcelain", "--ignored", cwd=clone).stdout == ""
+
+
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_an_installed_package_trains_without_its_checkout(clone, tmp_path, source):
+    pip = [sys.executable, "-m", "pip"]
+    requirement = f"git+{clone.as_uri()}"
+    if source == "wheel":
+        run(*pip, "wheel", "--no-deps", "--wheel-dir", tmp_path, clone)
+        (requirement,) = tmp_path.glob("*.whl")
+    run(sys.executable, "-m", "venv", "--without-pip", tmp_path / "venv")
+    run(*pip, "--python", tmp_path / "venv/bin/python", "install", requirement)
+    shutil.rmtree(clone)
+    done = run(tmp_path / "venv/bin/appliance", "up", "starter", "train.steps=1", *SMALL, cwd=os.sep)
+    assert "finished at step 1 of 1" in done.stdout
