@@ -13,10 +13,10 @@ class RewardCurve(PlotWidget, can_focus=False):
         super().__init__(allow_pan_and_zoom=False)
         self.border_title = "Reward by step"
         self.border_subtitle = "line: training   ◆ held-out"
-        self.margin_left = 5
-        self.margin_top = 1
-        self.margin_bottom = 2
         self._shown: object = None
+
+    def on_mount(self) -> None:
+        self.margin_left, self.margin_top, self.margin_bottom = 5, 1, 2
 
     def show(self, rewards: dict[int, float], evals: Sequence[EvalView], total_steps: int) -> None:
         if self._shown == (shown := (rewards, evals, total_steps)):

@@ -62,7 +62,7 @@ def test_slicing_logits_and_recomputing_activations_change_no_gradient(tiny_mode
     learner = moved(Learner(settings := settings_for(tiny_model)))
     learner._pack_nodes, learner._kept_nodes = 28, 0
     check_gradients(learner, settings)
-    assert learner.model.is_gradient_checkpointing
+    assert learner.model.is_activation_checkpointing
 
 
 def test_the_real_models_logprobs_match_plain_transformers(real_model):

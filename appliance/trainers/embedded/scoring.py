@@ -50,8 +50,8 @@ def why_packing_is_inexact(model: Any) -> str:
 
 def recompute_activations(model: Any, enabled: bool) -> None:
     """transformers does this only in training mode, so the layers alone are put in it."""
-    if enabled and model.supports_gradient_checkpointing and not model.is_gradient_checkpointing:
-        model.gradient_checkpointing_enable({"use_reentrant": False})
+    if enabled and model.supports_gradient_checkpointing and not model.is_activation_checkpointing:
+        model.activation_checkpointing_enable({"use_reentrant": False})
     for module in model.modules():
         if isinstance(module, GradientCheckpointingLayer):
             module.training = enabled
