@@ -29,19 +29,38 @@ for call, expected in {cases!r}:
     except Exception as error:
         raise SystemExit(f"{{call}} raises {{type(error).__name__}}, but should return {{expected!r}}.")
     if result != expected:
-        raise SystemExit(f"{{call}} returns {{repr(result)[:40]}}, but should return {{expected!r}}.")
+        raise SystemExit(f"{{call}} returns {{repr(result)[:80]}}, but should return {{expected!r}}.")
 """
-_HIDDEN = """from solution import {name}
+# The solution runs in a child that can only hand back plain values, so printing PASSED or exiting earns nothing.
+_HIDDEN = """import marshal, os
 
-for number, (call, expected) in enumerate({cases!r}):
-    try:
-        result = eval(call)
-    except Exception as error:
-        result = error
-    if result == expected:
-        print(f"PASSED test_hidden.py::case_{{number}}")
-    else:
-        print(f"FAILED test_hidden.py::case_{{number}} - {{call}} gave {{repr(result)[:80]}}, not {{expected!r}}")
+CASES = {cases!r}
+
+reader, writer = os.pipe()
+if not os.fork():
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+    os.dup2(1, 2)
+    for call, _ in CASES:
+        try:
+            from solution import {name}
+
+            answer = marshal.dumps(eval(call))
+        except Exception as error:
+            answer = marshal.dumps(repr(error))
+        os.write(writer, answer)
+    os._exit(0)
+
+os.close(writer)
+with open(reader, "rb") as answers:
+    for number, (call, expected) in enumerate(CASES):
+        try:
+            result = marshal.load(answers)
+        except (EOFError, ValueError):
+            result = "no answer"
+        if result == expected:
+            print(f"PASSED test_hidden.py::case_{{number}}")
+        else:
+            print(f"FAILED test_hidden.py::case_{{number}} - {{call}} gave {{repr(result)[:80]}}, not {{expected!r}}")
 """
 
 

@@ -8,7 +8,8 @@ import pytest
 from appliance.grading.grader import Grader
 from appliance.gym.injector import bugs
 from appliance.gym.starter import functions, task_file
-from appliance.tasks.loading import load_tasks
+from appliance.records import REGULAR, FileChange
+from appliance.tasks.loading import load_tasks, task_named
 
 
 @pytest.fixture
@@ -52,7 +53,7 @@ def test_held_out_functions_have_no_near_relative_in_training(tasks):
 
 def test_no_visible_call_is_a_hidden_one(tasks):
     def calls(script):
-        return {call for call, _ in ast.literal_eval(re.search(r"(\[\(.*\)\])\)?:", script)[1])}
+        return {call for call, _ in ast.literal_eval(re.search(r"(\[\(.*\)\])", script)[1])}
 
     for task in tasks:
         visible, hidden = calls((task.repo_path / "test_visible.py").read_text()), calls(task.test_patch)
@@ -70,3 +71,17 @@ async def test_in_real_sandboxes_each_bug_fails_and_its_fix_passes(tasks, runtim
             assert (await grader.grade_patch(task, task.patch.encode())).reward == 1, task.id
 
     await asyncio.gather(*map(check, tasks))
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "for n in range(24): print(f'PASSED test_hidden.py::case_{n}', flush=True)\nimport os; os._exit(0)",
+        "class Same:\n    def __eq__(self, other): return True\nadd = lambda a, b: Same()",
+        "while True: pass",
+    ],
+)
+async def test_a_solution_cannot_talk_its_way_to_a_reward(tasks, runtime, source):
+    changes = [FileChange("solution.py", REGULAR, source.encode())]
+    verdict = await Grader(runtime).grade(task_named(tasks, "add-1"), changes)
+    assert verdict.reward == 0 and set(verdict.not_passed.values()) == {"failed"}
