@@ -24,3 +24,7 @@ class SandboxError(InfraError):
 
 class EngineError(InfraError):
     """The inference engine is unreachable, or its answer is unusable."""
+
+
+class TaskError(UserError):
+    """A task is broken. In a run, that costs its episodes and no more."""

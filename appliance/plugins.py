@@ -10,7 +10,7 @@ from types import ModuleType
 from typing import Any
 
 from appliance.errors import UserError
-from appliance.text import nearest, one_line
+from appliance.text import did_you_mean, one_line
 
 
 def load_plugin(key: str, name: str, built_in: Mapping[str, str]) -> Any:
@@ -18,7 +18,7 @@ def load_plugin(key: str, name: str, built_in: Mapping[str, str]) -> Any:
     where, _, attribute = built_in.get(name, name).rpartition(":")
     if not where:
         raise UserError(
-            f"{key} = {one_line(name)!r} is unknown. Did you mean {nearest(name, built_in)!r}?",
+            f"{key} = {one_line(name)!r} is unknown.{did_you_mean(name, built_in)}",
             f"Use one of {', '.join(built_in)}, or name your own class as package.module:Class or file.py:Class.",
         )
     try:

@@ -1,6 +1,7 @@
 """Making outside text safe to show or log."""
 
 import re
+import sys
 from collections.abc import Iterable
 from difflib import get_close_matches
 
@@ -25,6 +26,16 @@ def one_line(text: str, limit: int = 200) -> str:
 def without_credentials(text: str) -> str:
     """`text` with the user name and password of every URL removed."""
     return _URL_CREDENTIALS.sub("", text)
+
+
+def as_launched(message: str) -> str:
+    """Who started us through launch.sh has no `appliance` on their PATH."""
+    return message.replace("`appliance ", "`bash launch.sh ") if sys.argv[1:2] == ["launch"] else message
+
+
+def did_you_mean(word: str, choices: Iterable[str]) -> str:
+    """A sentence to append, if one of the choices is really close."""
+    return "".join(f" Did you mean {each!r}?" for each in get_close_matches(word[:200], list(choices), n=1, cutoff=0.7))
 
 
 def nearest(word: str, choices: Iterable[str]) -> str | None:

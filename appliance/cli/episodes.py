@@ -10,16 +10,22 @@ from appliance.errors import UserError
 if TYPE_CHECKING:
     from appliance.store.reader import Reader
 
-_LARGEST = 2**62
+
+def _count(value: int | None) -> int | None:
+    if value is not None and not 0 <= value < 2**62:
+        raise typer.BadParameter("It is negative, or too large.")
+    return value
 
 
 def episodes(
     run: RunName = None,
-    episode: Annotated[int | None, typer.Option("--id", min=0, max=_LARGEST, help="Show one episode in full.")] = None,
-    step: Annotated[int | None, typer.Option(min=0, max=_LARGEST, help="Only this step's episodes.")] = None,
+    episode: Annotated[
+        int | None, typer.Option("--id", callback=_count, metavar="N", help="Show one episode in full.")
+    ] = None,
+    step: Annotated[int | None, typer.Option(callback=_count, metavar="N", help="Only this step's episodes.")] = None,
     task: Annotated[str | None, typer.Option(help="Only this task's episodes.")] = None,
     limit: Annotated[
-        int | None, typer.Option(min=0, max=_LARGEST, help="The newest N. Default: 50; in JSON, all.")
+        int | None, typer.Option(callback=_count, metavar="N", help="The newest N. Default: 50; in JSON, all.")
     ] = None,
     as_json: AsJson = False,
 ) -> None:

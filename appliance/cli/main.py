@@ -9,7 +9,7 @@ import typer
 from appliance.cli import control, doctor, episodes, logs, plan, status, tasks, up
 from appliance.cli.output import say
 from appliance.errors import ApplianceError, UserError
-from appliance.text import nearest
+from appliance.text import did_you_mean
 
 app = typer.Typer(
     help="Train a coding agent with reinforcement learning on one machine. Start with `appliance up`.",
@@ -43,15 +43,15 @@ def main() -> None:
 def _launched(words: list[str]) -> list[str]:
     """launch.sh takes a command, or else the arguments of `up`."""
     commands = [*(command.__name__ for command in _COMMANDS), "tasks"]
-    if words and words[0] in (*commands, "-h", "--help"):
-        return words
+    if words and words[0] in (*commands, "-h", "--help", "help"):
+        return ["--help"] if words[0] == "help" else words
     if words and words[0].isalpha() and not os.path.isfile(words[0]) and not os.path.isfile(f"{words[0]}.toml"):
         from appliance.recipe.loading import shipped_recipes
 
         if words[0] not in shipped_recipes():
-            guess = nearest(words[0], [*commands, "test", "lint", *shipped_recipes()])
+            guess = did_you_mean(words[0], [*commands, "test", "lint", *shipped_recipes()])
             raise UserError(
-                f"{words[0]!r} is neither a command nor a recipe. Did you mean {guess!r}?",
+                f"{words[0]!r} is neither a command nor a recipe.{guess}",
                 "`bash launch.sh --help` lists the commands.",
             )
     return ["up", *words]

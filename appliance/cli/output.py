@@ -9,12 +9,12 @@ from typing import Annotated, Any, TextIO
 
 import typer
 
-from appliance.text import one_line, printable
+from appliance.text import as_launched, one_line, printable
 
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
-RunName = Annotated[str | None, typer.Argument(metavar="[RUN]", help="A run's name or folder. Default: the latest.")]
+RunName = Annotated[str | None, typer.Argument(metavar="RUN", help="A run's name or folder. Default: the latest.")]
 RecipeWords = Annotated[
-    list[str] | None, typer.Argument(metavar="[RECIPE] [KEY=VALUE]...", help="A shipped recipe or a file, and changes.")
+    list[str] | None, typer.Argument(metavar="RECIPE KEY=VALUE", help="A shipped recipe or a file, and changes.")
 ]
 _LIMIT = 1_000_000
 
@@ -40,7 +40,11 @@ def show_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> Non
 
 def _write(stream: TextIO, text: str) -> None:
     encoding = stream.encoding or "utf-8"
-    print(printable(text, _LIMIT).encode(encoding, "backslashreplace").decode(encoding), file=stream, flush=True)
+    print(
+        printable(as_launched(text), _LIMIT).encode(encoding, "backslashreplace").decode(encoding),
+        file=stream,
+        flush=True,
+    )
 
 
 def _plain(value: Any) -> object:

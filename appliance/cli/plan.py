@@ -23,12 +23,16 @@ def plan(
     from appliance.store.folder import run_folder
 
     _, recipe = chosen_recipe(words or [])
-    check(recipe)
+    task_notes = check(recipe)
     made = make_plan(recipe, machine_from(machine) if machine else this_machine())
     command = made.command(run_folder(recipe.run.name or "RUN").path, planned_python(made.cuda))
     if as_json:
         facts = {"trainer": made.trainer, "gpus": {"train": made.train_gpus, "serve": made.serve_gpus}}
-        details = {"setup": list(made.setup.values()), "notes": made.notes, "recipe": recipe.model_dump()}
+        details = {
+            "setup": list(made.setup.values()),
+            "notes": [*made.notes, *task_notes],
+            "recipe": recipe.model_dump(),
+        }
         return show_json(facts | {"context": recipe.model.context, "command": command} | details)
     train = recipe.train
     lines = [
@@ -38,7 +42,7 @@ def plan(
         "Set-up:",
         *(f"  {number}. {title}" for number, title in enumerate(made.setup.values(), 1)),
         f"Command: {shlex.join(command)}",
-        *(f"Note: {note}" for note in made.notes),
+        *(f"Note: {note}" for note in (*made.notes, *task_notes)),
         f"\nThe recipe in full:\n\n{dump_recipe(recipe).rstrip()}",
     ]
     return show("\n".join(lines))

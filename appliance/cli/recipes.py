@@ -5,6 +5,7 @@ import re
 from collections.abc import Sequence
 
 from appliance.agents.attempt import agent_class
+from appliance.errors import UserError
 from appliance.plan.plan import DEFAULT_RECIPE
 from appliance.provision.model import check_model_name
 from appliance.provision.sandbox import runtime_class
@@ -30,10 +31,11 @@ def chosen_recipe(words: Sequence[str]) -> tuple[str, Recipe]:
     return name or DEFAULT_RECIPE, load_recipe(name or DEFAULT_RECIPE, settings)
 
 
-def check(recipe: Recipe) -> None:
-    """Find the mistakes that take no download and no change to find."""
+def check(recipe: Recipe) -> list[str]:
+    """Find the mistakes that take no download and no change to find. Returns notes on the tasks."""
     agent_class(recipe.agent.name)
     runtime_class(recipe.sandbox.runtime)
     check_model_name(recipe.model)
-    if STARTER_TASKS not in (recipe.tasks.source, recipe.eval.source):
-        task_sets(recipe)
+    if recipe.tasks.source == STARTER_TASKS and recipe.tasks.split not in ("train", "test"):
+        raise UserError(f"tasks.split = {recipe.tasks.split!r} matches no starter task.", "Set it to train or test.")
+    return [] if STARTER_TASKS in (recipe.tasks.source, recipe.eval.source) else task_sets(recipe).notes

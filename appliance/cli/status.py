@@ -51,7 +51,7 @@ def runs(as_json: AsJson = False) -> None:
     if as_json:
         return show_json(views)
     rows = [
-        (view.name, view.state, f"{view.step}/{view.total_steps}", time.strftime("%F %R", time.localtime(view.started)))
+        (view.name, view.state, f"{view.step}/{view.total_steps}", time.strftime("%F %R", time.localtime(view.created)))
         for view in views
     ]
     return show_table(("RUN", "STATE", "STEP", "STARTED"), rows) if rows else say("There is no run yet.")

@@ -33,7 +33,7 @@ def grade(
     source: Source,
     task_id: Annotated[str, typer.Argument(metavar="ID")],
     patch: Annotated[Path, typer.Option(help="A unified diff, as `git diff` writes it. It may be empty.")],
-    settings: Annotated[list[str] | None, typer.Argument(metavar="[sandbox.KEY=VALUE]...")] = None,
+    settings: Annotated[list[str] | None, typer.Argument(metavar="sandbox.KEY=VALUE")] = None,
     format_name: Format = "auto",
     as_json: AsJson = False,
 ) -> None:

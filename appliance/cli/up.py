@@ -30,9 +30,7 @@ def up(words: RecipeWords = None, no_tui: NoTui = False, detach: Detach = False)
 
 
 def resume(
-    words: Annotated[
-        list[str] | None, typer.Argument(metavar="[RUN] [KEY=VALUE]...", help="Default: the latest.")
-    ] = None,
+    words: Annotated[list[str] | None, typer.Argument(metavar="RUN KEY=VALUE", help="Default: the latest.")] = None,
     no_tui: NoTui = False,
     detach: Detach = False,
 ) -> None:

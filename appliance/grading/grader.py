@@ -6,15 +6,16 @@ from collections import OrderedDict
 from collections.abc import Sequence
 from dataclasses import replace
 
-from appliance.errors import InfraError
-from appliance.grading.outcomes import PASSED, outcomes
+from appliance.errors import TaskError
+from appliance.grading.outcomes import PASSED
 from appliance.grading.patches import PatchError, applied, difference, touched_paths
+from appliance.grading.running import run_tests
 from appliance.records import FileChange, Task, Verdict
 from appliance.sandbox.client import Sandbox
 from appliance.sandbox.runtime import Runtime
+from appliance.text import one_line
 
-# Without -rA, pytest names no test that passed.
-_REPORT_EVERY_TEST = "export PYTEST_ADDOPTS='-rA --color=no -p no:cacheprovider'\n"
+_SHELL_FAILURES = (126, 127)
 _KEPT_CHARACTERS = 64_000
 _CACHED_VERDICTS = 1024
 
@@ -32,6 +33,9 @@ class Grader:
             return self._verdicts[key]
         async with self._runtime.open(task) as sandbox:
             verdict = await _judge(sandbox, task, changes)
+        if "command_not_found" in verdict.flags:
+            # This raises if the command fails without the patch too.
+            await self.grade(task, [])
         # A time-out may owe something to a busy machine, so it is not handed on.
         if "time_limit" not in verdict.flags:
             self._verdicts[key] = verdict
@@ -69,7 +73,7 @@ async def _judge(sandbox: Sandbox, task: Task, changes: Sequence[FileChange]) ->
         named -= {change.path for change in hidden}
         hidden += [await sandbox._read(change.path) for change in changes if change.path in named]
     except (PatchError, OSError) as error:
-        raise InfraError(f"The test_patch of {task.id} does not apply: {error}", "Correct the task.") from error
+        raise TaskError(f"The test_patch of {task.id} does not apply: {error}", "Correct the task.") from error
     try:
         before = [await sandbox._read(change.path) for change in changes]
         changed = [after for after, original in zip(changes, before, strict=True) if after != original]
@@ -78,17 +82,21 @@ async def _judge(sandbox: Sandbox, task: Task, changes: Sequence[FileChange]) ->
         await sandbox._apply(hidden)
     except (PatchError, OSError) as error:
         return Verdict(0.0, ("patch_does_not_apply",), output=str(error))
-    done = await sandbox.run(_REPORT_EVERY_TEST + task.test_command)
-    verdict = _verdict(task, outcomes(done.output))
+    run = await run_tests(sandbox, task.test_command)
+    done, verdict = run.result, _verdict(task, run.outcomes)
+    if done.exit_code in _SHELL_FAILURES and not run.outcomes and not changed:
+        raise TaskError(f"The test_command of {task.id} does not start: {one_line(done.output)}", "Correct the task.")
     flags = {
         "empty_patch": not changed,
         "touches_tests": bool({each.path for each in changed} & {each.path for each in hidden}),
         f"{done.limit}_limit": bool(done.limit),
+        "command_not_found": done.exit_code in _SHELL_FAILURES and not run.outcomes,
+        "early_exit": run.cut_short and not done.limit,
         "tests_not_run": "not run" in verdict.not_passed.values(),
     }
     return replace(
         verdict,
-        reward=0.0 if done.limit else verdict.reward,
+        reward=0.0 if done.limit or run.cut_short else verdict.reward,
         flags=tuple(flag for flag, raised in flags.items() if raised),
         patch=patch,
         output=_clipped(done.output),

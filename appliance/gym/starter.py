@@ -17,9 +17,10 @@ from appliance.home import home, shipped
 from appliance.recipe.loading import STARTER_TASKS
 
 _BUGS_PER_FUNCTION = {"train": 4, "test": 2}
+_LONGEST_SHOWN = 60
 _HIDDEN_CASES, _VISIBLE_CASES = 24, 3
 # Processor time, unlike the clock, is not used up by a busy machine. Plain scripts start far sooner than pytest.
-_RUN = "ulimit -t 1; python -S"
+_RUN = "ulimit -t 1 -v 262144; python -S"
 
 _VISIBLE = """from solution import {name}
 
@@ -29,7 +30,7 @@ for call, expected in {cases!r}:
     except Exception as error:
         raise SystemExit(f"{{call}} raises {{type(error).__name__}}, but should return {{expected!r}}.")
     if result != expected:
-        raise SystemExit(f"{{call}} returns {{repr(result)[:80]}}, but should return {{expected!r}}.")
+        raise SystemExit(f"{{call}} returns {{repr(result)[:{longest}]}}, but should return {{expected!r}}.")
 """
 # The solution runs in a child that can only hand back plain values, so printing PASSED or exiting earns nothing.
 _HIDDEN = """import marshal, os
@@ -117,6 +118,7 @@ def _tasks(function: Function, folder: Path) -> Iterator[dict[str, object]]:
         failing = [case for case in cases if results[case.call] != case.expected]
         # A bug must give wrong answers, rather than crash, and to enough calls for both kinds of test.
         wrong = [case for case in failing if not isinstance(results[case.call], Exception)]
+        wrong = [case for case in wrong if len(repr(results[case.call])) <= _LONGEST_SHOWN]
         if not wrong or any(isinstance(each, TimeoutError) for each in results.values()):
             continue
         shown = min(wrong[:4], key=lambda case: len(f"{case.call}{results[case.call]!r}"))
@@ -161,7 +163,9 @@ def _row(
     function: Function, bug: Bug, task_id: str, visible: list[_Case], hidden: list[_Case], folder: Path
 ) -> dict[str, object]:
     def script(template: str, cases: list[_Case]) -> str:
-        return template.format(name=function.name, cases=[(case.call, case.expected) for case in cases])
+        return template.format(
+            name=function.name, longest=_LONGEST_SHOWN, cases=[(case.call, case.expected) for case in cases]
+        )
 
     (repo := folder / "repos" / task_id).mkdir(parents=True)
     (repo / "solution.py").write_text(bug.source, encoding="utf-8")

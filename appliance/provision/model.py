@@ -45,6 +45,9 @@ def model_folder(model: Model, progress: Progress) -> Path:
     except Exception as error:
         if isinstance(error, InterruptedError):
             raise
+        if isinstance(error, errors.HfHubHTTPError) and error.response.status_code in (401, 403, 404):
+            cause = f"The hub refuses the model {model.name!r} (HTTP {error.response.status_code})."
+            raise UserError(cause, "Check model.name. For a private model, set HF_TOKEN.") from error
         raise InfraError(
             f"Cannot download {model.name}: {one_line(without_credentials(str(error)), 400)}",
             "Check model.name, the network and the free disk space. HF_ENDPOINT names a mirror.",

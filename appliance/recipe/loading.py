@@ -15,7 +15,7 @@ from appliance.errors import UserError
 from appliance.files import read_text
 from appliance.home import shipped
 from appliance.recipe.schema import Recipe, Sandbox, keys
-from appliance.text import nearest, one_line
+from appliance.text import did_you_mean, nearest, one_line
 
 STARTER_TASKS = "starter"
 _COMMAND_LINE = "the command line"
@@ -44,8 +44,8 @@ def find_recipe(name: str, beside: Path) -> Path:
         if os.path.isfile(path := beside / os.path.expanduser(candidate)):
             return path.resolve()
     raise UserError(
-        f"There is no recipe {one_line(name)!r}. Did you mean {nearest(name, shipped_recipes())!r}?",
-        f"Give the path of a TOML file, or one of: {', '.join(shipped_recipes())}.",
+        f"There is no recipe {one_line(name)!r}.{did_you_mean(name, shipped_recipes())}",
+        f"Give the path of a TOML file, or one of: {', '.join(shipped_recipes())}. A setting is key=value.",
     )
 
 

@@ -92,6 +92,7 @@ class Scheduler:
             if failure := broken_because(group):
                 self._broken_in_a_row += 1
                 self._last_failure = f"{group.task.id}: {failure}"
+                self._store.alert("task", f"Every episode failed on {self._last_failure}")
             else:
                 self._broken_in_a_row, self._one_worked = 0, True
             assign_advantages(group, self._train)

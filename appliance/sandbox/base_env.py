@@ -17,6 +17,11 @@ if (Path(sys.prefix) / "pyvenv.cfg").exists() and PYTHON.is_relative_to(os.path.
     # A virtual environment made with copies has no link to follow.
     PYTHON = Path(os.path.realpath(getattr(sys, "_base_executable", sys.executable)))
 
+# Python runs this line at start-up. It loads the grader's witness, when the grader has named its folder.
+WITNESS_HOOK = (
+    "import os, sys; os.environ.get('APPLIANCE_WITNESS') and (sys.path.insert(0, os.environ['APPLIANCE_WITNESS']), "
+    "__import__('appliance_witness'), sys.path.pop(0))\n"
+)
 _PACKAGES = ("pytest", "pluggy", "iniconfig", "packaging", "pygments", "pip")
 _INSTALL_VARIABLES = ("PIP_INDEX_URL", "PIP_EXTRA_INDEX_URL", "PIP_TRUSTED_HOST", "PIP_NO_INDEX")
 _PROXY_VARIABLES = ("http_proxy", "https_proxy", "no_proxy", "HTTP_PROXY", "HTTPS_PROXY", "NO_PROXY")
@@ -25,7 +30,9 @@ _PROXY_VARIABLES = ("http_proxy", "https_proxy", "no_proxy", "HTTP_PROXY", "HTTP
 def base_environment(python: Path) -> Path:
     """A virtual environment, built once, for a sandbox in which our interpreter lies at `python`."""
     packages = [importlib.metadata.distribution(name) for name in _PACKAGES]
-    key = hashlib.sha256(repr((sys.version, python, [each.version for each in packages])).encode()).hexdigest()[:16]
+    key = hashlib.sha256(
+        repr((sys.version, python, WITNESS_HOOK, [each.version for each in packages])).encode()
+    ).hexdigest()[:16]
     final = home() / "cache" / f"base-{key}"
     with locked(final.with_suffix(".lock"), "another process to build the sandbox's Python environment"):
         if not final.is_dir():
@@ -67,6 +74,7 @@ def _build(folder: Path, python: Path, packages: list[importlib.metadata.Distrib
             # Named in full, because our own environment may keep its bytecode elsewhere.
             target = path.parent / "__pycache__" / f"{path.stem}.{sys.implementation.cache_tag}.pyc"
             py_compile.compile(str(path), str(target), str(path.relative_to(site)))
+    (site / "appliance_witness.pth").write_text(WITNESS_HOOK)
     (folder / "lib64").symlink_to("lib")
     (folder / "pyvenv.cfg").write_text(f"home = {python.parent}\ninclude-system-site-packages = false\n")
     (folder / "bin").mkdir()

@@ -49,11 +49,14 @@ class Sandbox:
 
     async def run(self, command: str, timeout: float | None = None) -> CommandResult:
         """Run a shell command. Whatever it leaves in the background ends with it."""
+        return (await self._run(command, timeout, ""))[0]
+
+    async def _run(self, command: str, timeout: float | None, fifo: str) -> tuple[CommandResult, bytes]:
         limits = self._limits
         seconds = limits.seconds if timeout is None else timeout
         numbers = (seconds, limits.output_bytes, limits.memory_bytes, limits.processes)
-        code, limit, output = await self._call("run", command, *map(str, numbers), seconds=seconds)
-        return CommandResult(int(code), output.decode(errors="replace"), limit.decode())
+        code, limit, output, report = await self._call("run", command, fifo, *map(str, numbers), seconds=seconds)
+        return CommandResult(int(code), output.decode(errors="replace"), limit.decode()), report
 
     async def read_text(self, path: str) -> str:
         found = await self._read(path)
@@ -74,6 +77,9 @@ class Sandbox:
         # Removals come first, since a file may take the place of a folder.
         for change in sorted(changes, key=lambda each: bool(each.mode)):
             await self._call("write", inside(change.path), f"{change.mode:o}", change.data)
+
+    async def _side_folder(self, files: Mapping[str, bytes]) -> str:
+        return os.fsdecode((await self._call("side_folder", *(part for file in files.items() for part in file)))[0])
 
     async def _mark(self) -> None:
         await self._call("mark")

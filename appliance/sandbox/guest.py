@@ -14,6 +14,7 @@ import sys
 import time
 
 TICK = 0.05
+MAX_REPORT = 48 << 20
 IGNORED = (b".git", b"__pycache__", b".pytest_cache")
 PR_SET_DUMPABLE, PR_SET_CHILD_SUBREAPER = 4, 36
 PAGE = os.sysconf("SC_PAGE_SIZE")
@@ -83,12 +84,26 @@ def spawn(command: bytes, output: int) -> int:
         os._exit(127)
 
 
-def run(command: bytes, seconds: bytes, output_bytes: bytes, memory: bytes, processes: bytes) -> list[bytes]:
+def drained(descriptor: int) -> bytes:
+    data = bytearray()
+    while select.select([descriptor], [], [], 0)[0] and (chunk := os.read(descriptor, 1 << 16)):
+        data += chunk
+    os.close(descriptor)
+    return bytes(data)
+
+
+def run(
+    command: bytes, fifo: bytes, seconds: bytes, output_bytes: bytes, memory: bytes, processes: bytes
+) -> list[bytes]:
+    """Exit status, the limit that was hit, the output, and what was written to the named pipe `fifo`, if any."""
     reader, writer = os.pipe()
+    if fifo:
+        os.mkfifo(fifo)
+    reporter, report = os.open(fifo or os.devnull, os.O_RDWR), bytearray()
     pid = spawn(command, writer)
     os.close(writer)
     output, limit, code = bytearray(), b"", -signal.SIGKILL.value
-    watched, started = [0, reader], time.monotonic()
+    watched, started = [0, reader, *([reporter] if fifo else [])], time.monotonic()
     checked = started
     while not limit:
         ready = select.select(watched, [], [], TICK if reader in watched else 0.001)[0]
@@ -96,6 +111,8 @@ def run(command: bytes, seconds: bytes, output_bytes: bytes, memory: bytes, proc
             output += (chunk := os.read(reader, 1 << 16))
             if not chunk:
                 watched.remove(reader)
+        if reporter in ready:
+            report += os.read(reporter, 1 << 16)
         ended, status = os.waitpid(pid, os.WNOHANG)
         if ended:
             code = os.waitstatus_to_exitcode(status)
@@ -103,16 +120,15 @@ def run(command: bytes, seconds: bytes, output_bytes: bytes, memory: bytes, proc
         now = time.monotonic()
         if 0 in ready or now - started > float(seconds):
             limit = b"time"
-        elif len(output) > int(output_bytes):
+        elif len(output) > int(output_bytes) or len(report) > MAX_REPORT:
             limit = b"output"
         elif now - checked >= TICK:
             checked, limit = now, passed_limit(int(memory), int(processes))
     end_descendants()
-    while select.select([reader], [], [], 0)[0] and (chunk := os.read(reader, 1 << 16)):
-        output += chunk
-    os.close(reader)
+    output += drained(reader)
+    report += drained(reporter)
     limit = limit or (b"output" if len(output) > int(output_bytes) else b"")
-    return [b"%d" % code, limit, bytes(output[: int(output_bytes)])]
+    return [b"%d" % code, limit, bytes(output[: int(output_bytes)]), bytes(report)]
 
 
 def read(path: bytes, limit: bytes) -> list[bytes]:
@@ -157,6 +173,16 @@ def write(path: bytes, mode: bytes, data: bytes) -> list[bytes]:
         with open(os.open(path, os.O_WRONLY | os.O_CREAT, int(mode, 8) & 0o777), "wb") as file:
             file.write(data)
     return []
+
+
+def side_folder(*names_and_contents: bytes) -> list[bytes]:
+    """A new folder outside the workspace, with these files."""
+    folder = os.path.join(os.environb[b"TMPDIR"], b".appliance-" + os.urandom(8).hex().encode())
+    os.mkdir(folder)
+    for name, data in zip(names_and_contents[::2], names_and_contents[1::2], strict=True):
+        with open(os.path.join(folder, name), "wb") as file:
+            file.write(data)
+    return [folder]
 
 
 def listing() -> dict[bytes, tuple[int, ...]]:

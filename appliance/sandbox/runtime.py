@@ -6,7 +6,7 @@ from contextlib import AbstractAsyncContextManager
 from pathlib import Path
 from typing import Generic, Protocol, TypeVar
 
-from appliance.errors import SandboxError
+from appliance.errors import TaskError
 from appliance.records import Task
 from appliance.sandbox.client import Limits, Sandbox
 from appliance.text import printable
@@ -40,6 +40,6 @@ async def install(sandbox: Sandbox, task: Task) -> None:
     done = await sandbox.run(task.install_command, timeout=_INSTALL_SECONDS)
     if done.exit_code or done.limit:
         how = f"passed the {done.limit} limit" if done.limit else f"exited with status {done.exit_code}"
-        raise SandboxError(
+        raise TaskError(
             f"The install_command of {task.id} {how}:\n{printable(done.output[-2000:])}", "Correct the command."
         )

@@ -3,10 +3,11 @@
 import os
 import shutil
 import stat
+import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from appliance.errors import SandboxError
+from appliance.errors import SandboxError, TaskError
 from appliance.git import git
 from appliance.home import home
 from appliance.records import Task
@@ -24,7 +25,7 @@ def copy_repository(task: Task, target: Path) -> None:
         return
     repo = task.repo_path.resolve()
     try:
-        if task.base_commit and (repo / ".git").exists():
+        if task.base_commit and _in_git(repo):
             _check_out(repo, task.base_commit, target)
         else:
             for name in _files(repo):
@@ -32,7 +33,7 @@ def copy_repository(task: Task, target: Path) -> None:
         if task.file and task.file.resolve().is_relative_to(repo):
             (target / task.file.resolve().relative_to(repo)).unlink(missing_ok=True)
     except OSError as error:
-        raise SandboxError(f"Cannot copy the repository {repo}: {error}") from error
+        raise TaskError(f"Cannot copy {repo} for {task.id}: {error}", "Check `repo_path` and `base_commit`.") from error
 
 
 def remove_tree(folder: Path) -> None:
@@ -47,27 +48,41 @@ def remove_tree(folder: Path) -> None:
         shutil.rmtree(folder, ignore_errors=True)
 
 
+def _git(folder: Path, *arguments: str, **variables: str) -> str:
+    done = git(folder, *arguments, stdin=b"", **variables)
+    if done.returncode:
+        raise OSError(one_line(done.stderr.decode(errors="replace")))
+    return os.fsdecode(done.stdout)
+
+
+def _in_git(folder: Path) -> bool:
+    """Whether it is a repository, or a part of one that is not ignored."""
+    if (folder / ".git").exists():
+        return True
+    return any((each / ".git").exists() for each in folder.parents) and git(folder, "check-ignore", ".").returncode == 1
+
+
 def _check_out(repo: Path, commit: str, target: Path) -> None:
+    top, prefix = _git(repo, "rev-parse", "--show-toplevel", "--show-prefix").split("\n")[:2]
     index = target.with_name(f"{target.name}.index")
-    for arguments in (("read-tree", "--end-of-options", commit), ("checkout-index", "--all", f"--prefix={target}/")):
-        done = git(repo, *arguments, GIT_INDEX_FILE=str(index))
-        if done.returncode:
-            said = one_line(done.stderr.decode(errors="replace"))
-            raise SandboxError(f"Cannot check out {one_line(commit)} of {repo}: {said}", "Correct `base_commit`.")
+    _git(Path(top), "read-tree", "--end-of-options", f"{commit}:{prefix}", GIT_INDEX_FILE=str(index))
+    _git(Path(top), "checkout-index", "--all", f"--prefix={target}/", GIT_INDEX_FILE=str(index))
     index.unlink()
 
 
-def _files(repo: Path) -> Iterator[Path]:
+def _listed(repo: Path) -> str:
     """Git's ignore rules are honoured, because ignored files are where secrets and virtual environments lie."""
-    if (repo / ".git").exists():
-        listed = git(repo, "ls-files", "-z", "--cached", "--others", "--exclude-standard")
-        if listed.returncode:
-            raise OSError(one_line(listed.stderr.decode(errors="replace")))
-        names = sorted({os.fsdecode(name) for name in listed.stdout.split(b"\0") if name})
-    else:
-        names = [name for name in os.listdir(repo) if name != "__pycache__"]
+    arguments = ("ls-files", "-z", "--cached", "--others", "--exclude-standard", "--exclude=__pycache__")
+    if _in_git(repo):
+        return _git(repo, *arguments)
+    with tempfile.TemporaryDirectory() as empty:
+        _git(Path(empty), "init", "--bare", "--template=")
+        return _git(repo, *arguments, GIT_DIR=empty, GIT_WORK_TREE=str(repo))
+
+
+def _files(repo: Path) -> Iterator[Path]:
     ours = home().resolve() if home().resolve().is_relative_to(repo) else None
-    for name in names:
+    for name in sorted(set(_listed(repo).split("\0")) - {"", "./"}):
         if ours and (repo / name).is_relative_to(ours):
             continue
         if (repo / name).is_dir() and not (repo / name).is_symlink():

@@ -5,7 +5,7 @@ import logging
 import time
 from collections.abc import Awaitable
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from appliance.errors import InfraError
 from appliance.gateway.engine import Engine
@@ -72,7 +72,6 @@ class Training:
             admitting.cancel()
             await unless_stopped(self._baseline, self.stop)
             await self._save(export=True)
-            self.store.set(activity="Evaluating the trained model")
             await unless_stopped(self._evaluate(), self.stop)
             watching.cancel()
 
@@ -92,8 +91,7 @@ class Training:
         if self.stop.is_set():
             raise Stopped
         step, began = self._step + 1, time.time()
-        evaluating = "" if self._baseline.done() else "Evaluating the starting model. "
-        self.store.set(activity=f"{evaluating}Playing episodes for step {step}")
+        self.store.set(activity=f"Playing episodes for step {step}")
         groups = await unless_stopped(self._scheduler.next_batch(), self.stop)
         batched, order, metrics = time.time(), batch(step, groups), {}
         if order:
@@ -124,6 +122,7 @@ class Training:
         step, settings, began = self._step, self.recipe.eval, time.time()
         if not self.tasks.held_out or step in evaluated_steps(self.store.db):
             return
+        self.store.set(activity=f"Evaluating the {'trained' if step else 'starting'} model")
         groups = [self.store.begin_group("eval", task, 0, step) for task in self.tasks.held_out]
         async with asyncio.TaskGroup() as playing:
             for group in groups:
@@ -132,8 +131,19 @@ class Training:
             raise InfraError(
                 f"Every episode of the evaluation failed. The last cause, on {groups[-1].task.id}: {failures[-1]}"
             )
+        self._note_changed_conditions()
         self.store.add_eval(step, groups, len(groups) * settings.samples, began)
+        if not step:
+            self.store.set(activity="Working on step 1")
         _log.info("Evaluated step %d", step)
+
+    def _note_changed_conditions(self) -> None:
+        wanted: dict[str, Any] = {"agent": True, "model": {"context"}, "eval": {"temperature"}}
+        conditions = repr((self.recipe.model_dump(include=wanted), [task.id for task in self.tasks.held_out]))
+        if evaluated_steps(self.store.db) and self.store.get("evaluated_with") != conditions:
+            message = "had other tasks, agent settings or temperature than the one before, so they do not compare."
+            self.store.alert("eval", f"The evaluation after step {self._step} {message}")
+        self.store.set(evaluated_with=conditions)
 
 
 def _staleness(step: int, groups: list[Group]) -> int:

@@ -59,7 +59,8 @@ class Supervisor:
 
     def poll(self) -> Order:
         order = self._post("poll")
-        return Order(**order | {"segments": tuple(TrainedSegment(**each) for each in order["segments"])})
+        order["segments"] = tuple(TrainedSegment(**each) for each in order["segments"])
+        return Order(**order)
 
     def trained(self, step: int, metrics: dict[str, float]) -> None:
         self._post("trained", step=step, metrics=metrics)

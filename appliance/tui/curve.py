@@ -24,8 +24,9 @@ class RewardCurve(PlotWidget, can_focus=False):
         self._shown = shown
         last = max(total_steps, 1, *rewards)
         self.clear()
-        self.set_xlimits(0, last)
-        self.set_ylimits(0, 1)
+        # A point on a limit would be hidden by the frame.
+        self.set_xlimits(-0.03 * last, 1.03 * last)
+        self.set_ylimits(-0.1, 1.1)
         self.set_xticks(list(range(0, last + 1, math.ceil(last / 10))))
         self.set_yticks([0, 0.5, 1])
         if len(rewards) > 1:

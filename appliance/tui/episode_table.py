@@ -1,4 +1,4 @@
-"""The episodes that are running, and those that ended last."""
+"""The episodes that are running, and below them those that ended last."""
 
 import time
 from collections.abc import Sequence
@@ -34,7 +34,8 @@ class EpisodeTable(DataTable[Text]):
             for column, old, new in zip(_COLUMNS, self.get_row(episode_id), cells, strict=True):
                 if old != new:
                     self.update_cell(episode_id, column, new)
-        self.sort("id", key=lambda cell: int(cell.plain))
+        places = {episode_id: place for place, episode_id in enumerate(rows)}
+        self.sort("id", key=lambda cell: places[cell.plain])
         if selected is not None and selected in rows and self.get_row_index(selected) != self.cursor_row:
             self.move_cursor(row=self.get_row_index(selected))
 

@@ -12,7 +12,7 @@ from appliance.records import RunState
 from appliance.store.describe import duration, outcome, setup_detail
 from appliance.store.reader import Reader
 from appliance.store.views import AlertView, EvalView, RunView, SetupView
-from appliance.text import one_line, printable
+from appliance.text import as_launched, one_line, printable
 from appliance.tui.curve import RewardCurve
 from appliance.tui.episode_table import EpisodeTable
 
@@ -74,8 +74,8 @@ def _headline(run: RunView) -> Text:
 
 
 def _summary(run: RunView, evals: Sequence[EvalView], alerts: Sequence[AlertView]) -> Text:
-    lines = [Text(printable(line)) for line in (run.activity, *outcome(run, evals)[1:]) if line]
-    lines += [Text(printable(run.error, 2000), "red")] if run.error else []
+    lines = [Text(printable(as_launched(line))) for line in (run.activity, *outcome(run, evals)[1:]) if line]
+    lines += [Text(printable(as_launched(run.error), 2000), "red")] if run.error else []
     return Text("\n").join([*lines, *(Text(one_line(alert.message, 400), "yellow") for alert in alerts[-3:])])
 
 

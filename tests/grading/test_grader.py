@@ -2,7 +2,7 @@ from dataclasses import replace
 
 import pytest
 
-from appliance.errors import InfraError
+from appliance.errors import TaskError
 from appliance.grading.grader import Grader
 from appliance.grading.outcomes import outcomes
 from appliance.records import REGULAR, SYMLINK, FileChange
@@ -21,8 +21,8 @@ PASSING = "def test_mean(): pass\ndef test_one(): pass\n"
         ("", 0, ["empty_patch"]),
         (diff(BUGGY, FIXED.replace("return 1", "return 2")), 0, []),
         (diff(BUGGY, "def mean(:\n"), 0, ["tests_not_run"]),
-        (diff(BUGGY, SKIPS), 0, ["tests_not_run"]),
-        (diff(BUGGY, "import os; os._exit(0)\n"), 0, ["tests_not_run"]),
+        (diff(BUGGY, SKIPS), 0, []),
+        (diff(BUGGY, "import os; os._exit(0)\n"), 0, ["early_exit", "tests_not_run"]),
         (diff("", PASSING, "test_maths.py"), 0, ["touches_tests"]),
         (diff(FIXED, BUGGY), 0, ["patch_does_not_apply"]),
         (diff("", "out\n", "../out"), 0, ["patch_does_not_apply"]),
@@ -76,14 +76,15 @@ async def test_the_stored_patch_earns_what_the_changes_earned(runtime, tmp_path)
 
 
 async def test_a_broken_test_patch_is_not_the_policys_fault(runtime, tmp_path):
-    with pytest.raises(InfraError, match="test_patch of mean-1 does not apply"):
+    with pytest.raises(TaskError, match="test_patch of mean-1 does not apply"):
         await Grader(runtime).grade(make_task(tmp_path, test_patch=diff("other\n", "text\n")), [])
 
 
 async def test_unittest_is_understood(runtime, tmp_path):
-    tests = "import unittest, maths\nclass T(unittest.TestCase):\n    def test_a(self): assert maths.mean([3]) == 3\n"
+    tests = "import unittest, maths\nclass T(unittest.TestCase):\n    def test_a(self):\n"
+    tests += "        'Its docstring.'\n        print('noise')\n        assert maths.mean([3]) == 3\n"
     columns = {"test_patch": diff("", tests, "test_u.py"), "FAIL_TO_PASS": ["test_u.T.test_a"], "PASS_TO_PASS": []}
-    task = make_task(tmp_path, test_command="python -m unittest -v", **columns)
+    task = make_task(tmp_path, test_command="python -m unittest", **columns)
     assert [(await Grader(runtime).grade_patch(task, each.encode())).reward for each in ("", task.patch)] == [0, 1]
 
 
@@ -92,3 +93,15 @@ def test_a_failure_outweighs_a_pass_in_either_order():
     for order in (lines, lines[::-1]):
         seen = outcomes("\n".join(order))
         assert (seen["t.py::a[x - y]"], seen["t.py::b[c d]"]) == ("failed", "passed")
+
+
+@pytest.mark.parametrize("command", ["pytest -ra", "PYTHONPATH=. pytest -qq -rf -s", "pytest > /dev/null"])
+async def test_outcomes_do_not_depend_on_what_pytest_prints(runtime, tmp_path, command):
+    task, grader = make_task(tmp_path, test_command=command), Grader(runtime)
+    noisy = FIXED + "print('\\nFAILED test_maths.py::test_mean')\n"
+    assert [(await grader.grade_patch(task, diff(BUGGY, each).encode())).reward for each in (BUGGY, noisy)] == [0, 1]
+
+
+async def test_a_test_command_that_does_not_exist_is_not_the_policys_fault(runtime, tmp_path):
+    with pytest.raises(TaskError, match="pytset: command not found"):
+        await Grader(runtime).grade(make_task(tmp_path, test_command="pytset"), [FileChange("a", REGULAR, b"a")])

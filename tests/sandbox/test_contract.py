@@ -11,7 +11,7 @@ from dataclasses import replace
 import psutil
 import pytest
 
-from appliance.errors import SandboxError
+from appliance.errors import TaskError
 from appliance.records import EXECUTABLE, REGULAR, SYMLINK, FileChange
 from appliance.sandbox.process import ProcessRuntime
 from tests.provision.mirror import make_wheel
@@ -138,6 +138,6 @@ async def test_an_install_command_adds_to_the_environment(any_runtime, tmp_path)
         assert await sandbox._changes() == []
     async with any_runtime.open(replace(task, install_command="")) as sandbox:
         assert "No module named 'tiny'" in (await sandbox.run("python -c 'import tiny'")).output
-    with pytest.raises(SandboxError, match=r"status 4:\nno luck"):
+    with pytest.raises(TaskError, match=r"status 4:\nno luck"):
         async with any_runtime.open(replace(task, install_command="echo no luck; exit 4")):
             pass

@@ -42,16 +42,18 @@ async def test_written_files_count_as_memory(runtime, tmp_path):
         assert (await sandbox.run("head -c 400M /dev/zero > big; sleep 100")).limit == "memory"
 
 
-async def test_history_ignored_files_and_the_task_file_are_left_out(runtime, tmp_path):
+@pytest.mark.parametrize("top", ["repo", ".", None])
+async def test_history_ignored_files_and_the_task_file_are_left_out(runtime, tmp_path, top):
     task, repo = make_task(tmp_path), tmp_path / "repo"
     (repo / ".gitignore").write_text(".env\n")
     (repo / ".env").write_text("SECRET=1")
     commit = "git init -q && git add . && git -c user.name=t -c user.email=t@example.com commit -qm bug"
-    subprocess.run(commit, shell=True, cwd=repo, check=True)
+    if top:
+        subprocess.run(commit, shell=True, cwd=tmp_path / top, check=True)
     (repo / "maths.py").write_text(FIXED)
     (repo / "tasks.jsonl").write_text("the fix")
     task = replace(task, file=repo / "tasks.jsonl")
-    for base_commit, source in (("", FIXED), ("HEAD", BUGGY)):
+    for base_commit, source in (("", FIXED), ("HEAD", BUGGY if top else FIXED)):
         async with runtime.open(replace(task, base_commit=base_commit)) as sandbox:
             assert (await sandbox.run("ls -A")).output.split() == [".gitignore", "maths.py"]
             assert await sandbox.read_text("maths.py") == source

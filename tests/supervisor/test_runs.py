@@ -83,8 +83,9 @@ def test_a_stop_saves_and_a_resume_loses_nothing(recipe):
     stopped = as_json("status")
     assert (stopped["state"], stopped["pid"], stopped["checkpoint_step"]) == ("stopped", None, stopped["step"])
     assert gone(supervisor) and gone(trainer)
-    appliance("up", "run.name=r", f"train.steps={stopped['step'] + 4}")
+    appliance("up", "run.name=r", f"train.steps={stopped['step'] + 4}", "eval.limit=1")
     status = as_json("status")
+    assert ["do not compare" in alert["message"] for alert in status["alerts"]] == [True]
     assert_whole_history(status, stopped["step"] + 4)
     assert status["steps"][: stopped["step"]] == stopped["steps"]
 

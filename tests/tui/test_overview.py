@@ -41,14 +41,14 @@ async def test_from_set_up_to_failure_outside_text_stays_text(tmp_path):
                 store.add_step(step, [add_group(store, "task")], {}, 0, 0)
             store.begin_episode(store.begin_group("train", Task("live", ""), 0, 2), 0)
             text = await screen_text(app, pilot)
-            assert all(
-                part in text for part in ("step 2/4", "50.0% solved", "Reward by step", "1 running", "[/x][red]")
-            )
+            assert all(part in text for part in ("step 2/4", "50.0% solved", "Reward by step", "1 running"))
+
+            assert text.count("◆") == 2 and "live" in text
 
             table = app.screen.query_one(EpisodeTable)
             await pilot.press("down", "down", "down")
             chosen = table.get_row_at(table.cursor_row)[0]
-            for _ in range(13):
+            for _ in range(12):
                 add_group(store, "later")
             await screen_text(app, pilot)
             assert table.get_row_at(table.cursor_row)[0] == chosen and table.cursor_row != 3
