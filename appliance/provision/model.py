@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from appliance.errors import InfraError, UserError
+from appliance.files import MIB
 from appliance.provision.progress import Progress
 from appliance.recipe.schema import Model
 from appliance.text import one_line, without_credentials
@@ -70,7 +71,7 @@ def _bars(progress: Progress) -> Any:
 
         def update(self, n: float | None = 1) -> None:
             self._done += n or 0
-            if self._counts_bytes and self.total:
+            if self._counts_bytes and (self.total or 0) > MIB:
                 progress("Downloading", int(min(self._done, self.total)), int(self.total))
 
     return Bar

@@ -16,7 +16,7 @@ class RewardCurve(PlotWidget, can_focus=False):
         self._shown: object = None
 
     def on_mount(self) -> None:
-        self.margin_left, self.margin_top, self.margin_bottom = 5, 1, 2
+        self.margin_left, self.margin_top, self.margin_bottom = 5, 0, 1
 
     def show(self, rewards: dict[int, float], evals: Sequence[EvalView], total_steps: int) -> None:
         if self._shown == (shown := (rewards, evals, total_steps)):

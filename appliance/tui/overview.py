@@ -27,6 +27,7 @@ class Overview(Screen[None]):
     #summary { height: auto; max-height: 50%; padding: 0 1; }
     #setup, RewardCurve, EpisodeTable { height: 1fr; border: round $primary; }
     #setup { padding: 0 1; }
+    RewardCurve { min-height: 12; }
     """
     AUTO_FOCUS = "EpisodeTable"
 
