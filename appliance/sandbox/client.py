@@ -145,17 +145,26 @@ async def start_guest(
     command: Sequence[str], limits: Limits, environment: Mapping[str, str], folder: Path | None = None
 ) -> AsyncIterator[Sandbox]:
     pipe = asyncio.subprocess.PIPE
-    try:
-        process = await asyncio.create_subprocess_exec(
+    # asyncio can wait for ever for a process whose start it has cancelled, so a start always runs to its end.
+    starting = asyncio.ensure_future(
+        asyncio.create_subprocess_exec(
             *command, stdin=pipe, stdout=pipe, stderr=pipe, env=environment, cwd=folder, start_new_session=True
         )
-    except OSError as error:
-        raise SandboxError(f"Cannot start {command[0]}: {error}") from error
+    )
     try:
-        sandbox = Sandbox(process, limits)
+        try:
+            sandbox = Sandbox(await asyncio.shield(starting), limits)
+        except OSError as error:
+            raise SandboxError(f"Cannot start {command[0]}: {error}") from error
         await sandbox._mark()
         yield sandbox
     finally:
+        await asyncio.shield(_end(starting))
+
+
+async def _end(starting: asyncio.Future[asyncio.subprocess.Process]) -> None:
+    with suppress(OSError):
+        process = await starting
         assert process.stdin
         process.stdin.close()
         try:

@@ -103,6 +103,25 @@ async def test_a_cancelled_call_leaves_the_sandbox_usable(sandbox):
     assert (await sandbox.run("echo next")).output == "next\n"
 
 
+async def test_an_opening_can_be_cancelled_at_any_moment_and_twice(any_runtime, tmp_path):
+    task = make_task(tmp_path)
+
+    async def use():
+        async with any_runtime.open(task) as sandbox:
+            await sandbox.run("true")
+
+    await use()
+    for ticks in range(12):
+        for gap in range(3):
+            using = asyncio.create_task(use())
+            for pause in (ticks, gap):
+                for _ in range(pause):
+                    await asyncio.sleep(0)
+                using.cancel()
+            assert (await asyncio.wait([using], timeout=60))[0], (ticks, gap)
+    await use()
+
+
 @pytest.mark.parametrize("path", ["../out", "/etc/passwd", "a/../../out", ""])
 async def test_paths_stay_inside(sandbox, path):
     with pytest.raises(OSError, match="not a path inside"):
