@@ -126,8 +126,8 @@ def _with_lora(model: Any, rank: int) -> Any:
         name: each for name, each in model.named_modules() if type(each) in (nn.Linear, Conv1D) and each is not head
     }
     if "mamba" in model.config.model_type:
-        # Mamba's kernels read this weight directly, past any adapter.
-        layers = {name: each for name, each in layers.items() if not name.endswith("out_proj")}
+        # Mamba's kernels read the other weights directly, past any adapter.
+        layers = {name: each for name, each in layers.items() if name.endswith("in_proj")}
     transposed = any(isinstance(each, Conv1D) for each in layers.values())
     config = LoraConfig(r=rank, lora_alpha=2 * rank, target_modules=list(layers), fan_in_fan_out=transposed)
     return get_peft_model(model, config).eval()
