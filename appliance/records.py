@@ -30,6 +30,24 @@ class RunState(StrEnum):
         return self in (RunState.FINISHED, RunState.STOPPED, RunState.FAILED)
 
 
+class Judge(StrEnum):
+    """What decides a task's reward."""
+
+    TESTS = "tests"
+    EXIT_CODE = "exit_code"
+    REWARD_FILE = "reward_file"
+
+
+class Dialect(StrEnum):
+    """Whose spelling a task's test ids are in. The public ones carry the quirks of their makers' log parsers."""
+
+    EXACT = "exact"
+    PYTEST = "pytest"
+    DJANGO = "django"
+    SYMPY = "sympy"
+    R2E = "r2e"
+
+
 @dataclass(frozen=True, slots=True)
 class Task:
     id: str
@@ -48,6 +66,28 @@ class Task:
     split: str = "train"
     file: Path | None = None
     """Where the task was read. It holds the fix, so it stays out of sandboxes."""
+    format: str = ""
+    repo: str = ""
+    workdir: str = ""
+    """The repository's path in the image. Empty for the image's own working folder."""
+    activate: str = ""
+    """Shell lines that are run once. Every command gets the variables that they leave."""
+    setup_patch: str = ""
+    """Puts the bug into the image's repository. Where `patch` is empty, the fix is this in reverse."""
+    setup_command: str = ""
+    """Runs offline in each new sandbox, before `setup_patch`, while the image's git history is still there."""
+    hidden_paths: tuple[str, ...] = ()
+    """What the image holds for the grader alone: absolute, or relative to the repository."""
+    rebuild_command: str = ""
+    """Runs before the tests if the patch changes compiled sources. It may fail."""
+    judge: Judge = Judge.TESTS
+    dialect: Dialect = Dialect.EXACT
+    must_fail: tuple[str, ...] = ()
+    """Tests that R2E-Gym expects to fail even after the fix."""
+    test_timeout: float = 0
+    """In seconds. 0 leaves it to the recipe."""
+    harbor_folder: Path | None = None
+    """Its `tests` are copied to /tests for grading, and its `solution/solve.sh` makes the fix."""
 
 
 @dataclass(frozen=True, slots=True)

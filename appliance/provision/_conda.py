@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from appliance.errors import InfraError
-from appliance.provision.progress import Progress
+from appliance.progress import Progress
 from appliance.text import one_line, without_credentials
 
 if sys.version_info >= (3, 14):

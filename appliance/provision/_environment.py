@@ -13,8 +13,8 @@ from pathlib import Path
 from appliance.errors import InfraError
 from appliance.files import locked, write_atomically
 from appliance.home import PACKAGE, home, shipped
+from appliance.progress import Progress
 from appliance.provision._commands import CommandFailed, run
-from appliance.provision.progress import Progress
 
 _TORCH_INDEX = "https://download.pytorch.org/whl/cpu"
 _INSTALL_SECONDS = 4 * 3600  # CUDA PyTorch is about 3 GB. uv itself gives up on a silent connection.

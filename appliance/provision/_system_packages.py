@@ -6,8 +6,8 @@ import shutil
 from dataclasses import dataclass
 
 from appliance.errors import InfraError
+from appliance.progress import Progress
 from appliance.provision._commands import CommandFailed, run
-from appliance.provision.progress import Progress
 
 _SECONDS = 600
 

@@ -9,9 +9,9 @@ from pathlib import Path
 from appliance.errors import InfraError
 from appliance.files import locked, new_folder
 from appliance.home import home
+from appliance.progress import Progress
 from appliance.provision._conda import MIRROR_VARIABLE, CondaPackage, unpack
 from appliance.provision._system_packages import install_package
-from appliance.provision.progress import Progress
 
 OLDEST = (0, 11)  # The first release with --tmp-overlay.
 _OLDEST_TEXT = ".".join(map(str, OLDEST))

@@ -7,7 +7,7 @@ from typing import Any
 
 from appliance.errors import InfraError, UserError
 from appliance.files import MIB
-from appliance.provision.progress import Progress
+from appliance.progress import Progress
 from appliance.recipe.schema import Model
 from appliance.text import one_line, without_credentials
 

@@ -11,8 +11,8 @@ from appliance.errors import InfraError, SandboxError
 from appliance.files import MIB
 from appliance.home import home
 from appliance.plugins import load_plugin
+from appliance.progress import Progress
 from appliance.provision.bubblewrap import ensure_bubblewrap
-from appliance.provision.progress import Progress
 from appliance.recipe.schema import Sandbox
 from appliance.records import Task
 from appliance.sandbox.bubblewrap import BubblewrapRuntime

@@ -10,8 +10,8 @@ from uv import find_uv_bin
 
 from appliance.errors import InfraError
 from appliance.home import PACKAGE, home
+from appliance.progress import Progress
 from appliance.provision._environment import Environment, lock_file
-from appliance.provision.progress import Progress
 
 # The extra `embedded` in pyproject.toml: the oldest version that fits, and the first that no longer does.
 FITTING_VERSIONS: dict[str, tuple[tuple[int, ...], tuple[int, ...] | None]] = {

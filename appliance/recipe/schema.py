@@ -34,6 +34,7 @@ class Tasks(Table):
     format: Name = "auto"
     split: Name = "train"
     limit: CountOrZero = 0
+    admission_runs: int = Field(default=3, ge=0, le=100)
 
 
 class Agent(Table):
@@ -49,6 +50,7 @@ class Sandbox(Table):
     memory_mib: int = Field(default=4096, ge=64, le=10_000_000)
     output_kib: int = Field(default=8192, ge=1, le=65536)
     processes: int = Field(default=512, ge=4, le=100_000)
+    parallel_pulls: int = Field(default=4, ge=1, le=64)
 
 
 class Train(Table):

@@ -12,8 +12,8 @@ from pathlib import Path
 from appliance.agents.attempt import Agent, agent_class
 from appliance.gateway.template import ChatTemplate
 from appliance.plan.plan import Plan
+from appliance.progress import Progress
 from appliance.provision.model import model_folder
-from appliance.provision.progress import Progress
 from appliance.provision.sandbox import working_runtime
 from appliance.provision.trainer_env import trainer_python
 from appliance.sandbox.runtime import Runtime
