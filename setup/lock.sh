@@ -21,6 +21,12 @@ environments = [
     "sys_platform == 'linux' and platform_machine == 'aarch64'",
 ]
 constraint-dependencies = ["torch==2.13.0", "transformers==5.27.1", "peft==0.22.0", "uv==$uv_version"]
+
+# Tests read only its log parsers, which need none of its 80 or so dependencies.
+[[tool.uv.dependency-metadata]]
+name = "swebench"
+version = "5.0.2"
+requires-dist = []
 TOML
 sed -i "s/^requires-python = .*/requires-python = \"$python_versions\"/" pyproject.toml
 uv lock --quiet
