@@ -3,6 +3,7 @@
 import codecs
 import fcntl
 import os
+import re
 import shutil
 import time
 from collections.abc import Iterator
@@ -12,6 +13,13 @@ from pathlib import Path
 from appliance.errors import InfraError, UserError
 
 MIB = 1 << 20
+DATA_SUFFIXES = (".jsonl", ".ndjson", ".json", ".parquet")
+
+
+def is_hub_id(source: str, folder: Path) -> bool:
+    """Whether a task source names a hub data set. A path in `folder`, or what looks like a file's name, does not."""
+    shaped = re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", source, re.ASCII) and not source.lower().endswith(DATA_SUFFIXES)
+    return bool(shaped) and not os.path.lexists(folder / source)
 
 
 def read_bytes(path: Path, what: str, limit_mib: int) -> bytes:

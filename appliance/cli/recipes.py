@@ -12,7 +12,8 @@ from appliance.provision.sandbox import runtime_class
 from appliance.recipe.loading import STARTER_TASKS, load_recipe, word_settings
 from appliance.recipe.schema import RUN_NAME, Recipe
 from appliance.store.folder import run_folder
-from appliance.supervisor.task_sets import task_sets
+from appliance.supervisor.task_sets import eval_source_tasks, on_hub, task_sets
+from appliance.tasks.listing import named_format
 
 
 def split_words(words: Sequence[str]) -> tuple[str | None, Sequence[str]]:
@@ -38,4 +39,16 @@ def check(recipe: Recipe) -> list[str]:
     check_model_name(recipe.model)
     if recipe.tasks.source == STARTER_TASKS and recipe.tasks.split not in ("train", "test"):
         raise UserError(f"tasks.split = {recipe.tasks.split!r} matches no starter task.", "Set it to train or test.")
-    return [] if STARTER_TASKS in (recipe.tasks.source, recipe.eval.source) else task_sets(recipe).notes
+    named_format(recipe.tasks.format)
+    return _task_notes(recipe)
+
+
+def _task_notes(recipe: Recipe) -> list[str]:
+    """Reads only the sources that are on disk already."""
+    train, evaluation = recipe.tasks.source, recipe.eval.source if recipe.eval.enabled else ""
+    notes = [f"{each} is no local path, so it is read from the hub." for each in (train, evaluation) if on_hub(each)]
+    if not os.path.isabs(train):
+        return notes + (eval_source_tasks(recipe)[1] if os.path.isabs(evaluation) else [])
+    if evaluation and not os.path.isabs(evaluation):
+        recipe = recipe.model_copy(update={"eval": recipe.eval.model_copy(update={"enabled": False})})
+    return notes + task_sets(recipe).notes

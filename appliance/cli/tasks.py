@@ -1,31 +1,63 @@
 """`tasks show` and `tasks grade`."""
 
+import json
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated
 
+import orjson
 import typer
 
 from appliance.cli.output import AsJson, say, show, show_json, show_table
 from appliance.errors import UserError
+from appliance.files import is_hub_id
+from appliance.records import Task
 
 app = typer.Typer(help="Look at tasks, and grade patches.", no_args_is_help=True)
-Source = Annotated[str, typer.Argument(help="A task file, or `starter`.")]
+Source = Annotated[str, typer.Argument(help="A task file, a folder, a hub data set as owner/name, or `starter`.")]
 Format = Annotated[str, typer.Option("--format", help="As the recipe key tasks.format.")]
+Split = Annotated[str, typer.Option("--split", help="Only this split. Default: all.")]
+Revision = Annotated[str, typer.Option("--revision", help="A branch, tag or commit of a hub data set.")]
 _MISSES_SHOWN = 20
+_COLUMNS = ("id", "split", "format", "image", "repo_path", "workdir", "test_command", "fail_to_pass", "pass_to_pass")
+
+
+def chosen_tasks(source: str, format_name: str, split: str, revision: str, ids: Sequence[str] = ()) -> list[Task]:
+    """The tasks with these ids. Without any, all tasks, and each row that is set aside is named."""
+    from appliance.gym.starter import task_file
+    from appliance.tasks.loading import TaskSource, task_named
+
+    opened = TaskSource(source if is_hub_id(source, Path.cwd()) else task_file(source), format_name, revision)
+    try:
+        tasks = opened.required(split, "--split")
+    finally:
+        for refusal in () if ids else opened.refusals:
+            say(f"Set aside {refusal}")
+    return [task_named(tasks, task_id, opened.refusals) for task_id in ids] or tasks
 
 
 @app.command("show")
-def show_tasks(source: Source, format_name: Format = "auto", as_json: AsJson = False) -> None:
+def show_tasks(
+    source: Source, format_name: Format = "auto", split: Split = "", revision: Revision = "", as_json: AsJson = False
+) -> None:
     """List the tasks as they are understood."""
-    from appliance.gym.starter import task_file
-    from appliance.tasks.loading import load_tasks
-
-    tasks = load_tasks(task_file(source), format_name)
+    tasks = chosen_tasks(source, format_name, split, revision)
     if as_json:
-        columns = ("id", "split", "image", "repo_path", "test_command", "fail_to_pass", "pass_to_pass")
-        return show_json([{column: getattr(task, column) for column in columns} for task in tasks])
+        return _show_as_json(tasks)
     rows = [(task.id, task.split, len(task.fail_to_pass), len(task.pass_to_pass), task.problem[:70]) for task in tasks]
     return show_table(("ID", "SPLIT", "FAIL_TO_PASS", "PASS_TO_PASS", "PROBLEM"), rows)
+
+
+def _show_as_json(tasks: Sequence[Task]) -> None:
+    """What `show_json` would print, a task at a time: a large data set's test ids come to gigabytes."""
+    for number, task in enumerate(tasks):
+        entry = [{column: getattr(task, column) for column in _COLUMNS}]
+        try:
+            text = orjson.dumps(entry, str, orjson.OPT_INDENT_2).decode("ascii")
+        except (UnicodeDecodeError, orjson.JSONEncodeError):
+            text = json.dumps(entry, indent=2, default=str)
+        print("," if number else "[", text[1:-2], sep="", end="")
+    print("\n]")
 
 
 @app.command()
@@ -35,25 +67,25 @@ def grade(
     patch: Annotated[Path, typer.Option(help="A unified diff, as `git diff` writes it. It may be empty.")],
     settings: Annotated[list[str] | None, typer.Argument(metavar="sandbox.KEY=VALUE")] = None,
     format_name: Format = "auto",
+    split: Split = "",
+    revision: Revision = "",
     as_json: AsJson = False,
 ) -> None:
     """Grade one patch in a fresh sandbox. Exits 0 whatever the reward."""
     import asyncio
 
     from appliance.grading.grader import Grader
-    from appliance.grading.patches import read_patch
-    from appliance.gym.starter import task_file
     from appliance.provision.sandbox import temporary_runtime
     from appliance.recipe.loading import sandbox_settings, word_settings
     from appliance.records import Verdict
-    from appliance.tasks.loading import load_tasks, task_named
+    from appliance.sandbox.patches import read_patch
 
     given = word_settings(settings or [])
     if other := next((key for key in given if not key.startswith("sandbox.")), None):
         raise UserError(f"{other} has no effect on grading.", "Give only sandbox keys.")
     limits, task, text = (
         sandbox_settings(given),
-        task_named(load_tasks(task_file(source), format_name), task_id),
+        chosen_tasks(source, format_name, split, revision, [task_id])[0],
         read_patch(patch),
     )
 

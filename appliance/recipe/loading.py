@@ -12,7 +12,7 @@ import tomli_w
 from pydantic import BaseModel, ValidationError
 
 from appliance.errors import UserError
-from appliance.files import read_text
+from appliance.files import is_hub_id, read_text
 from appliance.home import shipped
 from appliance.recipe.schema import Recipe, Sandbox, keys
 from appliance.text import did_you_mean, nearest, one_line
@@ -155,7 +155,7 @@ def _anchored(key: str, value: str, folder: Path) -> str:
     if key == "model.name":
         return path if value.startswith((".", "~")) or os.path.isdir(path) else value
     if key in ("tasks.source", "eval.source"):
-        return value if value == STARTER_TASKS else path
+        return value if value == STARTER_TASKS or is_hub_id(value, folder) else path
     return path if ".py:" in value and key in ("agent.name", "sandbox.runtime", "tasks.format") else value
 
 
@@ -163,7 +163,7 @@ def _parsed(key: str, text: str) -> object:
     """The shell has eaten the quotes, so the key's own type decides whether `7` is a number."""
     table, name = keys().get(key, (None, ""))
     kind = table.model_fields[name].annotation if table else None
-    if kind is str or get_origin(kind) is Literal:
+    if kind is str or get_origin(kind) in (Literal, list):
         return text[1:-1] if len(text) > 1 and text[0] == text[-1] and text[0] in "'\"" else text
     if text.lower() in ("true", "false"):
         return text.lower() == "true"
@@ -176,6 +176,8 @@ def _parsed(key: str, text: str) -> object:
 
 
 def _shown(value: object) -> str:
+    if isinstance(value, list) and all(isinstance(each, str) for each in value):
+        return one_line(repr(value), 100)
     if isinstance(value, dict | list):
         return "{...}" if isinstance(value, dict) else "[...]"
     return str(value).lower() if isinstance(value, bool) else one_line(repr(value), 100)

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
 Name = Annotated[str, Field(min_length=1, max_length=4096, pattern=r"^[^\x00-\x1f]*$")]
 OptionalName = Annotated[str, Field(max_length=4096, pattern=r"^[^\x00-\x1f]*$")]
@@ -11,6 +11,17 @@ CountOrZero = Annotated[int, Field(ge=0, le=10_000_000)]
 Seconds = Annotated[float, Field(gt=0, le=7 * 86400)]
 
 RUN_NAME = r"[A-Za-z0-9][A-Za-z0-9._-]{0,99}"
+
+
+def _listed(value: object) -> object:
+    """On the command line a list is `a,b`, or as in TOML, with or without the quotes that the shell eats."""
+    if not isinstance(value, str):
+        return value
+    inside = value[1:-1] if value.startswith("[") and value.endswith("]") else value
+    return [word for each in inside.split(",") if (word := each.strip().strip("'\""))]
+
+
+Globs = Annotated[list[Name], BeforeValidator(_listed), Field(description="a list of globs")]
 
 
 class Table(BaseModel):
@@ -32,7 +43,12 @@ class Model(Table):
 class Tasks(Table):
     source: Name
     format: Name = "auto"
+    revision: OptionalName = ""
     split: Name = "train"
+    include: Globs = []
+    exclude: Globs = []
+    held_out: CountOrZero = 0
+    held_out_seed: int = Field(default=0, ge=0, lt=2**32)
     limit: CountOrZero = 0
     admission_runs: int = Field(default=3, ge=0, le=100)
 
@@ -81,6 +97,7 @@ class Train(Table):
 class Eval(Table):
     enabled: bool = True
     source: OptionalName = ""
+    revision: OptionalName = ""
     split: Name = "test"
     limit: CountOrZero = 0
     samples: int = Field(default=1, ge=1, le=1024)
@@ -98,10 +115,14 @@ class Recipe(Table):
 
     @model_validator(mode="after")
     def _eval_is_held_out(self) -> Self:
-        if self.eval.enabled and not self.eval.source and self.eval.split == self.tasks.split:
+        if self.eval.revision and not self.eval.source:
+            raise ValueError("eval.revision is the revision of eval.source, which is not set")
+        if self.eval.enabled and self.eval.source and self.tasks.held_out:
+            raise ValueError("tasks.held_out and eval.source both say what is evaluated. Remove one of them")
+        if self.eval.enabled and not (self.eval.source or self.tasks.held_out) and self.eval.split == self.tasks.split:
             raise ValueError(
                 f"eval.split and tasks.split are both {self.eval.split!r}, so nothing is held out. "
-                "Change one of them, or set eval.source, or set eval.enabled = false"
+                "Change one of them, or set tasks.held_out or eval.source, or set eval.enabled = false"
             )
         return self
 

@@ -1,13 +1,16 @@
 """Which tasks a recipe trains on, and which it holds out."""
 
+import os
 from dataclasses import dataclass
-from random import Random
 
 from appliance.errors import UserError
 from appliance.gym.starter import task_file
-from appliance.recipe.schema import Recipe
+from appliance.recipe.loading import STARTER_TASKS
+from appliance.recipe.schema import Recipe, Tasks
 from appliance.records import Task
-from appliance.tasks.loading import load_tasks
+from appliance.tasks.listing import summary
+from appliance.tasks.loading import TaskSource
+from appliance.tasks.selection import held_out_ids, limited, matching
 from appliance.text import one_line
 
 
@@ -18,34 +21,86 @@ class TaskSets:
     notes: list[str]
 
 
+def on_hub(source: str) -> bool:
+    """Loading a recipe has made every local source absolute."""
+    return bool(source) and source != STARTER_TASKS and not os.path.isabs(source)
+
+
 def task_sets(recipe: Recipe) -> TaskSets:
-    tasks = load_tasks(task_file(recipe.tasks.source), recipe.tasks.format)
-    train = _limited([task for task in tasks if task.split == recipe.tasks.split], recipe.tasks.limit)
-    if not train:
-        splits = one_line(", ".join(sorted({task.split for task in tasks})))
-        cause = f"tasks.split = {recipe.tasks.split!r} matches no task in {recipe.tasks.source}."
-        raise UserError(cause, f"Set it to one of: {splits}.")
-    held_out, notes = [], []
-    if recipe.eval.enabled:
-        others = load_tasks(task_file(recipe.eval.source), recipe.tasks.format) if recipe.eval.source else []
-        # A file that is given only for evaluation need not label its rows.
-        held_out = _limited(
-            [task for task in others or tasks if task.split == recipe.eval.split] or others, recipe.eval.limit
+    settings, notes = recipe.tasks, list[str]()
+    source = _opened(settings.source, settings.format, settings.revision)
+    train = source.required(settings.split, "tasks.split")
+    by_split = recipe.eval.enabled and not recipe.eval.source and not settings.held_out
+    held_out = source.tasks(recipe.eval.split) if by_split else []
+    if by_split and not held_out:
+        notes.append(
+            f'No task has "split": "{recipe.eval.split}" and eval.source is not set, so nothing is evaluated. '
+            f"The splits are: {one_line(', '.join(source.splits()), 600)}. tasks.held_out sets tasks aside for it."
         )
-        if not held_out:
-            notes.append(
-                f'No task has "split": "{recipe.eval.split}" and eval.source is not set, so nothing is evaluated.'
-            )
-        elif shared := {task.id for task in train} & {task.id for task in held_out}:
-            notes.append(f"{len(shared)} of the evaluation's tasks are also trained on, such as {min(shared)}.")
-    if imaged := next((task for task in train + held_out if task.image), None):
-        cause = f"The task {imaged.id} needs the image {imaged.image}, and this release runs no images."
-        raise UserError(cause, "Give the task a `repo_path` instead.")
+    notes += _refusal_notes(source)
+    train, held_out = _filtered(settings, train, held_out, notes)
+    if settings.held_out:
+        train, held_out = _divided(settings, train)
+    if recipe.eval.enabled and recipe.eval.source:
+        held_out, eval_notes = eval_source_tasks(recipe)
+        notes += eval_notes
+    train, held_out = (
+        limited(train, settings.limit),
+        limited(held_out, recipe.eval.limit) if recipe.eval.enabled else [],
+    )
+    if shared := {task.id for task in train} & {task.id for task in held_out}:
+        notes.append(f"{len(shared)} of the evaluation's tasks are also trained on, such as {min(shared)}.")
     return TaskSets(train, held_out, notes)
 
 
-def _limited(tasks: list[Task], limit: int) -> list[Task]:
-    """The same sample for every seed, so that runs can be compared."""
-    if not 0 < limit < len(tasks):
-        return tasks
-    return [tasks[index] for index in sorted(Random(0).sample(range(len(tasks)), limit))]
+def eval_source_tasks(recipe: Recipe) -> tuple[list[Task], list[str]]:
+    """The tasks of `eval.source`, and notes on them."""
+    source = _opened(recipe.eval.source, recipe.tasks.format, recipe.eval.revision)
+    if source.split_by_file and len(source.splits()) > 1:
+        tasks = source.required(recipe.eval.split, "eval.split")
+    else:
+        # A source that is given only for evaluation need not label its rows.
+        tasks = source.tasks(recipe.eval.split) or source.tasks()
+    return tasks, _refusal_notes(source)
+
+
+def _opened(source: str, format_name: str, revision: str) -> TaskSource:
+    return TaskSource(source if on_hub(source) else task_file(source), format_name, revision)
+
+
+def _refusal_notes(source: TaskSource) -> list[str]:
+    if not source.refusals:
+        return []
+    reasons = summary(source.refusals).replace("\n", " ")
+    return [
+        f"Set aside {len(source.refusals)} of the rows of {source.name}; `appliance tasks show` names each. {reasons}"
+    ]
+
+
+def _filtered(
+    settings: Tasks, train: list[Task], held_out: list[Task], notes: list[str]
+) -> tuple[list[Task], list[Task]]:
+    tasks = train + held_out
+    included, idle_includes = matching(tasks, settings.include)
+    excluded, idle_excludes = matching(tasks, settings.exclude)
+    for key, idle in (("include", idle_includes), ("exclude", idle_excludes)):
+        if idle:
+            notes.append(f"In tasks.{key}, no task's id or repository matches: {one_line(', '.join(idle))}.")
+    kept = (included if settings.include else {task.id for task in tasks}) - excluded
+    kept_train, kept_held_out = ([task for task in each if task.id in kept] for each in (train, held_out))
+    if not kept_train:
+        raise UserError(
+            f"tasks.include and tasks.exclude leave none of the {len(train)} tasks of the split {settings.split!r}.",
+            f"Give globs that match a whole id or repository, such as {train[0].repo or train[0].id}.",
+        )
+    if held_out and not kept_held_out:
+        notes.append("tasks.include and tasks.exclude leave no task of eval.split, so nothing is evaluated.")
+    return kept_train, kept_held_out
+
+
+def _divided(settings: Tasks, tasks: list[Task]) -> tuple[list[Task], list[Task]]:
+    if settings.held_out >= len(tasks):
+        cause = f"tasks.held_out = {settings.held_out} leaves none of the {len(tasks)} tasks to train on."
+        raise UserError(cause, "Lower it.")
+    ids = held_out_ids(tasks, settings.held_out, settings.held_out_seed)
+    return [task for task in tasks if task.id not in ids], [task for task in tasks if task.id in ids]

@@ -1,1 +1,1 @@
-"""Reading tasks. `loading` reads the rows of a file, and a format turns each row into a task."""
+"""Reading tasks. `loading` opens a source, `rows` reads its files, and a format turns each row into a task."""

@@ -1,69 +1,107 @@
-"""From a task file to tasks."""
+"""From a file, a folder or a hub data set to tasks."""
 
-from collections.abc import Iterator, Mapping, Sequence
+import logging
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Protocol
-
-import orjson
 
 from appliance.errors import UserError
-from appliance.files import read_text
-from appliance.plugins import load_plugin
 from appliance.records import Task
+from appliance.tasks.folders import LocalFiles
+from appliance.tasks.hub import HubFiles
+from appliance.tasks.layout import UNNAMED
+from appliance.tasks.listing import Listing, Refusal, TaskFormat, named_format, summary
 from appliance.text import nearest, one_line
 
-_FORMATS = {"auto": "appliance.tasks.own_format:OwnFormat"}
-_LIMIT_MIB = 1024
+__all__ = ["TaskFormat", "TaskSource", "load_tasks", "task_named"]
+
+_log = logging.getLogger(__name__)
 
 
-class TaskFormat(Protocol):
-    def task(self, row: Mapping[str, object], file: Path) -> Task:
-        """The task in `row`. A `UserError` is reported with the row's line."""
+class TaskSource:
+    """A path, or as text the name of a hub data set. A split's files are fetched and read when it is asked for."""
+
+    def __init__(self, source: Path | str, format_name: str = "auto", revision: str = "") -> None:
+        named_format(format_name)
+        if revision and isinstance(source, Path):
+            raise UserError(f"{source} is on disk, so it has no revision {revision!r}.", "Remove the revision.")
+        self.name = str(source)
+        self.refusals: list[Refusal] = []
+        """The rows that were set aside in the files that have been read."""
+        self._format_name = format_name
+        self._files = LocalFiles(source) if isinstance(source, Path) else HubFiles(source, revision)
+        self._read: dict[tuple[str, ...], list[Task]] = {}
+        if not self._files.splits:
+            cause = f"{source} holds no .jsonl, .json or .parquet file, and no Harbor task."
+            raise UserError(cause, "Check the source. docs/task-sources.md lists what can be read.")
+
+    @property
+    def split_by_file(self) -> bool:
+        return UNNAMED not in self._files.splits
+
+    def splits(self) -> list[str]:
+        return sorted(self._files.splits if self.split_by_file else {task.split for task in self.tasks()})
+
+    def tasks(self, split: str = "") -> list[Task]:
+        """Those of one split, which are none if it does not exist, or of all."""
+        if split and self.split_by_file:
+            return self._tasks_in((split,)) if split in self._files.splits else []
+        return [task for task in self._tasks_in(tuple(self._files.splits)) if split in ("", task.split)]
+
+    def required(self, split: str, key: str) -> list[Task]:
+        """As `tasks`, but a split that does not exist is an error in the setting `key`."""
+        if not (tasks := self.tasks(split)):
+            cause = f"{key} = {one_line(split)!r} matches no task in {self.name}."
+            raise UserError(cause, f"Set it to one of: {one_line(', '.join(self.splits()), 600)}.")
+        return tasks
+
+    def _tasks_in(self, splits: tuple[str, ...]) -> list[Task]:
+        if splits not in self._read:
+            if empty := next((split for split in splits if not self._files.splits[split]), None):
+                cause = f"The split {one_line(empty)!r} of {self.name} has no .jsonl, .json or .parquet file."
+                raise UserError(cause, "Check `data_files` in its README.md, or choose another split.")
+            files = ((self._files.path(name), split) for split in splits for name in self._files.splits[split])
+            listing = Listing(self._format_name, files)
+            self.refusals += listing.refusals
+            self._check(listing)
+            self._read[splits] = listing.tasks
+        return self._read[splits]
+
+    def _check(self, listing: Listing) -> None:
+        if listing.refusals and not listing.tasks:
+            cause = f"No task in {self.name} can be used.\n{summary(listing.refusals)}"
+            raise UserError(
+                cause, "Correct the rows, or choose another source. docs/task-sources.md lists the formats."
+            )
+        if not listing.tasks:
+            raise UserError(f"The task source {self.name} holds no task.", "Write one JSON object on each line.")
+        # It would copy any folder of this machine into a sandbox whose install command has the network.
+        if isinstance(self._files, HubFiles) and (local := next((t for t in listing.tasks if t.repo_path), None)):
+            cause = f"The task {one_line(local.id)!r} of the data set {self.name} has a repo_path on this machine."
+            raise UserError(cause, "If you trust the data set, download it and give its path.")
 
 
 def load_tasks(file: Path, format_name: str = "auto") -> list[Task]:
-    task_format: TaskFormat = load_plugin("tasks.format", format_name, _FORMATS)()
-    tasks: list[Task] = []
-    lines: dict[str, int] = {}
-    for number, row in _rows(file):
-        try:
-            task = task_format.task(row, file)
-        except UserError as error:
-            raise UserError(f"{file}, line {number}: {error.cause}", error.fix) from None
-        if lines.setdefault(task.id, number) != number:
-            raise UserError(
-                f"{file}, line {number}: the id {one_line(task.id)!r} is also on line {lines[task.id]}.",
-                "Give each task its own instance_id.",
-            )
-        tasks.append(task)
-    if not tasks:
-        raise UserError(f"The task file {file} holds no task.", "Write one JSON object on each line.")
+    source = TaskSource(file, format_name)
+    tasks = source.tasks()
+    for refusal in source.refusals:
+        _log.warning("Set aside %s", refusal)
     return tasks
 
 
-def task_named(tasks: Sequence[Task], task_id: str) -> Task:
+def task_named(tasks: Sequence[Task], task_id: str, refusals: Sequence[Refusal] = ()) -> Task:
     by_id = {task.id: task for task in tasks}
-    if task_id not in by_id:
-        raise UserError(
-            f"There is no task {one_line(task_id)!r}. Did you mean {nearest(task_id, by_id)!r}?",
-            "`appliance tasks show` lists the ids.",
-        )
-    return by_id[task_id]
+    if task_id in by_id:
+        return by_id[task_id]
+    if refusal := next((each for each in refusals if each.id == task_id), None):
+        raise UserError(f"That task was set aside. {refusal}", "Correct its row, or choose another task.")
+    raise UserError(
+        f"There is no task {one_line(task_id)!r}. Did you mean {nearest(task_id, _alike(task_id, list(by_id)))!r}?",
+        "`appliance tasks show` lists the ids.",
+    )
 
 
-def _rows(file: Path) -> Iterator[tuple[int, Mapping[str, object]]]:
-    # Not splitlines(), which also breaks at characters that JSON allows inside a string.
-    for number, line in enumerate(read_text(file, "task file", _LIMIT_MIB).split("\n"), 1):
-        # Files joined with `cat` keep their byte order marks.
-        if not (line := line.lstrip("\ufeff").strip()):
-            continue
-        try:
-            row = orjson.loads(line)
-        except orjson.JSONDecodeError as error:
-            raise UserError(
-                f"{file}, line {number}: not valid JSON ({error.msg}, column {error.colno}).",
-                "Write one whole JSON object on each line.",
-            ) from None
-        if not isinstance(row, dict):
-            raise UserError(f"{file}, line {number}: not a JSON object.", "Write one JSON object on each line.")
-        yield number, row
+def _alike(task_id: str, ids: list[str]) -> list[str]:
+    """Comparing with every id of a large data set would take a minute, so keep those that sort near it."""
+    ordered = sorted([*ids, task_id])
+    at = ordered.index(task_id)
+    return ordered[max(0, at - 1000) : at] + ordered[at + 1 : at + 1001]

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping
+from functools import lru_cache
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -10,7 +11,11 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationEr
 
 from appliance.errors import UserError
 from appliance.records import Task
+from appliance.tasks.columns import checked_workdir, text
 from appliance.text import one_line
+
+OWN = "appliance"
+_MARKS = ("testcommand", "repopath", "formatversion")
 
 
 def _decoded(value: object) -> object:
@@ -43,6 +48,11 @@ class _Row(BaseModel):
     split: str = "train"
 
 
+def is_own(row: Mapping[str, object]) -> bool:
+    """Whether it has a column that no public format has, however that is spelt."""
+    return any(_plain(column) in _MARKS and value is not None for column, value in row.items())
+
+
 class OwnFormat:
     def task(self, row: Mapping[str, object], file: Path) -> Task:
         _refuse_misspelt_columns(row)
@@ -72,6 +82,10 @@ class OwnFormat:
             visible_test_command=found.visible_test_command,
             split=found.split,
             file=file,
+            format=OWN,
+            # These two came later, so files that use the names for something else still load.
+            repo=name if isinstance(name := row.get("repo"), str) else "",
+            workdir=checked_workdir(text(row, "workdir")) if found.image else "",
         )
 
 
@@ -79,6 +93,10 @@ def _refuse_misspelt_columns(row: Mapping[str, object]) -> None:
     """A `pass_to_pass` that was silently ignored would reward patches that break those tests."""
     absent = {name.lower().replace("_", ""): name for name in _Row.model_fields if name not in row}
     for column in row:
-        plain = column.lower().replace("_", "").replace("-", "").strip()
-        if plain in absent:
+        if (plain := _plain(column)) in absent:
             raise UserError(f"the column {one_line(column)!r} is unknown.", f"Spell it {absent[plain]}.")
+
+
+@lru_cache(1024)
+def _plain(column: str) -> str:
+    return column.lower().replace("_", "").replace("-", "").strip()

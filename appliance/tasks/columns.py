@@ -1,0 +1,110 @@
+"""Typed access to the columns of a public row. A bad one raises a `UserError` that names it."""
+
+import posixpath
+import re
+from collections.abc import Iterable
+
+import orjson
+
+from appliance.errors import UserError
+from appliance.tasks.rows import Row
+from appliance.text import one_line
+
+# The makers' parsers took pytest's progress, such as [100%], for a test.
+_PSEUDO_ID = re.compile(r"\[\s*\d*%?\]?")
+_CONTROL = re.compile(r"[\x00-\x1f]")
+_IMAGE = re.compile(r"[A-Za-z0-9][\w.:/@-]{0,500}", re.ASCII)
+
+
+class TestIds(dict[object, str]):
+    """Gives one shared string for each id, since rows repeat thousands of them, and "" for what is no test."""
+
+    def __missing__(self, test: object) -> str:
+        if not isinstance(test, str):
+            raise TypeError
+        self[test] = kept = "" if _PSEUDO_ID.fullmatch(test) else test
+        return kept
+
+    def of(self, row: Row) -> tuple[tuple[str, ...], tuple[str, ...]]:
+        """FAIL_TO_PASS and PASS_TO_PASS."""
+        if not (fail_to_pass := self._listed(row, "FAIL_TO_PASS")):
+            raise UserError("FAIL_TO_PASS is empty, so doing nothing would be rewarded.")
+        return fail_to_pass, self._listed(row, "PASS_TO_PASS")
+
+    def _listed(self, row: Row, column: str) -> tuple[str, ...]:
+        if row.get(column) is None:
+            raise UserError(f"{column} is missing.")
+        tests = _decoded(row, column)
+        try:
+            if isinstance(tests, list):
+                return tuple(filter(None, map(self.__getitem__, tests)))
+        except TypeError:
+            pass
+        raise UserError(f"{column} is not a list of test ids.")
+
+
+def text(row: Row, *columns: str) -> str:
+    """The first of the columns that is not empty."""
+    for column in columns:
+        value = row.get(column)
+        if value is not None and not isinstance(value, str):
+            raise UserError(f"{column} is not text.")
+        if value:
+            return value
+    return ""
+
+
+def required(row: Row, column: str) -> str:
+    if not (value := text(row, column)) or value.isspace():
+        raise UserError(f"{column} is missing or empty.")
+    return value
+
+
+def table(row: Row, *path: str) -> Row:
+    """The object at a path of columns, any of which may be JSON inside a string. Empty if there is none."""
+    for column in path:
+        found = _decoded(row, column) if row.get(column) else {}
+        if not isinstance(found, dict):
+            raise UserError(f"{column} is not an object.")
+        row = found
+    return row
+
+
+def lines(row: Row, column: str) -> list[str]:
+    """Shell commands, which come as one string or as a list."""
+    value = row.get(column) or []
+    listed: list[object] = value if isinstance(value, list) else [value]
+    if not all(each is None or isinstance(each, str) for each in listed):
+        raise UserError(f"{column} is neither text nor a list of commands.")
+    return [each for each in listed if isinstance(each, str) and each.strip()]
+
+
+def checked_id(task_id: str) -> str:
+    if len(task_id) > 300 or _CONTROL.search(task_id):
+        raise UserError("the id has control characters, or more than 300 characters.")
+    return task_id
+
+
+def checked_image(image: str) -> str:
+    if not _IMAGE.fullmatch(image):
+        raise UserError(f"{one_line(image)!r} is not the name of an image." if image else "it names no image.")
+    return image
+
+
+def checked_workdir(workdir: str) -> str:
+    if workdir and (not workdir.startswith("/") or _CONTROL.search(workdir)):
+        raise UserError(f"workdir {one_line(workdir)!r} is not an absolute path.", "Give the path inside the image.")
+    return workdir and posixpath.normpath(workdir)
+
+
+def checked_commands(commands: Iterable[str]) -> None:
+    if any("\0" in command for command in commands):
+        raise UserError("a command holds a NUL character.")
+
+
+def _decoded(row: Row, column: str) -> object:
+    value = row.get(column)
+    try:
+        return orjson.loads(value) if isinstance(value, str) else value
+    except orjson.JSONDecodeError as error:
+        raise UserError(f"{column} is not valid JSON ({error.msg}).") from None

@@ -1,0 +1,114 @@
+"""Which files of a data set hold which split, by the hub's conventions."""
+
+import re
+from collections.abc import Sequence
+from pathlib import Path, PurePosixPath
+
+from pydantic import BaseModel, ValidationError
+
+from appliance.errors import UserError
+from appliance.files import DATA_SUFFIXES, read_text
+from appliance.text import one_line
+
+UNNAMED = ""
+"""Stands for files whose rows name their own split."""
+
+_NOT_DATA = {"dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json", "config.json"}
+_FRONT_MATTER = re.compile(r"\s*---[ \t]*\n(.*?)\n---[ \t]*(?:\n|$)", re.DOTALL)
+_SHARD = re.compile(r"(\w+)-\d{5}-of-\d{5}")
+_SPLIT_WORD = re.compile(r"(?<![a-z])(train|validation|valid|val|dev|test|eval)(?![a-z])")
+_GLOB_PARTS = {"**/": "(?:.*/)?", "**": ".*", "*": "[^/]*", "?": "[^/]"}
+
+
+class _Files(BaseModel):
+    split: str = "train"
+    path: str | list[str]
+
+
+class _Config(BaseModel):
+    config_name: str = "default"
+    default: bool = False
+    data_dir: str = ""
+    data_files: str | list[str | _Files] | dict[str, str | list[str]] = []
+
+
+class _Card(BaseModel):
+    configs: list[_Config] = []
+
+
+def split_files(names: Sequence[str], readme: Path) -> dict[str, list[str]]:
+    """The data files of each split. `names` are all of the data set's files, and `readme` need not exist."""
+    config = _default_config(readme) if readme.is_file() else _Config()
+    folder = PurePosixPath(config.data_dir)
+    inside = sorted(name for name in names if _is_data(name) and PurePosixPath(name).is_relative_to(folder))
+    if not config.data_files:
+        return _by_name(inside, folder)
+    return {
+        split: [name for name in inside if any(_matches(name, str(folder / each)) for each in patterns)]
+        for split, patterns in _patterns(config).items()
+    }
+
+
+def _is_data(name: str) -> bool:
+    hidden = name.startswith(".") or "/." in name
+    return name.lower().endswith(DATA_SUFFIXES) and not hidden and name.rpartition("/")[2] not in _NOT_DATA
+
+
+def _default_config(readme: Path) -> _Config:
+    import yaml
+
+    front = _FRONT_MATTER.match(read_text(readme, "data set card", limit_mib=4))
+    if not front or not re.search(r"^configs\s*:", front[1], re.MULTILINE):
+        return _Config()
+    try:
+        # This loader leaves every value text, and a split may be called 2025_01.
+        configs = _Card.model_validate(yaml.load(front[1], yaml.BaseLoader)).configs or [_Config()]
+    except (yaml.YAMLError, ValidationError, RecursionError) as error:
+        cause = f"{readme}: its `configs` cannot be read: {one_line(str(error))}"
+        raise UserError(cause, "Correct them, or give one of the data files as the source.") from None
+    chosen = [each for each in configs if each.default] or [each for each in configs if each.config_name == "default"]
+    if not chosen and len(configs) > 1:
+        names = one_line(", ".join(each.config_name for each in configs))
+        cause = f"{readme} has several configs ({names}) and no default."
+        raise UserError(cause, "Put the files of one config into a folder, and give that as the source.")
+    return (chosen or configs)[0]
+
+
+def _patterns(config: _Config) -> dict[str, list[str]]:
+    given = config.data_files
+    if isinstance(given, dict):
+        entries = [_Files(split=split, path=path) for split, path in given.items()]
+    else:
+        listed = [given] if isinstance(given, str) else given
+        entries = [_Files(path=each) if isinstance(each, str) else each for each in listed]
+    patterns: dict[str, list[str]] = {}
+    for entry in entries:
+        patterns.setdefault(entry.split, []).extend([entry.path] if isinstance(entry.path, str) else entry.path)
+    return patterns
+
+
+def _matches(name: str, pattern: str) -> bool:
+    parts = re.split(r"(\*\*/?|\*|\?|\[[\w-]+\])", pattern)
+    pieces = (part if re.fullmatch(r"\[[\w-]+\]", part) else _GLOB_PARTS.get(part, re.escape(part)) for part in parts)
+    try:
+        return bool(re.fullmatch("".join(pieces), name))
+    except re.error:
+        return False
+
+
+def _by_name(names: list[str], folder: PurePosixPath) -> dict[str, list[str]]:
+    # Deeper files are more likely a task's repository than tasks.
+    depth = min((name.count("/") for name in names), default=0)
+    names = [name for name in names if name.startswith("data/")] or [name for name in names if name.count("/") == depth]
+    named = {name: _split_in(PurePosixPath(name).relative_to(folder)) for name in names}
+    if not any(named.values()):
+        return {UNNAMED: names} if names else {}
+    splits: dict[str, list[str]] = {}
+    for name, split in named.items():
+        splits.setdefault(split or PurePosixPath(name).stem, []).append(name)
+    return splits
+
+
+def _split_in(path: PurePosixPath) -> str:
+    found = _SHARD.match(path.name) or _SPLIT_WORD.search(path.name.lower()) or _SPLIT_WORD.search(str(path).lower())
+    return found[1] if found else UNNAMED

@@ -1,0 +1,52 @@
+"""Parquet rows as the plain values that JSON would give. Importing this module loads pyarrow, which is slow."""
+
+from collections.abc import Iterator
+from itertools import pairwise
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from appliance.errors import UserError
+from appliance.files import MIB
+from appliance.tasks.rows import Row, check_count, check_size
+from appliance.text import one_line
+
+_BATCH_ROWS = 512
+
+
+def parquet_rows(file: Path) -> Iterator[tuple[str, Row]]:
+    try:
+        # Read through a small buffer, since a hub's file may be one row group of gigabytes.
+        with pq.ParquetFile(file, buffer_size=MIB, pre_buffer=False) as reader:
+            facts = reader.metadata
+            check_count(file, facts.num_rows)
+            check_size(file, sum(facts.row_group(each).total_byte_size for each in range(facts.num_row_groups)))
+            number = 0
+            for batch in reader.iter_batches(_BATCH_ROWS, use_threads=False):
+                names = batch.schema.names
+                for values in zip(*map(_values, batch.columns), strict=True):
+                    number += 1
+                    yield f"row {number}", dict(zip(names, values, strict=True))
+    except (pa.ArrowException, OSError, ValueError, OverflowError) as error:
+        cause = f"{file} is not a readable Parquet file: {one_line(str(error))}"
+        raise UserError(cause, "Download or write it again.") from error
+
+
+def _values(column: Any) -> list[object]:
+    if pa.types.is_temporal(column.type):
+        column = column.cast(pa.string())
+    if pa.types.is_list(column.type) and pa.types.is_string(column.type.value_type) and not column.null_count:
+        return _word_lists(column)
+    return list(column.to_pylist())
+
+
+def _word_lists(column: Any) -> list[object]:
+    """Rows of one repository repeat the same test ids, so each is made into a Python string once."""
+    encoded = column.values.dictionary_encode(null_encoding="encode")
+    if not len(encoded):
+        return [[] for _ in range(len(column))]
+    word = encoded.dictionary.to_pylist().__getitem__
+    indices = memoryview(encoded.indices.buffers()[1]).cast("i")
+    return [list(map(word, indices[start:end])) for start, end in pairwise(column.offsets.to_pylist())]

@@ -1,0 +1,102 @@
+"""Rows of SWE-smith. A repository has one image, and the row's patch puts the bug into it."""
+
+import re
+import shlex
+from functools import lru_cache
+
+from appliance.errors import UserError
+from appliance.records import Dialect, Task
+from appliance.tasks.columns import TestIds, checked_image, required, text
+from appliance.tasks.rows import Row
+from appliance.tasks.shell import CONDA, FROM_SOURCE, REBUILD, TESTBED, script, with_arguments, written_files
+
+_OPTIONS = "--disable-warnings --color=no --tb=no --verbose"
+_PYTEST = {
+    "jax-ml/jax": f"pytest {_OPTIONS} -n auto",
+    "mido/mido": f"pytest {_OPTIONS} -rs -c /dev/null",
+    "paramiko/paramiko": "pytest -rA --color=no --disable-warnings",
+    "pydantic/pydantic": f"/root/.local/bin/uv run pytest {_OPTIONS}",
+    "python/mypy": "pytest --color=no -rA",
+}
+_UNITTEST = {
+    "tornadoweb/tornado": "python -m tornado.test --verbose",
+    "un33k/python-slugify": "python test.py --verbose",
+}
+_ACTIVATE = {
+    "davidhalter/parso": script(CONDA, FROM_SOURCE),
+    "pudo/dataset": script(CONDA, FROM_SOURCE),
+    "pydantic/pydantic": "export PATH=/testbed/.venv/bin:/root/.local/bin:$PATH UV_NO_SYNC=1 UV_OFFLINE=1",
+}
+_REPO = re.compile(r"(?:[^/]*/)?(.+?)__(.+)\.[0-9a-f]{8}")
+_PYTHON = (".py", ".pyi", ".pyx")
+# pytest compiles a -k expression recursively.
+_MOST_CASES = 200
+
+
+def swe_smith_task(row: Row, ids: TestIds) -> Task:
+    task_id, patch = required(row, "instance_id"), required(row, "patch")
+    named = _REPO.match(text(row, "repo")) or _REPO.match(task_id)
+    repo = f"{named[1]}/{named[2]}" if named else text(row, "repo")
+    key, patched = repo.lower(), written_files(patch)
+    fail_to_pass, pass_to_pass = ids.of(row)
+    files = frozenset(map(_file, fail_to_pass)).union(map(_file, pass_to_pass))
+    if not any(path.endswith(_PYTHON) for path in patched) or not (key in _UNITTEST or any(files)):
+        raise UserError("it is not a Python task, and only those are supported.")
+    command = _UNITTEST.get(key) or _pytest(key, files)
+    return Task(
+        id=task_id,
+        problem=required(row, "problem_statement"),
+        fail_to_pass=fail_to_pass,
+        pass_to_pass=pass_to_pass,
+        test_command=command + _mypy_cases(fail_to_pass + pass_to_pass) if key == "python/mypy" else command,
+        image=_image(text(row, "image", "image_name")),
+        format="swe-smith",
+        repo=repo,
+        workdir=TESTBED,
+        activate=_ACTIVATE.get(key, CONDA),
+        setup_patch=patch,
+        hidden_paths=tuple(sorted({path for test in fail_to_pass for path in _holders(key, test)} - {*patched})),
+        rebuild_command=REBUILD if key == "pandas-dev/pandas" else "",
+        dialect=Dialect.DJANGO if key in _UNITTEST else Dialect.PYTEST,
+    )
+
+
+def _image(name: str) -> str:
+    if name and "/" not in name:
+        name = f"swebench/{name.lower().replace('__', '_1776_')}"
+    return checked_image(name)
+
+
+@lru_cache(1 << 18)
+def _file(test: str) -> str:
+    """Empty for what is not a pytest id. mido's begin with ../dev/, since its configuration is /dev/null."""
+    path, separator, _ = test.removeprefix("../dev/").partition("::")
+    return path if separator and not path.startswith("/") and ".." not in path.split("/") else ""
+
+
+@lru_cache(1024)
+def _pytest(repo: str, files: frozenset[str]) -> str:
+    """Only the listed tests' files, so that a broken script that the agent left cannot stop the collection."""
+    return with_arguments(_PYTEST.get(repo, f"pytest {_OPTIONS}"), sorted(filter(None, files)))
+
+
+def _mypy_cases(tests: tuple[str, ...]) -> str:
+    """One of mypy's test files collects thousands of cases."""
+    cases = dict.fromkeys(test.partition("[")[0].rpartition("::")[2] for test in tests)
+    return f" -k {shlex.quote(' or '.join(cases))}" if len(cases) <= _MOST_CASES else ""
+
+
+@lru_cache(1 << 16)
+def _holders(repo: str, test: str) -> tuple[str, ...]:
+    """The files that would give the test away."""
+    if repo == "un33k/python-slugify":
+        return ("test.py",)
+    if repo == "tornadoweb/tornado":
+        module = re.search(r"\((tornado\.test\.\w+)\.", test)
+        return (f"{module[1].replace('.', '/')}.py",) if module else ()
+    if repo == "python/mypy" and (data := re.search(r"^mypy/.*::([\w-]+\.test)::", test)):
+        return (f"test-data/unit/{data[1]}",)
+    path, name = _file(test), test.partition("[")[0].partition("::")[2]
+    # A doctest is named after its module, which the package cannot do without.
+    doctest = path.endswith(".py") and "::" not in name and ("." in name or name in path[:-3].split("/")[-2:])
+    return (path,) if path and not (doctest and not name.startswith("test")) else ()
