@@ -18,8 +18,8 @@ from appliance.images._layout import ImageRecord, Layout
 from appliance.images._locks import held, held_if_free
 from appliance.images._manifests import Blob, Manifest, fetch_config, unusable
 from appliance.images._registry import Repository
-from appliance.images._sizing import folder_bytes, size_text, unpacked_bytes
 from appliance.images.reference import Reference
+from appliance.images.sizing import folder_bytes, size_text, unpacked_bytes
 from appliance.progress import Progress
 from appliance.text import one_line
 

@@ -91,9 +91,7 @@ async def fetch_manifest(repository: Repository, progress: Progress, tries: int 
             raise unusable(reference, "it is in Docker's retired format, schema 1")
         if "manifests" not in document:
             manifest = _read(Manifest, document, reference)
-            for kind in (layer.media_type for layer in manifest.layers):
-                if kind and ("tar" not in kind or "encrypted" in kind):
-                    raise unusable(reference, f"it has a layer of type {one_line(kind)}")
+            _check_layers(manifest, reference)
             return manifest
         name = _choose(_read(_Index, document, reference), reference).digest
     raise unusable(reference, "its indexes are nested too deeply")
@@ -148,6 +146,14 @@ def _read(model: type[_Model], document: dict[str, object], reference: Reference
     except ValidationError as error:
         place = ".".join(map(str, error.errors()[0]["loc"]))
         raise unusable(reference, f"its {model.__name__.strip('_').lower()} has no valid {place}") from None
+
+
+def _check_layers(manifest: Manifest, reference: Reference) -> None:
+    for layer in manifest.layers:
+        if layer.media_type and ("tar" not in layer.media_type or "encrypted" in layer.media_type):
+            raise unusable(reference, f"it has a layer of type {one_line(layer.media_type)}")
+        if layer.digest == manifest.config.digest:
+            raise unusable(reference, "it lists its config as a layer")
 
 
 def _choose(index: _Index, reference: Reference) -> Blob:

@@ -17,8 +17,8 @@ from appliance.images._layout import Layout, NameRecord, name_key, write_record
 from appliance.images._locks import held
 from appliance.images._manifests import Manifest, fetch_manifest
 from appliance.images._registry import Repository
-from appliance.images._sizing import extrapolate, sample
 from appliance.images.reference import Reference, parse
+from appliance.images.sizing import extrapolate, sample, size_text
 from appliance.progress import Progress
 
 # Someone is waiting to start, and an estimate has no progress to show them.
@@ -47,6 +47,13 @@ class Estimate:
     disk_bytes: int
     free_bytes: int
     sampled: int
+
+    def __str__(self) -> str:
+        return (
+            f"{self.images:,} to pull: about {size_text(self.download_bytes)} to download and "
+            f"{size_text(self.disk_bytes)} on disk, estimated from {self.sampled} of them. "
+            f"{size_text(self.free_bytes)} is free."
+        )
 
 
 class ImageStore:
@@ -90,7 +97,7 @@ class ImageStore:
 
     async def _fetch(self, name: Reference, progress: Progress) -> Image:
         layout, key = self._layout, name_key(str(name))
-        async with self._pulls, held(layout.locks / key, f"another pull of {name}", progress):
+        async with self._pulls, held(layout.locks / f"{key}.name", f"another pull of {name}", progress):
             if image := self._stored(name):
                 return image
             progress(f"Looking up {name}")

@@ -59,7 +59,8 @@ def running_registry(password=False, tls=None, storage=None):
         (folder / "config.yml").write_text(json.dumps(settings))
         log = folder / "log"
         with log.open("w") as output:
-            server = subprocess.Popen([program, "serve", folder / "config.yml"], stdout=output, stderr=output)
+            # It would take REGISTRY_AUTH_FILE, like any REGISTRY_ variable, for a setting of its own.
+            server = subprocess.Popen([program, "serve", folder / "config.yml"], stdout=output, stderr=output, env={})
 
         def address():
             assert server.poll() is None, log.read_text()
