@@ -1,5 +1,6 @@
 """`tasks show` and `tasks grade`."""
 
+import gc
 import json
 from collections.abc import Sequence
 from pathlib import Path
@@ -41,6 +42,8 @@ def show_tasks(
     source: Source, format_name: Format = "auto", split: Split = "", revision: Revision = "", as_json: AsJson = False
 ) -> None:
     """List the tasks as they are understood."""
+    # Reading makes no cycles, and the collector would walk every test id of a large data set.
+    gc.disable()
     tasks = chosen_tasks(source, format_name, split, revision)
     if as_json:
         return _show_as_json(tasks)

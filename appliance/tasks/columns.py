@@ -2,7 +2,10 @@
 
 import posixpath
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from operator import itemgetter
+from sys import intern
 
 import orjson
 
@@ -11,19 +14,25 @@ from appliance.tasks.rows import Row
 from appliance.text import one_line
 
 # The makers' parsers took pytest's progress, such as [100%], for a test.
-_PSEUDO_ID = re.compile(r"\[\s*\d*%?\]?")
+_PSEUDO_ID = re.compile(r"(?:\[\s*\d*%?\]?)?")
 _CONTROL = re.compile(r"[\x00-\x1f]")
 _IMAGE = re.compile(r"[A-Za-z0-9][\w.:/@-]{0,500}", re.ASCII)
 
 
-class TestIds(dict[object, str]):
-    """Gives one shared string for each id, since rows repeat thousands of them, and "" for what is no test."""
+class TestIds:
+    """Reads lists of test ids. Rows repeat thousands of them, so each id is kept as one string."""
 
-    def __missing__(self, test: object) -> str:
-        if not isinstance(test, str):
-            raise TypeError
-        self[test] = kept = "" if _PSEUDO_ID.fullmatch(test) else test
-        return kept
+    def __init__(self) -> None:
+        self._known: dict[str, str] = {}
+        self._files: dict[str, str] = {}
+
+    def files(self, tests: Sequence[str]) -> frozenset[str]:
+        """The file of each pytest id, and "" for any other id."""
+        try:
+            return frozenset(map(self._files.__getitem__, tests))
+        except KeyError:
+            self._files.update((t, intern(t.partition("::")[0]) if "::" in t else "") for t in tests)
+            return self.files(tests)
 
     def of(self, row: Row) -> tuple[tuple[str, ...], tuple[str, ...]]:
         """FAIL_TO_PASS and PASS_TO_PASS."""
@@ -35,12 +44,18 @@ class TestIds(dict[object, str]):
         if row.get(column) is None:
             raise UserError(f"{column} is missing.")
         tests = _decoded(row, column)
-        try:
-            if isinstance(tests, list):
-                return tuple(filter(None, map(self.__getitem__, tests)))
-        except TypeError:
-            pass
+        if isinstance(tests, list):
+            with suppress(KeyError, TypeError):
+                return _looked_up(self._known, tests)
+            if all(isinstance(test, str) for test in tests):
+                known = self._known
+                return tuple(known.get(t) or known.setdefault(t, t) for t in tests if not _PSEUDO_ID.fullmatch(t))
         raise UserError(f"{column} is not a list of test ids.")
+
+
+def _looked_up(known: dict[str, str], keys: Sequence[str]) -> tuple[str, ...]:
+    """Faster than a loop, which counts where a data set lists tens of millions of tests."""
+    return itemgetter(*keys)(known) if len(keys) > 1 else tuple(known[key] for key in keys)
 
 
 def text(row: Row, *columns: str) -> str:

@@ -50,7 +50,12 @@ class _Row(BaseModel):
 
 def is_own(row: Mapping[str, object]) -> bool:
     """Whether it has a column that no public format has, however that is spelt."""
-    return any(_plain(column) in _MARKS and value is not None for column, value in row.items())
+    return any(row[column] is not None for column in _marks(tuple(row)))
+
+
+@lru_cache(64)
+def _marks(columns: tuple[str, ...]) -> list[str]:
+    return [column for column in columns if _plain(column) in _MARKS]
 
 
 class OwnFormat:
@@ -97,6 +102,5 @@ def _refuse_misspelt_columns(row: Mapping[str, object]) -> None:
             raise UserError(f"the column {one_line(column)!r} is unknown.", f"Spell it {absent[plain]}.")
 
 
-@lru_cache(1024)
 def _plain(column: str) -> str:
     return column.lower().replace("_", "").replace("-", "").strip()

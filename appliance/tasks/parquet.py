@@ -18,11 +18,12 @@ _BATCH_ROWS = 512
 
 def parquet_rows(file: Path) -> Iterator[tuple[str, Row]]:
     try:
+        facts = pq.read_metadata(file)
+        check_count(file, facts.num_rows)
+        check_size(file, sum(facts.row_group(each).total_byte_size for each in range(facts.num_row_groups)))
+        tests = [each.path for each in facts.schema if each.path.startswith(("FAIL_TO_PASS.", "PASS_TO_PASS."))]
         # Read through a small buffer, since a hub's file may be one row group of gigabytes.
-        with pq.ParquetFile(file, buffer_size=MIB, pre_buffer=False) as reader:
-            facts = reader.metadata
-            check_count(file, facts.num_rows)
-            check_size(file, sum(facts.row_group(each).total_byte_size for each in range(facts.num_row_groups)))
+        with pq.ParquetFile(file, read_dictionary=tests, buffer_size=MIB, pre_buffer=False) as reader:
             number = 0
             for batch in reader.iter_batches(_BATCH_ROWS, use_threads=False):
                 names = batch.schema.names
@@ -37,16 +38,16 @@ def parquet_rows(file: Path) -> Iterator[tuple[str, Row]]:
 def _values(column: Any) -> list[object]:
     if pa.types.is_temporal(column.type):
         column = column.cast(pa.string())
-    if pa.types.is_list(column.type) and pa.types.is_string(column.type.value_type) and not column.null_count:
+    if pa.types.is_list(column.type) and pa.types.is_dictionary(column.type.value_type) and not column.null_count:
         return _word_lists(column)
     return list(column.to_pylist())
 
 
 def _word_lists(column: Any) -> list[object]:
     """Rows of one repository repeat the same test ids, so each is made into a Python string once."""
-    encoded = column.values.dictionary_encode(null_encoding="encode")
+    encoded = column.values.indices.dictionary_encode(null_encoding="encode")
     if not len(encoded):
         return [[] for _ in range(len(column))]
-    word = encoded.dictionary.to_pylist().__getitem__
+    word = column.values.dictionary.take(encoded.dictionary).to_pylist().__getitem__
     indices = memoryview(encoded.indices.buffers()[1]).cast("i")
     return [list(map(word, indices[start:end])) for start, end in pairwise(column.offsets.to_pylist())]

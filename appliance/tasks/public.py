@@ -16,12 +16,14 @@ from appliance.tasks.swe_rebench import v1_task, v2_task
 from appliance.tasks.swe_smith import swe_smith_task
 from appliance.tasks.wrappers import unwrapped
 
-READERS: dict[str, Callable[[Row, TestIds], Task]] = {
+Reader = Callable[[Row, TestIds, Path], Task]
+
+READERS: dict[str, Reader] = {
     "swe-bench": swe_bench_task,
     "swe-gym": swe_bench_task,
     "swe-rebench": v1_task,
     "swe-rebench-v2": v2_task,
-    "r2e-gym": lambda row, _: r2e_gym_task(row),
+    "r2e-gym": r2e_gym_task,
     "swe-smith": swe_smith_task,
 }
 WRAPPERS = ("slime", "verl", "uni-agent", "skyrl", "nemo")
@@ -43,15 +45,13 @@ class PublicFormats:
 
     def task(self, row: Row, file: Path) -> Task:
         row = unwrapped(row)
-        task = (self._reader or _detected(row))(row, self._ids)
-        task = replace(
-            task,
-            id=checked_id(task.id),
-            split=text(row, "split") or task.split,
-            file=file,
-            workdir=checked_workdir(text(row, "workdir") or task.workdir),
-            setup_command=_setup(row, task),
-        )
+        task = (self._reader or _detected(row))(row, self._ids, file)
+        checked_id(task.id)
+        if row.get("split") or row.get("workdir") or row.get("setup_command"):
+            workdir = checked_workdir(text(row, "workdir") or task.workdir)
+            task = replace(
+                task, split=text(row, "split") or task.split, workdir=workdir, setup_command=_setup(row, task)
+            )
         checked_commands((task.test_command, task.activate, task.setup_command))
         return task
 
@@ -64,13 +64,13 @@ def id_in(row: Row) -> str:
         return ""
 
 
-def _detected(row: Row) -> Callable[[Row, TestIds], Task]:
+def _detected(row: Row) -> Reader:
     """By values and not by columns, since in Parquet each row has the columns of all."""
     has = row.get
     if has("eval_cmd") or has("f2p_script") or has("swepro"):
-        return lambda row, _: slime_task(row)
+        return slime_task
     if has("expected_output_json") or has("parsed_commit_content"):
-        return READERS["r2e-gym"]
+        return r2e_gym_task
     image = text(row, "image", "image_name", "docker_image")
     if has("install_config") or has("test_cmd"):
         return v2_task if has("language") or "swerebenchv2" in image else v1_task

@@ -1,13 +1,14 @@
 """Rows of R2E-Gym. The tests lie in the image, and the fix has to be rebuilt from a parsed commit."""
 
 import re
+from pathlib import Path
 from typing import Literal
 
 from pydantic import BaseModel, ValidationError
 
 from appliance.errors import UserError
 from appliance.records import Dialect, Task
-from appliance.tasks.columns import checked_image, required, table, text
+from appliance.tasks.columns import TestIds, checked_image, required, table, text
 from appliance.tasks.rows import Row
 from appliance.tasks.shell import TESTBED, written_files
 
@@ -87,7 +88,7 @@ def r2e_id(row: Row) -> str:
     return text(row, "instance_id") or f"{required(row, 'repo_name')}__{required(row, 'commit_hash')}"
 
 
-def r2e_gym_task(row: Row) -> Task:
+def r2e_gym_task(row: Row, _: TestIds, file: Path) -> Task:
     expected = {
         _COLOUR.sub("", name).partition(" - ")[0]: status for name, status in table(row, "expected_output_json").items()
     }
@@ -107,6 +108,7 @@ def r2e_gym_task(row: Row) -> Task:
         test_command="rm -rf r2e_tests && ln -s /r2e_tests r2e_tests && bash run_tests.sh",
         # SkyRL keeps the image in `instance_id`.
         image=checked_image(text(row, "image", "docker_image") or (task_id if "/" in task_id else "")),
+        file=file,
         format="r2e-gym",
         repo=text(row, "repo_name", "repo"),
         workdir=TESTBED,

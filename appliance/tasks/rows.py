@@ -3,10 +3,8 @@
 import codecs
 import io
 import os
-import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import TextIO
 
 import orjson
 
@@ -17,15 +15,14 @@ Row = Mapping[str, object]
 
 FILE_LIMIT_GIB = 16
 ROW_LIMIT = 1_000_000
-_TEXT_LIMIT_MIB = 1024
-_UNDECODED = re.compile("[\udc80-\udcff]")
+_VALUE_LIMIT_MIB = 1024
 _ONE_ON_EACH_LINE = "Write one whole JSON object on each line."
 
 
 def read_rows(file: Path) -> Iterator[tuple[str, Row]]:
     """Each row with its place, such as `line 3` or `row 3`."""
     try:
-        with file.open("rb", buffering=MIB) as stream:
+        with file.open("rb", buffering=MIB // 8) as stream:
             check_size(file, os.fstat(stream.fileno()).st_size)
             assert isinstance(stream, io.BufferedReader)
             for count, found in enumerate(_rows(file, stream), 1):
@@ -57,56 +54,75 @@ def _rows(file: Path, stream: io.BufferedReader) -> Iterator[tuple[str, Row]]:
         from appliance.tasks.parquet import parquet_rows
 
         return parquet_rows(file)
-    encoding = "utf-16" if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8"
-    # A bad byte is kept until the line that holds it is parsed, so that the line can be named.
-    return _json_rows(file, io.TextIOWrapper(stream, encoding, "surrogateescape"))
+    return _json_rows(file, _lines(file, stream, start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))))
 
 
-def _json_rows(file: Path, text: TextIO) -> Iterator[tuple[str, Row]]:
-    number, first = 0, True
-    while whole := text.readline(_TEXT_LIMIT_MIB * MIB + 1):
-        number += 1
-        # Files joined with `cat` keep their byte order marks.
-        if not (line := whole.lstrip("\ufeff").strip()) and len(whole) <= _TEXT_LIMIT_MIB * MIB:
-            continue
-        _check_length(file, number, len(whole))
-        if first and _opens_a_document(file, line):
-            yield from _document_rows(file, number, f"{line}\n{text.read(_TEXT_LIMIT_MIB * MIB + 1 - len(line))}")
-            return
+def _lines(file: Path, stream: io.BufferedReader, utf16: bool) -> Iterator[bytes]:
+    """As UTF-8, which is parsed without being decoded first."""
+    reader = io.TextIOWrapper(stream, "utf-16") if utf16 else stream
+    while read := reader.readline(_VALUE_LIMIT_MIB * MIB + 1):
+        _check_length(file, len(read))
+        line = read.encode() if isinstance(read, str) else read
+        yield from line.splitlines(keepends=True) if b"\r" in line else (line,)
+
+
+def _json_rows(file: Path, lines: Iterator[bytes]) -> Iterator[tuple[str, Row]]:
+    first = True
+    for number, line in enumerate(lines, 1):
+        try:
+            row = orjson.loads(line)
+        except orjson.JSONDecodeError:
+            # Files joined with `cat` keep their byte order marks.
+            if not (text := _decoded(file, number, line).lstrip("\ufeff").strip()):
+                continue
+            if first and (text[0] == "[" or text == "{" or (text[0] == "{" and _spread_out(file, text))):
+                yield from _document_rows(file, _document(file, number, text, lines))
+                return
+            row = _parsed(file, number, text, _ONE_ON_EACH_LINE)
+        if first and isinstance(row, list):
+            yield from _document_rows(file, row)
+        else:
+            yield _checked(file, f"line {number}", row)
         first = False
-        yield _checked(file, f"line {number}", _parsed(file, number, line, _ONE_ON_EACH_LINE))
 
 
-def _opens_a_document(file: Path, line: str) -> bool:
-    if line.startswith("[") or line == "{":
-        return True
-    try:
-        orjson.loads(line)
-    except orjson.JSONDecodeError:
-        return line.startswith("{") and file.suffix.lower() == ".json"
-    return False
+def _spread_out(file: Path, first_line: str) -> bool:
+    return file.suffix.lower() == ".json" and not first_line.endswith("}")
 
 
-def _document_rows(file: Path, first_line: int, text: str) -> Iterator[tuple[str, Row]]:
-    _check_length(file, first_line, len(text))
-    document = _parsed(file, first_line, text, "Write one array of objects, or one whole object on each line.")
+def _document(file: Path, first_line: int, start: str, rest: Iterator[bytes]) -> object:
+    data = bytearray(f"{start}\n".encode())
+    for line in rest:
+        data += line
+        _check_length(file, len(data))
+    fix = "Write one array of objects, or one whole object on each line."
+    return _parsed(file, first_line, _decoded(file, first_line, data), fix)
+
+
+def _document_rows(file: Path, document: object) -> Iterator[tuple[str, Row]]:
     for number, row in enumerate(document if isinstance(document, list) else [document], 1):
         yield _checked(file, f"row {number}", row)
 
 
-def _check_length(file: Path, line: int, length: int) -> None:
-    if length > _TEXT_LIMIT_MIB * MIB:
-        cause = f"{file}, line {line}: one JSON value is over the limit of {_TEXT_LIMIT_MIB} MiB."
-        raise UserError(cause, _ONE_ON_EACH_LINE)
+def _check_length(file: Path, length: int) -> None:
+    if length > _VALUE_LIMIT_MIB * MIB:
+        raise UserError(
+            f"{file} holds a JSON value that is over the limit of {_VALUE_LIMIT_MIB} MiB.", _ONE_ON_EACH_LINE
+        )
+
+
+def _decoded(file: Path, first_line: int, data: bytes | bytearray) -> str:
+    try:
+        return data.decode()
+    except UnicodeDecodeError as error:
+        line = first_line + data.count(b"\n", 0, error.start)
+        raise UserError(f"{file}, line {line}: the task file is not UTF-8 text.", "Save it as UTF-8.") from None
 
 
 def _parsed(file: Path, first_line: int, text: str, fix: str) -> object:
     try:
         return orjson.loads(text)
     except orjson.JSONDecodeError as error:
-        if undecoded := _UNDECODED.search(text):
-            line = first_line + text.count("\n", 0, undecoded.start())
-            raise UserError(f"{file}, line {line}: the task file is not UTF-8 text.", "Save it as UTF-8.") from None
         line = first_line + error.lineno - 1
         raise UserError(f"{file}, line {line}: not valid JSON ({error.msg}, column {error.colno}).", fix) from None
 

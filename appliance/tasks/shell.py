@@ -13,7 +13,7 @@ CONDA = "source /opt/miniconda3/bin/activate\nconda activate testbed"
 FROM_SOURCE = "export PYTHONPATH=/testbed${PYTHONPATH:+:$PYTHONPATH}"
 REBUILD = "python -m pip install --no-build-isolation --no-deps --no-index -e ."
 
-_GIT_HEADER = re.compile(r"^diff --git a/.* b/(.*?)\r?\n(deleted file )?", re.MULTILINE)
+_GIT_HEADER = re.compile(r"\ndiff --git a/.* b/([^\r\n]*)(?=\r?\n(deleted file )?)")
 _PLAIN_HEADER = re.compile(r"^--- .*\n\+\+\+ b/([^\t\r\n]*)", re.MULTILINE)
 _NOT_TESTS = (".json", ".png", "csv", ".txt", ".md", ".jpg", ".jpeg", ".pkl", ".yml", ".yaml", ".toml")
 
@@ -36,7 +36,7 @@ def exports(variables: Mapping[str, object]) -> str:
 
 def written_files(diff: str) -> list[str]:
     """The files that exist after a diff, in its order."""
-    headers = _GIT_HEADER.findall(diff)
+    headers = _GIT_HEADER.findall(f"\n{diff}")
     return [path for path, deleted in headers if not deleted] if headers else _PLAIN_HEADER.findall(diff)
 
 

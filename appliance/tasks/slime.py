@@ -1,14 +1,16 @@
 """Slime's own rows, in which a command's exit status decides the reward."""
 
+from pathlib import Path
+
 from appliance.errors import UserError
 from appliance.records import Judge, Task
-from appliance.tasks.columns import checked_image, required, text
+from appliance.tasks.columns import TestIds, checked_image, required, text
 from appliance.tasks.rows import Row
 
 _SCRIPT = "/tmp/appliance-f2p/f2p_script.py"
 
 
-def slime_task(row: Row) -> Task:
+def slime_task(row: Row, _: TestIds, file: Path) -> Task:
     if row.get("swepro"):
         raise UserError("`swepro` tasks are not supported: their scripts are not in the row.")
     return Task(
@@ -17,6 +19,7 @@ def slime_task(row: Row) -> Task:
         patch=text(row, "patch"),
         test_command=text(row, "eval_cmd").strip() or _running(required(row, "f2p_script")),
         image=checked_image(text(row, "image")),
+        file=file,
         format="slime",
         repo=text(row, "repo"),
         judge=Judge.EXIT_CODE,

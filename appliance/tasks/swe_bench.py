@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import replace
+from pathlib import Path
 
 from appliance.errors import UserError
 from appliance.records import Task
@@ -18,7 +19,7 @@ _START, _END = (
 _EXPORT = re.compile(r"^export \w+=[^;&|\n]*$", re.MULTILINE)
 
 
-def common_task(row: Row, ids: TestIds) -> Task:
+def common_task(row: Row, ids: TestIds, file: Path) -> Task:
     """The columns that SWE-bench's descendants share."""
     fail_to_pass, pass_to_pass = ids.of(row)
     return Task(
@@ -30,6 +31,7 @@ def common_task(row: Row, ids: TestIds) -> Task:
         pass_to_pass=pass_to_pass,
         base_commit=text(row, "base_commit"),
         repo=required(row, "repo"),
+        file=file,
         workdir=TESTBED,
     )
 
@@ -41,8 +43,8 @@ def image_of(row: Row, namespace: str, separator: str) -> str:
     return checked_image(text(row, "image", "docker_image", "image_name") or published)
 
 
-def swe_bench_task(row: Row, ids: TestIds) -> Task:
-    task = common_task(row, ids)
+def swe_bench_task(row: Row, ids: TestIds, file: Path) -> Task:
+    task = common_task(row, ids, file)
     # By repository and not by data set, because SkyRL's mixes the two.
     gym = task.repo.lower() in SWE_GYM
     repo = (SWE_GYM if gym else SWE_BENCH).get(task.repo.lower())

@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import replace
+from pathlib import Path
 
 from appliance.errors import UserError
 from appliance.records import Task
@@ -17,8 +18,8 @@ _EDITABLE = re.compile(r"\s(?:-[a-z]*e|--editable)[\s.=]|setup\.py develop")
 _FROM_SRC = "if [ -d /testbed/src ]; then export PYTHONPATH=/testbed/src:$PYTHONPATH; fi"
 
 
-def v1_task(row: Row, ids: TestIds) -> Task:
-    task, config = common_task(row, ids), _config(row)
+def v1_task(row: Row, ids: TestIds, file: Path) -> Task:
+    task, config = common_task(row, ids, file), _config(row)
     command, install = _command(config), script(*lines(config, "install"))
     copied = _INSTALLS_A_COPY.search(install) and not _EDITABLE.search(install)
     named = set(command.split())
@@ -32,10 +33,10 @@ def v1_task(row: Row, ids: TestIds) -> Task:
     )
 
 
-def v2_task(row: Row, ids: TestIds) -> Task:
+def v2_task(row: Row, ids: TestIds, file: Path) -> Task:
     if (language := text(row, "language")).lower() not in ("", "python"):
         raise UserError(f"its language is {one_line(language)}, and only Python is supported.")
-    task, config = common_task(row, ids), _config(row)
+    task, config = common_task(row, ids, file), _config(row)
     return replace(
         task,
         format="swe-rebench-v2",

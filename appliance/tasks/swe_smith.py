@@ -3,6 +3,7 @@
 import re
 import shlex
 from functools import lru_cache
+from pathlib import Path
 
 from appliance.errors import UserError
 from appliance.records import Dialect, Task
@@ -29,17 +30,20 @@ _ACTIVATE = {
 }
 _REPO = re.compile(r"(?:[^/]*/)?(.+?)__(.+)\.[0-9a-f]{8}")
 _PYTHON = (".py", ".pyi", ".pyx")
+# A doctest's file is a module of the package, which has to stay.
+_TEST_FILE = re.compile(r"(?:^|/)(?:(?:unit_?)?tests?/|specs?/|test_?[^/]*\.py$)|_tests?\.py$", re.IGNORECASE)
 # pytest compiles a -k expression recursively.
 _MOST_CASES = 200
 
 
-def swe_smith_task(row: Row, ids: TestIds) -> Task:
+def swe_smith_task(row: Row, ids: TestIds, file: Path) -> Task:
     task_id, patch = required(row, "instance_id"), required(row, "patch")
     named = _REPO.match(text(row, "repo")) or _REPO.match(task_id)
     repo = f"{named[1]}/{named[2]}" if named else text(row, "repo")
     key, patched = repo.lower(), written_files(patch)
     fail_to_pass, pass_to_pass = ids.of(row)
-    files = frozenset(map(_file, fail_to_pass)).union(map(_file, pass_to_pass))
+    failing = ids.files(fail_to_pass)
+    files = failing | ids.files(pass_to_pass)
     if not any(path.endswith(_PYTHON) for path in patched) or not (key in _UNITTEST or any(files)):
         raise UserError("it is not a Python task, and only those are supported.")
     command = _UNITTEST.get(key) or _pytest(key, files)
@@ -50,12 +54,13 @@ def swe_smith_task(row: Row, ids: TestIds) -> Task:
         pass_to_pass=pass_to_pass,
         test_command=command + _mypy_cases(fail_to_pass + pass_to_pass) if key == "python/mypy" else command,
         image=_image(text(row, "image", "image_name")),
+        file=file,
         format="swe-smith",
         repo=repo,
         workdir=TESTBED,
         activate=_ACTIVATE.get(key, CONDA),
         setup_patch=patch,
-        hidden_paths=tuple(sorted({path for test in fail_to_pass for path in _holders(key, test)} - {*patched})),
+        hidden_paths=tuple(sorted(_holders(key, fail_to_pass, failing).difference(patched))),
         rebuild_command=REBUILD if key == "pandas-dev/pandas" else "",
         dialect=Dialect.DJANGO if key in _UNITTEST else Dialect.PYTEST,
     )
@@ -67,17 +72,16 @@ def _image(name: str) -> str:
     return checked_image(name)
 
 
-@lru_cache(1 << 18)
-def _file(test: str) -> str:
-    """Empty for what is not a pytest id. mido's begin with ../dev/, since its configuration is /dev/null."""
-    path, separator, _ = test.removeprefix("../dev/").partition("::")
-    return path if separator and not path.startswith("/") and ".." not in path.split("/") else ""
+def _in_repository(path: str) -> str:
+    """Empty if the path leaves it. mido's begin with ../dev/, since its configuration is /dev/null."""
+    path = path.removeprefix("../dev/")
+    return "" if path.startswith("/") or ".." in path.split("/") else path
 
 
 @lru_cache(1024)
 def _pytest(repo: str, files: frozenset[str]) -> str:
     """Only the listed tests' files, so that a broken script that the agent left cannot stop the collection."""
-    return with_arguments(_PYTEST.get(repo, f"pytest {_OPTIONS}"), sorted(filter(None, files)))
+    return with_arguments(_PYTEST.get(repo, f"pytest {_OPTIONS}"), sorted(filter(None, map(_in_repository, files))))
 
 
 def _mypy_cases(tests: tuple[str, ...]) -> str:
@@ -86,17 +90,13 @@ def _mypy_cases(tests: tuple[str, ...]) -> str:
     return f" -k {shlex.quote(' or '.join(cases))}" if len(cases) <= _MOST_CASES else ""
 
 
-@lru_cache(1 << 16)
-def _holders(repo: str, test: str) -> tuple[str, ...]:
-    """The files that would give the test away."""
+def _holders(repo: str, tests: tuple[str, ...], files: frozenset[str]) -> set[str]:
+    """The files that would give the failing tests away."""
     if repo == "un33k/python-slugify":
-        return ("test.py",)
+        return {"test.py"}
     if repo == "tornadoweb/tornado":
-        module = re.search(r"\((tornado\.test\.\w+)\.", test)
-        return (f"{module[1].replace('.', '/')}.py",) if module else ()
-    if repo == "python/mypy" and (data := re.search(r"^mypy/.*::([\w-]+\.test)::", test)):
-        return (f"test-data/unit/{data[1]}",)
-    path, name = _file(test), test.partition("[")[0].partition("::")[2]
-    # A doctest is named after its module, which the package cannot do without.
-    doctest = path.endswith(".py") and "::" not in name and ("." in name or name in path[:-3].split("/")[-2:])
-    return (path,) if path and not (doctest and not name.startswith("test")) else ()
+        return {f"tornado/test/{name}.py" for name in re.findall(r"\(tornado\.test\.(\w+)\.", " ".join(tests))}
+    holders = {path for path in map(_in_repository, files) if _TEST_FILE.search(path)}
+    if repo == "python/mypy":
+        holders |= {f"test-data/unit/{name}" for name in re.findall(r"::([\w-]+\.test)::", " ".join(tests))}
+    return holders
