@@ -63,7 +63,7 @@ class Builder:
                 meter.count(layer, layer.size, f"Unpacking {reference}")
                 await self._work(reference, layer.key, lock)
             meter.count(layer, layer.size, f"Unpacking {reference}")
-            blob.unlink(missing_ok=True)
+            await asyncio.to_thread(blob.unlink, missing_ok=True)
 
     async def _clear_leftovers(self) -> None:
         for folder in list(self._layout.work.iterdir()):
