@@ -29,7 +29,7 @@ class TestIds:
     def files(self, tests: Sequence[str]) -> frozenset[str]:
         """The file of each pytest id, and "" for any other id."""
         try:
-            return frozenset(map(self._files.__getitem__, tests))
+            return frozenset(_looked_up(self._files, tests))
         except KeyError:
             self._files.update((t, intern(t.partition("::")[0]) if "::" in t else "") for t in tests)
             return self.files(tests)
@@ -48,8 +48,9 @@ class TestIds:
             with suppress(KeyError, TypeError):
                 return _looked_up(self._known, tests)
             if all(isinstance(test, str) for test in tests):
-                known = self._known
-                return tuple(known.get(t) or known.setdefault(t, t) for t in tests if not _PSEUDO_ID.fullmatch(t))
+                new = {test for test in tests if test not in self._known}
+                self._known.update((test, intern(test)) for test in new if not _PSEUDO_ID.fullmatch(test))
+                return tuple(filter(None, map(self._known.get, tests)))
         raise UserError(f"{column} is not a list of test ids.")
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from itertools import pairwise
 from pathlib import Path
+from sys import intern
 from typing import Any
 
 import pyarrow as pa
@@ -48,6 +49,8 @@ def _word_lists(column: Any) -> list[object]:
     encoded = column.values.indices.dictionary_encode(null_encoding="encode")
     if not len(encoded):
         return [[] for _ in range(len(column))]
-    word = column.values.dictionary.take(encoded.dictionary).to_pylist().__getitem__
+    words = column.values.dictionary.take(encoded.dictionary).to_pylist()
+    # Interned, so that looking them up later compares no characters.
+    word = [each and intern(each) for each in words].__getitem__
     indices = memoryview(encoded.indices.buffers()[1]).cast("i")
     return [list(map(word, indices[start:end])) for start, end in pairwise(column.offsets.to_pylist())]

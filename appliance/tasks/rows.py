@@ -54,7 +54,10 @@ def _rows(file: Path, stream: io.BufferedReader) -> Iterator[tuple[str, Row]]:
         from appliance.tasks.parquet import parquet_rows
 
         return parquet_rows(file)
-    return _json_rows(file, _lines(file, stream, start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))))
+    utf16 = start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    if b"\0" in start and not utf16:
+        raise UserError(f"The task file {file} is neither UTF-8 text nor Parquet.", "Save it as one of them.")
+    return _json_rows(file, _lines(file, stream, utf16))
 
 
 def _lines(file: Path, stream: io.BufferedReader, utf16: bool) -> Iterator[bytes]:

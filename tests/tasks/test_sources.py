@@ -61,6 +61,7 @@ def test_parquet_keeps_each_rows_own_tests_across_batches(tmp_path, others):
         (jsonl(ROWS).decode().encode("utf-16")[:-1], "UTF-16"),
         (parquet(ROWS)[:-20], "not a readable Parquet file"),
         (parquet([swe_row(PASS_TO_PASS=["a", None])]), r"row 1 .*not a list of test ids"),
+        (b"\0" * 100, "neither UTF-8 text nor Parquet"),
         (gzip.compress(jsonl(ROWS)), "compressed"),
         (b"version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
         (parquet(ROWS * 2), "row 3: the id 'getmoto__moto-1' is also on row 1"),
