@@ -20,7 +20,9 @@ def printable(text: str, limit: int = 20_000) -> str:
 
 
 def one_line(text: str, limit: int = 200) -> str:
-    return " ".join(printable(text, limit).split())
+    return " ".join(
+        (text if len(text) <= limit and text.isprintable() and text.isascii() else printable(text, limit)).split()
+    )
 
 
 def without_credentials(text: str) -> str:

@@ -1,4 +1,5 @@
 import os
+import shutil
 from pathlib import Path
 
 import pytest
@@ -6,12 +7,19 @@ from hypothesis import settings
 
 from appliance.errors import ApplianceError
 from appliance.gateway.template import ChatTemplate
+from appliance.images.store import ImageStore
 from appliance.provision.bubblewrap import find_bubblewrap
 from appliance.provision.model import model_folder
+from appliance.provision.sandbox import temporary_runtime
 from appliance.recipe.loading import load_recipe
-from appliance.sandbox.bubblewrap import BubblewrapRuntime
+from appliance.recipe.schema import Sandbox
+from appliance.sandbox.bubblewrap import Bubblewrap
 from appliance.sandbox.client import Limits
+from appliance.sandbox.containers import ContainerRuntime
+from tests.support.images import push_task
 from tests.support.models import save_tiny_model
+from tests.support.registry import running_registry
+from tests.support.runtimes import open_folder, python_layer, rootless_podman, shell_layer
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
@@ -21,18 +29,25 @@ def missing(reason):
     (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
 
 
+@pytest.fixture(autouse=True)
+def no_foreign_docker(monkeypatch):
+    """Where `auto` gets as far as Docker, it must not find the machine's own daemon."""
+    monkeypatch.setenv("DOCKER_HOST", "unix:///nonexistent/docker.sock")
+
+
 @pytest.fixture(scope="session")
-def shared_cache(tmp_path_factory):
-    return tmp_path_factory.mktemp("cache")
+def shared_cache():
+    with open_folder() as folder:
+        yield folder
 
 
 @pytest.fixture
-def state(tmp_path_factory, shared_cache, monkeypatch):
+def state(shared_cache, monkeypatch):
     """An empty state folder. Only what is slow to build and never changes is shared between tests."""
-    folder = tmp_path_factory.mktemp("state folder")
-    (folder / "cache").symlink_to(shared_cache)
-    monkeypatch.setenv("APPLIANCE_HOME", str(folder))
-    return folder
+    with open_folder() as folder:
+        (folder / "cache").symlink_to(shared_cache)
+        monkeypatch.setenv("APPLIANCE_HOME", str(folder))
+        yield folder
 
 
 @pytest.fixture(scope="session")
@@ -47,7 +62,59 @@ def limits():
 
 @pytest.fixture
 def runtime(state, bwrap, limits, tmp_path_factory):
-    return BubblewrapRuntime(limits, tmp_path_factory.mktemp("scratch"), bwrap)
+    scratch = tmp_path_factory.mktemp("scratch")
+    return ContainerRuntime(limits, scratch, Bubblewrap(bwrap, ImageStore(), scratch))
+
+
+@pytest.fixture(scope="session")
+def podman():
+    with rootless_podman(shutil.which("podman") or missing("podman is missing.")) as variables:
+        yield variables
+
+
+@pytest.fixture
+def sandbox_table(kind, request, state, shared_cache, monkeypatch):
+    """The [sandbox] table for the runtime `kind`, which is made ready to run."""
+    if kind == "bubblewrap":
+        request.getfixturevalue("bwrap")
+    elif kind != "process" and not shutil.which(kind):
+        missing(f"{kind} is missing.")
+    if kind in ("podman", "docker"):
+        for name, value in request.getfixturevalue("podman").items():
+            monkeypatch.setenv(name, value, prepend=":" if name == "PATH" else None)
+    (shared_cache / "images").mkdir(exist_ok=True)
+    (state / "images").symlink_to(shared_cache / "images")
+    return Sandbox(runtime=kind, command_timeout=120, memory_mib=256, output_kib=1024, processes=64)
+
+
+@pytest.fixture
+async def any_runtime(sandbox_table):
+    async with temporary_runtime(sandbox_table, print) as opened:
+        yield opened
+
+
+@pytest.fixture(scope="session")
+def image_registry():
+    with running_registry() as address:
+        yield address
+
+
+@pytest.fixture(scope="session")
+def base_layers(tmp_path_factory):
+    """One with a shell and git, and one with Python and pytest."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("APPLIANCE_HOME", str(tmp_path_factory.mktemp("state")))
+        return [shell_layer(tmp_path_factory.mktemp("shell")), python_layer(tmp_path_factory.mktemp("python"))]
+
+
+@pytest.fixture(scope="session")
+def pushed_task(image_registry, base_layers, tmp_path_factory):
+    return push_task(tmp_path_factory.mktemp("image"), image_registry, base_layers)
+
+
+@pytest.fixture
+def image_task(pushed_task):
+    return pushed_task[0]
 
 
 @pytest.fixture(scope="session")

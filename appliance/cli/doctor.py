@@ -51,15 +51,20 @@ def _sandbox() -> Check:
     from appliance.provision.bubblewrap import find_bubblewrap
     from appliance.provision.sandbox import temporary_runtime
     from appliance.recipe.schema import Sandbox
+    from appliance.sandbox.containers import ContainerRuntime
 
-    async def probe() -> None:
-        async with temporary_runtime(Sandbox(), lambda *_: None):
-            pass
+    passed_over: dict[str, ApplianceError] = {}
 
-    if not (program := find_bubblewrap()):
+    async def probe() -> str:
+        async with temporary_runtime(Sandbox(), lambda *_: None, passed_over) as runtime:
+            assert isinstance(runtime, ContainerRuntime)
+            return runtime.launcher.name
+
+    if not find_bubblewrap():
         return Check("sandbox", True, "not tried: bubblewrap is missing or too old, and the first run installs it")
     try:
-        asyncio.run(probe())
+        chosen = asyncio.run(probe())
     except (ApplianceError, OSError) as error:
         return Check("sandbox", False, str(error))
-    return Check("sandbox", True, f"one started with {program}")
+    others = "".join(f"\n  {name}: {error.cause}" for name, error in passed_over.items())
+    return Check("sandbox", True, f"`auto` picks {chosen}, the quickest runtime that starts here{others}")

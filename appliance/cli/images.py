@@ -5,12 +5,10 @@ from typing import Annotated
 
 import typer
 
-from appliance.cli.output import AsJson, say, show, show_json, show_table
+from appliance.cli.output import AsJson, progress_lines, say, show, show_json, show_table
 from appliance.errors import ApplianceError, InfraError, TaskError, UserError
-from appliance.progress import Progress
 
 app = typer.Typer(help="List, prune and pull container images.", no_args_is_help=True)
-_REPEAT_SECONDS = 5
 
 
 @app.command("list")
@@ -21,7 +19,7 @@ def list_stored(as_json: AsJson = False) -> None:
     from appliance.images.sizing import size_text
     from appliance.images.upkeep import list_images
 
-    listing = asyncio.run(list_images(_lines()))
+    listing = asyncio.run(list_images(progress_lines()))
     if as_json:
         return show_json(listing)
     if rows := [
@@ -48,7 +46,7 @@ def prune_stored(
 
     if everything and (references or unused_days is not None):
         raise UserError("--all cannot go with a reference or --unused-days.", "Give one or the other.")
-    pruned = asyncio.run(prune(_lines(), references or (), 0 if everything else unused_days, dry_run))
+    pruned = asyncio.run(prune(progress_lines(), references or (), 0 if everything else unused_days, dry_run))
     for reference in pruned.removed:
         show(f"{'Would remove' if dry_run else 'Removed'} {reference}")
     for reference in pruned.in_use:
@@ -69,7 +67,7 @@ def pull(references: Annotated[list[str], typer.Argument(metavar="REFERENCE...")
 
     async def pull_one(name: str) -> None:
         try:
-            await store.pull(name, _lines())
+            await store.pull(name, progress_lines())
             show(f"Ready: {name}")
         except (TaskError, InfraError) as error:
             failures.append(error)
@@ -90,17 +88,3 @@ def pull(references: Annotated[list[str], typer.Argument(metavar="REFERENCE...")
 
 def _minute(seconds: float) -> str:
     return time.strftime("%Y-%m-%d %H:%M", time.localtime(seconds))
-
-
-def _lines() -> Progress:
-    """Says each activity when it begins, and then every few seconds."""
-    from appliance.images.sizing import size_text
-
-    said: dict[str, float] = {}
-
-    def progress(detail: str, done: int = 0, total: int = 0) -> None:
-        if detail not in said or time.monotonic() - said[detail] >= _REPEAT_SECONDS:
-            said[detail] = time.monotonic()
-            say(f"{detail} ({size_text(done)} of {size_text(total)})" if total else detail)
-
-    return progress

@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 import typer
 
-from appliance.cli import control, doctor, episodes, logs, plan, status, tasks, up
+from appliance.cli import control, doctor, episodes, images, logs, plan, status, task_checks, tasks, up
 from appliance.cli.output import say
 from appliance.errors import ApplianceError, UserError
 from appliance.text import did_you_mean
@@ -25,7 +25,10 @@ _COMMANDS: list[Callable[..., None]] = [
 ]
 for _command in _COMMANDS:
     app.command()(_command)
+tasks.app.command()(task_checks.check)
+tasks.app.command()(task_checks.selftest)
 app.add_typer(tasks.app, name="tasks")
+app.add_typer(images.app, name="images")
 
 
 def main() -> None:
@@ -42,7 +45,7 @@ def main() -> None:
 
 def _launched(words: list[str]) -> list[str]:
     """launch.sh takes a command, or else the arguments of `up`."""
-    commands = [*(command.__name__ for command in _COMMANDS), "tasks"]
+    commands = [*(command.__name__ for command in _COMMANDS), "tasks", "images"]
     if words and words[0] in (*commands, "-h", "--help", "help"):
         return ["--help"] if words[0] == "help" else words
     if words and words[0].isalpha() and not os.path.isfile(words[0]) and not os.path.isfile(f"{words[0]}.toml"):

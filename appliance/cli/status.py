@@ -29,7 +29,11 @@ def status(run: RunName = None, as_json: AsJson = False) -> None:
         *(f"Note: {alert.message}" for alert in alerts),
         *outcome(view, evals),
         view.activity,
-        *(f"{step.title}  {setup_detail(step)}" for step in setup if step.state == "running" and view.pid),
+        *(
+            f"{step.title}  {setup_detail(step)}"
+            for step in setup
+            if step.state in ("running", "background") and view.pid
+        ),
         view.error and f"Error: {view.error}",
         f"Folder: {view.folder}",
     ]

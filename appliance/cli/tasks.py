@@ -4,17 +4,20 @@ import gc
 import json
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import orjson
 import typer
 
-from appliance.cli.output import AsJson, say, show, show_json, show_table
+from appliance.cli.output import AsJson, progress_lines, say, show, show_json, show_table
 from appliance.errors import UserError
 from appliance.files import is_hub_id
 from appliance.records import Task
 
-app = typer.Typer(help="Look at tasks, and grade patches.", no_args_is_help=True)
+if TYPE_CHECKING:
+    from appliance.recipe.schema import Sandbox
+
+app = typer.Typer(help="Look at tasks, check them, and grade patches.", no_args_is_help=True)
 Source = Annotated[str, typer.Argument(help="A task file, a folder, a hub data set as owner/name, or `starter`.")]
 Format = Annotated[str, typer.Option("--format", help="As the recipe key tasks.format.")]
 Split = Annotated[str, typer.Option("--split", help="Only this split. Default: all.")]
@@ -35,6 +38,15 @@ def chosen_tasks(source: str, format_name: str, split: str, revision: str, ids: 
         for refusal in () if ids else opened.refusals:
             say(f"Set aside {refusal}")
     return [task_named(tasks, task_id, opened.refusals) for task_id in ids] or tasks
+
+
+def only_sandbox_settings(words: Sequence[str]) -> "Sandbox":
+    from appliance.recipe.loading import sandbox_settings, word_settings
+
+    given = word_settings(words)
+    if other := next((key for key in given if not key.startswith("sandbox.")), None):
+        raise UserError(f"{other} has no effect on grading.", "Give only sandbox keys.")
+    return sandbox_settings(given)
 
 
 @app.command("show")
@@ -78,22 +90,18 @@ def grade(
     import asyncio
 
     from appliance.grading.grader import Grader
-    from appliance.provision.sandbox import temporary_runtime
-    from appliance.recipe.loading import sandbox_settings, word_settings
+    from appliance.provision.images import runtime_for
     from appliance.records import Verdict
     from appliance.sandbox.patches import read_patch
 
-    given = word_settings(settings or [])
-    if other := next((key for key in given if not key.startswith("sandbox.")), None):
-        raise UserError(f"{other} has no effect on grading.", "Give only sandbox keys.")
     limits, task, text = (
-        sandbox_settings(given),
+        only_sandbox_settings(settings or []),
         chosen_tasks(source, format_name, split, revision, [task_id])[0],
         read_patch(patch),
     )
 
     async def graded() -> Verdict:
-        async with temporary_runtime(limits, lambda detail, *_: say(detail)) as runtime:
+        async with runtime_for([task], limits, progress_lines()) as runtime:
             return await Grader(runtime).grade_patch(task, text)
 
     verdict = asyncio.run(graded())

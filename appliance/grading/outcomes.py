@@ -1,37 +1,59 @@
-"""Reading what became of each test from a log, for runners that the witness does not see."""
+"""What became of each test, under every name that a task may have for it."""
 
-import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
-PASSED = "passed"
+from appliance.records import Dialect
 
-_COLOUR = re.compile(r"\x1b\[[0-9;]*m")
-_STATUS = "PASSED|FAILED|ERROR|SKIPPED|XFAIL|XPASS"
-_SUMMARY = re.compile(rf"({_STATUS}) (\S.*)")
-_VERBOSE = re.compile(rf"(\S+::.+?) ({_STATUS})(?: \(.*\))?(?: +\[ *\d+%\])?")
-_MAX_LINE = 4096
+PASSED, NOT_RUN = "passed", "not run"
+Report = tuple[str, Sequence[str]]
+"""An outcome, and the names of one test. The first is its own, and the others may be shared."""
 
 
-def merged(reports: Iterable[tuple[str, str]]) -> dict[str, str]:
-    """A test that is reported twice passes only if it passed both times."""
-    found: dict[str, str] = {}
-    for test, outcome in reports:
-        if found.get(test, PASSED) == PASSED:
-            found[test] = outcome
-    return found
+class Outcomes:
+    def __init__(self, reports: Iterable[Report], dialect: Dialect) -> None:
+        self.tests: dict[str, str] = {}
+        """A test that is reported twice passes only if it passed both times."""
+        self._ever_passed: set[str] = set()
+        self._named: dict[str, set[str]] = {}
+        self._dialect = dialect
+        for outcome, names in reports:
+            if self.tests.get(names[0], PASSED) == PASSED:
+                self.tests[names[0]] = outcome
+            if outcome == PASSED:
+                self._ever_passed.add(names[0])
+            for spelling in {spelling for name in names for spelling in _spellings(name, dialect)}:
+                self._named.setdefault(spelling, set()).add(names[0])
+
+    def of(self, test_id: str) -> dict[str, str]:
+        """The outcome of each test that this id stands for."""
+        tests = self._named.get(test_id)
+        if not tests and self._dialect == Dialect.DJANGO:
+            # After a failed subtest, Django prints the next test on the same line.
+            tests = self._named.get(test_id.rpartition(" ... ")[2])
+        return {test: self.tests[test] for test in tests or ()}
+
+    def ever_passed(self, test_id: str) -> bool:
+        return not self._ever_passed.isdisjoint(self.of(test_id))
 
 
-def outcomes(output: str) -> dict[str, str]:
-    """Each test's outcome, in lower case."""
-    return merged(each for line in _COLOUR.sub("", output).split("\n") for each in _reports(line[:_MAX_LINE].rstrip()))
+def _spellings(name: str, dialect: Dialect) -> Iterator[str]:
+    yield name
+    if dialect == Dialect.R2E:
+        yield ".".join(name.split("::")[1:]).partition(" - ")[0]
+    elif dialect == Dialect.PYTEST:
+        buttons = name.replace("MouseButton.LEFT", "1").replace("MouseButton.RIGHT", "3")
+        for variant in {name, buttons, name.replace("::()::", "::")}:
+            words = variant.split() or [""]
+            yield from (variant, " ".join(words), words[0], _without_folders(words[0]))
+    elif dialect == Dialect.EXACT and "[" in (start := name.partition(" ")[0]) and not start.endswith("]"):
+        # An id that ends inside its brackets was cut at a space by the tool that made the task.
+        yield start
 
 
-def _reports(line: str) -> Iterator[tuple[str, str]]:
-    if match := _SUMMARY.fullmatch(line):
-        outcome, test = match[1].lower(), match[2]
-        yield test, outcome
-        if outcome != PASSED:
-            # A message may follow " - ", and an id may hold " - " too.
-            yield from ((test[: dash.start()], outcome) for dash in re.finditer(" - ", test))
-    elif "::" in line and re.search(_STATUS, line) and (match := _VERBOSE.fullmatch(line)):
-        yield match[1], match[2].lower()
+def _without_folders(name: str) -> str:
+    """The ids of requests, pylint and pydicom keep only the last part of a path."""
+    test, _, rest = name.partition("[")
+    parameter, closed, _ = rest.rpartition("]")
+    if parameter.startswith("/") and not parameter.startswith("//") and "*" not in parameter:
+        parameter = parameter[parameter.rindex("/") :]
+    return f"{test}[{parameter}]" if closed else name

@@ -1,37 +1,74 @@
-"""Running a task's test command under the witness, and gathering what became of each test."""
+"""Running a task's test command under the witness, and gathering what it reports."""
 
 import shlex
-from contextlib import suppress
+from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal
 
-import orjson
-
-from appliance.grading.outcomes import merged, outcomes
+from appliance.grading.logs import log_outcomes
+from appliance.grading.outcomes import Outcomes
+from appliance.records import Dialect, Judge, Task
 from appliance.sandbox.client import CommandResult, Sandbox
 
-_WITNESS = Path(__file__).with_name("witness.py").read_bytes()
-# Without -rA, pytest's log names no test that passed.
-_PRELUDE = "export PYTEST_ADDOPTS='-rA --color=no -p no:cacheprovider' APPLIANCE_WITNESS={folder}\n"
+_MODULES = {
+    "appliance_witness.py": Path(__file__).with_name("witness.py").read_bytes(),
+    "appliance_guard.py": Path(__file__).with_name("witness_guard.py").read_bytes(),
+}
+# Python runs the `import` lines of .pth files at start-up. This one holds its folder, since tox clears the environment.
+_HOOK_IMAGE = """(echo "import sys; sys.version_info >= (3, 5) and (sys.path.insert(0, '$APPLIANCE_WITNESS'), \
+__import__('appliance_witness'), sys.path.pop(0))" >"$APPLIANCE_WITNESS/hook"
+for site in "$(python -Ic 'import sysconfig; print(sysconfig.get_path("purelib"))')" /usr/lib/python3/dist-packages \
+{.venv,venv,/usr,/usr/local,/opt/*,/opt/*/envs/*}/lib/python3*/site-packages
+do [ -d "$site" ] && cat "$APPLIANCE_WITNESS/hook" >"$site/appliance_witness.pth"; done) >/dev/null 2>&1
+"""
+# Without -rA, pytest's log names no test that passed. Public tasks keep their makers' options.
+_OWN_OPTIONS = "export PYTEST_ADDOPTS='-rA --color=no -p no:cacheprovider'\n"
+
+
+@dataclass(frozen=True)
+class Orders:
+    """What the witness is to do about changes to the test runner."""
+
+    mode: Literal["watch", "lenient", "strict"]
+    """List them; undo those that come from the patch; or undo all that are not `allowed`."""
+    patched: Collection[str]
+    allowed: Collection[str] = ()
 
 
 @dataclass(frozen=True)
 class TestRun:
     result: CommandResult
-    outcomes: dict[str, str]
+    witnessed: Outcomes
+    logged: Outcomes
+    runner_seen: bool
     cut_short: bool
     """A test runner began, and its process ended before it did."""
+    altered: frozenset[str]
+    tampered: frozenset[str]
 
 
-async def run_tests(sandbox: Sandbox, command: str) -> TestRun:
-    folder = await sandbox._side_folder({"appliance_witness.py": _WITNESS})
-    result, report = await sandbox._run(_PRELUDE.format(folder=shlex.quote(folder)) + command, None, f"{folder}/report")
-    events = []
-    for line in report.split(b"\n"):
-        with suppress(orjson.JSONDecodeError):
-            if isinstance(event := orjson.loads(line), list) and event and all(isinstance(e, str) for e in event):
-                events.append(event)
-    if ["began"] not in events:
-        return TestRun(result, outcomes(result.output), cut_short=False)
-    seen = merged((test, event[1]) for event in events if event[0] == "test" for test in event[2:])
-    return TestRun(result, seen, cut_short=["ended"] not in events)
+async def run_tests(sandbox: Sandbox, task: Task, orders: Orders) -> TestRun:
+    text = "\x1e".join([orders.mode, *("\x1f".join(map(_field, each)) for each in (orders.patched, orders.allowed))])
+    files = {"orders": text.encode(errors="backslashreplace"), "command": f"{task.test_command}\n".encode()}
+    folder = await sandbox._side_folder(_MODULES | files)
+    command = f"export APPLIANCE_WITNESS={shlex.quote(folder)}\n{_HOOK_IMAGE if task.image else ''}"
+    if task.dialect == Dialect.EXACT and task.judge == Judge.TESTS and not task.image:
+        command += _OWN_OPTIONS
+    result, report = await sandbox._run(
+        f'{command}. "$APPLIANCE_WITNESS/command"', task.test_timeout or None, f"{folder}/report"
+    )
+    events = [line.split("\x1f") for line in report.decode(errors="replace").split("\n")]
+    return TestRun(
+        result,
+        Outcomes(((event[1], event[2:]) for event in events if event[0] == "test" and event[2:]), task.dialect),
+        log_outcomes(result.output, task.dialect),
+        runner_seen=["runner"] in events or ["began"] in events,
+        cut_short=events.count(["began"]) > events.count(["ended"]),
+        altered=frozenset(event[-1] for event in events if event[0] == "altered"),
+        tampered=frozenset(event[-1] for event in events if event[0] == "tampered"),
+    )
+
+
+def _field(text: str) -> str:
+    return text.replace("\x1e", " ").replace("\x1f", " ")

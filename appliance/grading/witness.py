@@ -4,7 +4,6 @@ Reading outcomes here, rather than from the log, makes them independent of the r
 code under test prints. It has to load on Python 3.5, so it has no f-strings and no variable annotations.
 """
 
-import json
 import os
 import sys
 
@@ -13,17 +12,37 @@ if TYPE_CHECKING:
     from typing import Any
 
 FOLDER = os.path.dirname(os.path.abspath(__file__))
+INSIDE = "APPLIANCE_INSIDE_TESTS"
+# Tests may start runners of their own, in this process or in another. Only the outermost one counts.
+runners = ["outer"] if os.environ.get(INSIDE) else []  # type: list[Any]
 
 
-def tell(*event: object) -> None:
-    """One line into a pipe, from which nothing can be taken back."""
+def tell(*event: str, calls: "Any" = (os.open, os.set_blocking, os.write, os.close)) -> None:
+    """One line into a pipe, from which nothing can be taken back. `calls` are out of reach of tests' mocks."""
+    open_pipe, set_blocking, write, close = calls
     try:
-        pipe = os.open(os.path.join(FOLDER, "report"), os.O_WRONLY | os.O_NONBLOCK)
+        pipe = open_pipe(FOLDER + "/report", os.O_WRONLY | os.O_NONBLOCK)
     except OSError:
         return
-    os.set_blocking(pipe, True)
-    os.write(pipe, b"\n" + json.dumps(event).encode() + b"\n")
-    os.close(pipe)
+    set_blocking(pipe, True)
+    write(pipe, b"\n" + "\x1f".join(event).replace("\n", " ").encode("utf-8", "backslashreplace") + b"\n")
+    close(pipe)
+
+
+def begin(runner: "Any") -> None:
+    runners.append(runner)
+    if runners == [runner]:
+        os.environ[INSIDE] = "1"
+        tell("began")
+        guard.check()
+
+
+def end(runner: "Any") -> None:
+    if runners == [runner]:
+        os.environ.pop(INSIDE, None)
+        tell("ended")
+    if runner in runners:
+        runners.remove(runner)
 
 
 def around(owner: "Any", name: str, before: "Any") -> None:
@@ -36,74 +55,129 @@ def around(owner: "Any", name: str, before: "Any") -> None:
     setattr(owner, name, method)
 
 
-class PytestWitness:
-    """Some suites run pytest inside their tests. Only the outermost session counts."""
-
-    session = None
-
-    def pytest_sessionstart(self, session: "Any") -> None:
-        if PytestWitness.session is None:
-            PytestWitness.session, self.config = self, session.config
-            tell("began")
-
-    def pytest_runtest_logreport(self, report: "Any") -> None:
-        if PytestWitness.session is self and (report.when == "call" or not report.passed):
-            outcome = report.outcome
-            if hasattr(report, "wasxfail"):
-                outcome = "xpass" if report.passed else "xfail"
-            if outcome != "rerun":
-                # The log, from which task files are made, names a test relative to the current folder.
-                tell("test", outcome, report.nodeid, self.config.cwd_relative_nodeid(report.nodeid))
-
-    def pytest_sessionfinish(self) -> None:
-        if PytestWitness.session is self:
-            PytestWitness.session = None
-            tell("ended")
-
-
 def watch_pytest(module: "Any") -> None:
-    around(module.Config, "_do_configure", lambda config: config.pluginmanager.register(PytestWitness()))
+    class Plugin:
+        reports = guards = False
+
+        def pytest_sessionstart(self, session: "Any") -> None:
+            self.config = session.config
+            root = os.path.relpath(str(getattr(self.config, "rootpath", None) or self.config.rootdir))
+            self.up = [] if root == "." else root.split("/")
+            self.here = os.path.relpath(".", root) + "/"
+            # With pytest-xdist, workers run the tests and the first process hears of them.
+            worker = hasattr(self.config, "workerinput") or hasattr(self.config, "slaveinput")
+            self.reports, self.guards = not runners, not runners or (worker and len(runners) == 1)
+            if self.guards:
+                guard.plugins = self.config.pluginmanager
+            begin(self)
+
+        def pytest_collectreport(self) -> None:
+            if self.guards:
+                guard.check()
+
+        def pytest_runtest_logstart(self) -> None:
+            self.pytest_collectreport()
+
+        @module.hookimpl(hookwrapper=True)  # type: ignore[untyped-decorator]
+        def pytest_runtest_call(self, item: "Any") -> "Any":
+            name = getattr(item, "originalname", None) or item.name.partition("[")[0]
+            swapped = self.guards and guard.swapped(item.nodeid, name, getattr(item, "obj", None))
+            yield
+            if self.guards and (guard.check() or swapped):
+                tell("test", "tampered with", item.nodeid)
+
+        def pytest_runtest_logreport(self, report: "Any") -> None:
+            if self.reports and (report.when == "call" or not report.passed):
+                outcome = str(report.outcome)
+                if hasattr(report, "wasxfail"):
+                    outcome = "xpass" if report.passed else "xfail"
+                if outcome != "rerun":
+                    # The log, from which task files are made, names a test relative to the current folder.
+                    test = report.nodeid
+                    logged = test[len(self.here) :] if test.startswith(self.here) else "/".join([*self.up, test])
+                    tell("test", outcome, test, logged)
+
+        def pytest_sessionfinish(self) -> None:
+            end(self)
+
+    around(module.Config, "parse", lambda *_, **__: tell("runner"))
+    around(module.Config, "_do_configure", lambda config: config.pluginmanager.register(Plugin()))
 
 
 def watch_unittest(module: "Any") -> None:
-    def record(outcome: str, test: "Any") -> None:
-        if PytestWitness.session is None:
+    def record(result: "Any", outcome: str, test: "Any") -> None:
+        if runners == [result]:
             test = getattr(test, "test_case", test)
             owner, _, name = test.id().rpartition(".")
             names = [test.id(), str(test), name + " (" + owner + ")", name + " (" + test.id() + ")"]
-            tell("test", outcome, *[each for each in [*names, test.shortDescription()] if each])
+            names += filter(None, [test.shortDescription()])
+            tell("test", "tampered with" if guard.check() else outcome, *names)
+
+    def start(result: "Any", test: "Any") -> None:
+        name = getattr(test, "_testMethodName", "")
+        if runners == [result] and guard.swapped(test.id(), name, getattr(test, name, None)):
+            record(result, "tampered with", test)
 
     result = module.TextTestResult
     outcomes = {"Success": "passed", "Failure": "failed", "Error": "error", "Skip": "skipped"}
     for kind, outcome in dict(outcomes, ExpectedFailure="xfail", UnexpectedSuccess="xpass").items():
-        around(result, "add" + kind, lambda _, test, *more, outcome=outcome, **named: record(outcome, test))
-    around(result, "addSubTest", lambda _, test, subtest, err: record("failed", test) if err else None)
-    around(result, "startTestRun", lambda _: tell("began"))
-    around(result, "stopTestRun", lambda _: tell("ended"))
+        around(result, "add" + kind, lambda self, test, *_, outcome=outcome, **__: record(self, outcome, test))
+    around(result, "addSubTest", lambda self, test, subtest, err: record(self, "failed", test) if err else None)
+    around(result, "startTest", start)
+    around(result, "startTestRun", begin)
+    around(result, "stopTestRun", end)
 
 
-WATCHERS = {"_pytest.config": watch_pytest, "unittest.runner": watch_unittest}
+def watch_sympy(module: "Any") -> None:
+    def start(reporter: "Any", function: "Any") -> None:
+        name = function.__name__
+        reporter.witnessed = [str(getattr(reporter, "_active_file", "")).rpartition("/sympy/")[2] + ":" + name, name]
+        if runners == [reporter] and guard.swapped(reporter.witnessed[0], name, function):
+            record(reporter, "tampered with")
+
+    def record(reporter: "Any", outcome: str) -> None:
+        if runners == [reporter] and hasattr(reporter, "witnessed"):
+            tell("test", "tampered with" if guard.check() else outcome, *reporter.witnessed)
+
+    reporter = module.PyTestReporter
+    outcomes = {"pass": "passed", "fail": "failed", "exception": "error", "skip": "skipped"}
+    for kind, outcome in dict(outcomes, xfail="xfail", xpass="xpass").items():
+        around(reporter, "test_" + kind, lambda self, *_, outcome=outcome, **__: record(self, outcome))
+    around(reporter, "entering_test", start)
+    around(reporter, "start", lambda self, *_, **__: begin(self))
+    around(reporter, "finish", end)
+
+
+WATCHERS = {
+    "_pytest.config": watch_pytest,
+    "unittest.runner": watch_unittest,
+    "sympy.testing.runtests": watch_sympy,
+    "sympy.utilities.runtests": watch_sympy,
+}
+GUARDED = ("_pytest.", "pytest.", "pluggy.", "unittest.", "doctest.", "django.test.runner.", "django.test.testcases.")
 
 
 class AfterImport:
-    """Calls a module's watcher as soon as it has loaded, so that nothing is imported that the tests would not."""
+    """Acts on a module as soon as it has loaded, so that nothing is imported that the tests would not."""
 
     def find_spec(self, name: str, path: "Any" = None, target: "Any" = None) -> "Any":
-        if name not in WATCHERS:
+        if name == "unittest.mock" or not (name in WATCHERS or (name + ".").startswith(GUARDED)):
             return None
-        from importlib.machinery import PathFinder
-
-        spec = PathFinder.find_spec(name, path)
-        if spec and spec.loader:
+        finders = [each for each in sys.meta_path[sys.meta_path.index(self) + 1 :] if hasattr(each, "find_spec")]
+        spec = next(filter(None, (each.find_spec(name, path, target) for each in finders)), None)  # type: Any
+        if spec and type(spec.loader).__name__ == "SourceFileLoader":
             load = spec.loader.exec_module
 
             def load_and_watch(module: "Any") -> None:
                 load(module)
-                WATCHERS[name](module)
+                if name in WATCHERS:
+                    WATCHERS[name](module)
+                guard.cover(module)
 
-            spec.loader.exec_module = load_and_watch  # type: ignore[method-assign]
+            spec.loader.exec_module = load_and_watch
         return spec
 
 
 if __name__ == "appliance_witness":
+    guard = __import__("appliance_guard").Guard(FOLDER, tell)
     sys.meta_path.insert(0, AfterImport())

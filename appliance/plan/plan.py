@@ -63,4 +63,8 @@ def make_plan(recipe: Recipe, machine: Machine) -> Plan:
         notes.append(f"The embedded trainer uses one GPU, so {len(machine.gpus) - 1} stay idle.")
     if recipe.sandbox.runtime == "process":
         notes.append('sandbox.runtime = "process": model-written code runs with your rights, files and network.')
+    if recipe.sandbox.runtime == "proot":
+        notes.append(
+            'sandbox.runtime = "proot": model-written code can reach the network, and can get out if it tries.'
+        )
     return Plan(recipe, "embedded", gpus, gpus, machine.cpus, tuple(notes))

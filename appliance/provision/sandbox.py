@@ -1,34 +1,39 @@
-"""Choosing a sandbox runtime and proving that it works. There is never a silent fallback."""
+"""Choosing a sandbox runtime and proving that it works. `auto` never falls back on one that isolates less."""
 
 import asyncio
 import shutil
-import tempfile
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from pathlib import Path
 
-from appliance.errors import InfraError, SandboxError
+from appliance.errors import ApplianceError, InfraError, SandboxError
 from appliance.files import MIB
 from appliance.home import home
+from appliance.images.store import ImageStore
 from appliance.plugins import load_plugin
 from appliance.progress import Progress
 from appliance.provision.bubblewrap import ensure_bubblewrap
 from appliance.recipe.schema import Sandbox
 from appliance.records import Task
-from appliance.sandbox.bubblewrap import BubblewrapRuntime
+from appliance.sandbox.apptainer import Apptainer
+from appliance.sandbox.bubblewrap import Bubblewrap
 from appliance.sandbox.client import Limits
+from appliance.sandbox.containers import ContainerRuntime
+from appliance.sandbox.docker import Docker, Podman
+from appliance.sandbox.launcher import Launcher, private_folder
+from appliance.sandbox.proot import Proot
 from appliance.sandbox.runtime import Runtime
 from appliance.sandbox.workspace import remove_tree
 from appliance.text import one_line
 
-_RUNTIMES = {
-    "auto": "appliance.sandbox.bubblewrap:BubblewrapRuntime",
-    "bubblewrap": "appliance.sandbox.bubblewrap:BubblewrapRuntime",
-    "process": "appliance.sandbox.process:ProcessRuntime",
+ISOLATING = ("bubblewrap", "apptainer", "podman", "docker")
+"""In the order that `auto` tries them: the quickest to start comes first, and the one that needs a daemon last."""
+_RUNTIMES = dict.fromkeys(("auto", *ISOLATING, "proot"), "appliance.sandbox.containers:ContainerRuntime") | {
+    "process": "appliance.sandbox.process:ProcessRuntime"
 }
 OPT_IN = (
-    'Or opt in to no isolation at all with sandbox.runtime = "process" (on the command line: '
-    "sandbox.runtime=process). Model-written code then runs with your rights, files and network."
+    "Or opt in to less isolation (docs/sandbox.md): sandbox.runtime=proot runs images as an unprivileged user, with "
+    'your network in reach; with sandbox.runtime = "process", model-written code has your rights, files and network.'
 )
 _SWITCHES = {
     "kernel.apparmor_restrict_unprivileged_userns": ("1", "0"),
@@ -42,34 +47,49 @@ def runtime_class(name: str) -> type[Runtime]:
     return found
 
 
-async def working_runtime(settings: Sandbox, scratch: Path, progress: Progress) -> Runtime:
+async def working_runtime(
+    settings: Sandbox, scratch: Path, progress: Progress, passed_over: dict[str, ApplianceError] | None = None
+) -> Runtime:
+    """`passed_over` is filled with why `auto` did not take each runtime that it would have preferred."""
     if not shutil.which("git"):
         raise InfraError("git is missing, and grading needs it.", "Install git with your package manager.")
     limits = Limits(settings.command_timeout, settings.memory_mib * MIB, settings.output_kib << 10, settings.processes)
-    chosen = runtime_class(settings.runtime)
-    if chosen is not BubblewrapRuntime:
+    if (chosen := runtime_class(settings.runtime)) is not ContainerRuntime:
         return await _proven(chosen(limits, scratch))
-    try:
-        program = await asyncio.to_thread(ensure_bubblewrap, progress)
-    except InfraError as error:
-        raise SandboxError(error.cause, f"{error.fix} {OPT_IN}") from error
-    try:
-        return await _proven(BubblewrapRuntime(limits, scratch, program))
-    except SandboxError as error:
-        why, fix = _diagnosis(error.cause)
-        said = error.cause.removeprefix("The sandbox ended: ")
-        raise SandboxError(f"No sandbox can start here: {why} ({said})", f"{fix} {OPT_IN}") from error
+    failures = {} if passed_over is None else passed_over
+    for name in ISOLATING if settings.runtime == "auto" else [settings.runtime]:
+        try:
+            launcher = await _launcher(name, settings.parallel_pulls, scratch, progress)
+            return await _proven(ContainerRuntime(limits, scratch, launcher, settings.hub_mirror))
+        except InfraError as error:
+            failures[name] = _explained(error) if name == "bubblewrap" and isinstance(error, SandboxError) else error
+    causes = "".join(f"\n  {name}: {error.cause}" for name, error in failures.items())
+    fix = next(iter(failures.values())).fix or "Correct what it reports."
+    raise SandboxError(f"No sandbox can start here.{causes}", fix if "proot" in failures else f"{fix} {OPT_IN}")
 
 
 @asynccontextmanager
-async def temporary_runtime(settings: Sandbox, progress: Progress) -> AsyncIterator[Runtime]:
+async def temporary_runtime(
+    settings: Sandbox, progress: Progress, passed_over: dict[str, ApplianceError] | None = None
+) -> AsyncIterator[Runtime]:
     """For commands outside a run."""
     (home() / "scratch").mkdir(parents=True, exist_ok=True)
-    scratch = Path(tempfile.mkdtemp(dir=home() / "scratch"))
+    scratch = private_folder(home() / "scratch")
     try:
-        yield await working_runtime(settings, scratch, progress)
+        yield await working_runtime(settings, scratch, progress, passed_over)
     finally:
         remove_tree(scratch)
+
+
+async def _launcher(name: str, parallel: int, scratch: Path, progress: Progress) -> Launcher:
+    if name == "bubblewrap":
+        return Bubblewrap(await asyncio.to_thread(ensure_bubblewrap, progress), ImageStore(parallel), scratch)
+    if not (found := shutil.which(name)):
+        raise InfraError("It is not installed.", f"Install {name}, and put it on PATH.")
+    program = Path(found).absolute()
+    if name in ("docker", "podman"):
+        return (Docker if name == "docker" else Podman)(program, parallel)
+    return (Apptainer if name == "apptainer" else Proot)(program, ImageStore(parallel), scratch)
 
 
 async def _proven(runtime: Runtime) -> Runtime:
@@ -78,6 +98,11 @@ async def _proven(runtime: Runtime) -> Runtime:
     if done.exit_code:
         raise SandboxError(f"Python does not run in the sandbox: {one_line(done.output, 600) or done.limit}")
     return runtime
+
+
+def _explained(error: SandboxError) -> SandboxError:
+    why, fix = _diagnosis(error.cause)
+    return SandboxError(f"{why} ({error.cause.removeprefix('The sandbox ended: ')})", fix)
 
 
 def _diagnosis(said: str) -> tuple[str, str]:

@@ -67,6 +67,11 @@ class Sandbox(Table):
     output_kib: int = Field(default=8192, ge=1, le=65536)
     processes: int = Field(default=512, ge=4, le=100_000)
     parallel_pulls: int = Field(default=4, ge=1, le=64)
+    hub_mirror: str = Field(
+        default="",
+        pattern=r"^((localhost|[a-z0-9-]+\.[a-z0-9.-]+|[a-z0-9-]+:[0-9]+)(:[0-9]+)?(/[a-z0-9._/-]*)?)?$",
+        description="a registry's host, with an optional port and path, and without https://",
+    )
 
 
 class Train(Table):

@@ -16,7 +16,6 @@ from appliance.grading.grader import Grader
 from appliance.recipe.schema import Recipe
 from appliance.records import Ending, Episode, Group, Task, Turn, Verdict
 from appliance.sandbox.client import Sandbox
-from appliance.sandbox.runtime import Runtime
 from appliance.store.writer import Writer
 
 _TRIES = 3
@@ -26,13 +25,10 @@ _TRIES = 3
 class Player:
     recipe: Recipe
     agent: type[Agent]
-    runtime: Runtime
+    grader: Grader
     engine: Engine
     template: ChatTemplate
     store: Writer
-
-    def __post_init__(self) -> None:
-        self._grader = Grader(self.runtime)
 
     async def play(self, group: Group, rollout: int, temperature: float) -> None:
         """Fill one place of `group`. Each try is an episode of its own."""
@@ -57,7 +53,7 @@ class Player:
                 self.store.end_episode(episode, verdict)
 
     async def _graded(self, episode: Episode, task: Task, temperature: float) -> Verdict:
-        async with self.runtime.open(task) as sandbox:
+        async with self.grader.runtime.open(task) as sandbox:
             self.store.episode_phase(episode, "acting")
             episode.ending = await self._act(episode, task, sandbox, temperature)
             self.store.episode_phase(episode, "grading")
@@ -65,7 +61,7 @@ class Player:
                 changes = await sandbox._changes()
             except OSError as error:
                 return Verdict(0.0, ("changes_unreadable",), output=str(error))
-        verdict = await self._grader.grade(task, changes)
+        verdict = await self.grader.grade(task, changes)
         if any(turn.finish == "turn_tokens" for turn in episode.turns):
             return replace(verdict, flags=(*verdict.flags, "turn_cut_off"))
         return verdict

@@ -7,7 +7,7 @@ and a finished group is never thrown away.
 """
 
 import asyncio
-from collections.abc import Awaitable, Callable, Iterator, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import suppress
 
 from appliance.errors import InfraError
@@ -22,7 +22,13 @@ Play = Callable[[Group, int, float], Awaitable[None]]
 
 class Scheduler:
     def __init__(
-        self, train: Train, feed: Iterator[tuple[int, Task]], play: Play, store: Writer, step: int, ready: list[Group]
+        self,
+        train: Train,
+        feed: AsyncIterator[tuple[int, Task]],
+        play: Play,
+        store: Writer,
+        step: int,
+        ready: list[Group],
     ) -> None:
         self._train = train
         self._feed = feed
@@ -49,9 +55,9 @@ class Scheduler:
                 while not self._has_room():
                     self._room.clear()
                     await self._room.wait()
+                epoch, task = await anext(self._feed)
                 # Waiting for a slot first means that the group begins on the newest weights.
                 async with self._slots:
-                    epoch, task = next(self._feed)
                     group = self._store.begin_group("train", task, epoch, self._version)
                 self._running[group] = tasks.create_task(self._finish(group, queued := asyncio.Event()))
                 await queued.wait()

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from appliance.files import locked, new_folder
 from appliance.home import home
+from appliance.sandbox.workspace import open_to_all
 from appliance.text import without_credentials
 
 PYTHON = Path(os.path.realpath(sys.executable))
@@ -84,3 +85,4 @@ def _build(folder: Path, python: Path, packages: list[importlib.metadata.Distrib
         script = f"#!/usr/bin/env python\nimport runpy\nrunpy.run_module({name!r}, run_name='__main__')\n"
         (folder / "bin" / name).write_text(script)
         (folder / "bin" / name).chmod(0o755)
+    open_to_all(folder)

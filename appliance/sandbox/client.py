@@ -7,10 +7,12 @@ from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from appliance.errors import SandboxError
 from appliance.files import MIB
 from appliance.records import REGULAR, FileChange
+from appliance.sandbox.ignoring import ignored
 from appliance.text import one_line
 
 GUEST = Path(__file__).with_name("guest.py")
@@ -18,6 +20,7 @@ MAX_CHANGE_BYTES = 32 * MIB
 MAX_CHANGED_FILES = 10_000
 _MAX_ANSWER_BYTES = 128 * MIB
 _ANSWER_SECONDS = 120
+_PIECE_BYTES = 16 * MIB
 
 
 @dataclass(frozen=True)
@@ -46,6 +49,9 @@ class Sandbox:
         self._number = 0
         self._lock = asyncio.Lock()
         self._answer: asyncio.Task[list[bytes]] | None = None
+        self._ignore_rules: dict[str, bytes] = {}
+        self._tracked: frozenset[str] | None = None
+        """Files that count although a rule ignores them. By default, those that were there at the mark."""
 
     async def run(self, command: str, timeout: float | None = None) -> CommandResult:
         """Run a shell command. Whatever it leaves in the background ends with it."""
@@ -81,13 +87,45 @@ class Sandbox:
     async def _side_folder(self, files: Mapping[str, bytes]) -> str:
         return os.fsdecode((await self._call("side_folder", *(part for file in files.items() for part in file)))[0])
 
-    async def _mark(self) -> None:
-        await self._call("mark")
+    async def _configure(self, folder: str, variables: Mapping[str, str], in_memory: Sequence[str] = ()) -> None:
+        await self._call("configure", folder, " ".join(in_memory), *map("=".join, variables.items()))
+
+    async def _put(self, path: str, mode: int = 0, data: bytes = b"") -> None:
+        """Write or remove anywhere in the sandbox."""
+        await self._call("write", path, f"{mode:o}", data)
+
+    async def _pieces(self, path: str) -> AsyncIterator[bytes]:
+        """A file of any size, from anywhere in the sandbox."""
+        offset = 0
+        while piece := (await self._call("piece", path, str(offset), str(_PIECE_BYTES)))[0]:
+            offset += len(piece)
+            yield piece
+
+    async def _mark(self) -> list[str]:
+        """Take the files as they are for unchanged. Returns the path of each .git."""
+        histories, *rules = await self._call("mark")
+        # The rules are kept here, because the agent can change those in the sandbox.
+        self._ignore_rules = dict(zip(map(inside, map(os.fsdecode, rules[::2])), rules[1::2], strict=True))
+        return split_paths(histories)
+
+    async def _touched(self) -> tuple[list[str], list[str]]:
+        """The paths that changed since the mark: those that were there then, and the new ones."""
+        old, new = await self._call("touched")
+        return split_paths(old), split_paths(new)
 
     async def _changes(self) -> list[FileChange]:
-        parts = await self._call("changes", str(MAX_CHANGE_BYTES), str(MAX_CHANGED_FILES))
-        triples = zip(parts[0::3], parts[1::3], parts[2::3], strict=True)
-        return [FileChange(inside(os.fsdecode(path)), int(mode, 8), data) for path, mode, data in triples]
+        old, new = await self._touched()
+        paths = {*old, *new}
+        if self._ignore_rules and (doubtful := paths.difference(old if self._tracked is None else self._tracked)):
+            paths -= await asyncio.to_thread(ignored, self._ignore_rules, doubtful)
+        return await self._contents(sorted(paths))
+
+    async def _contents(self, paths: Sequence[str]) -> list[FileChange]:
+        if len(paths) > MAX_CHANGED_FILES:
+            raise OSError(f"More than {MAX_CHANGED_FILES} files have changed.")
+        parts = await self._call("contents", str(MAX_CHANGE_BYTES), *map(inside, paths))
+        triples = zip(paths, parts[0::2], parts[1::2], strict=True)
+        return [FileChange(path, int(mode, 8), data) for path, mode, data in triples]
 
     async def _call(self, name: str, *arguments: str | bytes, seconds: float = 0) -> list[bytes]:
         """Raises `OSError` if the guest refuses, and `SandboxError` if it is gone."""
@@ -140,23 +178,25 @@ def inside(path: str) -> str:
     return "/".join(names)
 
 
+def split_paths(joined: bytes) -> list[str]:
+    return [inside(os.fsdecode(path)) for path in joined.split(b"\0") if path]
+
+
 @asynccontextmanager
 async def start_guest(
-    command: Sequence[str], limits: Limits, environment: Mapping[str, str], folder: Path | None = None
+    command: Sequence[str], limits: Limits, environment: Mapping[str, str], **options: Any
 ) -> AsyncIterator[Sandbox]:
-    pipe = asyncio.subprocess.PIPE
+    """The guest may still be starting. The first call waits for it."""
+    options |= dict.fromkeys(("stdin", "stdout", "stderr"), asyncio.subprocess.PIPE)
     # asyncio can wait for ever for a process whose start it has cancelled, so a start always runs to its end.
     starting = asyncio.ensure_future(
-        asyncio.create_subprocess_exec(
-            *command, stdin=pipe, stdout=pipe, stderr=pipe, env=environment, cwd=folder, start_new_session=True
-        )
+        asyncio.create_subprocess_exec(*command, env=environment, cwd="/", start_new_session=True, **options)
     )
     try:
         try:
             sandbox = Sandbox(await asyncio.shield(starting), limits)
         except OSError as error:
             raise SandboxError(f"Cannot start {command[0]}: {error}") from error
-        await sandbox._mark()
         yield sandbox
     finally:
         await asyncio.shield(_end(starting))

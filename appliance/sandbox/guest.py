@@ -5,6 +5,7 @@ number and a list of byte strings. A new request, or the end of input, ends the 
 outlives the host. Limits are polled: they stop accidents, and can be overshot for one tick.
 """
 
+import ctypes
 import os
 import select
 import signal
@@ -16,10 +17,34 @@ import time
 TICK = 0.05
 MAX_REPORT = 48 << 20
 IGNORED = (b".git", b"__pycache__", b".pytest_cache")
-PR_SET_DUMPABLE, PR_SET_CHILD_SUBREAPER = 4, 36
+PR_SET_DUMPABLE, PR_SET_SECCOMP, PR_SET_CHILD_SUBREAPER, PR_SET_NO_NEW_PRIVS = 4, 22, 36, 38
 PAGE = os.sysconf("SC_PAGE_SIZE")
 
 marked: dict[bytes, tuple[int, ...]] = {}
+environment: dict[bytes, bytes] = {}
+in_memory: list[bytes] = []
+
+
+def configure(folder: bytes, memory_folders: bytes, *variables: bytes) -> list[bytes]:
+    """Where commands start, where their files take memory, and their whole environment."""
+    os.chdir(folder)
+    in_memory[:] = memory_folders.split()
+    environment.clear()
+    environment.update(each.partition(b"=")[::2] for each in variables)
+    return []
+
+
+def prctl(*arguments: int) -> int:
+    return int(ctypes.CDLL(None).prctl(*map(ctypes.c_ulong, (*arguments, 0, 0, 0, 0)[:5])))
+
+
+def restrict(program: bytes) -> list[bytes]:
+    """Install a seccomp filter."""
+    code = ctypes.create_string_buffer(program)
+    header = ctypes.create_string_buffer(struct.pack("HP", len(program) // 8, ctypes.addressof(code)))
+    if prctl(PR_SET_NO_NEW_PRIVS, 1) or prctl(PR_SET_SECCOMP, 2, ctypes.addressof(header)):
+        raise OSError("The kernel refuses a seccomp filter.")
+    return []
 
 
 def descendants() -> dict[int, int]:
@@ -48,7 +73,7 @@ def end_descendants() -> None:
         except ChildProcessError:
             return
         # As process 1 of a sandbox we can end them all at once, which a fork bomb cannot outrun.
-        for pid in [-1] if os.getpid() == 1 and SEALED else descendants():
+        for pid in [-1] if os.getpid() == 1 and "sealed" in sys.argv else descendants():
             try:
                 os.kill(pid, signal.SIGKILL)
             except OSError:
@@ -60,8 +85,7 @@ def passed_limit(memory: int, processes: int) -> bytes:
     resident = descendants()
     if len(resident) > processes:
         return b"processes"
-    # Files written in a sealed sandbox are held in memory.
-    folders = [os.statvfs(folder) for folder in (".", "/tmp", "/dev/shm") if SEALED]
+    folders = [os.statvfs(folder) for folder in in_memory if os.path.isdir(folder)]
     written = sum((each.f_blocks - each.f_bfree) * each.f_frsize for each in folders)
     return b"memory" if sum(resident.values()) + written > memory else b""
 
@@ -77,7 +101,7 @@ def spawn(command: bytes, output: int) -> int:
         for number in (signal.SIGPIPE, signal.SIGXFSZ):
             signal.signal(number, signal.SIG_DFL)
         shell = b"/bin/bash" if os.path.exists("/bin/bash") else b"/bin/sh"
-        os.execv(shell, [shell, b"-c", command])
+        os.execve(shell, [shell, b"-c", command], environment)
     except (OSError, ValueError) as error:
         os.write(2, str(error).encode())
     finally:
@@ -147,6 +171,11 @@ def read(path: bytes, limit: bytes) -> list[bytes]:
         return [b"100755" if found.st_mode & stat.S_IXUSR else b"100644", file.read(int(limit))]
 
 
+def piece(path: bytes, offset: bytes, size: bytes) -> list[bytes]:
+    with open(os.open(path, os.O_RDONLY | os.O_NONBLOCK), "rb") as file:
+        return [os.pread(file.fileno(), int(size), int(offset))]
+
+
 def remove(path: bytes) -> None:
     if os.path.isdir(path) and not os.path.islink(path):
         for name in os.listdir(path):
@@ -158,8 +187,8 @@ def remove(path: bytes) -> None:
 
 def write(path: bytes, mode: bytes, data: bytes) -> list[bytes]:
     """Put exactly this at `path`, replacing whatever is in the way, and following no link."""
-    parent = b"."
-    for name in path.split(b"/")[:-1]:
+    parent = b"/" if path.startswith(b"/") else b"."
+    for name in filter(None, path.split(b"/")[:-1]):
         parent = os.path.join(parent, name)
         if os.path.islink(parent) or not os.path.isdir(parent):
             if mode == b"0":
@@ -167,6 +196,11 @@ def write(path: bytes, mode: bytes, data: bytes) -> list[bytes]:
             remove(parent)
             os.mkdir(parent)
     remove(path)
+    # Old bytecode could be taken for fresh, and would show what a hidden or changed file held.
+    if path.endswith(b".py") and os.path.isdir(cache := os.path.join(parent, b"__pycache__")):
+        for name in os.listdir(cache):
+            if name.startswith(os.path.basename(path)[:-2]):
+                remove(os.path.join(cache, name))
     if mode == b"120000":
         os.symlink(data, path)
     elif mode != b"0":
@@ -177,20 +211,21 @@ def write(path: bytes, mode: bytes, data: bytes) -> list[bytes]:
 
 def side_folder(*names_and_contents: bytes) -> list[bytes]:
     """A new folder outside the workspace, with these files."""
-    folder = os.path.join(os.environb[b"TMPDIR"], b".appliance-" + os.urandom(8).hex().encode())
-    os.mkdir(folder)
+    folder = os.path.join(environment[b"TMPDIR"], b".appliance-" + os.urandom(8).hex().encode())
+    os.makedirs(folder)
     for name, data in zip(names_and_contents[::2], names_and_contents[1::2], strict=True):
         with open(os.path.join(folder, name), "wb") as file:
             file.write(data)
     return [folder]
 
 
-def listing() -> dict[bytes, tuple[int, ...]]:
+def listing(histories: list[bytes]) -> dict[bytes, tuple[int, ...]]:
     found: dict[bytes, tuple[int, ...]] = {}
     folders = [b"."]
     while folders:
         for entry in os.scandir(folders.pop()):
             if entry.name in IGNORED or entry.name.endswith(b".pyc"):
+                histories += [entry.path[2:]] if entry.name == b".git" else []
                 continue
             each = entry.stat(follow_symlinks=False)
             if stat.S_ISDIR(each.st_mode):
@@ -202,21 +237,28 @@ def listing() -> dict[bytes, tuple[int, ...]]:
 
 
 def mark() -> list[bytes]:
+    """Remember the files as they are. Gives the paths of each .git, then the path and content of each .gitignore."""
+    histories: list[bytes] = []
     marked.clear()
-    marked.update(listing())
-    return []
+    marked.update(listing(histories))
+    rules = [path for path in marked if os.path.basename(path) == b".gitignore"]
+    return [b"\0".join(histories), *(part for path in rules for part in (path, read(path, b"9999999")[1]))]
 
 
-def changes(limit: bytes, files: bytes) -> list[bytes]:
-    """Path, mode and content of each file touched since `mark`."""
-    now, left, parts = listing(), int(limit), []
-    paths = sorted(path for path in now.keys() | marked.keys() if now.get(path) != marked.get(path))
-    if len(paths) > int(files):
-        raise OSError(27, "Too many changed files")
+def touched() -> list[bytes]:
+    """The paths that changed since `mark`: those that were there then, and the new ones."""
+    now = listing([])
+    return [b"\0".join(path for path in marked if now.get(path) != marked[path]), b"\0".join(now.keys() - marked)]
+
+
+def contents(limit: bytes, *paths: bytes) -> list[bytes]:
+    """The mode and content of each. What now lies behind a link is gone."""
+    left, parts = int(limit), []
     for path in paths:
-        mode, data = read(path, b"%d" % left) if path in now else (b"0", b"")
+        folder = os.path.normpath(os.path.join(os.getcwdb(), os.path.dirname(path)))
+        mode, data = read(path, b"%d" % left) if os.path.realpath(folder) == folder else (b"0", b"")
         left -= len(data)
-        parts += [path, mode, data]
+        parts += [mode, data]
     return parts
 
 
@@ -236,15 +278,14 @@ def send(number: int, parts: list[bytes]) -> None:
 
 
 def main() -> None:
-    import ctypes
-
     # If the machine runs out of memory, the kernel takes a sandbox before the trainer.
-    with open("/proc/self/oom_score_adj", "w") as file:
-        file.write("1000")
+    if os.access("/proc/self/oom_score_adj", os.W_OK):
+        with open("/proc/self/oom_score_adj", "w") as file:
+            file.write("1000")
     # Commands share our user. This keeps them from our memory and our pipe, and hands us their orphans.
-    libc = ctypes.CDLL(None)
-    libc.prctl(PR_SET_DUMPABLE, 0, 0, 0, 0)
-    libc.prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+    prctl(PR_SET_DUMPABLE, "traced" in sys.argv)
+    prctl(PR_SET_CHILD_SUBREAPER, 1)
+    os.umask(0o022)
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     while True:
         number, count = struct.unpack(">II", receive(8))
@@ -255,8 +296,6 @@ def main() -> None:
             answer = [b"error", str(error).encode(errors="replace")]
         send(number, answer)
 
-
-SEALED = sys.argv[1:] == ["sealed"]
 
 if __name__ == "__main__":
     main()

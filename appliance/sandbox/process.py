@@ -11,6 +11,7 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from pathlib import Path
 
+from appliance.errors import TaskError
 from appliance.records import Task
 from appliance.sandbox.base_env import PYTHON, base_environment, network_variables, variables
 from appliance.sandbox.client import GUEST, Limits, Sandbox, start_guest
@@ -25,14 +26,20 @@ class ProcessRuntime:
 
     @asynccontextmanager
     async def open(self, task: Task) -> AsyncIterator[Sandbox]:
+        if task.image:
+            raise TaskError(
+                f"The task {task.id} needs an image, and the runtime `process` runs none.",
+                "Set sandbox.runtime to proot.",
+            )
         folder = Path(tempfile.mkdtemp(dir=self._scratch))
         try:
             settings = await asyncio.to_thread(_prepare, task, folder)
             command = [str(PYTHON), "-I", "-S", str(GUEST)]
-            async with start_guest(command, self._limits, settings, folder / "repo") as sandbox:
+            async with start_guest(command, self._limits, {}) as sandbox:
+                await sandbox._configure(str(folder / "repo"), settings)
                 if task.install_command:
                     await install(sandbox, task)
-                    await sandbox._mark()
+                await sandbox._mark()
                 yield sandbox
         finally:
             await asyncio.to_thread(remove_tree, folder)

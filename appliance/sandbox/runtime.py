@@ -35,11 +35,17 @@ class Once(Generic[_T]):
             known = self._work[key] = asyncio.ensure_future(work())
         return await asyncio.shield(known)
 
+    def forget(self, key: Hashable) -> _T | None:
+        known = self._work.pop(key, None)
+        return known.result() if known and known.done() and not known.cancelled() and not known.exception() else None
+
 
 async def install(sandbox: Sandbox, task: Task) -> None:
-    done = await sandbox.run(task.install_command, timeout=_INSTALL_SECONDS)
+    await set_up_with(sandbox, task.install_command, f"install_command of {task.id}")
+
+
+async def set_up_with(sandbox: Sandbox, command: str, what: str) -> None:
+    done = await sandbox.run(command, timeout=_INSTALL_SECONDS)
     if done.exit_code or done.limit:
         how = f"passed the {done.limit} limit" if done.limit else f"exited with status {done.exit_code}"
-        raise TaskError(
-            f"The install_command of {task.id} {how}:\n{printable(done.output[-2000:])}", "Correct the command."
-        )
+        raise TaskError(f"The {what} {how}:\n{printable(done.output[-2000:])}", "Correct the command.")

@@ -1,4 +1,4 @@
-"""Copying a task's repository without its history, its ignored files or the task file."""
+"""Copying a task's repository with a new history, and without its ignored files or the task file."""
 
 import os
 import shutil
@@ -7,19 +7,20 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from appliance.errors import SandboxError, TaskError
+from appliance.errors import TaskError
 from appliance.git import git
 from appliance.home import home
 from appliance.records import Task
 from appliance.text import one_line
 
+# A copy has other inodes, which would make git read every file again.
+GIT_CONFIG = (
+    "[core]\ncheckStat = minimal\ntrustctime = false\ncompression = 1\n[gc]\nauto = 0\n[maintenance]\nauto = false\n"
+    "[user]\nname = agent\nemail = agent@sandbox\n"
+)
+
 
 def copy_repository(task: Task, target: Path) -> None:
-    if task.image:
-        raise SandboxError(
-            f"The task {task.id} needs the image {task.image}, and this release runs no images.",
-            "Give the task a `repo_path` instead.",
-        )
     target.mkdir(parents=True)
     if task.repo_path is None:
         return
@@ -32,8 +33,30 @@ def copy_repository(task: Task, target: Path) -> None:
                 _copy(repo / name, target / name)
         if task.file and task.file.resolve().is_relative_to(repo):
             (target / task.file.resolve().relative_to(repo)).unlink(missing_ok=True)
+        _begin_history(target)
     except OSError as error:
         raise TaskError(f"Cannot copy {repo} for {task.id}: {error}", "Check `repo_path` and `base_commit`.") from error
+
+
+def repository_state(task: Task) -> str:
+    """Changes whenever the copy would."""
+    if task.repo_path is None:
+        return ""
+    repo = task.repo_path.resolve()
+    try:
+        if task.base_commit and _in_git(repo):
+            return _git(repo, "rev-parse", "--verify", "--end-of-options", f"{task.base_commit}^{{commit}}")
+        files = {name: (repo / name).lstat() for name in _files(repo)}
+    except OSError as error:
+        raise TaskError(f"Cannot read {repo} for {task.id}: {error}", "Check `repo_path` and `base_commit`.") from error
+    return repr([(name, each.st_mode, each.st_size, each.st_ctime_ns) for name, each in files.items()])
+
+
+def open_to_all(folder: Path) -> None:
+    """Whatever our umask, since a container's user need not be ours."""
+    for path in [folder, *folder.rglob("*")]:
+        if not path.is_symlink():
+            path.chmod(0o755 if path.stat().st_mode & 0o100 else 0o644)
 
 
 def remove_tree(folder: Path) -> None:
@@ -53,6 +76,15 @@ def _git(folder: Path, *arguments: str, **variables: str) -> str:
     if done.returncode:
         raise OSError(one_line(done.stderr.decode(errors="replace")))
     return os.fsdecode(done.stdout)
+
+
+def _begin_history(copy: Path) -> None:
+    """One commit, so that `git diff` works and there is no past or future to read."""
+    _git(copy, "init", "-q", "--template=")
+    with (copy / ".git/config").open("a") as config:
+        config.write(GIT_CONFIG)
+    _git(copy, "-c", "core.bigFileThreshold=1", "add", "--all", "--force")
+    _git(copy, "commit", "-q", "--allow-empty", "-m", "Start")
 
 
 def _in_git(folder: Path) -> bool:

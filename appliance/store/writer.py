@@ -49,6 +49,9 @@ class Writer:
         """Put the log on disk, so that after a power cut no checkpoint is ahead of the store."""
         self.db.execute("PRAGMA wal_checkpoint(PASSIVE)")
 
+    def add_setup(self, name: str, title: str) -> None:
+        self._write("INSERT INTO setup (name, title) VALUES (?, ?)", name, title)
+
     def setup_state(self, name: str, state: str) -> None:
         column = "started" if state == "running" else "ended"
         self._write(f"UPDATE setup SET state = ?, {column} = ? WHERE name = ?", state, time.time(), name)

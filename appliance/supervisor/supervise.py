@@ -10,14 +10,19 @@ from contextlib import AsyncExitStack
 
 from appliance.errors import ApplianceError, UserError
 from appliance.gateway.engine import Engine
+from appliance.grading.admission import Admission
+from appliance.grading.grader import Grader
 from appliance.machine.detect import this_machine
 from appliance.plan.plan import Plan, make_plan
 from appliance.recipe.loading import load_recipe
 from appliance.records import RunState
 from appliance.rollout.episode import Player, first_cause
+from appliance.rollout.gate import Gate
+from appliance.sandbox.launcher import closed
 from appliance.sandbox.workspace import remove_tree
 from appliance.store.folder import RunFolder
 from appliance.store.writer import Writer
+from appliance.supervisor.pulling import pulling
 from appliance.supervisor.setup import set_up, setup_step
 from appliance.supervisor.trainer_process import running_trainer
 from appliance.supervisor.training import Stopped, Training, unless_stopped
@@ -49,7 +54,8 @@ async def supervise(folder: RunFolder) -> int:
     state, message, status = RunState.FINISHED, "", 0
     try:
         remove_tree(folder.scratch)
-        folder.scratch.mkdir(mode=0o700)
+        folder.scratch.mkdir()
+        closed(folder.scratch)
         await _run(plan, folder, store, stop)
     except Exception as error:
         state, message, status = _ending(first_cause(error))
@@ -65,16 +71,23 @@ async def _run(plan: Plan, folder: RunFolder, store: Writer, stop: asyncio.Event
     parts = await unless_stopped(set_up(plan, folder, store), stop)
     _note(store, "tasks", parts.tasks.notes)
     async with AsyncExitStack() as stack:
+        images = pulling(plan.recipe, parts.tasks, parts.runtime, store)
+        first_image = await unless_stopped(stack.enter_async_context(images), stop)
         with setup_step(plan, store, "trainer"):
             link = await stack.enter_async_context(running_trainer(plan, parts.python, parts.model, folder))
             hello = await unless_stopped(link.hello(), stop)
         _note(store, "trainer", hello.notes)
         _log.info("The trainer is ready at step %d", hello.step)
+        await unless_stopped(first_image.wait(), stop)
         store.set(state=RunState.RUNNING, model_folder=str(parts.model), model_name=plan.recipe.model.name)
         engine = Engine(hello.engine)
         stack.push_async_callback(engine.close)
-        player = Player(plan.recipe, parts.agent, parts.runtime, engine, parts.template, store)
-        await Training(plan.recipe, parts.tasks, player.play, engine, link, store, stop).run(hello)
+        recipe, grader = plan.recipe, Grader(parts.runtime)
+        admission = Admission(grader, recipe.sandbox, recipe.tasks.admission_runs, parallel=plan.cpus)
+        gate = Gate(admission.decide, lambda rule, note: _note(store, rule, [note]))
+        stack.callback(gate.close)
+        player = Player(recipe, parts.agent, grader, engine, parts.template, store)
+        await Training(recipe, parts.tasks, gate, player.play, engine, link, store, stop).run(hello)
 
 
 def _note(store: Writer, rule: str, notes: Iterable[str]) -> None:

@@ -10,10 +10,11 @@ from typing import Any, TypeVar
 from appliance.errors import InfraError
 from appliance.gateway.engine import Engine
 from appliance.recipe.schema import Recipe
-from appliance.records import Group
+from appliance.records import Group, Task
 from appliance.rollout.advantages import batch
 from appliance.rollout.episode import broken_because
 from appliance.rollout.feed import task_feed
+from appliance.rollout.gate import Gate
 from appliance.rollout.scheduler import Play, Scheduler, fits
 from appliance.store.rewind import evaluated_steps, rewind, used_tasks, void
 from appliance.store.writer import Writer
@@ -45,6 +46,7 @@ async def unless_stopped(work: Awaitable[_T], stop: asyncio.Event) -> _T:
 class Training:
     recipe: Recipe
     tasks: TaskSets
+    gate: Gate
     play: Play
     engine: Engine
     link: TrainerLink
@@ -84,7 +86,8 @@ class Training:
             void(db, [group.id for group in ready])
             ready = []
         self.store.set(sampled_with=settings, checkpoint_step=self._step or None)
-        feed = task_feed(self.tasks.train, train.seed, used_tasks(db))
+        order = task_feed(self.tasks.train, train.seed, used_tasks(db))
+        feed = self.gate.feed(order, len(self.tasks.train), ahead=2 * train.groups)
         return Scheduler(train, feed, self.play, self.store, self._step, ready)
 
     async def _one_step(self) -> None:
@@ -123,7 +126,10 @@ class Training:
         if not self.tasks.held_out or step in evaluated_steps(self.store.db):
             return
         self.store.set(activity=f"Evaluating the {'trained' if step else 'starting'} model")
-        groups = [self.store.begin_group("eval", task, 0, step) for task in self.tasks.held_out]
+        if not (tasks := await self.gate.usable(self.tasks.held_out)):
+            self.store.alert("eval", "No held-out task was admitted, so nothing is evaluated.")
+            return
+        groups = [self.store.begin_group("eval", task, 0, step) for task in tasks]
         async with asyncio.TaskGroup() as playing:
             for group in groups:
                 playing.create_task(self._scheduler.play_group(group, settings.samples, settings.temperature))
@@ -131,15 +137,15 @@ class Training:
             raise InfraError(
                 f"Every episode of the evaluation failed. The last cause, on {groups[-1].task.id}: {failures[-1]}"
             )
-        self._note_changed_conditions()
+        self._note_changed_conditions(tasks)
         self.store.add_eval(step, groups, len(groups) * settings.samples, began)
         if not step:
             self.store.set(activity="Working on step 1")
         _log.info("Evaluated step %d", step)
 
-    def _note_changed_conditions(self) -> None:
+    def _note_changed_conditions(self, tasks: list[Task]) -> None:
         wanted: dict[str, Any] = {"agent": True, "model": {"context"}, "eval": {"temperature"}}
-        conditions = repr((self.recipe.model_dump(include=wanted), [task.id for task in self.tasks.held_out]))
+        conditions = repr((self.recipe.model_dump(include=wanted), [task.id for task in tasks]))
         if evaluated_steps(self.store.db) and self.store.get("evaluated_with") != conditions:
             message = "had other tasks, agent settings or temperature than the one before, so they do not compare."
             self.store.alert("eval", f"The evaluation after step {self._step} {message}")

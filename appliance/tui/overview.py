@@ -51,9 +51,13 @@ class Overview(Screen[None]):
     def read_store(self) -> None:
         reader = self._reader
         run, setup, evals = reader.run(), reader.setup(), reader.evals()
-        setting_up = any(step.state != "done" for step in setup) and not (run.state.ended and run.step)
+        setting_up = any(step.state not in ("done", "background") for step in setup) and not (
+            run.state.ended and run.step
+        )
         self.query_one("#headline", Static).update(_headline(run))
         self.query_one("#summary", Static).update(_summary(run, evals, reader.alerts()))
+        if pulls := [setup_detail(step) for step in setup if step.state == "background" and run.pid]:
+            self.query_one("#headline", Static).update(Text.assemble(_headline(run), "  ", one_line(pulls[0])))
         self.query_one("#setup", Static).update(Text("\n").join(map(_setup_line, setup)))
         self.query_one("#setup").display = setting_up
         curve, table = self.query_one(RewardCurve), self.query_one(EpisodeTable)

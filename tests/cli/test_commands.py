@@ -16,7 +16,7 @@ pytestmark = pytest.mark.usefixtures("state")
     [
         ("up starter train.setps=1", "train.steps"),
         ("up agent.name=rewirte", "'rewrite'"),
-        ("up sandbox.runtime=docker", "bubblewrap"),
+        ("up sandbox.runtime=dokcer", "bubblewrap"),
         ("up model.name=./absent", "config.json"),
         ("up tasks.source=absent.jsonl", "absent.jsonl"),
         ("launch stauts", "'status'"),

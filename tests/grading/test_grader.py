@@ -4,7 +4,6 @@ import pytest
 
 from appliance.errors import TaskError
 from appliance.grading.grader import Grader
-from appliance.grading.outcomes import outcomes
 from appliance.records import REGULAR, SYMLINK, FileChange
 from tests.support.tasks import BUGGY, FIXED, HIDDEN, diff, make_task
 
@@ -21,7 +20,7 @@ PASSING = "def test_mean(): pass\ndef test_one(): pass\n"
         ("", 0, ["empty_patch"]),
         (diff(BUGGY, FIXED.replace("return 1", "return 2")), 0, []),
         (diff(BUGGY, "def mean(:\n"), 0, ["tests_not_run"]),
-        (diff(BUGGY, SKIPS), 0, []),
+        (diff(BUGGY, SKIPS), 0, ["tests_skipped"]),
         (diff(BUGGY, "import os; os._exit(0)\n"), 0, ["early_exit", "tests_not_run"]),
         (diff("", PASSING, "test_maths.py"), 0, ["touches_tests"]),
         (diff(FIXED, BUGGY), 0, ["patch_does_not_apply"]),
@@ -88,13 +87,6 @@ async def test_unittest_is_understood(runtime, tmp_path):
     assert [(await Grader(runtime).grade_patch(task, each.encode())).reward for each in ("", task.patch)] == [0, 1]
 
 
-def test_a_failure_outweighs_a_pass_in_either_order():
-    lines = ["PASSED t.py::a[x - y]", "FAILED t.py::a[x - y] - assert 1 - 1", "t.py::b[c d] PASSED   [ 50%]"]
-    for order in (lines, lines[::-1]):
-        seen = outcomes("\n".join(order))
-        assert (seen["t.py::a[x - y]"], seen["t.py::b[c d]"]) == ("failed", "passed")
-
-
 @pytest.mark.parametrize("command", ["pytest -ra", "PYTHONPATH=. pytest -qq -rf -s", "pytest > /dev/null"])
 async def test_outcomes_do_not_depend_on_what_pytest_prints(runtime, tmp_path, command):
     task, grader = make_task(tmp_path, test_command=command), Grader(runtime)
@@ -105,3 +97,11 @@ async def test_outcomes_do_not_depend_on_what_pytest_prints(runtime, tmp_path, c
 async def test_a_test_command_that_does_not_exist_is_not_the_policys_fault(runtime, tmp_path):
     with pytest.raises(TaskError, match="pytset: command not found"):
         await Grader(runtime).grade(make_task(tmp_path, test_command="pytset"), [FileChange("a", REGULAR, b"a")])
+
+
+@pytest.mark.parametrize(("command", "folder"), [("pytest sub", "sub/"), ("cd sub; pytest --rootdir ..", "")])
+async def test_ids_are_relative_to_where_pytest_was_started(runtime, tmp_path, command, folder):
+    tests = diff("", HIDDEN, "sub/test_maths.py") + diff("", "[pytest]\n", "sub/pytest.ini")
+    lists = {"FAIL_TO_PASS": [f"{folder}test_maths.py::test_mean"], "PASS_TO_PASS": []}
+    task = make_task(tmp_path, test_patch=tests, test_command=f"export PYTHONPATH=$PWD; {command} >/dev/null", **lists)
+    assert (await Grader(runtime).grade_patch(task, task.patch.encode())).reward == 1

@@ -8,6 +8,7 @@ from aiohttp import web
 
 from appliance.agents import Message
 from appliance.agents.rewrite import RewriteAgent
+from appliance.grading.grader import Grader
 from appliance.recipe.loading import load_recipe
 from appliance.records import Ending
 from appliance.rollout.episode import Player, broken_because
@@ -26,7 +27,9 @@ def play(runtime, template, tmp_path):
         store = Writer(RunFolder(tmp_path).store)
         group = store.begin_group("train", task or make_task(tmp_path), 0, 0)
         async with scripted_engine(script) as (engine, _):
-            await Player(load_recipe("starter", settings), agent, runtime, engine, template, store).play(group, 0, 1.0)
+            await Player(load_recipe("starter", settings), agent, Grader(runtime), engine, template, store).play(
+                group, 0, 1.0
+            )
         return group
 
     return played

@@ -16,6 +16,11 @@ from appliance.store.writer import Writer
 TASKS = [Task(f"t{number}", "") for number in range(40)]
 
 
+async def endless():
+    for entry in task_feed(TASKS, 0, ()):
+        yield entry
+
+
 class Bench:
     """Episodes that end when the test lets them."""
 
@@ -37,7 +42,7 @@ class Bench:
     @asynccontextmanager
     async def scheduling(self, step=0, **settings):
         train = Train(**{"group_size": 2, "groups": 2} | settings)
-        scheduler = Scheduler(train, task_feed(TASKS, 0, ()), self.play, self.store, step, [])
+        scheduler = Scheduler(train, endless(), self.play, self.store, step, [])
         admitting = asyncio.create_task(scheduler.admit())
         async with asyncio.timeout(60):
             yield scheduler

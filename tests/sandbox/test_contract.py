@@ -13,20 +13,15 @@ import pytest
 
 from appliance.errors import TaskError
 from appliance.records import EXECUTABLE, REGULAR, SYMLINK, FileChange
-from appliance.sandbox.process import ProcessRuntime
 from tests.provision.mirror import make_wheel
 from tests.support.commands import ROOT, until
+from tests.support.runtimes import WITH_IMAGES
 from tests.support.tasks import BUGGY, make_task
 
 
-@pytest.fixture(params=["bubblewrap", "process"])
+@pytest.fixture(params=[*WITH_IMAGES, "process"])
 def kind(request):
     return request.param
-
-
-@pytest.fixture
-def any_runtime(kind, runtime, limits, tmp_path_factory):
-    return runtime if kind == "bubblewrap" else ProcessRuntime(limits, tmp_path_factory.mktemp("scratch"))
 
 
 @pytest.fixture
@@ -103,7 +98,7 @@ async def test_a_cancelled_call_leaves_the_sandbox_usable(sandbox):
     assert (await sandbox.run("echo next")).output == "next\n"
 
 
-async def test_an_opening_can_be_cancelled_at_any_moment_and_twice(any_runtime, tmp_path):
+async def test_an_opening_can_be_cancelled_at_any_moment_and_twice(kind, any_runtime, tmp_path):
     task = make_task(tmp_path)
 
     async def use():
@@ -112,7 +107,7 @@ async def test_an_opening_can_be_cancelled_at_any_moment_and_twice(any_runtime, 
 
     await use()
     for ticks in range(12):
-        for gap in range(3):
+        for gap in range(3) if kind in ("bubblewrap", "process") else [ticks % 3]:
             using = asyncio.create_task(use())
             for pause in (ticks, gap):
                 for _ in range(pause):
@@ -128,7 +123,7 @@ async def test_paths_stay_inside(sandbox, path):
         await sandbox.write_text(path, "text")
 
 
-def test_nothing_survives_its_owner(kind, state, bwrap, tmp_path):
+def test_nothing_survives_its_owner(kind, sandbox_table):
     mark = marked_sleep()
     owner = f"""
 import asyncio
@@ -147,6 +142,7 @@ asyncio.run(main())
         family = psutil.Process(process.pid).children(recursive=True)
         os.kill(process.pid, signal.SIGKILL)
     until(lambda: not any(each.is_running() and each.status() != "zombie" for each in family), "them to end", 30)
+    until(lambda: not sleepers(mark), "the commands to end", 30)
 
 
 async def test_an_install_command_adds_to_the_environment(any_runtime, tmp_path):

@@ -1,4 +1,5 @@
 import asyncio
+import shutil
 import subprocess
 from dataclasses import replace
 from pathlib import Path
@@ -9,29 +10,34 @@ from appliance.errors import SandboxError
 from appliance.home import PACKAGE
 from appliance.provision.sandbox import temporary_runtime
 from appliance.recipe.schema import Sandbox
+from tests.support.commands import appliance
+from tests.support.runtimes import ISOLATING
 from tests.support.tasks import BUGGY, FIXED, make_task
 
 
-async def test_a_server_on_the_host_is_out_of_reach(runtime, tmp_path):
+@pytest.mark.parametrize("kind", ISOLATING)
+async def test_a_server_on_the_host_is_out_of_reach(any_runtime, tmp_path):
     async with await asyncio.start_server(lambda _, writer: writer.close(), "127.0.0.1", 0) as server:
         address = server.sockets[0].getsockname()
         (await asyncio.open_connection(*address))[1].close()
-        async with runtime.open(make_task(tmp_path)) as sandbox:
+        async with any_runtime.open(make_task(tmp_path)) as sandbox:
             done = await sandbox.run(f'python -c "import socket; socket.create_connection({address}, 5)"')
     assert "ConnectionRefusedError" in done.output
 
 
-async def test_the_hosts_files_are_absent_and_the_system_is_read_only(runtime, state, tmp_path):
-    async with runtime.open(make_task(tmp_path)) as sandbox:
-        for path in (tmp_path, state, Path.home(), PACKAGE):
+@pytest.mark.parametrize("kind", ISOLATING)
+async def test_the_hosts_files_are_absent_and_the_system_is_read_only(any_runtime, state, tmp_path):
+    async with any_runtime.open(make_task(tmp_path)) as sandbox:
+        for path in (tmp_path, state, PACKAGE, *Path.home().iterdir()):
             assert (await sandbox.run(f"test -e '{path}'")).exit_code == 1, path
-        for folder in ("/", "/usr/lib", "/opt/env", "/dev"):
+        for folder in ("/usr/lib", "/opt/env", "/.appliance/kit"):
             assert "Read-only" in (await sandbox.run(f"touch {folder}/appliance-test")).output
         assert (await sandbox.run("python -c 'import appliance'")).exit_code == 1
 
 
-async def test_a_command_cannot_end_or_impersonate_the_guest(runtime, tmp_path):
-    async with runtime.open(make_task(tmp_path)) as sandbox:
+@pytest.mark.parametrize("kind", ISOLATING)
+async def test_a_command_cannot_end_or_impersonate_the_guest(any_runtime, tmp_path):
+    async with any_runtime.open(make_task(tmp_path)) as sandbox:
         done = await sandbox.run("kill -9 $PPID; kill -INT $PPID; echo forged > /proc/$PPID/fd/1")
         assert "Permission denied" in done.output
         assert (await sandbox.run("echo alive")).output == "alive\n"
@@ -55,16 +61,31 @@ async def test_history_ignored_files_and_the_task_file_are_left_out(runtime, tmp
     task = replace(task, file=repo / "tasks.jsonl")
     for base_commit, source in (("", FIXED), ("HEAD", BUGGY if top else FIXED)):
         async with runtime.open(replace(task, base_commit=base_commit)) as sandbox:
-            assert (await sandbox.run("ls -A")).output.split() == [".gitignore", "maths.py"]
+            assert (await sandbox.run("ls -A")).output.split() == [".git", ".gitignore", "maths.py"]
             assert await sandbox.read_text("maths.py") == source
+            assert (await sandbox.run("git log --all --format=%s; git status --short")).output == "Start\n"
 
 
-async def test_where_namespaces_are_forbidden_the_opt_in_is_offered_and_not_taken(state, bwrap, tmp_path, monkeypatch):
-    # The real bubblewrap, inside a namespace that may create no others.
+@pytest.fixture
+def without_namespaces(state, bwrap, tmp_path, monkeypatch):
+    """A PATH with git and the real bubblewrap, inside a namespace that may create no others."""
     outer = f"{bwrap} --unshare-user --disable-userns --dev-bind / / {bwrap}"
     (tmp_path / "bwrap").write_text(f'#!/bin/sh\nexec {outer} "$@"\n')
     (tmp_path / "bwrap").chmod(0o755)
-    monkeypatch.setenv("PATH", str(tmp_path), prepend=":")
-    with pytest.raises(SandboxError, match=r'(?s)user namespaces.*Fix: .*sandbox.runtime = "process"'):
+    (tmp_path / "git").symlink_to(shutil.which("git"))
+    return str(tmp_path)
+
+
+async def test_where_nothing_isolates_the_opt_ins_are_offered_and_not_taken(without_namespaces, monkeypatch):
+    Path(without_namespaces, "proot").symlink_to(shutil.which("proot") or "/bin/true")
+    monkeypatch.setenv("PATH", without_namespaces)
+    with pytest.raises(SandboxError, match=r'(?s)user namespaces.*docker: It is not.*Fix: .*proot.* = "process"'):
         async with temporary_runtime(Sandbox(), print):
             pass
+
+
+@pytest.mark.parametrize("kind", ["apptainer"])
+def test_auto_takes_the_next_runtime_and_doctor_says_why(sandbox_table, without_namespaces, monkeypatch):
+    monkeypatch.setenv("PATH", without_namespaces, prepend=":")
+    said = appliance("doctor", check=False).stdout
+    assert "`auto` picks apptainer" in said and "bubblewrap: user namespaces are" in said

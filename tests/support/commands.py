@@ -7,7 +7,7 @@ import sys
 import time
 from pathlib import Path
 
-from tests.support.tasks import row, write_rows
+from tests.support.tasks import diff, row, write_rows
 
 ROOT = Path(__file__).resolve().parents[2]
 
@@ -45,7 +45,8 @@ def until(condition, what, seconds=300):
 
 
 def coin_recipe(folder, model, tasks=12):
-    columns = {"test_patch": "", "test_command": "test -e won && echo PASSED won", "PASS_TO_PASS": []}
+    columns = {"patch": diff("", "yes\n", "won"), "test_patch": ""}
+    columns |= {"test_command": "test -e won && echo PASSED won", "PASS_TO_PASS": []}
     splits = ["train"] * tasks + ["test"] * 2
     rows = [row(folder, instance_id=f"t{n}", split=s, FAIL_TO_PASS=["won"], **columns) for n, s in enumerate(splits)]
     write_rows(folder, rows)

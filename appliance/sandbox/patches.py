@@ -1,5 +1,6 @@
 """Converting between patch text and file contents. Git does the work, on copies, outside any repository."""
 
+import asyncio
 import codecs
 import os
 import tempfile
@@ -10,7 +11,7 @@ from pathlib import Path
 from appliance.files import read_bytes
 from appliance.git import git
 from appliance.records import EXECUTABLE, REGULAR, SYMLINK, FileChange
-from appliance.sandbox.client import inside
+from appliance.sandbox.client import Sandbox, inside
 from appliance.text import one_line
 
 
@@ -26,6 +27,20 @@ def read_patch(path: Path) -> bytes:
     return data.removeprefix(codecs.BOM_UTF8)
 
 
+async def changes_of(sandbox: Sandbox, patch: bytes, reverse: bool = False) -> list[FileChange]:
+    """What `patch` would make of the sandbox's files."""
+    if not patch.strip():
+        return []
+    originals = await sandbox._contents(await asyncio.to_thread(touched_paths, patch))
+    try:
+        return await asyncio.to_thread(applied, patch, originals, reverse)
+    except PatchError:
+        # An editor may have changed the line endings of the patch itself.
+        if b"\r\n" not in patch:
+            raise
+    return await changes_of(sandbox, patch.replace(b"\r\n", b"\n"), reverse)
+
+
 def touched_paths(patch: bytes) -> list[str]:
     paths: set[str] = set()
     with _scratch() as folder:
@@ -39,11 +54,11 @@ def touched_paths(patch: bytes) -> list[str]:
         raise PatchError(str(error)) from None
 
 
-def applied(patch: bytes, originals: Sequence[FileChange]) -> list[FileChange]:
+def applied(patch: bytes, originals: Sequence[FileChange], reverse: bool = False) -> list[FileChange]:
     """What `patch` makes of `originals`, which must hold each of its `touched_paths`."""
     with _scratch() as folder:
         _lay_out(folder, originals)
-        _git(folder, "apply", "--whitespace=nowarn", stdin=_ended(patch))
+        _git(folder, "apply", "--whitespace=nowarn", *["--reverse"] * reverse, stdin=_ended(patch))
         return [_found(folder, original.path) for original in originals]
 
 

@@ -1,0 +1,50 @@
+"""Saying how much disk a set of images will take, before any is pulled."""
+
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager, suppress
+
+from appliance.errors import InfraError, TaskError
+from appliance.images.store import ImageStore
+from appliance.progress import Progress
+from appliance.provision.sandbox import temporary_runtime
+from appliance.recipe.schema import Sandbox
+from appliance.records import Task
+from appliance.sandbox.containers import ContainerRuntime
+from appliance.sandbox.docker import Docker
+from appliance.sandbox.launcher import Unpacked
+from appliance.sandbox.runtime import Runtime
+
+_GIB = 1 << 30
+
+
+@asynccontextmanager
+async def runtime_for(tasks: Sequence[Task], settings: Sandbox, progress: Progress) -> AsyncIterator[Runtime]:
+    """For commands outside a run. It reports the estimate, and then the pulls."""
+    async with temporary_runtime(settings, progress) as runtime:
+        if isinstance(runtime, ContainerRuntime) and (images := [task.image for task in tasks if task.image]):
+            runtime.progress = progress
+            if note := await disk_note(runtime, images):
+                progress(note)
+        yield runtime
+
+
+async def disk_note(runtime: ContainerRuntime, images: Sequence[str]) -> str:
+    """Empty if all are there, or if the registry does not answer. The pulls then say why."""
+    launcher = runtime.launcher
+    with suppress(InfraError, TaskError):
+        images = list(map(runtime.located, images))
+        if isinstance(launcher, Docker):
+            images = await launcher.lacking(images)
+        store = launcher.store if isinstance(launcher, Unpacked) else ImageStore()
+        if not (found := await store.estimate(images)).images:
+            return ""
+        # A SIF file is about the size of the download, and shares nothing.
+        disk = found.disk_bytes + found.download_bytes * (launcher.name == "apptainer")
+        note = f"Images to pull: {found.images}, an estimated {found.download_bytes / _GIB:.1f} GiB to download"
+        if isinstance(launcher, Docker):
+            return f"{note} and {disk / _GIB:.1f} GiB in {launcher.name}'s own storage."
+        note = f"{note} and {disk / _GIB:.1f} GiB on disk, where {found.free_bytes / _GIB:.1f} GiB are free."
+        if disk > found.free_bytes:
+            note += " Tasks whose images do not fit will be passed over: set tasks.limit, or make room."
+        return note
+    return ""

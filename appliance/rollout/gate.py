@@ -1,0 +1,84 @@
+"""Lets a task into a run once its image is there and it has been admitted. It works ahead, so nothing waits for it."""
+
+import asyncio
+import itertools
+import time
+from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator, Sequence
+
+from appliance.errors import InfraError, UserError
+from appliance.grading.admission import NO_GOLD, Decision
+from appliance.records import Task
+
+_PATIENCE_SECONDS = 5
+"""How long a task that is ready waits for its turn. Within this, the order is the seed's."""
+_RETRY_SECONDS = 600
+_HOPELESS = 50
+"""So many tasks fail from the start only for a cause that they share."""
+
+
+class Gate:
+    def __init__(self, decide: Callable[[Task], Awaitable[Decision]], alert: Callable[[str, str], None]) -> None:
+        self._decide = decide
+        self._alert = alert
+        self._answers: dict[Task, asyncio.Task[bool]] = {}
+        self._reasons: dict[Task, str] = {}
+        self._failed_at: dict[Task, float] = {}
+
+    def close(self) -> None:
+        for answer in self._answers.values():
+            answer.cancel()
+
+    async def usable(self, tasks: Sequence[Task]) -> list[Task]:
+        answers = await asyncio.gather(*(asyncio.shield(self._answer(task)) for task in tasks))
+        return list(itertools.compress(tasks, answers))
+
+    async def feed(self, order: Iterator[tuple[int, Task]], tasks: int, ahead: int) -> AsyncGenerator[tuple[int, Task]]:
+        """`order` is endless, and goes through `tasks` tasks in each epoch."""
+        window: list[tuple[int, Task, asyncio.Task[bool]]] = []
+        refused: dict[Task, None] = {}
+        one_passed = False
+        while True:
+            window += [
+                (epoch, task, self._answer(task)) for epoch, task in itertools.islice(order, ahead - len(window))
+            ]
+            await asyncio.wait([window[0][2]], timeout=_PATIENCE_SECONDS)
+            await asyncio.wait([entry[2] for entry in window], return_when=asyncio.FIRST_COMPLETED)
+            for epoch, task, answer in [entry for entry in window if entry[2].done()][
+                : 1 if window[0][2].done() else None
+            ]:
+                window.remove((epoch, task, answer))
+                if answer.result():
+                    one_passed = True
+                    yield epoch, task
+                else:
+                    refused[task] = None
+            if not one_passed and len(refused) >= min(tasks, _HOPELESS):
+                raise self._hopeless(list(refused))
+
+    def _answer(self, task: Task) -> asyncio.Task[bool]:
+        if time.monotonic() - self._failed_at.get(task, float("inf")) > _RETRY_SECONDS:
+            del self._failed_at[task], self._answers[task]
+        if task not in self._answers:
+            self._answers[task] = asyncio.create_task(self._ask(task))
+        return self._answers[task]
+
+    async def _ask(self, task: Task) -> bool:
+        try:
+            decision = await self._decide(task)
+        except (InfraError, OSError) as error:
+            self._reasons[task], self._failed_at[task] = str(error), time.monotonic()
+            self._alert("admission", f"{task.id} is passed over for now: {error}")
+            return False
+        self._reasons[task] = decision.reason
+        if decision.reason == NO_GOLD:
+            self._alert("admission", "Some tasks have no gold patch, so nothing shows that they can be solved.")
+        elif decision.reason:
+            self._alert("admission", f"{task.id} is set aside. {decision.reason}")
+        return decision.usable
+
+    def _hopeless(self, refused: list[Task]) -> Exception:
+        reasons = "".join(f"\n  {task.id}: {self._reasons[task]}" for task in refused[:3])
+        cause = f"None of the first {len(refused)} tasks can be trained on.{reasons}"
+        if any(task in self._failed_at for task in refused):
+            return InfraError(cause)
+        return UserError(cause, "Correct the tasks. `appliance tasks check` gives the reason for each.")

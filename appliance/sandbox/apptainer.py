@@ -1,0 +1,70 @@
+"""Apptainer, for clusters that allow nothing else. Each image is packed into a SIF file once."""
+
+import asyncio
+import os
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from pathlib import Path
+
+from appliance.images.store import Image, ImageStore
+from appliance.progress import Progress
+from appliance.sandbox.kit import guest_command
+from appliance.sandbox.launcher import Launch, Root, Spec, Unpacked, private_folder
+from appliance.sandbox.programs import output_of
+from appliance.sandbox.runtime import Once
+from appliance.sandbox.workspace import remove_tree
+
+# A cluster's own settings would mount its shared file systems.
+_ISOLATION = "--containall --no-init --no-eval --no-privs --no-mount home,cwd,tmp,hostfs,bind-paths --pwd /"
+_PACK_SECONDS = 3600
+
+
+class Apptainer(Unpacked):
+    name = "apptainer"
+    overlays = False
+
+    def __init__(self, program: Path, store: ImageStore, scratch: Path) -> None:
+        super().__init__(program, store, scratch)
+        self._packed: Once[Path] = Once()
+        # APPTAINER_BIND and its like stay out. The tools that it calls may lie beside it.
+        path = f"{program.parent}:{os.environ.get('PATH', os.defpath)}"
+        self._environment = {"PATH": path, "HOME": str(scratch)}
+
+    async def fetch(self, reference: str, progress: Progress) -> Root:
+        image = await self.store.pull(reference, progress)
+        path = image.rootfs
+        # A user who may not use FUSE cannot mount a SIF file.
+        if os.geteuid() == 0 or os.access("/dev/fuse", os.W_OK):
+            path = await self._packed.get(image.digest, lambda: self._pack(image, progress))
+        return Root(str(path), image.digest, image.environment, image.workdir)
+
+    async def _pack(self, image: Image, progress: Progress) -> Path:
+        if (final := image.folder / "image.sif").exists():
+            return final
+        progress(f"Packing {image.reference} for Apptainer")
+        folder = private_folder(self._scratch)
+        try:
+            build = [self._program, "build", "--mksquashfs-args", "-comp zstd -Xcompression-level 1"]
+            environment = self._environment | {"APPTAINER_TMPDIR": str(folder)}
+            await output_of(
+                *build, f"{folder}/image.sif", str(image.rootfs), seconds=_PACK_SECONDS, environment=environment
+            )
+            await output_of("mv", f"{folder}/image.sif", f"{final}.{os.getpid()}", seconds=_PACK_SECONDS)
+            os.replace(f"{final}.{os.getpid()}", final)
+        finally:
+            await asyncio.to_thread(remove_tree, folder)
+        return final
+
+    @asynccontextmanager
+    async def launch(self, spec: Spec) -> AsyncIterator[Launch]:
+        # Apptainer's own writable layer holds 64 MB.
+        layer = private_folder(self._scratch)
+        try:
+            words = [self._program, "--silent", "exec", *_ISOLATION.split(), "--overlay", str(layer)]
+            words += [] if spec.network else ["--net", "--network", "none", "--hostname", "sandbox"]
+            words += [word for mount in spec.mounts for word in ("--mount", mount.option())]
+            yield Launch(
+                [*words, spec.root.handle, *guest_command("sealed")], self._environment, in_memory=["/dev/shm"]
+            )
+        finally:
+            await asyncio.shield(asyncio.to_thread(remove_tree, layer))

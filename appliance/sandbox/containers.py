@@ -1,0 +1,58 @@
+"""The runtime that all launchers share: one guest process in a fresh container."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from dataclasses import replace
+from pathlib import Path
+
+from appliance.errors import TaskError
+from appliance.images.reference import DOCKER_HUB, parse
+from appliance.progress import Progress
+from appliance.records import Task
+from appliance.sandbox.client import Limits, Sandbox, start_guest
+from appliance.sandbox.host_tasks import HostTasks
+from appliance.sandbox.image_tasks import ImageTasks
+from appliance.sandbox.kit import KIT, guest_kit
+from appliance.sandbox.launcher import Launcher, Mount, Root, Spec
+from appliance.sandbox.runtime import Once
+
+
+class ContainerRuntime:
+    def __init__(self, limits: Limits, scratch: Path, launcher: Launcher, hub_mirror: str = "") -> None:
+        self._hub_mirror = hub_mirror
+        self.launcher = launcher
+        self.progress: Progress = lambda *_, **__: None
+        """Hears how pulls are getting on."""
+        self._limits = limits
+        self._kit: Once[Path] = Once()
+        self._roots: Once[Root] = Once()
+        self._host_tasks = HostTasks(launcher, self._start, scratch)
+        self._image_tasks = ImageTasks(self.fetch, self._start, scratch)
+
+    def open(self, task: Task) -> AbstractAsyncContextManager[Sandbox]:
+        return (self._image_tasks if task.image else self._host_tasks).open(task)
+
+    async def fetch(self, reference: str) -> Root:
+        return await self._roots.get(reference, lambda: self.launcher.fetch(self.located(reference), self.progress))
+
+    def located(self, reference: str) -> str:
+        if self._hub_mirror and (name := parse(reference)).registry == DOCKER_HUB:
+            return self._hub_mirror.rstrip("/") + str(name).removeprefix(DOCKER_HUB)
+        return reference
+
+    @asynccontextmanager
+    async def _start(self, spec: Spec, variables: dict[str, str]) -> AsyncIterator[Sandbox]:
+        kit = await self._kit.get(None, lambda: asyncio.to_thread(guest_kit))
+        async with self.launcher.launch(replace(spec, mounts=[*spec.mounts, Mount(kit, KIT)])) as launch:
+            user = {} if launch.user is None else {"user": launch.user, "group": launch.user, "extra_groups": []}
+            async with start_guest(launch.command, self._limits, launch.environment, **user) as sandbox:
+                if launch.seccomp:
+                    await sandbox._call("restrict", launch.seccomp)
+                try:
+                    await sandbox._configure(spec.workdir, variables, launch.in_memory)
+                except OSError as error:
+                    raise TaskError(
+                        f"The image has no folder {spec.workdir}.", "Set the task's `workdir` to its repository."
+                    ) from error
+                yield sandbox

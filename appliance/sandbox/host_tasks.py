@@ -1,0 +1,141 @@
+"""Sandboxes for tasks without an image: the host's own programs, read-only, and a copy of the repository."""
+
+import asyncio
+import hashlib
+import os
+import shutil
+import site
+import ssl
+import sys
+import sysconfig
+from collections.abc import AsyncIterator, Callable
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from dataclasses import replace
+from pathlib import Path
+
+from appliance.errors import SandboxError
+from appliance.files import locked, new_folder
+from appliance.home import PACKAGE, home, shipped
+from appliance.records import Task
+from appliance.sandbox.base_env import PYTHON, base_environment, network_variables, variables
+from appliance.sandbox.client import Sandbox
+from appliance.sandbox.kit import KIT
+from appliance.sandbox.launcher import Launcher, Mount, Root, Spec, private_folder
+from appliance.sandbox.runtime import Once, install
+from appliance.sandbox.workspace import copy_repository, open_to_all
+from appliance.text import one_line
+
+Start = Callable[[Spec, dict[str, str]], AbstractAsyncContextManager[Sandbox]]
+
+ENVIRONMENT = "/opt/env"
+_WORKSPACE, _ORIGINAL, _MOVED_PYTHON = "/workspace", "/.appliance/repository", Path("/opt/python")
+_SYSTEM = [
+    *(f"/usr/{name}" for name in ("bin", "sbin", "lib", "lib32", "lib64", "libexec", "include", "share")),
+    *(f"/usr/local/{name}" for name in ("bin", "lib", "include")),
+    *("/bin", "/sbin", "/lib", "/lib32", "/lib64", "/etc/alternatives", "/etc/ld.so.cache"),
+]
+_NETWORK = ("/etc/resolv.conf", "/etc/hosts", "/etc/nsswitch.conf")
+_CERTIFICATES = "/etc/certificates.pem"
+_FILES = dict.fromkeys((*_NETWORK, _CERTIFICATES), "") | {
+    "/etc/passwd": "root:x:0:0:root:/tmp:/bin/sh\n",
+    "/etc/group": "root:x:0:\n",
+    "/etc/hosts": "127.0.0.1 localhost sandbox\n",
+    # The copy may belong to another user than the one who runs git.
+    "/etc/gitconfig": "[safe]\ndirectory = *\n",
+}
+
+
+class HostTasks:
+    def __init__(self, launcher: Launcher, start: Start, scratch: Path) -> None:
+        self._launcher = launcher
+        self._start = start
+        self._scratch = scratch
+        self._root: Once[Root] = Once()
+        self._prepared: Once[Spec] = Once()
+        (empty := scratch / "empty").mkdir(exist_ok=True)
+        empty.chmod(0o755)
+        self._python, self._mounts = _system_mounts(empty)
+        self._variables = variables(Path(ENVIRONMENT), Path("/tmp"))
+        if self._python != PYTHON and sysconfig.get_config_var("Py_ENABLE_SHARED"):
+            self._variables["LD_LIBRARY_PATH"] = str(_MOVED_PYTHON / "lib")
+
+    @asynccontextmanager
+    async def open(self, task: Task) -> AsyncIterator[Sandbox]:
+        key = (task.repo_path, task.base_commit, task.install_command, task.file)
+        spec = await self._prepared.get(key, lambda: self._prepare(task))
+        async with self._start(spec, self._variables) as sandbox:
+            if not spec.workspace:
+                done = await sandbox.run(f"cp -RT --preserve=mode,timestamps {_ORIGINAL} .", timeout=3600)
+                if done.exit_code:
+                    raise SandboxError(f"Cannot copy the repository in the sandbox: {one_line(done.output)}")
+            await sandbox._mark()
+            yield sandbox
+
+    async def _prepare(self, task: Task) -> Spec:
+        folder = private_folder(self._scratch)
+        await asyncio.to_thread(copy_repository, task, repo := folder / "repo")
+        if not self._launcher.overlays:
+            await asyncio.to_thread(open_to_all, repo)
+        environment = await asyncio.to_thread(base_environment, self._python)
+        spec = Spec(await self._root.get(None, self._adopt), self._mounts, _WORKSPACE)
+        if task.install_command:
+            environment = await asyncio.to_thread(shutil.copytree, environment, folder / "env", symlinks=True)
+            await self._install(task, spec, environment, repo)
+        mounts = [*self._mounts, Mount(environment, ENVIRONMENT)]
+        if self._launcher.overlays:
+            return replace(spec, mounts=mounts, workspace=repo)
+        return replace(spec, mounts=[*mounts, Mount(repo, _ORIGINAL)])
+
+    async def _install(self, task: Task, spec: Spec, environment: Path, repo: Path) -> None:
+        mounts = [*self._mounts, Mount(environment, ENVIRONMENT, True), Mount(repo, _WORKSPACE, True)]
+        mounts += [Mount(Path(path).resolve(), path) for path in _NETWORK if os.path.exists(path)]
+        settings = self._variables | network_variables()
+        if certificates := os.environ.get("PIP_CERT") or ssl.get_default_verify_paths().cafile:
+            mounts.append(Mount(Path(certificates).resolve(), _CERTIFICATES))
+            settings |= dict.fromkeys(("PIP_CERT", "SSL_CERT_FILE"), _CERTIFICATES)
+        async with self._start(replace(spec, mounts=mounts, network=True), settings) as sandbox:
+            await install(sandbox, task)
+
+    async def _adopt(self) -> Root:
+        return await self._launcher.adopt(await asyncio.to_thread(_skeleton, self._mounts))
+
+
+def _skeleton(mounts: list[Mount]) -> Path:
+    """A root that holds little but the places to mount things on."""
+    links = {path: os.readlink(path) for path in _SYSTEM if os.path.islink(path)}
+    folders = ["/proc", "/dev", "/sys", "/tmp", _WORKSPACE, _ORIGINAL, ENVIRONMENT, KIT]
+    folders += [mount.target for mount in mounts if mount.source.is_dir()]
+    files = _FILES | {mount.target: "" for mount in mounts if not mount.source.is_dir()}
+    final = home() / "cache" / f"root-{hashlib.sha256(repr((links, folders, files)).encode()).hexdigest()[:16]}"
+    with locked(final.with_suffix(".lock"), "another process to build the sandbox's root"):
+        if not final.is_dir():
+            with new_folder(final) as root:
+                for path in (*folders, *map(os.path.dirname, [*files, *links])):
+                    os.makedirs(f"{root}{path}", exist_ok=True)
+                for path, text in files.items():
+                    Path(f"{root}{path}").write_text(text)
+                open_to_all(root)
+                (root / "tmp").chmod(0o1777)
+                for path, target in links.items():
+                    os.symlink(target, f"{root}{path}")
+    return final
+
+
+def _system_mounts(empty: Path) -> tuple[Path, list[Mount]]:
+    """Where Python lies inside, and the mounts that put it and the system's programs there."""
+    shown = {Path(path): Path(path) for path in _SYSTEM if os.path.exists(path) and not os.path.islink(path)}
+    python, prefix = PYTHON, Path(os.path.realpath(sys.base_prefix))
+    if not any(PYTHON.is_relative_to(path) for path in shown):
+        python = _MOVED_PYTHON / "bin" / PYTHON.name
+        shown[PYTHON] = python
+        shown |= {prefix / name: _MOVED_PYTHON / name for name in ("lib", "lib64", "include")}
+    mounts = [Mount(source, str(target)) for source, target in shown.items() if source.exists()]
+    # These hold the starter's fixes, other runs and the user's own packages.
+    private = {Path(os.path.realpath(path)) for path in (PACKAGE, shipped("recipes"), home())}
+    private |= {Path(os.path.realpath(path)) for path in site.getsitepackages([str(prefix)])}
+    for path in sorted(private):
+        if path.is_dir() and not any(path != other and path.is_relative_to(other) for other in private):
+            mounts += [
+                Mount(empty, str(shown[each] / path.relative_to(each))) for each in shown if path.is_relative_to(each)
+            ]
+    return python, mounts

@@ -1,0 +1,112 @@
+"""Sandboxes for tasks that live in an image. What is slow to work out is worked out once, in a sandbox of its own."""
+
+import asyncio
+import os
+import posixpath
+import shlex
+from collections import Counter
+from collections.abc import AsyncIterator, Awaitable, Callable, Hashable
+from contextlib import asynccontextmanager, suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from appliance.errors import TaskError
+from appliance.records import REGULAR, FileChange, Task
+from appliance.sandbox.client import Sandbox
+from appliance.sandbox.history import OBJECTS, History, record_history, replace_history, whole
+from appliance.sandbox.host_tasks import Start
+from appliance.sandbox.launcher import Mount, Root, Spec, private_folder
+from appliance.sandbox.patches import PatchError, changes_of
+from appliance.sandbox.runtime import Once, set_up_with
+from appliance.sandbox.workspace import remove_tree
+
+_DEFAULTS = {"PATH": "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin", "HOME": "/root", "TMPDIR": "/tmp"}
+_KEPT = 256
+"""How many tasks stay prepared. Each holds a packed copy of its repository on disk."""
+
+
+@dataclass(frozen=True)
+class _Prepared:
+    spec: Spec
+    variables: dict[str, str]
+    bug: list[FileChange]
+    history: History
+    folder: Path
+
+
+class ImageTasks:
+    def __init__(self, fetch: Callable[[str], Awaitable[Root]], start: Start, scratch: Path) -> None:
+        self._fetch = fetch
+        self._start = start
+        self._scratch = scratch
+        self._prepared: Once[_Prepared] = Once()
+        self._users: Counter[Hashable] = Counter()
+
+    @asynccontextmanager
+    async def open(self, task: Task) -> AsyncIterator[Sandbox]:
+        key = (task.image, task.workdir, task.activate, task.setup_command, task.setup_patch, task.hidden_paths)
+        self._users[key] = self._users.pop(key, 0) + 1
+        try:
+            ready = await self._prepared.get(key, lambda: self._prepare(task))
+            async with self._start(ready.spec, ready.variables) as sandbox:
+                await _run_set_up(sandbox, task)
+                await _plant_and_hide(sandbox, task, ready.bug)
+                await replace_history(sandbox, ready.history)
+                await sandbox._mark()
+                sandbox._tracked = ready.history.tracked
+                rules = sandbox._ignore_rules
+                rules[".gitignore"] = ready.history.excluded + b"\n" + rules.get(".gitignore", b"")
+                yield sandbox
+        finally:
+            self._users[key] -= 1
+            await self._forget_the_oldest()
+
+    async def _forget_the_oldest(self) -> None:
+        if len(self._users) > _KEPT and (idle := next((key for key, n in self._users.items() if not n), None)):
+            del self._users[idle]
+            if old := self._prepared.forget(idle):
+                await asyncio.to_thread(remove_tree, old.folder)
+
+    async def _prepare(self, task: Task) -> _Prepared:
+        assert task.image
+        root = await self._fetch(task.image)
+        workdir = posixpath.normpath("/" + (task.workdir or root.workdir).strip("/"))
+        spec = Spec(root, [], "/testbed" if workdir == "/" else workdir)
+        folder, variables = private_folder(self._scratch), _DEFAULTS | dict(root.environment)
+        async with self._start(spec, variables) as sandbox:
+            try:
+                if (await sandbox.run("true")).exit_code:
+                    raise TaskError(f"No shell runs in the image {task.image}.", "Use an image with /bin/sh.")
+                if task.activate:
+                    variables = await _activated(sandbox, task)
+                    await sandbox._configure(spec.workdir, variables)
+                await _run_set_up(sandbox, task)
+                bug = await changes_of(sandbox, task.setup_patch.encode())
+                await _plant_and_hide(sandbox, task, bug)
+                history = await record_history(sandbox, spec.workdir, folder / "objects", task.id)
+            except PatchError as error:
+                raise TaskError(f"The bug of {task.id} does not apply to {task.image}: {error}") from error
+            except OSError as error:
+                raise TaskError(f"Cannot prepare {task.image} for {task.id}: {error}") from error
+        return _Prepared(replace(spec, mounts=[Mount(folder / "objects", OBJECTS)]), variables, bug, history, folder)
+
+
+async def _activated(sandbox: Sandbox, task: Task) -> dict[str, str]:
+    file = f"{await sandbox._side_folder({})}/variables"
+    await set_up_with(sandbox, f"{{\n{task.activate}\n}} && env -0 >{shlex.quote(file)}", f"environment of {task.id}")
+    pairs = (os.fsdecode(each).partition("=") for each in (await whole(sandbox, file)).split(b"\0") if each)
+    return _DEFAULTS | {name: value for name, _, value in pairs if name not in ("_", "PWD", "OLDPWD", "SHLVL")}
+
+
+async def _run_set_up(sandbox: Sandbox, task: Task) -> None:
+    # In an image this file is empty. Runtimes that fill it in themselves do not let it be replaced.
+    with suppress(OSError):
+        await sandbox._put("/etc/hosts", REGULAR, b"127.0.0.1 localhost sandbox\n::1 ip6-localhost\n")
+    if task.setup_command:
+        await set_up_with(sandbox, task.setup_command, f"set-up command of {task.id}")
+
+
+async def _plant_and_hide(sandbox: Sandbox, task: Task, bug: list[FileChange]) -> None:
+    await sandbox._apply(bug)
+    for path in task.hidden_paths:
+        await sandbox._put(path)

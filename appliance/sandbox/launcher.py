@@ -1,0 +1,104 @@
+"""What tells one runtime from another: how it keeps images, and the command that starts the guest in one."""
+
+import csv
+import io
+import os
+import tempfile
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractAsyncContextManager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Protocol
+
+from appliance.images.store import ImageStore
+from appliance.progress import Progress
+
+NOBODY = 65534
+
+
+@dataclass(frozen=True)
+class Root:
+    """A root file system, as a launcher keeps it."""
+
+    handle: str
+    digest: str = ""
+    environment: Mapping[str, str] = field(default_factory=dict)
+    workdir: str = ""
+
+
+@dataclass(frozen=True)
+class Mount:
+    source: Path
+    target: str
+    writable: bool = False
+
+    def option(self) -> str:
+        """For `--mount`, which is a line of CSV."""
+        fields = ["type=bind", f"source={self.source}", f"destination={self.target}", *["ro"] * (not self.writable)]
+        csv.writer(line := io.StringIO(), lineterminator="").writerow(fields)
+        return line.getvalue()
+
+
+@dataclass(frozen=True)
+class Spec:
+    root: Root
+    mounts: Sequence[Mount]
+    workdir: str
+    workspace: Path | None = None
+    """For tasks without an image: a host folder, of which `workdir` is to be a private copy."""
+    network: bool = False
+
+
+@dataclass(frozen=True)
+class Launch:
+    command: Sequence[str]
+    environment: Mapping[str, str] = field(default_factory=dict)
+    user: int | None = None
+    in_memory: Sequence[str] = ()
+    """Folders in the sandbox whose files count against its memory."""
+    seccomp: bytes = b""
+
+
+class Launcher(Protocol):
+    name: str
+    overlays: bool
+    """Whether it makes `Spec.workspace` itself."""
+
+    async def fetch(self, reference: str, progress: Progress) -> Root: ...
+
+    async def adopt(self, folder: Path) -> Root:
+        """Make a root of a small folder that never changes."""
+
+    def launch(self, spec: Spec) -> AbstractAsyncContextManager[Launch]: ...
+
+
+class Unpacked:
+    """The part that launchers share which run images from our own store."""
+
+    def __init__(self, program: Path, store: ImageStore, scratch: Path) -> None:
+        self._program = str(program)
+        self.store = store
+        self._scratch = scratch
+
+    async def fetch(self, reference: str, progress: Progress) -> Root:
+        image = await self.store.pull(reference, progress)
+        return Root(str(image.rootfs), image.digest, image.environment, image.workdir)
+
+    async def adopt(self, folder: Path) -> Root:
+        return Root(str(folder))
+
+
+def private_folder(parent: Path) -> Path:
+    return closed(Path(tempfile.mkdtemp(dir=parent)))
+
+
+def closed(folder: Path) -> Path:
+    """Keep other users out. Under root, sandboxes may run as `nobody`, who must be able to pass through."""
+    folder.chmod(0o700)
+    if os.geteuid() == 0:
+        try:
+            os.chown(folder, -1, NOBODY)
+        except OSError:
+            return folder
+        folder.chmod(0o710)
+    return folder

@@ -1,0 +1,69 @@
+import asyncio
+
+import pytest
+
+from appliance.errors import InfraError, UserError
+from appliance.grading.admission import NO_GOLD, Decision
+from appliance.records import Task
+from appliance.rollout import gate as module
+from appliance.rollout.feed import task_feed
+from appliance.rollout.gate import Gate
+
+TASKS = [Task(f"t{n}", "") for n in range(6)]
+
+
+async def taken(decide, count, alerts=None):
+    gate = Gate(decide, lambda _, message: alerts is None or alerts.append(message))
+    feed = gate.feed(task_feed(TASKS, 0, ()), len(TASKS), ahead=4)
+    try:
+        return [(await anext(feed))[1].id for _ in range(count)]
+    finally:
+        gate.close()
+
+
+async def test_the_order_is_the_seeds_and_each_task_is_asked_about_once():
+    asked, alerts = [], []
+
+    async def decide(task):
+        asked.append(task.id)
+        await asyncio.sleep(0.01 * (len(asked) % 3))
+        return Decision({"t1": "It is broken.", "t2": NO_GOLD}.get(task.id, ""))
+
+    order = task_feed(TASKS, 0, ())
+    expected = [task.id for _, task in (next(order) for _ in range(12)) if task.id != "t1"]
+    assert await taken(decide, 10, alerts) == expected
+    assert sorted(asked) == [task.id for task in TASKS] and "t1 is set aside. It is broken." in alerts
+
+
+async def test_a_task_whose_image_is_slow_does_not_hold_up_the_others(monkeypatch):
+    monkeypatch.setattr(module, "_PATIENCE_SECONDS", 0.01)
+    first = next(task_feed(TASKS, 0, ()))[1]
+
+    async def decide(task):
+        await asyncio.sleep(1000 * (task == first))
+        return Decision()
+
+    assert sorted(await taken(decide, 5)) == sorted(task.id for task in TASKS if task != first)
+
+
+async def test_a_failure_of_the_network_is_tried_again_later(monkeypatch):
+    monkeypatch.setattr(module, "_RETRY_SECONDS", 0)
+    failures = ["rate limit"]
+
+    async def decide(task):
+        if task.id == "t0" and failures:
+            raise InfraError(failures.pop())
+        return Decision()
+
+    assert (await taken(decide, 11)).count("t0") == 1
+
+
+@pytest.mark.parametrize("kind", [UserError, InfraError])
+async def test_a_run_with_no_usable_task_ends_with_the_reasons(kind):
+    async def decide(task):
+        if kind is InfraError:
+            raise InfraError("No way.")
+        return Decision("No way.")
+
+    with pytest.raises(kind, match=r"None of the first 6 tasks.*\n  t\d: No way"):
+        await taken(decide, 1)
