@@ -20,9 +20,8 @@ def printable(text: str, limit: int = 20_000) -> str:
 
 
 def one_line(text: str, limit: int = 200) -> str:
-    return " ".join(
-        (text if len(text) <= limit and text.isprintable() and text.isascii() else printable(text, limit)).split()
-    )
+    plain = len(text) <= limit and text.isascii() and text.isprintable()
+    return " ".join((text if plain else printable(text, limit)).split())
 
 
 def without_credentials(text: str) -> str:
