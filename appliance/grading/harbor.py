@@ -30,7 +30,7 @@ async def solution(sandbox: Sandbox, task: Task) -> list[FileChange]:
 async def add_tests(sandbox: Sandbox, task: Task) -> None:
     assert task.harbor_folder
     await _copy_in(sandbox, task.harbor_folder / "tests")
-    await sandbox._put(_REWARDS)
+    await sandbox._put(FileChange(_REWARDS))
     await sandbox.run(f"mkdir -p {_REWARDS}")
 
 
@@ -49,11 +49,11 @@ async def rewards(sandbox: Sandbox) -> dict[str, float]:
 
 
 async def _copy_in(sandbox: Sandbox, folder: Path) -> None:
-    await sandbox._put(f"/{folder.name}")
+    await sandbox._put(FileChange(f"/{folder.name}"))
     for path in sorted(folder.rglob("*")):
         # A link could bring any file of the host into the sandbox.
         if path.is_file() and path.resolve().is_relative_to(folder.parent.resolve()):
             data = read_bytes(path, "task file", _FILE_MIB)
             if path.suffix == ".sh":
                 data = data.removeprefix(b"\xef\xbb\xbf").replace(b"\r\n", b"\n")
-            await sandbox._put(f"/{path.relative_to(folder.parent)}", EXECUTABLE, data)
+            await sandbox._put(FileChange(f"/{path.relative_to(folder.parent)}", EXECUTABLE, data))

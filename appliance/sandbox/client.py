@@ -5,7 +5,7 @@ import os
 import struct
 from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
 from contextlib import asynccontextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -81,8 +81,8 @@ class Sandbox:
 
     async def _apply(self, changes: Iterable[FileChange]) -> None:
         # Removals come first, since a file may take the place of a folder.
-        for change in sorted(changes, key=lambda each: bool(each.mode)):
-            await self._call("write", inside(change.path), f"{change.mode:o}", change.data)
+        ordered = sorted(changes, key=lambda each: bool(each.mode))
+        await self._put(*(replace(change, path=inside(change.path)) for change in ordered))
 
     async def _side_folder(self, files: Mapping[str, bytes]) -> str:
         return os.fsdecode((await self._call("side_folder", *(part for file in files.items() for part in file)))[0])
@@ -90,9 +90,13 @@ class Sandbox:
     async def _configure(self, folder: str, variables: Mapping[str, str], in_memory: Sequence[str] = ()) -> None:
         await self._call("configure", folder, " ".join(in_memory), *map("=".join, variables.items()))
 
-    async def _put(self, path: str, mode: int = 0, data: bytes = b"") -> None:
+    async def _put(self, *files: FileChange) -> None:
         """Write or remove anywhere in the sandbox."""
-        await self._call("write", path, f"{mode:o}", data)
+        parts: list[str | bytes] = []
+        for file in files:
+            parts += [file.path, f"{file.mode:o}", file.data]
+        if parts:
+            await self._call("write", *parts)
 
     async def _pieces(self, path: str) -> AsyncIterator[bytes]:
         """A file of any size, from anywhere in the sandbox."""

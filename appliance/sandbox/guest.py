@@ -8,11 +8,17 @@ outlives the host. Limits are polled: they stop accidents, and can be overshot f
 import ctypes
 import os
 import select
-import signal
 import stat
 import struct
 import sys
 import time
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    import signal
+else:
+    # The public module only adds enums to this one, and importing those takes a fifth of a sandbox's start.
+    import _signal as signal
 
 TICK = 0.05
 MAX_REPORT = 48 << 20
@@ -126,15 +132,18 @@ def run(
     reporter, report = os.open(fifo or os.devnull, os.O_RDWR), bytearray()
     pid = spawn(command, writer)
     os.close(writer)
-    output, limit, code = bytearray(), b"", -signal.SIGKILL.value
+    output, limit, code = bytearray(), b"", -int(signal.SIGKILL)
     watched, started = [0, reader, *([reporter] if fifo else [])], time.monotonic()
-    checked = started
+    checked, pause = started, TICK
     while not limit:
-        ready = select.select(watched, [], [], TICK if reader in watched else 0.001)[0]
+        ready = select.select(watched, [], [], pause)[0]
+        pause = min(2 * pause, TICK)
         if reader in ready:
             output += (chunk := os.read(reader, 1 << 16))
             if not chunk:
+                # The command is about to end, unless it has only closed its output.
                 watched.remove(reader)
+                pause = 0.0001
         if reporter in ready:
             report += os.read(reporter, 1 << 16)
         ended, status = os.waitpid(pid, os.WNOHANG)
@@ -185,14 +194,20 @@ def remove(path: bytes) -> None:
         os.unlink(path)
 
 
-def write(path: bytes, mode: bytes, data: bytes) -> list[bytes]:
+def write(*files: bytes) -> list[bytes]:
+    for path, mode, data in zip(files[::3], files[1::3], files[2::3], strict=True):
+        put(path, mode, data)
+    return []
+
+
+def put(path: bytes, mode: bytes, data: bytes) -> None:
     """Put exactly this at `path`, replacing whatever is in the way, and following no link."""
     parent = b"/" if path.startswith(b"/") else b"."
     for name in filter(None, path.split(b"/")[:-1]):
         parent = os.path.join(parent, name)
         if os.path.islink(parent) or not os.path.isdir(parent):
             if mode == b"0":
-                return []
+                return
             remove(parent)
             os.mkdir(parent)
     remove(path)
@@ -206,7 +221,6 @@ def write(path: bytes, mode: bytes, data: bytes) -> list[bytes]:
     elif mode != b"0":
         with open(os.open(path, os.O_WRONLY | os.O_CREAT, int(mode, 8) & 0o777), "wb") as file:
             file.write(data)
-    return []
 
 
 def side_folder(*names_and_contents: bytes) -> list[bytes]:

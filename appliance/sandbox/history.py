@@ -6,7 +6,7 @@ import shlex
 from dataclasses import dataclass
 from pathlib import Path
 
-from appliance.records import REGULAR
+from appliance.records import REGULAR, FileChange
 from appliance.sandbox.client import Sandbox, split_paths
 from appliance.sandbox.runtime import set_up_with
 from appliance.sandbox.workspace import GIT_CONFIG, open_to_all
@@ -63,10 +63,8 @@ async def record_history(sandbox: Sandbox, workdir: str, objects: Path, what: st
 
 
 async def replace_history(sandbox: Sandbox, history: History) -> None:
-    for path in history.old:
-        await sandbox._put(path)
-    for name, data in history.files.items():
-        await sandbox._put(f".git/{name}", REGULAR, data)
+    new = (FileChange(f".git/{name}", REGULAR, data) for name, data in history.files.items())
+    await sandbox._put(*map(FileChange, history.old), *new)
 
 
 async def whole(sandbox: Sandbox, path: str) -> bytes:

@@ -101,12 +101,11 @@ async def _activated(sandbox: Sandbox, task: Task) -> dict[str, str]:
 async def _run_set_up(sandbox: Sandbox, task: Task) -> None:
     # In an image this file is empty. Runtimes that fill it in themselves do not let it be replaced.
     with suppress(OSError):
-        await sandbox._put("/etc/hosts", REGULAR, b"127.0.0.1 localhost sandbox\n::1 ip6-localhost\n")
+        await sandbox._put(FileChange("/etc/hosts", REGULAR, b"127.0.0.1 localhost sandbox\n::1 ip6-localhost\n"))
     if task.setup_command:
         await set_up_with(sandbox, task.setup_command, f"set-up command of {task.id}")
 
 
 async def _plant_and_hide(sandbox: Sandbox, task: Task, bug: list[FileChange]) -> None:
     await sandbox._apply(bug)
-    for path in task.hidden_paths:
-        await sandbox._put(path)
+    await sandbox._put(*map(FileChange, task.hidden_paths))

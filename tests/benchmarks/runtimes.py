@@ -16,7 +16,7 @@ from tests.support.images import push_task
 from tests.support.registry import running_registry
 from tests.support.runtimes import WITH_IMAGES, open_folder, python_layer, rootless_podman, shell_layer
 
-SANDBOXES, COMMANDS = 15, 10
+SANDBOXES, COMMANDS = 25, 10
 
 
 async def ours(name, task):

@@ -65,7 +65,9 @@ def rootless_podman(program):
         (folder / "bin" / name).write_text(f'#!/bin/sh\n{lend}exec {shlex.join(target)} "$@"\n')
         (folder / "bin" / name).chmod(0o755)
     podman, socket = folder / "bin/podman", folder / "run/api"
-    service = subprocess.Popen([podman, "system", "service", "--time", "0", f"unix://{socket}"], cwd="/")
+    service = subprocess.Popen(
+        [podman, "system", "service", "--time", "0", f"unix://{socket}"], cwd="/", stderr=subprocess.DEVNULL
+    )
     try:
         until(socket.exists, "Podman's service", 120)
         yield {"PATH": f"{folder}/bin", "DOCKER_HOST": f"unix://{socket}", "DOCKER_CONFIG": str(folder / "docker")}
