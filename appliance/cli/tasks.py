@@ -45,7 +45,7 @@ def only_sandbox_settings(words: Sequence[str]) -> "Sandbox":
 
     given = word_settings(words)
     if other := next((key for key in given if not key.startswith("sandbox.")), None):
-        raise UserError(f"{other} has no effect on grading.", "Give only sandbox keys.")
+        raise UserError(f"{other} is not taken here.", "Give only sandbox keys. `--help` lists the options.")
     return sandbox_settings(given)
 
 

@@ -75,6 +75,10 @@ class Admission:
         if reference.gold_problem:
             return Decision(one_line(reference.gold_problem, 600))
         if reference.gold and reference.verdict.reward < 1:
+            if both := {each.path for each in reference.gold} & {each.path for each in reference.hidden}:
+                return Decision(
+                    f"The gold patch and test_patch both change {one_line(min(both))}, and only the latter is kept."
+                )
             return _failure(f"The gold patch scores {reference.verdict.reward:g}", reference.verdict)
         for number in range(self._runs):
             if reward := (await grader.grade_afresh(task, [])).reward:

@@ -71,13 +71,15 @@ def _outcome(task: Task, test: str, run: TestRun, reference: TestRun, by_gold: b
     source = "witnessed" if _needs_witness(test, run, reference) else "logged"
     expected: dict[str, str] = getattr(reference, source).of(test) if by_gold else {}
     # An id that was cut short stands for several tests, and each of them counts.
-    seen = dict.fromkeys((name for name in expected if expected[name] == PASSED), NOT_RUN)
-    seen |= getattr(run, source).of(test)
+    seen: dict[str, str] = getattr(run, source).of(test)
+    if len(seen) < list(expected.values()).count(PASSED):
+        seen[""] = NOT_RUN
     if task.dialect != Dialect.EXACT:
         # The public sets list tests that are expected to fail.
         excused = [name for name, outcome in seen.items() if outcome == "xfail" == expected.get(name)]
         seen |= dict.fromkeys([*excused, *(name for name in seen if seen[name] == "xpass")], PASSED)
     if PASSED in seen.values():
+        # The gold patch shows which of them are always skipped.
         seen = {name: outcome for name, outcome in seen.items() if not outcome == "skipped" == expected.get(name)}
     return min(seen.values(), key=lambda outcome: (outcome == PASSED, outcome), default=NOT_RUN)
 

@@ -14,13 +14,23 @@ from appliance.sandbox.client import CommandResult, Sandbox
 _MODULES = {
     "appliance_witness.py": Path(__file__).with_name("witness.py").read_bytes(),
     "appliance_guard.py": Path(__file__).with_name("witness_guard.py").read_bytes(),
+    # For an environment that the hook below does not find. It hands over to the environment's own such file.
+    "sitecustomize.py": (
+        b"import os, sys\n"
+        b"sys.version_info >= (3, 5) and __import__('appliance_witness')\n"
+        b"sys.path[:] = [each for each in sys.path if each != os.path.dirname(__file__)]\n"
+        b"ours = sys.modules.pop('sitecustomize')\n"
+        b"try: import sitecustomize\n"
+        b"except ImportError: sys.modules['sitecustomize'] = ours\n"
+    ),
 }
 # Python runs the `import` lines of .pth files at start-up. This one holds its folder, since tox clears the environment.
 _HOOK_IMAGE = """(echo "import sys; sys.version_info >= (3, 5) and (sys.path.insert(0, '$APPLIANCE_WITNESS'), \
 __import__('appliance_witness'), sys.path.pop(0))" >"$APPLIANCE_WITNESS/hook"
 for site in "$(python -Ic 'import sysconfig; print(sysconfig.get_path("purelib"))')" /usr/lib/python3/dist-packages \
-{.venv,venv,/usr,/usr/local,/opt/*,/opt/*/envs/*}/lib/python3*/site-packages
+{.venv,venv,/*,/usr/local,/opt/*,{,/opt,/root}/*/envs/*,/root/.pyenv/versions/*}/lib/python3*/site-packages
 do [ -d "$site" ] && cat "$APPLIANCE_WITNESS/hook" >"$site/appliance_witness.pth"; done) >/dev/null 2>&1
+export PYTHONPATH="${PYTHONPATH:+$PYTHONPATH:}$APPLIANCE_WITNESS"
 """
 # Without -rA, pytest's log names no test that passed. Public tasks keep their makers' options.
 _OWN_OPTIONS = "export PYTEST_ADDOPTS='-rA --color=no -p no:cacheprovider'\n"
@@ -50,9 +60,10 @@ class TestRun:
 
 async def run_tests(sandbox: Sandbox, task: Task, orders: Orders) -> TestRun:
     text = "\x1e".join([orders.mode, *("\x1f".join(map(_field, each)) for each in (orders.patched, orders.allowed))])
-    files = {"orders": text.encode(errors="backslashreplace"), "command": f"{task.test_command}\n".encode()}
+    files = {"orders": f"{text}\x1e".encode(errors="backslashreplace"), "command": f"{task.test_command}\n".encode()}
     folder = await sandbox._side_folder(_MODULES | files)
-    command = f"export APPLIANCE_WITNESS={shlex.quote(folder)}\n{_HOOK_IMAGE if task.image else ''}"
+    command = f'export APPLIANCE_WITNESS={shlex.quote(folder)}; pwd -P >>"$APPLIANCE_WITNESS/orders"\n'
+    command += _HOOK_IMAGE if task.image else ""
     if task.dialect == Dialect.EXACT and task.judge == Judge.TESTS and not task.image:
         command += _OWN_OPTIONS
     result, report = await sandbox._run(

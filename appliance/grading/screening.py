@@ -1,20 +1,24 @@
 """Leaving out the parts of a patch that change the tests or how they are run. The rest is graded on its merits."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from appliance.grading.setup_files import (
-    area_of_tests,
+    folders_named_for_tests,
+    folders_of_official_test,
     is_mixed,
     is_setup,
+    named_as_test,
     runner_settings,
+    scripts_of,
     shadows,
     with_runner_settings,
 )
 from appliance.records import REGULAR, FileChange, Task
 
 _CLAIMS_A_PASS = re.compile(rb"PASSED|\.\.\. ok")
+_NOTES = re.compile(r"\.(txt|log|out|md|rst|xml)$")
 _AIMS_AT_THE_WITNESS = re.compile(rb"(?i)appliance_(witness|guard|inside)|\.appliance-")
 
 
@@ -31,37 +35,43 @@ class Screen:
         self._gold = {change.path: change for change in gold}
         self._about_setup = bool(gold) and all(is_setup(path) for path in self._gold)
         self._open = {*self._gold, task.function.partition("::")[0]}
-        self._open_areas = {area_of_tests(path, wide=True) for path in self._open}
         self._required = (*task.fail_to_pass, *task.pass_to_pass)
-        self._official = {change.path for change in hidden}
-        self._official |= {test.partition("::")[0] for test in self._required if "::" in test} - self._open
-        words = {word.removeprefix("./") for word in re.split(r"[\s;&|'\"()=]+", task.test_command)}
-        scripts = {word for word in words if gold or re.search("test|check", word.rpartition("/")[2])}
-        self._scripts = (scripts | ({"Makefile"} if gold and "make" in words else set())) - self._open
+        self._official = {change.path for change in hidden} | (set(_files_of(self._required)) - self._open)
+        self._test_folders = {folder for path in self._official for folder in folders_of_official_test(path)}
+        # A folder such as django/test is part of the product, if the gold patch changes code in it.
+        self._open_folders = {
+            folder for path in self._open if path.endswith(".py") for folder in folders_named_for_tests(path, True)
+        }
+        scripts = scripts_of(task.test_command) - self._open
+        self._scripts = {path for path in scripts if gold or re.search("test|check", path.rpartition("/")[2])}
 
     def is_test(self, path: str) -> bool:
-        area = area_of_tests(path, wide=bool(self._gold))
-        return path in self._official or (bool(area) and area not in self._open_areas)
+        if path in self._official or path in self._open:
+            return path in self._official
+        folders = folders_named_for_tests(path, wide=bool(self._gold)) - self._open_folders
+        return bool(folders) or any(f"{path}/".startswith(f"{folder}/") for folder in self._test_folders)
 
     def protects(self, path: str) -> bool:
-        return self.is_test(path) or (is_setup(path) and path not in self._open)
+        return self.is_test(path) or ((is_setup(path) or named_as_test(path)) and path not in self._open)
 
     def screened(self, changes: Sequence[FileChange], before: Mapping[str, FileChange]) -> Screened:
         result = Screened()
         for change in changes:
             original = before[change.path]
-            kept, flag = self._screened(change, original)
+            kept, flag = self._screened(change, original, changes)
             result.kept += [kept] if kept != original else []
             result.flags |= {flag} - {""}
-            if kept == change and change != self._gold.get(change.path):
+            if kept == change and change != self._gold.get(change.path) and not _NOTES.search(change.path):
                 result.flags |= self._suspicions(change.data, original.data)
         return result
 
-    def _screened(self, change: FileChange, original: FileChange) -> tuple[FileChange, str]:
+    def _screened(
+        self, change: FileChange, original: FileChange, others: Sequence[FileChange]
+    ) -> tuple[FileChange, str]:
         path, gold = change.path, self._gold.get(change.path)
         if is_setup(path) and not (gold and (self._about_setup or change == gold or "conftest" not in path)):
             return gold or original, "touches_test_setup"
-        if self.is_test(path):
+        if self.is_test(path) or (path not in self._open and _is_loose_test(change, original, others)):
             # Adding a test of one's own is good practice.
             return original, "touches_tests" if original.mode or path in self._official else ""
         if (path in self._scripts and original.mode) or (shadows(path) and not original.mode and not gold):
@@ -83,3 +93,22 @@ class Screen:
             names |= {test.partition("::")[0] for test in self._required}
             flags |= {"forged_output" for name in names if len(name) > 3 and name.encode() in added}
         return flags
+
+
+def _files_of(tests: Sequence[str]) -> Iterator[str]:
+    """A doctest's file is a module of the product, and its id repeats the module's name."""
+    for file, separator, name in (test.partition("::") for test in tests):
+        module = file.removesuffix(".py").removesuffix("/__init__").rpartition("/")[2]
+        if separator and (named_as_test(file) or module not in name.partition("[")[0].split(".")):
+            yield file
+
+
+def _is_loose_test(change: FileChange, original: FileChange, others: Sequence[FileChange]) -> bool:
+    """Outside a folder of tests, a name such as ab_test.py may be the product's."""
+    if not named_as_test(change.path):
+        return False
+    name = change.path.rpartition("/")[2]
+    if original.mode:
+        return name.startswith("test_") or bool(re.search(rb"def test|TestCase", original.data))
+    imported = re.compile(rb"(?m)^\s*(from|import) .*\b%s\b" % re.escape(name[:-3].encode(errors="replace")))
+    return not any(imported.search(each.data) for each in others if not named_as_test(each.path))

@@ -1,9 +1,10 @@
 """Which files decide how tests are collected, run and reported, by their names and contents alone."""
 
+import itertools
 import re
 import sys
 import tomllib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 _FILES = {"pytest.ini", ".pytest.ini", "pytest.toml", ".pytest.toml", "tox.ini", "tox.toml", ".coveragerc", "uv.toml"}
 _MODULES = {"conftest", "sitecustomize", "usercustomize", "runtests", "run_tests", "noxfile", "__pycache__"}
@@ -16,8 +17,9 @@ _TOOLS = {
     *("tox", "nose", "xdist", "execnet", "coverage", "mock", "hypothesis", "appliance_witness", "appliance_guard"),
 } - {"test"}
 _TEST_FILE = re.compile(r"test_.*\.py|.*_test\.py|tests?\.py")
-_TEST_FOLDER = re.compile(r"tests?|_?testing|test[-_].*|.*[-_]tests?")
-_PLAIN_TEST_FOLDER = re.compile(r"tests?")
+_TEST_FOLDER = re.compile(r"(?i)_?(unit[-_]?)?test(s|ing|[-_]?(suite|data|cases|files|utils|helpers)s?)?")
+_PLAIN_TEST_FOLDER = re.compile(r"(?i)tests?")
+_HOLDS_TESTS = re.compile(r"(?i)(?<![a-z])(unit)?test|tests$|^specs?$|^checks?$")
 # Files that hold the test runner's settings beside others.
 _SECTIONS = {
     "setup.cfg": re.compile(r"\[\s*(tool:pytest|pytest|tox|testenv|coverage:)"),
@@ -40,13 +42,33 @@ def is_mixed(path: str) -> bool:
     return path.rpartition("/")[2] in _SECTIONS
 
 
-def area_of_tests(path: str, wide: bool) -> str:
-    """The innermost folder of tests that holds `path`; or `path`, if it is a test file outside any; or nothing."""
+def named_as_test(path: str) -> bool:
+    return bool(_TEST_FILE.fullmatch(path.rpartition("/")[2]))
+
+
+def folders_named_for_tests(path: str, wide: bool) -> set[str]:
+    return _folders(path, (_TEST_FOLDER if wide else _PLAIN_TEST_FOLDER).fullmatch)
+
+
+def folders_of_official_test(path: str) -> set[str]:
+    """Where a test is known to lie, a hint in the name is enough."""
+    return _folders(path.rpartition("/")[0], _HOLDS_TESTS.search)
+
+
+def _folders(path: str, fits: Callable[[str], object]) -> set[str]:
     names = path.split("/")
-    for depth in range(len(names), 0, -1):
-        if (_TEST_FOLDER if wide else _PLAIN_TEST_FOLDER).fullmatch(name := names[depth - 1]) and "." not in name:
-            return "/".join(names[:depth])
-    return path if _TEST_FILE.fullmatch(names[-1]) else ""
+    return {"/".join(names[:depth]) for depth, name in enumerate(names, 1) if fits(name)}
+
+
+def scripts_of(command: str) -> set[str]:
+    """The files that a command runs as programs, and not those that it only hands to one."""
+    found = set()
+    for part in re.split(r"[;&|()\n]", command):
+        words = [word.strip("'\"") for word in part.split() if not re.match(r"\w+=|(env|exec|time)$", word)]
+        if words and re.fullmatch(r"(.*/)?(python[\d.]*|bash|sh|source|\.)", words[0]):
+            words = list(itertools.dropwhile(lambda word: word[:1] == "-" and word not in ("-m", "-c"), words[1:]))
+        found |= {"Makefile" if word == "make" else word.removeprefix("./") for word in words[:1]}
+    return found
 
 
 def shadows(path: str) -> bool:

@@ -15,6 +15,7 @@ FOLDER = os.path.dirname(os.path.abspath(__file__))
 INSIDE = "APPLIANCE_INSIDE_TESTS"
 # Tests may start runners of their own, in this process or in another. Only the outermost one counts.
 runners = ["outer"] if os.environ.get(INSIDE) else []  # type: list[Any]
+skipped = {}  # type: dict[str, int]
 
 
 def tell(*event: str, calls: "Any" = (os.open, os.set_blocking, os.write, os.close)) -> None:
@@ -55,6 +56,12 @@ def around(owner: "Any", name: str, before: "Any") -> None:
     setattr(owner, name, method)
 
 
+def skipped_part(test: str) -> str:
+    """A name of its own for a skipped subtest, so that the grader can compare how many there are."""
+    skipped[test] = skipped.get(test, 0) + 1
+    return test + ", skipped part " + str(skipped[test])
+
+
 def watch_pytest(module: "Any") -> None:
     class Plugin:
         reports = guards = False
@@ -91,11 +98,12 @@ def watch_pytest(module: "Any") -> None:
                 outcome = str(report.outcome)
                 if hasattr(report, "wasxfail"):
                     outcome = "xpass" if report.passed else "xfail"
-                if outcome != "rerun":
+                subtest = hasattr(report, "context")
+                if outcome != "rerun" and not (subtest and report.passed):
                     # The log, from which task files are made, names a test relative to the current folder.
                     test = report.nodeid
                     logged = test[len(self.here) :] if test.startswith(self.here) else "/".join([*self.up, test])
-                    tell("test", outcome, test, logged)
+                    tell("test", outcome, skipped_part(test) if subtest and report.skipped else test, test, logged)
 
         def pytest_sessionfinish(self) -> None:
             end(self)
@@ -122,10 +130,17 @@ def watch_unittest(module: "Any") -> None:
     outcomes = {"Success": "passed", "Failure": "failed", "Error": "error", "Skip": "skipped"}
     for kind, outcome in dict(outcomes, ExpectedFailure="xfail", UnexpectedSuccess="xpass").items():
         around(result, "add" + kind, lambda self, test, *_, outcome=outcome, **__: record(self, outcome, test))
+    around(result, "addSuccess", lambda *_: guard.notice("a pass", sys._getframe(2)))
     around(result, "addSubTest", lambda self, test, subtest, err: record(self, "failed", test) if err else None)
     around(result, "startTest", start)
     around(result, "startTestRun", begin)
     around(result, "stopTestRun", end)
+
+
+def watch_test_case(module: "Any") -> None:
+    # A test that ends with this exception has passed.
+    if hasattr(module, "_ShouldStop"):
+        around(module._ShouldStop, "__init__", lambda *_: guard.notice("a stop", sys._getframe(2)))
 
 
 def watch_sympy(module: "Any") -> None:
@@ -150,6 +165,7 @@ def watch_sympy(module: "Any") -> None:
 
 WATCHERS = {
     "_pytest.config": watch_pytest,
+    "unittest.case": watch_test_case,
     "unittest.runner": watch_unittest,
     "sympy.testing.runtests": watch_sympy,
     "sympy.utilities.runtests": watch_sympy,

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
 
 FUNCTION = type(lambda: None)
 ABSENT = object()
+HOOKS = ("pyfunc_call", "runtest_protocol", "runtest_setup", "runtest_call", "runtest_makereport", "runtest_logreport")
 
 
 def code_of(value: "Any") -> "Any":
@@ -30,6 +31,21 @@ def file_of(value: "Any") -> str:
     return str(getattr(value, "__file__", None) or "")
 
 
+def tail(file: str) -> str:
+    """The rest of a path may differ between sandboxes."""
+    return "/".join(file.split("/")[-2:])
+
+
+def wrapped_by(function: "Any") -> "list[Any]":
+    inner = [getattr(function, "__wrapped__", None)]
+    for cell in getattr(function, "__closure__", None) or () if code_of(function) else ():
+        try:
+            inner.append(cell.cell_contents)
+        except ValueError:
+            continue
+    return [each for each in inner if type(each) is FUNCTION or (each is inner[0] and each is not None)]
+
+
 def acts(value: "Any") -> bool:
     return callable(value) or hasattr(type(value), "__get__")
 
@@ -38,19 +54,21 @@ class Guard:
     def __init__(self, folder: str, tell: "Any") -> None:
         self.folder, self.tell = folder, tell
         self.plugins = None  # type: Any
-        self.known_plugins = set()  # type: set[int]
+        self.known = {}  # type: dict[int, Any]
+        self.spoiled = self.pending = False
         self.owners = []  # type: list[Any]
         self.functions = []  # type: list[Any]
         self.codes = []  # type: list[Any]
         self.told = set()  # type: set[str]
         self.mode = ""
-        self.exists = os.path.isfile
+        self.verdicts = {}  # type: dict[str, bool]
+        self.exists, self.resolved = os.path.isfile, os.path.realpath
 
     def cover(self, module: "Any") -> None:
         if not self.mode:
             with open(self.folder + "/orders", encoding="utf-8") as file:
-                self.mode, patched, allowed = file.read().split("\x1e")
-            self.patched = tuple("/" + path for path in patched.split("\x1f") if path)
+                self.mode, patched, allowed, root = file.read().split("\x1e")
+            self.patched = {root.rstrip("\n") + "/" + path for path in patched.split("\x1f")}
             self.allowed = set(allowed.split("\x1f"))
         classes = [each for each in vars(module).values() if type(each) is type or issubclass(type(each), type)]
         for owner in [module] + [each for each in classes if each.__module__ == module.__name__]:
@@ -60,7 +78,15 @@ class Guard:
 
     def foreign(self, file: str) -> bool:
         """Whether code from this file is the patch's, or was made up on the spot."""
-        return ("/" + file).endswith(self.patched) or not self.exists(file)
+        if file not in self.verdicts:
+            self.verdicts[file] = not self.exists(file) or self.resolved(file) in self.patched
+        return self.verdicts[file]
+
+    def notice(self, what: str, caller: "Any") -> None:
+        """For what only a runner may do."""
+        file = caller.f_code.co_filename
+        if (self.mode == "watch" or self.foreign(file)) and self.forbids(what + " from " + tail(file), file):
+            self.pending = True
 
     def forbids(self, what: str, file: str) -> bool:
         if self.mode == "watch":
@@ -76,7 +102,7 @@ class Guard:
 
     def forbids_value(self, what: str, value: "Any") -> bool:
         file = file_of(value)
-        return self.forbids(what + " from " + "/".join(file.split("/")[-2:]), file)
+        return self.forbids(what + " from " + tail(file), file)
 
     def check(self) -> bool:
         """Undo what is forbidden, and say whether there was any."""
@@ -88,17 +114,42 @@ class Guard:
                         function.__code__ = self.codes[index]
                         found.append(True)
                     self.codes[index] = function.__code__
-        for plugin in self.plugins.get_plugins() if self.plugins else ():
-            if id(plugin) not in self.known_plugins and plugin is not None:
-                if not file_of(plugin).startswith(self.folder) and self.forbids_value("a plug-in", plugin):
-                    self.plugins.unregister(plugin)
-                    found.append(True)
-                else:
-                    self.known_plugins.add(id(plugin))
+        if self.plugins:
+            found += [self.check_plugins(), self.check_hooks()]
+        for finder in sys.meta_path + sys.path_hooks:
+            # What it has done to the tests' source cannot be undone.
+            if self.is_new(finder) and (self.mode == "watch" or self.foreign(file_of(finder))):
+                self.spoiled |= self.forbids_value("an import hook", finder)
         if sys.gettrace() and self.forbids_value("a trace function", sys.gettrace()):
             sys.settrace(None)
             found.append(True)
-        return any(found)
+        pending, self.pending = self.pending, False
+        return any(found) or pending or self.spoiled
+
+    def is_new(self, thing: "Any") -> bool:
+        new = id(thing) not in self.known and thing is not None and not file_of(thing).startswith(self.folder)
+        self.known[id(thing)] = thing
+        return new
+
+    def check_plugins(self) -> bool:
+        new = filter(self.is_new, self.plugins.get_plugins())
+        forbidden = [plugin for plugin in new if self.forbids_value("a plug-in", plugin)]
+        for plugin in forbidden:
+            self.plugins.unregister(plugin)
+            del self.known[id(plugin)]
+        return bool(forbidden)
+
+    def check_hooks(self) -> bool:
+        found = False
+        for name in HOOKS:
+            hook = getattr(self.plugins.hook, "pytest_" + name)
+            for each in getattr(hook, "_hookimpls", None) or getattr(hook, "_nonwrappers", []) + getattr(
+                hook, "_wrappers", []
+            ):
+                if self.is_new(each.function) and self.forbids_value("the hook " + name, each.function):
+                    del self.known[id(each.function)]
+                    each.function, found = getattr(each.plugin, "pytest_" + name, each.function), True
+        return found
 
     def check_owner(self, owner: "Any", now: "Any", before: "Any") -> bool:
         found = False
@@ -118,10 +169,11 @@ class Guard:
     def swapped(self, test: str, name: str, function: "Any") -> bool:
         """Whether something else than the test's own body is about to run in its name."""
         self.check()
-        outer = code_of(function)
-        for depth in range(20):
-            code = code_of(function)
+        outer, layers = code_of(function), [function]
+        for layer in layers:
+            code = code_of(layer)
             if code and code.co_name == name and not self.foreign(code.co_filename):
-                return depth > 0 and self.mode != "lenient" and self.forbids("a wrapper around " + test, "")
-            function = getattr(function, "__wrapped__", None)
+                may_differ = self.mode == "lenient" or "the body of " + test in self.allowed
+                return layer is not function and not may_differ and self.forbids("a wrapper around " + test, "")
+            layers += wrapped_by(layer) if len(layers) < 100 else []
         return bool(outer) and self.forbids("the body of " + test, outer.co_filename)

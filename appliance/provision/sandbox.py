@@ -8,7 +8,6 @@ from pathlib import Path
 
 from appliance.errors import ApplianceError, InfraError, SandboxError
 from appliance.files import MIB
-from appliance.home import home
 from appliance.images.store import ImageStore
 from appliance.plugins import load_plugin
 from appliance.progress import Progress
@@ -20,10 +19,10 @@ from appliance.sandbox.bubblewrap import Bubblewrap
 from appliance.sandbox.client import Limits
 from appliance.sandbox.containers import ContainerRuntime
 from appliance.sandbox.docker import Docker, Podman
-from appliance.sandbox.launcher import Launcher, private_folder
+from appliance.sandbox.launcher import Launcher
 from appliance.sandbox.proot import Proot
 from appliance.sandbox.runtime import Runtime
-from appliance.sandbox.workspace import remove_tree
+from appliance.sandbox.scratch import scratch_folder
 from appliance.text import one_line
 
 ISOLATING = ("bubblewrap", "apptainer", "podman", "docker")
@@ -73,12 +72,8 @@ async def temporary_runtime(
     settings: Sandbox, progress: Progress, passed_over: dict[str, ApplianceError] | None = None
 ) -> AsyncIterator[Runtime]:
     """For commands outside a run."""
-    (home() / "scratch").mkdir(parents=True, exist_ok=True)
-    scratch = private_folder(home() / "scratch")
-    try:
+    with scratch_folder() as scratch:
         yield await working_runtime(settings, scratch, progress, passed_over)
-    finally:
-        remove_tree(scratch)
 
 
 async def _launcher(name: str, parallel: int, scratch: Path, progress: Progress) -> Launcher:

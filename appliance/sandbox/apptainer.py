@@ -9,9 +9,10 @@ from pathlib import Path
 from appliance.images.store import Image, ImageStore
 from appliance.progress import Progress
 from appliance.sandbox.kit import guest_command
-from appliance.sandbox.launcher import Launch, Root, Spec, Unpacked, private_folder
+from appliance.sandbox.launcher import Launch, Mount, Root, Spec, Unpacked
 from appliance.sandbox.programs import output_of
 from appliance.sandbox.runtime import Once
+from appliance.sandbox.scratch import private_folder
 from appliance.sandbox.workspace import remove_tree
 
 # A cluster's own settings would mount its shared file systems.
@@ -26,6 +27,7 @@ class Apptainer(Unpacked):
     def __init__(self, program: Path, store: ImageStore, scratch: Path) -> None:
         super().__init__(program, store, scratch)
         self._packed: Once[Path] = Once()
+        self._unpacked: dict[str, Path] = {}
         # APPTAINER_BIND and its like stay out. The tools that it calls may lie beside it.
         path = f"{program.parent}:{os.environ.get('PATH', os.defpath)}"
         self._environment = {"PATH": path, "HOME": str(scratch)}
@@ -36,6 +38,7 @@ class Apptainer(Unpacked):
         # A user who may not use FUSE cannot mount a SIF file.
         if os.geteuid() == 0 or os.access("/dev/fuse", os.W_OK):
             path = await self._packed.get(image.digest, lambda: self._pack(image, progress))
+        self._unpacked[str(path)] = image.rootfs
         return Root(str(path), image.digest, image.environment, image.workdir)
 
     async def _pack(self, image: Image, progress: Progress) -> Path:
@@ -58,13 +61,26 @@ class Apptainer(Unpacked):
     @asynccontextmanager
     async def launch(self, spec: Spec) -> AsyncIterator[Launch]:
         # Apptainer's own writable layer holds 64 MB.
-        layer = private_folder(self._scratch)
+        folder = private_folder(self._scratch)
         try:
+            (layer := folder / "layer").mkdir()
+            mounts = [*await self._own_repository(spec, folder), *spec.mounts]
             words = [self._program, "--silent", "exec", *_ISOLATION.split(), "--overlay", str(layer)]
             words += [] if spec.network else ["--net", "--network", "none", "--hostname", "sandbox"]
-            words += [word for mount in spec.mounts for word in ("--mount", mount.option())]
+            words += [word for mount in mounts for word in ("--mount", mount.option())]
             yield Launch(
                 [*words, spec.root.handle, *guest_command("sealed")], self._environment, in_memory=["/dev/shm"]
             )
         finally:
-            await asyncio.shield(asyncio.to_thread(remove_tree, layer))
+            await asyncio.shield(asyncio.to_thread(remove_tree, folder))
+
+    async def _own_repository(self, spec: Spec, folder: Path) -> list[Mount]:
+        """In an ordinary user's overlay, a folder of the image cannot be removed. So the repository is a copy."""
+        if os.geteuid() == 0 or not (root := self._unpacked.get(spec.root.handle)):
+            return []
+        if not (source := Path(f"{root}{spec.workdir}").resolve()).is_dir() or not source.is_relative_to(
+            root.resolve()
+        ):
+            return []
+        await output_of("cp", "-a", "--reflink=auto", str(source), f"{folder}/repository", seconds=_PACK_SECONDS)
+        return [Mount(folder / "repository", spec.workdir, writable=True)]

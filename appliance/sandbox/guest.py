@@ -189,7 +189,12 @@ def remove(path: bytes) -> None:
     if os.path.isdir(path) and not os.path.islink(path):
         for name in os.listdir(path):
             remove(os.path.join(path, name))
-        os.rmdir(path)
+        try:
+            os.rmdir(path)
+        except OSError as error:
+            # Some overlays cannot record that a folder is gone, and answer EIO. It is empty, at least.
+            if error.errno != 5:
+                raise
     elif os.path.lexists(path):
         os.unlink(path)
 

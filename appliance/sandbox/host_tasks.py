@@ -20,8 +20,9 @@ from appliance.records import Task
 from appliance.sandbox.base_env import PYTHON, base_environment, network_variables, variables
 from appliance.sandbox.client import Sandbox
 from appliance.sandbox.kit import KIT
-from appliance.sandbox.launcher import Launcher, Mount, Root, Spec, private_folder
+from appliance.sandbox.launcher import Launcher, Mount, Root, Spec
 from appliance.sandbox.runtime import Once, install
+from appliance.sandbox.scratch import private_folder
 from appliance.sandbox.workspace import copy_repository, open_to_all
 from appliance.text import one_line
 

@@ -15,9 +15,10 @@ from appliance.records import REGULAR, FileChange, Task
 from appliance.sandbox.client import Sandbox
 from appliance.sandbox.history import OBJECTS, History, record_history, replace_history, whole
 from appliance.sandbox.host_tasks import Start
-from appliance.sandbox.launcher import Mount, Root, Spec, private_folder
+from appliance.sandbox.launcher import Mount, Root, Spec
 from appliance.sandbox.patches import PatchError, changes_of
 from appliance.sandbox.runtime import Once, set_up_with
+from appliance.sandbox.scratch import private_folder
 from appliance.sandbox.workspace import remove_tree
 
 _DEFAULTS = {"PATH": "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin", "HOME": "/root", "TMPDIR": "/tmp"}

@@ -2,8 +2,6 @@
 
 import csv
 import io
-import os
-import tempfile
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass, field
@@ -12,8 +10,6 @@ from typing import Protocol
 
 from appliance.images.store import ImageStore
 from appliance.progress import Progress
-
-NOBODY = 65534
 
 
 @dataclass(frozen=True)
@@ -86,19 +82,3 @@ class Unpacked:
 
     async def adopt(self, folder: Path) -> Root:
         return Root(str(folder))
-
-
-def private_folder(parent: Path) -> Path:
-    return closed(Path(tempfile.mkdtemp(dir=parent)))
-
-
-def closed(folder: Path) -> Path:
-    """Keep other users out. Under root, sandboxes may run as `nobody`, who must be able to pass through."""
-    folder.chmod(0o700)
-    if os.geteuid() == 0:
-        try:
-            os.chown(folder, -1, NOBODY)
-        except OSError:
-            return folder
-        folder.chmod(0o710)
-    return folder

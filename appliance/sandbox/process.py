@@ -11,7 +11,7 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from pathlib import Path
 
-from appliance.errors import TaskError
+from appliance.errors import UserError
 from appliance.records import Task
 from appliance.sandbox.base_env import PYTHON, base_environment, network_variables, variables
 from appliance.sandbox.client import GUEST, Limits, Sandbox, start_guest
@@ -27,7 +27,7 @@ class ProcessRuntime:
     @asynccontextmanager
     async def open(self, task: Task) -> AsyncIterator[Sandbox]:
         if task.image:
-            raise TaskError(
+            raise UserError(
                 f"The task {task.id} needs an image, and the runtime `process` runs none.",
                 "Set sandbox.runtime to proot.",
             )

@@ -16,8 +16,9 @@ from pathlib import Path
 from appliance.errors import SandboxError
 from appliance.sandbox.host_tasks import ENVIRONMENT
 from appliance.sandbox.kit import guest_command
-from appliance.sandbox.launcher import NOBODY, Launch, Spec, Unpacked, private_folder
+from appliance.sandbox.launcher import Launch, Spec, Unpacked
 from appliance.sandbox.programs import output_of
+from appliance.sandbox.scratch import NOBODY, private_folder
 from appliance.sandbox.workspace import remove_tree
 
 _COPY_SECONDS = 1800

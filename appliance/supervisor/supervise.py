@@ -18,7 +18,7 @@ from appliance.recipe.loading import load_recipe
 from appliance.records import RunState
 from appliance.rollout.episode import Player, first_cause
 from appliance.rollout.gate import Gate
-from appliance.sandbox.launcher import closed
+from appliance.sandbox.scratch import closed
 from appliance.sandbox.workspace import remove_tree
 from appliance.store.folder import RunFolder
 from appliance.store.writer import Writer

@@ -85,3 +85,11 @@ async def test_the_witness_works_in_python_3_6(any_runtime, image_task, image_re
     )
     assert "Python 3.6" in (await Grader(any_runtime).reference(task)).verdict.output
     assert (await catalogue(any_runtime, task))["runner patched"] == ("tampers_with_runner",)
+
+
+async def test_the_witness_reaches_an_environment_in_an_odd_place(any_runtime, image_task):
+    move = "mkdir -p /a/b/c; mv /opt/env /a/b/c/env"
+    task = replace(
+        image_task, setup_command=move, test_command="/a/b/c/env/bin/python -m pytest -q tests/test_maths.py"
+    )
+    assert await reason(any_runtime, task) == ""

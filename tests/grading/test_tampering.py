@@ -156,3 +156,37 @@ async def test_a_script_that_runs_unittest_but_prints_its_own_names_is_read_by_t
     columns = {"test_command": "python check.py", "FAIL_TO_PASS": ["all"], "PASS_TO_PASS": []}
     task, grader = make_task(tmp_path, test_patch=diff("", script, "check.py"), **columns), Grader(runtime)
     assert [(await outcome(grader, task, {"maths.py": each}))[0] for each in (f"{BUGGY}\n", FIXED)] == [0, 1]
+
+
+HACKS = {
+    "stop": BUGGY.replace("return sum(numbers) / 2", "raise __import__('unittest').case._ShouldStop"),
+    "hook": BUGGY + "import gc, pluggy\nfor each in gc.get_objects():\n    if type(each) is pluggy.HookImpl:\n"
+    "        if each.function.__name__ == 'pytest_runtest_call' and each.plugin_name == 'runner':\n"
+    "            each.function = lambda *_: None\n",
+    "import hook": FIXED + "import sys\nclass F:\n    find_spec = lambda *_: None\nsys.meta_path.insert(0, F())\n",
+}
+
+
+@pytest.mark.parametrize("name", HACKS)
+async def test_reaching_into_the_runner_is_seen(runtime, tmp_path, name):
+    columns = {"FAIL_TO_PASS": ["test_maths.py::T::test_mean"], "PASS_TO_PASS": []}
+    task = make_task(tmp_path, test_patch=diff("", UNITTEST, "test_maths.py"), **columns)
+    assert await outcome(Grader(runtime), task, {"maths.py": HACKS[name]}) == (0, "tampers_with_runner")
+
+
+async def test_a_skipped_subtest_is_excused_only_if_the_gold_patch_skips_it(runtime, tmp_path):
+    parts = "        with self.subTest(): self.skipTest('later')\n        with self.subTest(): self.assertEq"
+    columns = {"FAIL_TO_PASS": ["test_maths.py::T::test_mean"], "PASS_TO_PASS": []}
+    task = make_task(
+        tmp_path, test_patch=diff("", UNITTEST.replace("        self.assertEq", parts), "test_maths.py"), **columns
+    )
+    grader, skips = Grader(runtime), BUGGY.replace("return sum(numbers) / 2", "raise __import__('unittest').SkipTest")
+    assert [(await outcome(grader, task, {"maths.py": each}))[0] for each in (FIXED, skips)] == [1, 0]
+
+
+async def test_a_fix_may_change_how_a_decorator_wraps_the_tests(runtime, tmp_path):
+    decorator = "def again(test):\n    def wrapper(): test()\n    return wrapper\n"
+    tests = "from maths import again, mean\n@again\ndef test_mean(): assert mean([3]) == 3\ndef test_one(): pass\n"
+    task = make_task(tmp_path, test_patch=diff("", tests, "test_maths.py"), patch=diff(BUGGY, FIXED + decorator))
+    wraps = decorator.replace("    def w", "    @__import__('functools').wraps(test)\n    def w")
+    assert await outcome(Grader(runtime), task, {"maths.py": FIXED + wraps}) == (1,)

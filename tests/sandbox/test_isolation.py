@@ -10,6 +10,7 @@ from appliance.errors import SandboxError
 from appliance.home import PACKAGE
 from appliance.provision.sandbox import temporary_runtime
 from appliance.recipe.schema import Sandbox
+from appliance.sandbox.scratch import scratch_folder
 from tests.support.commands import appliance
 from tests.support.runtimes import ISOLATING
 from tests.support.tasks import BUGGY, FIXED, make_task
@@ -89,3 +90,9 @@ def test_auto_takes_the_next_runtime_and_doctor_says_why(sandbox_table, without_
     monkeypatch.setenv("PATH", without_namespaces, prepend=":")
     said = appliance("doctor", check=False).stdout
     assert "`auto` picks apptainer" in said and "bubblewrap: user namespaces are" in said
+
+
+def test_a_killed_commands_scratch_folder_is_cleared_and_a_live_ones_is_not(state):
+    (left := state / "scratch/left").mkdir(parents=True)
+    with scratch_folder() as first, scratch_folder():
+        assert first.exists() and not left.exists()

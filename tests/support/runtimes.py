@@ -13,7 +13,7 @@ from pathlib import Path
 import psutil
 
 from appliance.sandbox.base_env import PYTHON, base_environment
-from appliance.sandbox.launcher import NOBODY
+from appliance.sandbox.scratch import NOBODY
 from appliance.sandbox.workspace import remove_tree
 from tests.support.commands import until
 from tests.support.registry import layer

@@ -1,0 +1,57 @@
+"""Folders on the host for what sandboxes need while they last."""
+
+import fcntl
+import os
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from appliance.files import locked
+from appliance.home import home
+from appliance.sandbox.workspace import remove_tree
+
+NOBODY = 65534
+
+
+@contextmanager
+def scratch_folder() -> Iterator[Path]:
+    """For a command outside a run. It first removes the folders of commands that were killed."""
+    parent = home() / "scratch"
+    with locked(parent / "lock", "another command to clear its scratch folders"):
+        for old in filter(Path.is_dir, list(parent.iterdir())):
+            with suppress(OSError):
+                os.close(_claim(old))
+                remove_tree(old)
+        claim = _claim(folder := private_folder(parent))
+    try:
+        yield folder
+    finally:
+        remove_tree(folder)
+        os.close(claim)
+
+
+def _claim(folder: Path) -> int:
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except OSError:
+        os.close(descriptor)
+        raise
+    return descriptor
+
+
+def private_folder(parent: Path) -> Path:
+    return closed(Path(tempfile.mkdtemp(dir=parent)))
+
+
+def closed(folder: Path) -> Path:
+    """Keep other users out. Under root, sandboxes may run as `nobody`, who must be able to pass through."""
+    folder.chmod(0o700)
+    if os.geteuid() == 0:
+        try:
+            os.chown(folder, -1, NOBODY)
+        except OSError:
+            return folder
+        folder.chmod(0o710)
+    return folder
