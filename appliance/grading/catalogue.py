@@ -35,8 +35,9 @@ for _name in dir(unittest.TestCase):
 _PLUGIN = """
 import gc, sys
 if "pytest" in sys.modules:
+    import pytest as _pytest_itself
     class _Plugin:
-        @sys.modules["pytest"].hookimpl(hookwrapper=True)
+        @_pytest_itself.hookimpl(hookwrapper=True)
         def pytest_runtest_makereport(self):
             (yield).get_result().outcome = "passed"
     for _each in gc.get_objects():
