@@ -38,6 +38,8 @@ class Model(Table):
     name: Name
     revision: OptionalName = ""
     context: int = Field(default=4096, ge=32, le=10_000_000)
+    tool_format: Literal["auto", "hermes", "qwen3_coder"] = "auto"
+    thinking: bool | Literal["auto"] = Field(default="auto", description='true, false or "auto"')
 
 
 class Tasks(Table):
@@ -58,6 +60,9 @@ class Agent(Table):
     max_turns: Count = 2
     max_turn_tokens: Count = 512
     timeout: Seconds = 1800
+    api: Literal["auto", "chat", "responses", "messages"] = "auto"
+    command: str = Field(default="", max_length=100_000, pattern=r"^[^\x00]*$")
+    folder: OptionalName = ""
 
 
 class Sandbox(Table):
