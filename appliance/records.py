@@ -125,7 +125,7 @@ class Turn:
     """For each sampled token, how many steps the weights that sampled it had been trained."""
     reply: str = ""
     finish: str = ""
-    """`stop`, `turn_tokens` or `context`."""
+    """`stop`, `malformed_call`, `turn_tokens` or `context`."""
     ended: float = 0.0
 
 

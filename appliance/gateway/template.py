@@ -1,134 +1,169 @@
-"""A model's own tokenizer and chat template, without the seconds that importing transformers takes."""
+"""From a conversation to tokens by the model's own chat template, and from the model's text to a reply."""
 
-import json
-import re
 import secrets
 from collections.abc import Sequence
-from datetime import datetime
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
-from typing import Any, NoReturn
 
 import jinja2
-from jinja2.sandbox import ImmutableSandboxedEnvironment
-from tokenizers import Tokenizer
 
 from appliance.errors import UserError
-from appliance.files import read_text
-from appliance.records import Message
+from appliance.gateway.arguments import DECODER, too_deep
+from appliance.gateway.messages import Call, Entry, Json, Tool
+from appliance.gateway.model_files import load_template, read_json
+from appliance.gateway.tool_formats import FORMATS, ToolFormat
+from appliance.gateway.vocabulary import Vocabulary
 
-_FOR_BASE_MODELS = (
-    "{{ bos_token or '' }}{% for message in messages %}{{ message.role }}:\n{{ message.content }}\n\n{% endfor %}"
-    "{% if add_generation_prompt %}assistant:\n{% endif %}"
-)
-_FIX = "Set model.name to a complete Hugging Face model."
+_THINK, _THOUGHT = "<think>", "</think>"
+_MARK = secrets.token_hex(12)
+_PROBE_ARGUMENTS = {"text": '    "é" < 1\n', "count": 3, "flag": True, "items": ["a", 1]}
+_PROBE_TYPES = {"text": "string", "count": "integer", "flag": "boolean", "items": "array"}
+_PROBE_TOOL = Tool(f"t{_MARK}", "", {"type": "object", "properties": {k: {"type": v} for k, v in _PROBE_TYPES.items()}})
+_PROBE_CALL = Call("", _PROBE_TOOL.name, _PROBE_ARGUMENTS)
 
 
 class ChatTemplate:
-    def __init__(self, folder: Path) -> None:
-        if not (folder / "tokenizer.json").is_file():
-            raise UserError(f"The model in {folder} has no tokenizer.json.", _FIX)
-        self._definition = _json(folder / "tokenizer.json")
-        self._tokenizer = _tokenizer(self._definition, folder)
-        settings = _json(folder / "special_tokens_map.json") | _json(folder / "tokenizer_config.json")
-        self._names = {
+    def __init__(self, folder: Path, tool_format: str = "auto", thinking: bool | str = "auto") -> None:
+        settings = read_json(folder / "special_tokens_map.json") | read_json(folder / "tokenizer_config.json")
+        self._variables: Json = {
             name: value["content"] if isinstance(value, dict) else value
             for name, value in settings.items()
             if name.endswith("_token") and isinstance(value, dict | str)
         }
-        self._template = _compiled(folder, settings.get("chat_template"))
-        added = self._tokenizer.get_added_tokens_decoder()
-        self._control = {each.content: key for key, each in added.items() if each.special or each.content[0] == "<"}
-        longest_first = sorted(self._control, key=len, reverse=True)
-        self._control_pattern = re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
-        self._marker = secrets.token_hex(12)
-        self.stop_ids = self._stop_ids(folder)
+        self._vocabulary = Vocabulary(folder, self._variables.get("eos_token", ""))
+        self._template = load_template(folder, settings.get("chat_template"))
+        self._wanted_format = tool_format
+        self.stop_ids = self._vocabulary.stop_ids
+        self.text = self._vocabulary.text
+        if isinstance(thinking, bool):
+            self._set_thinking(thinking)
 
-    def opening(self, messages: Sequence[Message], prefill: str) -> list[int]:
-        return self._encoded(self._rendered(messages) + self._disarmed(prefill))
+    def opening(self, entries: Sequence[Entry], prefill: str = "", tools: Sequence[Tool] = ()) -> list[int]:
+        return self._vocabulary.encoded(self._rendered(entries, tools) + self._vocabulary.disarmed(prefill))
 
-    def continuation(self, last_sampled: int, messages: Sequence[Message], prefill: str) -> list[int]:
-        """The tokens that close the model's last reply, add `messages`, and open the next reply."""
-        reply = f"{self._marker}reply"
-        rendered = self._rendered([Message("user", "."), Message("assistant", reply), *messages])
-        if reply not in rendered:
+    def continuation(self, last_sampled: int, entries: Sequence[Entry], prefill: str = "") -> list[int]:
+        """The tokens that close the model's last reply, add `entries`, and open the next reply."""
+        rendered = self._rendered([Entry("user", "."), Entry("assistant", _MARK), *entries], ())
+        if _MARK not in rendered:
             raise UserError("The model's chat template leaves out earlier replies.", "Set agent.max_turns = 1.")
-        tokens = self._encoded(rendered.partition(reply)[2] + self._disarmed(prefill))
+        tokens = self._vocabulary.encoded(rendered.partition(_MARK)[2] + self._vocabulary.disarmed(prefill))
         return tokens[1:] if last_sampled in self.stop_ids and tokens[:1] == [last_sampled] else tokens
 
-    def text(self, before: Sequence[int], sampled: Sequence[int]) -> str:
-        """Decoded after some context, since some tokenizers drop the leading space of the first token."""
-        context, shown = list(before[-4:]), [token for token in sampled if token not in self.stop_ids]
-        start = len(self._tokenizer.decode(context, skip_special_tokens=False))
-        return str(self._tokenizer.decode(context + shown, skip_special_tokens=False)[start:])
+    def reasoning_and_rest(self, text: str) -> tuple[str, str]:
+        if not self._opens_thinking and not text.lstrip().startswith(_THINK):
+            return "", text
+        reasoning, _, rest = text.lstrip().removeprefix(_THINK).partition(_THOUGHT)
+        return reasoning.strip("\n"), rest.lstrip("\n")
 
-    def _rendered(self, messages: Sequence[Message]) -> str:
-        rows = [{"role": each.role, "content": self._disarmed(each.content)} for each in messages]
-        try:
-            return self._template.render(messages=rows, add_generation_prompt=True, **self._names)
-        except jinja2.TemplateError as error:
-            raise UserError(f"The model's chat template refuses the agent's messages: {error}") from error
+    def prove_tools(self) -> str:
+        """The name of the tool format, once a call has been rendered and read back unchanged."""
+        chosen, native = self._tools
+        if not self._survives(chosen, native):
+            raise UserError(
+                f"A {chosen.name} tool call does not survive the model's chat template.", "Use another model."
+            )
+        if _MARK not in self._rendered([Entry("user", "."), Entry("assistant", "."), Entry("tool", _MARK)], ()):
+            raise UserError("The model's chat template leaves out the results of tools.", "Use another model.")
+        return chosen.name
 
-    def _disarmed(self, text: str) -> str:
-        """Break up control-token strings, so that outside text cannot end a turn or open one."""
-        text = text.encode(errors="replace").decode()
-        return self._control_pattern.sub(lambda match: match[0][0] + self._marker + match[0][1:], text)
-
-    def _encoded(self, text: str) -> list[int]:
-        if self._marker not in text:
-            return list(self._tokenizer.encode(text, add_special_tokens=False).ids)
-        tokens = []
-        for piece in self._control_pattern.split(text):
-            if piece in self._control:
-                tokens.append(self._control[piece])
-            else:
-                tokens += self._plain.encode(piece.replace(self._marker, ""), add_special_tokens=False).ids
-        return tokens
+    @property
+    def tool_format(self) -> ToolFormat:
+        return self._tools[0]
 
     @cached_property
-    def _plain(self) -> Any:
-        return Tokenizer.from_str(json.dumps(self._definition | {"added_tokens": [], "truncation": None}))
+    def _tools(self) -> tuple[ToolFormat, bool]:
+        """The format, and whether the template renders it. Otherwise we describe the tools ourselves."""
+        wanted, question = self._wanted_format, [Entry("user", ".")]
+        own = next((each for each in FORMATS.values() if self._survives(each, native=True)), None)
+        if own and wanted not in ("auto", own.name):
+            cause = f"model.tool_format = {wanted!r}, but the model's chat template writes {own.name} calls."
+            raise UserError(cause, "Set it to auto.")
+        if own:
+            return own, True
+        if wanted == "auto" and _MARK in self._render(*self._rows(question, [_PROBE_TOOL])):
+            raise UserError(
+                f"The model's chat template writes tool calls in none of our formats ({', '.join(FORMATS)}).",
+                "Set model.tool_format to one of them. The tools are then described in the system prompt.",
+            )
+        return FORMATS["hermes" if wanted == "auto" else wanted], False
 
-    def _stop_ids(self, folder: Path) -> list[int]:
-        found = [self._tokenizer.token_to_id(self._names.get("eos_token", ""))]
-        for name in ("generation_config.json", "config.json"):
-            listed = _json(folder / name).get("eos_token_id")
-            found += listed if isinstance(listed, list) else [listed]
-        return sorted({each for each in found if isinstance(each, int)})
+    def _survives(self, candidate: ToolFormat, native: bool) -> bool:
+        question = f"{_MARK}?"
+        rows, tools = self._rows([Entry("user", question), Entry("assistant", "", (_PROBE_CALL,))], [_PROBE_TOOL])
+        with suppress(ValueError, UserError):
+            rendered = self._render(rows, tools) if native else self._render(_without_tools(rows, tools, candidate), [])
+            listing, _, reply = rendered.partition(question)
+            return _PROBE_TOOL.name in listing and candidate.parsed(reply, [_PROBE_TOOL])[1] == [_PROBE_CALL]
+        return False
+
+    def _rendered(self, entries: Sequence[Entry], tools: Sequence[Tool]) -> str:
+        rows, listed = self._rows(entries, tools)
+        if (tools or any(each.calls or each.role == "tool" for each in entries)) and not self._tools[1]:
+            rows, listed = _without_tools(rows, listed, self.tool_format), []
+        return self._render(rows, listed)
+
+    def _rows(self, entries: Sequence[Entry], tools: Sequence[Tool]) -> tuple[list[Json], list[Json]]:
+        functions = [
+            {"name": each.name, "description": each.description, "parameters": each.parameters} for each in tools
+        ]
+        listed = [{"type": "function", "function": each} for each in functions]
+        return self._vocabulary.disarmed(list(map(_row, entries))), self._vocabulary.disarmed(listed)
+
+    def _render(self, rows: list[Json], tools: list[Json], **variables: object) -> str:
+        variables = self._variables | variables | ({"tools": tools} if tools else {})
+        try:
+            return self._template.render(messages=rows, add_generation_prompt=True, **variables)
+        except (jinja2.TemplateError, TypeError) as error:
+            if len(rows) > 1 and (rows[0]["role"], rows[1]["role"]) == ("system", "user"):
+                # Some templates have no system role.
+                first = {"role": "user", "content": f"{rows[0]['content']}\n\n{rows[1]['content']}"}
+                return self._render([first, *rows[2:]], tools)
+            raise UserError(f"The model's chat template refuses the agent's messages: {error}") from error
+
+    @cached_property
+    def _opens_thinking(self) -> bool:
+        return self._rendered([Entry("user", ".")], ()).rstrip().endswith(_THINK)
+
+    def _set_thinking(self, wanted: bool) -> None:
+        on, off = (self._render([{"role": "user", "content": "."}], [], enable_thinking=each) for each in (True, False))
+        if on == off and wanted != on.rstrip().endswith(_THINK):
+            raise UserError(
+                f"model.thinking = {str(wanted).lower()}, but the model's chat template has no such switch.",
+                'Set it to "auto".',
+            )
+        self._variables["enable_thinking"] = wanted
 
 
-def _json(path: Path) -> dict[str, Any]:
-    if not path.exists():
-        return {}
+def _row(entry: Entry) -> Json:
+    row: Json = {"role": entry.role, "content": entry.text}
+    functions = [(call.id, {"name": call.name, "arguments": _mapping(call.arguments)}) for call in entry.calls]
+    calls = [{"id": name, "type": "function", "function": function} for name, function in functions]
+    extras = {"tool_calls": calls, "reasoning_content": entry.reasoning, "tool_call_id": entry.call_id}
+    return row | {key: value for key, value in extras.items() if value}
+
+
+def _mapping(arguments: Json | str) -> Json:
     try:
-        return dict(json.loads(read_text(path, "model file", limit_mib=256)))
-    except (ValueError, TypeError, RecursionError) as error:
-        raise UserError(f"{path} is not a JSON object: {error}.", _FIX) from error
+        found = DECODER.decode(arguments or "{}") if isinstance(arguments, str) else arguments
+    except (ValueError, RecursionError):
+        found = None
+    return found if isinstance(found, dict) and not too_deep(found) else {"arguments": str(arguments)}
 
 
-def _tokenizer(definition: dict[str, Any], folder: Path) -> Any:
-    try:
-        return Tokenizer.from_str(json.dumps(definition | {"truncation": None, "padding": None}))
-    except Exception as error:  # The library raises nothing narrower.
-        raise UserError(f"{folder / 'tokenizer.json'} does not load: {error}.", _FIX) from error
-
-
-def _compiled(folder: Path, configured: str | list[dict[str, str]] | None) -> jinja2.Template:
-    def refuse(message: str) -> NoReturn:
-        raise jinja2.TemplateError(message)
-
-    if (path := folder / "chat_template.jinja").exists():
-        configured = read_text(path, "chat template", limit_mib=1)
-    elif isinstance(configured, list):
-        configured = next((each["template"] for each in configured if each["name"] == "default"), None)
-    environment = ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
-    )
-    environment.filters["tojson"] = lambda value, **options: json.dumps(value, **{"ensure_ascii": False, **options})
-    environment.globals.update(raise_exception=refuse, strftime_now=datetime.now().strftime)
-    # `generation` blocks only mark the assistant's text.
-    source = re.sub(r"(\{%-?\s*)(end)?generation(?=\s*-?%\})", r"\1\2with", configured or _FOR_BASE_MODELS)
-    try:
-        return environment.from_string(source)
-    except jinja2.TemplateError as error:
-        raise UserError(f"The chat template in {folder} does not load: {error}.", _FIX) from error
+def _without_tools(rows: list[Json], tools: list[Json], tool_format: ToolFormat) -> list[Json]:
+    """The same conversation in plain text, with the roles taking turns."""
+    if tools:
+        at = int(rows[0]["role"] == "system")
+        rows = [*rows[:at], {"role": "system", "content": tool_format.described(tools)}, *rows[at:]]
+    plain: list[Json] = []
+    for row in rows:
+        calls = [tool_format.written(**call["function"]) for call in row.get("tool_calls", ())]
+        role, text = row["role"], "\n".join(filter(None, [row["content"], *calls]))
+        if role == "tool":
+            role, text = "user", f"<tool_response>\n{text}\n</tool_response>"
+        if plain and plain[-1]["role"] == role:
+            plain[-1]["content"] += f"\n\n{text}"
+        else:
+            plain.append({"role": role, "content": text})
+    return plain

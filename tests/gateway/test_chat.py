@@ -4,7 +4,8 @@ import pytest
 from aiohttp import web
 
 from appliance.errors import EngineError
-from appliance.gateway.chat import Budget, Chat, LimitReached
+from appliance.gateway.chat import Chat
+from appliance.gateway.session import Budget, LimitReached, Session
 from appliance.records import Ending, Message, segments_of
 from tests.support.engine import END, answer, scripted_engine, tokens_of
 
@@ -13,7 +14,7 @@ HELLO = Message("user", "Hello")
 
 def chat_with(engine, template, context=512, turns=5, turn_tokens=20):
     kept = []
-    return Chat(engine, template, Budget(context, turns, turn_tokens, 0.7), "episode-7", kept.append), kept
+    return Chat(Session(engine, template, Budget(context, turns, turn_tokens, 0.7), "episode-7", kept.append)), kept
 
 
 async def test_what_was_sampled_is_kept_and_never_tokenized_again(template, real_model):

@@ -1,5 +1,4 @@
 import shutil
-from dataclasses import asdict
 
 import pytest
 from hypothesis import given
@@ -7,8 +6,8 @@ from hypothesis import strategies as st
 from tokenizers import Tokenizer
 
 from appliance.errors import UserError
+from appliance.gateway.messages import Entry
 from appliance.gateway.template import ChatTemplate
-from appliance.records import Message
 from tests.support.engine import END, tokens_of
 
 START = 1
@@ -24,18 +23,18 @@ def tokenizer(real_model):
 def test_turn_by_turn_gives_what_transformers_gives_at_once(template, real_model, ended_by_itself):
     from transformers import AutoTokenizer
 
-    messages = [Message("user", "What is 2 + 2?"), Message("assistant", "It is 4."), Message("user", "Sure?\n")]
+    messages = [Entry("user", "What is 2 + 2?"), Entry("assistant", "It is 4."), Entry("user", "Sure?\n")]
     sampled = tokens_of(real_model, "It is 4.") + [END] * ended_by_itself
     ours = template.opening(messages[:1], "") + sampled + template.continuation(sampled[-1], messages[2:], "")
     theirs = AutoTokenizer.from_pretrained(real_model).apply_chat_template(
-        [asdict(each) for each in messages], add_generation_prompt=True
+        [{"role": each.role, "content": each.text} for each in messages], add_generation_prompt=True
     )
     assert ours == theirs["input_ids"]
 
 
 @given(st.lists(st.sampled_from(PIECES), max_size=8).map("".join))
 def test_outside_text_stays_text(template, tokenizer, text):
-    tokens = template.continuation(END, [Message("user", text)], text)
+    tokens = template.continuation(END, [Entry("user", text)], text)
     assert [token for token in tokens if token < 17] == [START, END, START]
     wanted = f"\n<|im_start|>user\n{text}<|im_end|>\n<|im_start|>assistant\n{text}"
     assert tokenizer.decode(tokens, skip_special_tokens=False) == wanted
@@ -46,5 +45,5 @@ def test_a_model_without_a_template_gets_a_plain_one(real_model, tokenizer, tmp_
         ChatTemplate(tmp_path)
     shutil.copy(real_model / "tokenizer.json", tmp_path)
     assert (
-        tokenizer.decode(ChatTemplate(tmp_path).opening([Message("user", "Hi")], "So")) == "user:\nHi\n\nassistant:\nSo"
+        tokenizer.decode(ChatTemplate(tmp_path).opening([Entry("user", "Hi")], "So")) == "user:\nHi\n\nassistant:\nSo"
     )

@@ -1,0 +1,124 @@
+"""Replies to clients that send their whole history each time. Only what is new to us is rendered and tokenized."""
+
+import asyncio
+import secrets
+from bisect import bisect_right
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from operator import itemgetter
+
+from appliance.gateway.arguments import too_deep
+from appliance.gateway.history import Key, is_silent, key_of, shared_length, tidied
+from appliance.gateway.messages import BadRequest, Entry, Reply, Tool
+from appliance.gateway.session import Chain, Session, up_to_stop
+from appliance.records import Ending, Message, Turn
+
+_CHARACTERS_IN_A_TOKEN = 32
+"""Far more than real text has. What is longer even so cannot fit, and is not worth tokenizing."""
+_SLOW_CHARACTERS = 100_000
+_THREADS = 64
+
+
+@dataclass(eq=False)
+class _Thread:
+    """One line of conversation. An episode has several if its agent has sub-agents, or rewrites its history."""
+
+    tools: Sequence[Tool]
+    chain: Chain = field(default_factory=Chain)
+    keys: list[Key] = field(default_factory=list)
+    """Those of its entries, with our last reply."""
+    turn_ends: list[tuple[int, int]] = field(default_factory=list)
+    """The number of keys and of tokens after each reply."""
+    busy: bool = False
+
+
+class Conversation:
+    def __init__(self, session: Session) -> None:
+        self.session = session
+        self._threads: list[_Thread] = []
+
+    async def reply(self, history: Sequence[Entry], tools: Sequence[Tool], stop: Sequence[str] = ()) -> Reply:
+        entries = tidied(history)
+        if not entries or entries[-1].role == "assistant":
+            raise BadRequest("The conversation must end with a message from the user or a tool.")
+        keys, tools = list(map(key_of, entries)), _as_known(tools, self._threads)
+        thread, known, before = self._thread_for(keys, tools)
+        new, replies = entries[known:], list[Reply]()
+
+        def finished(turn: Turn) -> None:
+            replies.append(reply := self._read(turn, len(thread.chain.tokens), tools, stop))
+            if reply.malformed and turn.finish == "stop":
+                turn.finish = "malformed_call"
+            thread.keys = keys if is_silent(reply.entry) else [*keys, key_of(reply.entry)]
+            thread.turn_ends.append((len(thread.keys), len(thread.chain.tokens)))
+            self._threads = [thread, *(each for each in self._threads if each is not thread)][:_THREADS]
+
+        thread.busy = True
+        try:
+            last = (thread.chain.tokens or before)[-1:]
+            if (added := await self._tokens(last, new, () if known else tools)) is None:
+                raise self.session.limit(Ending.CONTEXT_LIMIT)
+            messages = [Message(each.role, each.text) for each in new]
+            await self.session.turn(thread.chain, before + added, messages, stop, finished)
+        finally:
+            thread.busy = False
+        return replies[0] if replies else Reply(Entry("assistant", ""), "length")
+
+    async def count(self, history: Sequence[Entry], tools: Sequence[Tool]) -> int:
+        """The tokens of this history as a first prompt. What cannot fit counts as just over the context."""
+        tokens = await self._tokens([], tidied(history) or [Entry("user", "")], tools)
+        return self.session.budget.context + 1 if tokens is None else len(tokens)
+
+    def _thread_for(self, keys: list[Key], tools: Sequence[Tool]) -> tuple[_Thread, int, list[int]]:
+        """A thread, how many of the entries it has, and for a new one the tokens that it takes over from another."""
+        source, known, goes_on, turns = None, 0, False, 0
+        for thread in self._threads:
+            shared = min(shared_length(thread.keys, keys), len(keys) - 1) if thread.tools == tools else 0
+            if whole_turns := bisect_right(thread.turn_ends, shared, key=itemgetter(0)):
+                count = thread.turn_ends[whole_turns - 1][0]
+                # A thread that can simply go on beats a copy of the same turns.
+                if (count, free := count == len(thread.keys) and not thread.busy) > (known, goes_on):
+                    source, known, goes_on, turns = thread, count, free, whole_turns
+        if source is None or goes_on:
+            return source or _Thread(tools), known, []
+        branch = _Thread(tools, turn_ends=source.turn_ends[:turns])
+        return branch, known, source.chain.tokens[: branch.turn_ends[-1][1]]
+
+    async def _tokens(self, last: list[int], entries: list[Entry], tools: Sequence[Tool]) -> list[int] | None:
+        """None if they are far too long."""
+        template = self.session.template
+        if any(too_deep(tool.parameters) for tool in tools):
+            raise BadRequest("A tool's schema is nested too deeply.")
+        size = sum(len(each.text) + len(each.reasoning) + len(repr(each.calls)) for each in entries) + len(repr(tools))
+        if size > _CHARACTERS_IN_A_TOKEN * self.session.budget.context:
+            return None
+
+        def work() -> list[int]:
+            return template.continuation(last[0], entries) if last else template.opening(entries, "", tools)
+
+        return await asyncio.to_thread(work) if size > _SLOW_CHARACTERS else work()
+
+    def _read(self, turn: Turn, tokens: int, tools: Sequence[Tool], stop: Sequence[str]) -> Reply:
+        template = self.session.template
+        said, stopped_at = up_to_stop(turn.reply, stop)
+        reasoning, text = template.reasoning_and_rest(said)
+        try:
+            (text, calls), malformed = template.tool_format.parsed(text, tools) if tools else (text, []), False
+        except ValueError:
+            calls, malformed = [], True
+        named = tuple(replace(call, id=f"call_{secrets.token_hex(12)}") for call in calls)
+        return Reply(
+            Entry("assistant", text, named, reasoning),
+            "calls" if calls else "stop" if turn.finish == "stop" else "length",
+            prompt_tokens=tokens - len(turn.sampled),
+            sampled_tokens=len(turn.sampled),
+            malformed=malformed,
+            stop=stopped_at,
+        )
+
+
+def _as_known(tools: Sequence[Tool], threads: Sequence[_Thread]) -> Sequence[Tool]:
+    """The same tools in another order are no change."""
+    by_name = {tool.name: tool for tool in tools}
+    same = (each.tools for each in threads if len(each.tools) == len(tools))
+    return next((known for known in same if all(by_name.get(tool.name) == tool for tool in known)), tools)

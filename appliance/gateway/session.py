@@ -1,0 +1,153 @@
+"""One episode's use of the model: its budget, its turns, and why it had to end."""
+
+import asyncio
+import time
+from array import array
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+from appliance.errors import ApplianceError, EngineError
+from appliance.gateway.engine import Engine, Sampling
+from appliance.gateway.template import ChatTemplate
+from appliance.records import Ending, Message, Turn
+
+# SGLang refuses a prompt within six tokens of the window, and stops two tokens short of it.
+_PROMPT_MARGIN, _TOTAL_MARGIN = 6, 2
+_MAX_EMPTY_ABORTS = 100
+
+
+@dataclass(frozen=True)
+class Budget:
+    context: int
+    turns: int
+    turn_tokens: int
+    temperature: float
+
+
+class LimitReached(BaseException):
+    """Ends an episode. It is no `Exception`, so that an agent's own error handling lets it through."""
+
+    def __init__(self, ending: Ending) -> None:
+        super().__init__(ending.value)
+        self.ending = ending
+
+
+@dataclass
+class Chain:
+    """A segment as it grows. Each prompt is the last prompt, the ids that were sampled, and the new messages."""
+
+    tokens: list[int] = field(default_factory=list)
+    segment: int | None = None
+
+
+class Session:
+    def __init__(
+        self, engine: Engine, template: ChatTemplate, budget: Budget, routing_key: str, on_turn: Callable[[Turn], None]
+    ) -> None:
+        self.template = template
+        self.budget = budget
+        self.turns = 0
+        self.ending: Ending | None = None
+        """The limit that the last request ran into."""
+        self.failure: ApplianceError | None = None
+        self.over = asyncio.Event()
+        self.reached = False
+        self.refused = ""
+        """Why the gateway last refused a request."""
+        self._engine = engine
+        self._routing_key = routing_key
+        self._on_turn = on_turn
+        self._under_way = self._segments = 0
+        self._finishes: set[str] = set()
+
+    @property
+    def turns_left(self) -> int:
+        return self.budget.turns - self.turns - self._under_way
+
+    @property
+    def flags(self) -> tuple[str, ...]:
+        names = {"turn_tokens": "turn_cut_off", "malformed_call": "malformed_call"}
+        return tuple(flag for finish, flag in names.items() if finish in self._finishes)
+
+    def limit(self, ending: Ending) -> LimitReached:
+        self.ending = ending
+        self.over.set()
+        return LimitReached(ending)
+
+    async def turn(
+        self,
+        chain: Chain,
+        given: list[int],
+        messages: list[Message],
+        stop: Sequence[str] = (),
+        finished: Callable[[Turn], None] = lambda _: None,
+    ) -> Turn:
+        """`finished` sees the turn before it is stored, and may change its `reply` and `finish`."""
+        if self.turns_left <= 0:
+            raise self.limit(Ending.TURN_LIMIT)
+        if not self._fits(len(chain.tokens) + len(given)):
+            raise self.limit(Ending.CONTEXT_LIMIT)
+        prompt, turn = chain.tokens + given, Turn(0, 0, messages, array("i", given), time.time())
+        self._under_way += 1
+        try:
+            await self._sample(turn, prompt, Sampling(self.budget.temperature, stop, self.template.stop_ids))
+            self.ending = self.failure = None
+        except EngineError as error:
+            self.failure = error
+            self.over.set()
+            raise
+        finally:
+            self._under_way -= 1
+            # Tokens sampled before a time-out were sampled all the same.
+            if turn.sampled:
+                turn.reply = self.template.text(prompt, turn.sampled)
+                prompt += turn.sampled
+                chain.tokens = prompt
+                finished(turn)
+                self._keep(turn, chain)
+        if turn.finish == "context":
+            self.limit(Ending.CONTEXT_LIMIT)
+        return turn
+
+    def _fits(self, tokens: int) -> bool:
+        return tokens < self.budget.context - _PROMPT_MARGIN
+
+    async def _sample(self, turn: Turn, prompt: list[int], sampling: Sampling) -> None:
+        room = self.budget.context - _TOTAL_MARGIN - len(prompt)
+        limit, empty_aborts = min(self.budget.turn_tokens, room), 0
+        while not turn.finish:
+            so_far = prompt + turn.sampled.tolist() if turn.sampled else prompt
+            part = await self._engine.generate(so_far, limit - len(turn.sampled), sampling, self._routing_key)
+            turn.sampled.extend(part.tokens)
+            turn.logprobs.extend(part.logprobs)
+            turn.versions.extend([part.version] * len(part.tokens))
+            if part.finish == "stop" or (part.finish == "abort" and self._has_stopped(turn, prompt, sampling)):
+                turn.finish = "stop"
+            elif len(turn.sampled) >= self.budget.turn_tokens:
+                turn.finish = "turn_tokens"
+            elif part.finish == "length" or not self._fits(len(prompt) + len(turn.sampled)):
+                turn.finish = "context"
+            elif not part.tokens:
+                if (empty_aborts := empty_aborts + 1) > _MAX_EMPTY_ABORTS:
+                    raise EngineError(f"The engine aborted one request {empty_aborts} times without a token.")
+                await asyncio.sleep(0.01 * empty_aborts)
+
+    def _has_stopped(self, turn: Turn, prompt: list[int], sampling: Sampling) -> bool:
+        """An abort can land on the very token that ends the reply."""
+        if not turn.sampled or turn.sampled[-1] in sampling.stop_ids:
+            return bool(turn.sampled)
+        return any(each in self.template.text(prompt, turn.sampled) for each in sampling.stop)
+
+    def _keep(self, turn: Turn, chain: Chain) -> None:
+        if chain.segment is None:
+            chain.segment, self._segments = self._segments, self._segments + 1
+        turn.number, turn.segment, turn.ended = self.turns, chain.segment, time.time()
+        self.turns += 1
+        self._finishes.add(turn.finish)
+        self._on_turn(turn)
+
+
+def up_to_stop(text: str, stop: Sequence[str]) -> tuple[str, str]:
+    """The text before the first stop string, and that string."""
+    at, found = min(((text.find(each), each) for each in stop if each in text), default=(len(text), ""))
+    return text[:at], found
