@@ -1,9 +1,11 @@
 """The client of the engine wire: SGLang's `/generate`, which the embedded trainer serves too."""
 
 import asyncio
+import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import Any
 
 import aiohttp
 import orjson
@@ -35,7 +37,9 @@ class Engine:
 
     def __init__(self, address: str) -> None:
         socket = address.removeprefix("unix:") if address.startswith("unix:") else None
-        connector = aiohttp.UnixConnector(socket, limit=0) if socket else aiohttp.TCPConnector(limit=0)
+        # One connection a request. SGLang closes an idle one after 5 s, and a request that crosses the close is lost.
+        options: dict[str, Any] = {"limit": 0, "force_close": True}
+        connector = aiohttp.UnixConnector(socket, **options) if socket else aiohttp.TCPConnector(**options)
         timeout = aiohttp.ClientTimeout(total=None)
         self._session = aiohttp.ClientSession(connector=connector, timeout=timeout, trust_env=False)
         self._url = f"{'http://engine' if socket else address.rstrip('/')}/generate"
@@ -73,7 +77,8 @@ class Engine:
         waiting_for = "a weight update to end"
         try:
             async with asyncio.timeout(_SECONDS):
-                await self._open.wait()
+                while not self._open.is_set():
+                    await self._open.wait()
                 waiting_for, version = "the engine's reply", self.version
                 async with self._session.post(self._url, data=body, headers=headers) as response:
                     status, answer = response.status, await response.read()
@@ -83,23 +88,31 @@ class Engine:
             raise EngineError(f"Waited {_SECONDS} s for {waiting_for}.") from error
         if status != 200:
             raise EngineError(f"The engine answered {status}: {one_line(answer.decode(errors='replace'))}")
-        return self._parsed(answer, version)
+        return self._parsed(answer, sampling, version)
 
-    def _parsed(self, answer: bytes, version_when_sent: int) -> Generation:
+    def _parsed(self, answer: bytes, sampling: Sampling, version_when_sent: int) -> Generation:
         try:
-            meta = orjson.loads(answer)["meta_info"]
+            body = orjson.loads(answer)
+            meta = body["meta_info"]
             rows = meta.get("output_token_logprobs") or []
             if len(rows) != meta["completion_tokens"]:
                 raise ValueError("its tokens and logprobs differ in number")
-            return Generation(
-                tokens=[int(row[1]) for row in rows],
-                logprobs=[float(row[0]) for row in rows],
-                # A request that spans an update may carry the newer label, so the older of the two counts.
-                version=min(self._steps.get(meta.get("weight_version"), self.version), version_when_sent),
-                finish=meta["finish_reason"]["type"],
-            )
-        except (ValueError, LookupError, TypeError) as error:
+            # SGLang writes NaN as null, and puts an end token in the place of one that it drew from NaN.
+            logprobs = [math.nan if row[0] is None else float(row[0]) for row in rows]
+            if not all(map(math.isfinite, logprobs)) or meta["finish_reason"].get("matched") == "NaN happened":
+                raise ValueError("its logprobs are not finite")
+            tokens, finish = [int(row[1]) for row in rows], meta["finish_reason"]["type"]
+            if finish not in ("stop", "length", "abort"):
+                raise ValueError(f"it ended with {finish!r}")
+            # SGLang says `length` or `abort` even if the last token ended the reply, which must not be continued.
+            text = body.get("text") or ""
+            if tokens and (tokens[-1] in sampling.stop_ids or any(each in text for each in sampling.stop)):
+                finish = "stop"
+            # A request that spans an update may carry the newer label, so the older of the two counts.
+            version = min(self._steps.get(meta.get("weight_version"), self.version), version_when_sent)
+        except (ValueError, LookupError, TypeError, AttributeError) as error:
             raise EngineError(f"The engine's answer is unusable: {error!r}") from error
+        return Generation(tokens, logprobs, version, finish)
 
     async def close(self) -> None:
         await self._session.close()

@@ -62,10 +62,11 @@ class Sampler:
         self._work.set()
 
     def load(self, weights: Iterable[tuple[str, Tensor]], step: int) -> Future[None]:
-        """Abort what is being generated, forget every prefix, and take new weights."""
+        """Abort what is running or queued, forget every prefix, and take new weights."""
 
         def update() -> None:
-            for request in list(self._running):
+            queued = [self._waiting.popleft() for _ in range(len(self._waiting))]
+            for request in [*self._running, *queued]:
                 self._finish(request, type="abort", message="The weights were updated.")
             self._cache.clear()
             for name, tensor in weights:
@@ -103,6 +104,9 @@ class Sampler:
             self._finish(request, type="abort")
         while self._waiting and len(self._running) < _MAX_RUNNING:
             request = self._waiting[0]
+            if request.done.cancelled():
+                self._finish(self._waiting.popleft(), type="abort")
+                continue
             if not self._cache.has_room(len(request.prompt) + request.max_new_tokens) and self._running:
                 break
             self._running[self._waiting.popleft()] = cursor = self._cache.begin(request.prompt)
@@ -154,7 +158,8 @@ class Sampler:
             self._cache.append(self._running[request], token)
 
     def _finish(self, request: Request, **reason: object) -> None:
-        self._cache.release(self._running.pop(request))
+        if request in self._running:
+            self._cache.release(self._running.pop(request))
         request.finish, request.label = reason, self.label
         if request.done.set_running_or_notify_cancel():
             request.done.set_result(None)

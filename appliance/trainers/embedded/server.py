@@ -52,6 +52,8 @@ def _request(body: dict[str, Any], context: int, vocabulary: int) -> Request:
         raise ValueError(f"input_ids must be a list of token ids below {vocabulary}.")
     if len(prompt) >= context - _PROMPT_MARGIN:
         raise ValueError(f"The input ({len(prompt)} tokens) is too long for the context of {context} tokens.")
+    if len(prompt) + int(options.get("max_new_tokens", 0)) > context:
+        raise ValueError(f"The input and max_new_tokens together exceed the context of {context} tokens.")
     stop = options.get("stop") or []
     request = Request(
         prompt=prompt,
