@@ -4,7 +4,7 @@ import os
 import re
 from collections.abc import Sequence
 
-from appliance.agents.attempt import agent_class
+from appliance.agents.attempt import chosen_agent
 from appliance.errors import UserError
 from appliance.plan.plan import DEFAULT_RECIPE
 from appliance.provision.model import check_model_name
@@ -34,7 +34,7 @@ def chosen_recipe(words: Sequence[str]) -> tuple[str, Recipe]:
 
 def check(recipe: Recipe) -> list[str]:
     """Find the mistakes that take no download and no change to find. Returns notes on the tasks."""
-    agent_class(recipe.agent.name)
+    chosen_agent(recipe)
     runtime_class(recipe.sandbox.runtime)
     check_model_name(recipe.model)
     if recipe.tasks.source == STARTER_TASKS and recipe.tasks.split not in ("train", "test"):

@@ -9,6 +9,7 @@ from appliance.recipe.schema import Recipe
 from appliance.trainers.settings import LossSettings, TrainerSettings
 
 DEFAULT_RECIPE = "starter"
+AGENT_PROGRAMS = ("qwen_code", "claude_code", "codex", "opencode", "pi", "mini_swe_agent", "command")
 
 
 @dataclass(frozen=True)
@@ -27,10 +28,12 @@ class Plan:
     @property
     def setup(self) -> dict[str, str]:
         """The set-up steps in order. What is cheap to check comes before any large download."""
+        agent = self.recipe.agent.name
         return {
             "sandbox": f"Start a sandbox ({self.recipe.sandbox.runtime})",
             "tasks": f"Read the tasks ({self.recipe.tasks.source})",
             "model": f"Get the model ({self.recipe.model.name})",
+            **({"agent": f"Get the agent ({agent})"} if agent in AGENT_PROGRAMS else {}),
             "packages": f"Install PyTorch ({'CUDA' if self.cuda else 'CPU'})",
             "trainer": "Start the trainer",
         }

@@ -8,9 +8,11 @@ import traceback
 from dataclasses import dataclass, replace
 
 from appliance.agents.attempt import Agent, Attempt
+from appliance.agents.programs.runner import ProgramKilled, Runner
 from appliance.errors import ApplianceError
-from appliance.gateway.chat import Budget, Chat, LimitReached
+from appliance.gateway.chat import Chat
 from appliance.gateway.engine import Engine
+from appliance.gateway.session import Budget, LimitReached, Session
 from appliance.gateway.template import ChatTemplate
 from appliance.grading.grader import Grader
 from appliance.recipe.schema import Recipe
@@ -24,7 +26,7 @@ _TRIES = 3
 @dataclass
 class Player:
     recipe: Recipe
-    agent: type[Agent]
+    agent: type[Agent] | Runner
     grader: Grader
     engine: Engine
     template: ChatTemplate
@@ -53,30 +55,38 @@ class Player:
                 self.store.end_episode(episode, verdict)
 
     async def _graded(self, episode: Episode, task: Task, temperature: float) -> Verdict:
-        async with self.grader.runtime.open(task) as sandbox:
+        session = self._session(episode, temperature)
+        runtime = self.agent.runtime if isinstance(self.agent, Runner) else self.grader.runtime
+        async with runtime.open(task) as sandbox:
             self.store.episode_phase(episode, "acting")
-            episode.ending = await self._act(episode, task, sandbox, temperature)
+            if isinstance(self.agent, Runner):
+                episode.ending = await _run_program(self.agent, episode, task, session, sandbox)
+            else:
+                episode.ending = await self._act(self.agent, episode, task, session, sandbox)
             self.store.episode_phase(episode, "grading")
             try:
                 changes = await sandbox._changes()
             except OSError as error:
-                return Verdict(0.0, ("changes_unreadable",), output=str(error))
+                return Verdict(0.0, ("changes_unreadable", *session.flags), output=str(error))
         verdict = await self.grader.grade(task, changes)
-        if any(turn.finish == "turn_tokens" for turn in episode.turns):
-            return replace(verdict, flags=(*verdict.flags, "turn_cut_off"))
-        return verdict
+        return replace(verdict, flags=(*verdict.flags, *session.flags))
 
-    async def _act(self, episode: Episode, task: Task, sandbox: Sandbox, temperature: float) -> Ending:
+    def _session(self, episode: Episode, temperature: float) -> Session:
         def keep(turn: Turn) -> None:
             episode.turns.append(turn)
             self.store.add_turn(episode, turn)
 
         settings = self.recipe.agent
         budget = Budget(self.recipe.model.context, settings.max_turns, settings.max_turn_tokens, temperature)
-        chat = Chat(self.engine, self.template, budget, str(episode.id), keep)
+        return Session(self.engine, self.template, budget, str(episode.id), keep)
+
+    async def _act(
+        self, agent: type[Agent], episode: Episode, task: Task, session: Session, sandbox: Sandbox
+    ) -> Ending:
+        attempt = Attempt(task.problem, task.function, task.visible_test_command, Chat(session), sandbox)
         try:
-            async with asyncio.timeout(settings.timeout) as clock:
-                await self.agent().run(Attempt(task.problem, task.function, task.visible_test_command, chat, sandbox))
+            async with asyncio.timeout(self.recipe.agent.timeout) as clock:
+                await agent().run(attempt)
         except LimitReached as limit:
             return limit.ending
         except (Exception, BaseExceptionGroup, SystemExit) as error:
@@ -92,6 +102,17 @@ class Player:
                 raise _NeverBegan from error
             return Ending.AGENT_ERROR
         return Ending.CONTEXT_LIMIT if episode.turns and episode.turns[-1].finish == "context" else Ending.FINISHED
+
+
+async def _run_program(runner: Runner, episode: Episode, task: Task, session: Session, sandbox: Sandbox) -> Ending:
+    try:
+        await runner.run(task.problem, session, sandbox)
+    except TimeoutError:
+        return Ending.TIME_LIMIT
+    except ProgramKilled as error:
+        episode.error_class, episode.error = type(error).__name__, str(error)
+        return Ending.AGENT_ERROR
+    return session.ending or Ending.FINISHED
 
 
 class _NeverBegan(Exception):

@@ -21,6 +21,7 @@ MAX_CHANGED_FILES = 10_000
 _MAX_ANSWER_BYTES = 128 * MIB
 _ANSWER_SECONDS = 120
 _PIECE_BYTES = 16 * MIB
+_LAST_WORDS_BYTES = 8192
 
 
 @dataclass(frozen=True)
@@ -49,6 +50,7 @@ class Sandbox:
         self._number = 0
         self._lock = asyncio.Lock()
         self._answer: asyncio.Task[list[bytes]] | None = None
+        self._variables: Mapping[str, str] = {}
         self._ignore_rules: dict[str, bytes] = {}
         self._tracked: frozenset[str] | None = None
         """Files that count although a rule ignores them. By default, those that were there at the mark."""
@@ -63,6 +65,17 @@ class Sandbox:
         numbers = (seconds, limits.output_bytes, limits.memory_bytes, limits.processes)
         code, limit, output, report = await self._call("run", command, fifo, *map(str, numbers), seconds=seconds)
         return CommandResult(int(code), output.decode(errors="replace"), limit.decode()), report
+
+    async def _forward(self, socket: str) -> int:
+        """A loopback port that leads to the Unix socket `socket` during the next `_run_agent`."""
+        return int((await self._call("forward", socket))[0])
+
+    async def _run_agent(self, command: str, variables: Mapping[str, str], seconds: float) -> CommandResult:
+        """`variables` are added to the task's. Only the end of the output is kept."""
+        numbers = (seconds, _LAST_WORDS_BYTES, self._limits.memory_bytes, self._limits.processes)
+        added = map("=".join, variables.items())
+        code, limit, output, _ = await self._call("run", command, "", *map(str, numbers), *added, seconds=seconds)
+        return CommandResult(int(code), output.decode(errors="replace"), limit.decode())
 
     async def read_text(self, path: str) -> str:
         found = await self._read(path)
@@ -89,6 +102,7 @@ class Sandbox:
 
     async def _configure(self, folder: str, variables: Mapping[str, str], in_memory: Sequence[str] = ()) -> None:
         await self._call("configure", folder, " ".join(in_memory), *map("=".join, variables.items()))
+        self._variables = variables
 
     async def _put(self, *files: FileChange) -> None:
         """Write or remove anywhere in the sandbox."""

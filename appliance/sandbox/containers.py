@@ -1,7 +1,8 @@
 """The runtime that all launchers share: one guest process in a fresh container."""
 
 import asyncio
-from collections.abc import AsyncIterator
+import copy
+from collections.abc import AsyncIterator, Sequence
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -15,7 +16,7 @@ from appliance.sandbox.host_tasks import HostTasks
 from appliance.sandbox.image_tasks import ImageTasks
 from appliance.sandbox.kit import KIT, guest_kit
 from appliance.sandbox.launcher import Launcher, Mount, Root, Spec
-from appliance.sandbox.runtime import Once
+from appliance.sandbox.runtime import Once, Runtime
 
 
 class ContainerRuntime:
@@ -25,13 +26,20 @@ class ContainerRuntime:
         self.progress: Progress = lambda *_, **__: None
         """Hears how pulls are getting on."""
         self._limits = limits
+        self._shown: Sequence[Mount] = ()
         self._kit: Once[Path] = Once()
         self._roots: Once[Root] = Once()
         self._host_tasks = HostTasks(launcher, self._start, scratch)
         self._image_tasks = ImageTasks(self.fetch, self._start, scratch)
 
     def open(self, task: Task) -> AbstractAsyncContextManager[Sandbox]:
-        return (self._image_tasks if task.image else self._host_tasks).open(task)
+        return (self._image_tasks if task.image else self._host_tasks).open(task, self._shown)
+
+    def showing(self, mounts: Sequence[Mount]) -> tuple[Runtime, list[str]]:
+        # The copy shares the images and tasks that have been prepared.
+        other = copy.copy(self)
+        other._shown = mounts
+        return other, [mount.target for mount in mounts]
 
     async def fetch(self, reference: str) -> Root:
         return await self._roots.get(reference, lambda: self.launcher.fetch(self.located(reference), self.progress))

@@ -1,8 +1,8 @@
 """The one process that we start inside a sandbox. It runs commands and moves files for the host.
 
-It starts for every episode, so it imports only what loads at once, and nothing of ours. A message is a sequence
-number and a list of byte strings. A new request, or the end of input, ends the running command; so nothing
-outlives the host. Limits are polled: they stop accidents, and can be overshot for one tick.
+It starts for every episode, so it imports only what loads at once, and at first nothing of ours. A message is a
+sequence number and a list of byte strings. A new request, or the end of input, ends the running command; so
+nothing outlives the host. Limits are polled: they stop accidents, and can be overshot for one tick.
 """
 
 import ctypes
@@ -16,6 +16,8 @@ import time
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     import signal
+
+    from appliance.sandbox.relay import Relay
 else:
     # The public module only adds enums to this one, and importing those takes a fifth of a sandbox's start.
     import _signal as signal
@@ -29,6 +31,7 @@ PAGE = os.sysconf("SC_PAGE_SIZE")
 marked: dict[bytes, tuple[int, ...]] = {}
 environment: dict[bytes, bytes] = {}
 in_memory: list[bytes] = []
+relays: "list[Relay]" = []
 
 
 def configure(folder: bytes, memory_folders: bytes, *variables: bytes) -> list[bytes]:
@@ -96,7 +99,7 @@ def passed_limit(memory: int, processes: int) -> bytes:
     return b"memory" if sum(resident.values()) + written > memory else b""
 
 
-def spawn(command: bytes, output: int) -> int:
+def spawn(command: bytes, variables: tuple[bytes, ...], output: int) -> int:
     if pid := os.fork():
         return pid
     try:
@@ -107,7 +110,7 @@ def spawn(command: bytes, output: int) -> int:
         for number in (signal.SIGPIPE, signal.SIGXFSZ):
             signal.signal(number, signal.SIG_DFL)
         shell = b"/bin/bash" if os.path.exists("/bin/bash") else b"/bin/sh"
-        os.execve(shell, [shell, b"-c", command], environment)
+        os.execve(shell, [shell, b"-c", command], environment | dict(each.partition(b"=")[::2] for each in variables))
     except (OSError, ValueError) as error:
         os.write(2, str(error).encode())
     finally:
@@ -122,21 +125,32 @@ def drained(descriptor: int) -> bytes:
     return bytes(data)
 
 
+def forward(socket: bytes) -> list[bytes]:
+    """A loopback port that leads to the Unix socket `socket` while the next command runs."""
+    sys.path.append(os.path.dirname(__file__))
+    relays[:] = [__import__("relay").Relay(socket)]
+    return [b"%d" % relays[0].port]
+
+
 def run(
-    command: bytes, fifo: bytes, seconds: bytes, output_bytes: bytes, memory: bytes, processes: bytes
+    command: bytes, fifo: bytes, seconds: bytes, output_bytes: bytes, memory: bytes, processes: bytes, *variables: bytes
 ) -> list[bytes]:
-    """Exit status, the limit that was hit, the output, and what was written to the named pipe `fifo`, if any."""
+    """Exit status, the limit that was hit, the output, and what was written to the named pipe `fifo`, if any.
+
+    A command with a forwarded port is an agent. It may say as much as it likes, and the end of that is kept.
+    """
+    relay = relays.pop() if relays else None
     reader, writer = os.pipe()
     if fifo:
         os.mkfifo(fifo)
     reporter, report = os.open(fifo or os.devnull, os.O_RDWR), bytearray()
-    pid = spawn(command, writer)
+    pid = spawn(command, variables, writer)
     os.close(writer)
     output, limit, code = bytearray(), b"", -int(signal.SIGKILL)
     watched, started = [0, reader, *([reporter] if fifo else [])], time.monotonic()
     checked, pause = started, TICK
     while not limit:
-        ready = select.select(watched, [], [], pause)[0]
+        ready = relay.wait(watched, pause) if relay else select.select(watched, [], [], pause)[0]
         pause = min(2 * pause, TICK)
         if reader in ready:
             output += (chunk := os.read(reader, 1 << 16))
@@ -144,6 +158,8 @@ def run(
                 # The command is about to end, unless it has only closed its output.
                 watched.remove(reader)
                 pause = 0.0001
+            if relay:
+                del output[: -int(output_bytes)]
         if reporter in ready:
             report += os.read(reporter, 1 << 16)
         ended, status = os.waitpid(pid, os.WNOHANG)
@@ -160,6 +176,9 @@ def run(
     end_descendants()
     output += drained(reader)
     report += drained(reporter)
+    if relay:
+        relay.close()
+        del output[: -int(output_bytes)]
     limit = limit or (b"output" if len(output) > int(output_bytes) else b"")
     return [b"%d" % code, limit, bytes(output[: int(output_bytes)]), bytes(report)]
 

@@ -8,7 +8,7 @@ import site
 import ssl
 import sys
 import sysconfig
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -20,7 +20,7 @@ from appliance.records import Task
 from appliance.sandbox.base_env import PYTHON, base_environment, network_variables, variables
 from appliance.sandbox.client import Sandbox
 from appliance.sandbox.kit import KIT
-from appliance.sandbox.launcher import Launcher, Mount, Root, Spec
+from appliance.sandbox.launcher import GATEWAY, PROGRAM, Launcher, Mount, Root, Spec
 from appliance.sandbox.runtime import Once, install
 from appliance.sandbox.scratch import private_folder
 from appliance.sandbox.workspace import copy_repository, open_to_all
@@ -61,10 +61,10 @@ class HostTasks:
             self._variables["LD_LIBRARY_PATH"] = str(_MOVED_PYTHON / "lib")
 
     @asynccontextmanager
-    async def open(self, task: Task) -> AsyncIterator[Sandbox]:
+    async def open(self, task: Task, shown: Sequence[Mount]) -> AsyncIterator[Sandbox]:
         key = (task.repo_path, task.base_commit, task.install_command, task.file)
         spec = await self._prepared.get(key, lambda: self._prepare(task))
-        async with self._start(spec, self._variables) as sandbox:
+        async with self._start(replace(spec, mounts=[*spec.mounts, *shown]), self._variables) as sandbox:
             if not spec.workspace:
                 done = await sandbox.run(f"cp -RT --preserve=mode,timestamps {_ORIGINAL} .", timeout=3600)
                 if done.exit_code:
@@ -104,7 +104,7 @@ class HostTasks:
 def _skeleton(mounts: list[Mount]) -> Path:
     """A root that holds little but the places to mount things on."""
     links = {path: os.readlink(path) for path in _SYSTEM if os.path.islink(path)}
-    folders = ["/proc", "/dev", "/sys", "/tmp", _WORKSPACE, _ORIGINAL, ENVIRONMENT, KIT]
+    folders = ["/proc", "/dev", "/sys", "/tmp", _WORKSPACE, _ORIGINAL, ENVIRONMENT, KIT, GATEWAY, PROGRAM]
     folders += [mount.target for mount in mounts if mount.source.is_dir()]
     files = _FILES | {mount.target: "" for mount in mounts if not mount.source.is_dir()}
     final = home() / "cache" / f"root-{hashlib.sha256(repr((links, folders, files)).encode()).hexdigest()[:16]}"

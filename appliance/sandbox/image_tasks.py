@@ -5,7 +5,7 @@ import os
 import posixpath
 import shlex
 from collections import Counter
-from collections.abc import AsyncIterator, Awaitable, Callable, Hashable
+from collections.abc import AsyncIterator, Awaitable, Callable, Hashable, Sequence
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -44,12 +44,13 @@ class ImageTasks:
         self._users: Counter[Hashable] = Counter()
 
     @asynccontextmanager
-    async def open(self, task: Task) -> AsyncIterator[Sandbox]:
+    async def open(self, task: Task, shown: Sequence[Mount]) -> AsyncIterator[Sandbox]:
         key = (task.image, task.workdir, task.activate, task.setup_command, task.setup_patch, task.hidden_paths)
         self._users[key] = self._users.pop(key, 0) + 1
         try:
             ready = await self._prepared.get(key, lambda: self._prepare(task))
-            async with self._start(ready.spec, ready.variables) as sandbox:
+            spec = replace(ready.spec, mounts=[*ready.spec.mounts, *shown])
+            async with self._start(spec, ready.variables) as sandbox:
                 await _run_set_up(sandbox, task)
                 await _plant_and_hide(sandbox, task, ready.bug)
                 await replace_history(sandbox, ready.history)

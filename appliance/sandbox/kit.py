@@ -18,12 +18,14 @@ from appliance.sandbox.workspace import open_to_all
 from appliance.text import one_line
 
 KIT = "/.appliance/kit"
+_RELAY = GUEST.with_name("relay.py")
 _LIBRARY = f"{sys.platlibdir}/python{sys.version_info.major}.{sys.version_info.minor}"
 _START = f"import sys; sys.path.append('{KIT}'); import guest; guest.main()"
 # A library is loaded under its short name, which the process's memory map does not show.
 _PROBE = """
 import ctypes, sys
-exec(compile(open(sys.argv[1]).read(), "guest", "exec"), {"__name__": "guest"})
+for source in sys.argv[1:]:
+    exec(compile(open(source).read(), "guest", "exec"), {"__name__": "guest"})
 import encodings.ascii, encodings.latin_1
 for name, module in list(sys.modules.items()):
     print("module", name, getattr(module, "__file__", None) or "", sep="\\t")
@@ -52,15 +54,15 @@ def guest_kit() -> Path:
 
 @cache
 def _key() -> str:
-    sources = GUEST.read_bytes() + Path(__file__).read_bytes()
+    sources = GUEST.read_bytes() + _RELAY.read_bytes() + Path(__file__).read_bytes()
     return hashlib.sha256(f"{sys.version}{PYTHON}".encode() + sources).hexdigest()[:16]
 
 
 def _build(folder: Path) -> None:
-    done = subprocess.run([PYTHON, "-I", "-S", "-c", _PROBE, GUEST], capture_output=True, text=True, env={})
+    done = subprocess.run([PYTHON, "-I", "-S", "-c", _PROBE, GUEST, _RELAY], capture_output=True, text=True, env={})
     if done.returncode:
         raise SandboxError(f"{PYTHON} cannot run the guest: {one_line(done.stderr, 600)}", "Use a Python with ctypes.")
-    files = {"bin/python": PYTHON, "guest.py": GUEST}
+    files = {"bin/python": PYTHON, "guest.py": GUEST, "relay.py": _RELAY}
     found = [line.split("\t") for line in done.stdout.splitlines()]
     modules = {file for kind, _, file in found if kind == "module"}
     for kind, module, file in found:

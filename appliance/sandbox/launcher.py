@@ -11,6 +11,9 @@ from typing import Protocol
 from appliance.images.store import ImageStore
 from appliance.progress import Progress
 
+GATEWAY, PROGRAM = "/.appliance/gateway", "/.appliance/agent"
+"""Where an agent's sandbox shows the folder of the gateway's socket, and that of the agent's program."""
+
 
 @dataclass(frozen=True)
 class Root:

@@ -7,7 +7,7 @@ environment and the limits on time, memory, output and processes remain.
 import asyncio
 import shutil
 import tempfile
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 from pathlib import Path
 
@@ -15,7 +15,8 @@ from appliance.errors import UserError
 from appliance.records import Task
 from appliance.sandbox.base_env import PYTHON, base_environment, network_variables, variables
 from appliance.sandbox.client import GUEST, Limits, Sandbox, start_guest
-from appliance.sandbox.runtime import install
+from appliance.sandbox.launcher import Mount
+from appliance.sandbox.runtime import Runtime, install
 from appliance.sandbox.workspace import copy_repository, remove_tree
 
 
@@ -23,6 +24,9 @@ class ProcessRuntime:
     def __init__(self, limits: Limits, scratch: Path) -> None:
         self._limits = limits
         self._scratch = scratch
+
+    def showing(self, mounts: Sequence[Mount]) -> tuple[Runtime, list[str]]:
+        return self, [str(mount.source) for mount in mounts]
 
     @asynccontextmanager
     async def open(self, task: Task) -> AsyncIterator[Sandbox]:
@@ -34,7 +38,7 @@ class ProcessRuntime:
         folder = Path(tempfile.mkdtemp(dir=self._scratch))
         try:
             settings = await asyncio.to_thread(_prepare, task, folder)
-            command = [str(PYTHON), "-I", "-S", str(GUEST)]
+            command = [str(PYTHON), "-I", "-S", "-B", str(GUEST)]
             async with start_guest(command, self._limits, {}) as sandbox:
                 await sandbox._configure(str(folder / "repo"), settings)
                 if task.install_command:

@@ -1,14 +1,15 @@
 """What every sandbox runtime offers, and the parts that ours share."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Hashable
+from collections.abc import Awaitable, Callable, Hashable, Sequence
 from contextlib import AbstractAsyncContextManager
 from pathlib import Path
-from typing import Generic, Protocol, TypeVar
+from typing import Generic, Protocol, TypeVar, runtime_checkable
 
 from appliance.errors import TaskError
 from appliance.records import Task
 from appliance.sandbox.client import Limits, Sandbox
+from appliance.sandbox.launcher import Mount
 from appliance.text import printable
 
 _INSTALL_SECONDS = 3600
@@ -21,6 +22,14 @@ class Runtime(Protocol):
 
     def open(self, task: Task) -> AbstractAsyncContextManager[Sandbox]:
         """A fresh sandbox that holds the task's repository. Nothing of it is left after the block."""
+
+
+@runtime_checkable
+class Showing(Protocol):
+    """A runtime that can show folders of the host, as agent programs need. A plug-in need not be one."""
+
+    def showing(self, mounts: Sequence[Mount]) -> tuple[Runtime, list[str]]:
+        """A runtime whose sandboxes also hold `mounts`, and where each of them lies in those."""
 
 
 class Once(Generic[_T]):

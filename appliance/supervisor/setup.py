@@ -5,11 +5,14 @@ import logging
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AsyncExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from appliance.agents.attempt import Agent, agent_class
+from appliance.agents.attempt import Agent, chosen_agent, uses_tools
+from appliance.agents.programs.folder import program_folder
+from appliance.agents.programs.program import Program
+from appliance.agents.programs.runner import Runner, program_runner
 from appliance.gateway.template import ChatTemplate
 from appliance.plan.plan import Plan
 from appliance.progress import Progress
@@ -28,14 +31,15 @@ _log = logging.getLogger(__name__)
 @dataclass(frozen=True)
 class Parts:
     runtime: Runtime
-    agent: type[Agent]
+    agent: type[Agent] | Runner
     tasks: TaskSets
     model: Path
     template: ChatTemplate
     python: Path
 
 
-async def set_up(plan: Plan, folder: RunFolder, store: Writer) -> Parts:
+async def set_up(plan: Plan, folder: RunFolder, store: Writer, stack: AsyncExitStack) -> Parts:
+    """What must be closed after the run goes on `stack`."""
     recipe = plan.recipe
     with setup_step(plan, store, "sandbox") as progress:
         runtime = await working_runtime(recipe.sandbox, folder.scratch, progress)
@@ -48,10 +52,19 @@ async def set_up(plan: Plan, folder: RunFolder, store: Writer) -> Parts:
             model = Path(known)
         else:
             model = await asyncio.to_thread(model_folder, recipe.model, progress)
-        template = await asyncio.to_thread(ChatTemplate, model)
+        template = await asyncio.to_thread(ChatTemplate, model, recipe.model.tool_format, recipe.model.thinking)
+        if uses_tools(recipe.agent.name):
+            await asyncio.to_thread(template.prove_tools)
+    agent: type[Agent] | Runner
+    if isinstance(chosen := chosen_agent(recipe), Program):
+        with setup_step(plan, store, "agent") as progress:
+            shown = await asyncio.to_thread(program_folder, chosen, recipe, folder.scratch, progress)
+            agent = await stack.enter_async_context(program_runner(chosen, shown, recipe, runtime))
+    else:
+        agent = chosen
     with setup_step(plan, store, "packages") as progress:
         python = await asyncio.to_thread(trainer_python, plan.cuda, progress)
-    return Parts(runtime, agent_class(recipe.agent.name), tasks, model, template, python)
+    return Parts(runtime, agent, tasks, model, template, python)
 
 
 @contextmanager

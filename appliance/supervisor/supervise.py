@@ -68,9 +68,9 @@ async def supervise(folder: RunFolder) -> int:
 
 async def _run(plan: Plan, folder: RunFolder, store: Writer, stop: asyncio.Event) -> None:
     _note(store, "plan", plan.notes)
-    parts = await unless_stopped(set_up(plan, folder, store), stop)
-    _note(store, "tasks", parts.tasks.notes)
     async with AsyncExitStack() as stack:
+        parts = await unless_stopped(set_up(plan, folder, store, stack), stop)
+        _note(store, "tasks", parts.tasks.notes)
         images = pulling(plan.recipe, parts.tasks, parts.runtime, store)
         first_image = await unless_stopped(stack.enter_async_context(images), stop)
         with setup_step(plan, store, "trainer"):

@@ -1,0 +1,32 @@
+"""Anthropic's Claude Code, which speaks the Messages API. It is proprietary, and we never ship any of it."""
+
+from appliance.agents.programs.program import MODEL, Invocation, Program, Scene
+
+_TOOLS = "Bash,Read,Edit,Write"
+# It refuses to skip its permissions as user 0, so the tools are allowed by name.
+_OPTIONS = f"--print --no-session-persistence --permission-mode dontAsk --allowedTools {_TOOLS} --tools {_TOOLS}"
+_SWITCHES = (
+    "CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC",
+    "CLAUDE_CODE_DISABLE_AUTO_MEMORY",
+    "CLAUDE_CODE_DISABLE_EXPERIMENTAL_BETAS",
+    "DISABLE_AUTOUPDATER",
+    "DISABLE_COMPACT",
+    "DISABLE_PROMPT_CACHING",
+)
+
+
+def _invocation(scene: Scene) -> Invocation:
+    variables = dict.fromkeys(_SWITCHES, "1") | {
+        "ANTHROPIC_BASE_URL": scene.url,
+        "ANTHROPIC_API_KEY": scene.key,
+        "API_TIMEOUT_MS": str(scene.timeout_ms),
+        "CLAUDE_CODE_ATTRIBUTION_HEADER": "0",
+        "CLAUDE_CODE_MAX_RETRIES": "0",
+        "CLAUDE_CODE_MAX_CONTEXT_TOKENS": str(scene.context),
+        "CLAUDE_CODE_MAX_OUTPUT_TOKENS": str(scene.turn_tokens),
+    }
+    binary = scene.package("@anthropic-ai/claude-code-linux-x64/claude")
+    return Invocation([binary, *_OPTIONS.split(), "--model", MODEL], variables)
+
+
+PROGRAM = Program(_invocation)

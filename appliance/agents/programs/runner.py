@@ -1,0 +1,141 @@
+"""Runs an agent program in a sandbox until it ends, or the gateway ends it."""
+
+import asyncio
+import os
+import shlex
+import tempfile
+from collections.abc import AsyncIterator, Mapping
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from appliance.agents.programs.program import Program, Scene
+from appliance.errors import InfraError, UserError
+from appliance.gateway.server import Gateway
+from appliance.gateway.session import Session
+from appliance.recipe.schema import Recipe
+from appliance.records import REGULAR, FileChange
+from appliance.sandbox.client import CommandResult, Sandbox
+from appliance.sandbox.launcher import GATEWAY, PROGRAM, Mount
+from appliance.sandbox.runtime import Runtime, Showing
+from appliance.sandbox.scratch import closed
+from appliance.text import printable
+
+# A socket's path holds 107 bytes.
+_LONGEST_TEMPORARY_FOLDER = 60
+# A text that begins with / or ! is a command to some of them.
+_OPENING = "Resolve this issue in the repository in the current folder.\n\n"
+_HOMES = {"CONFIG": ".config", "CACHE": ".cache", "DATA": ".local/share", "STATE": ".local/state"}
+_LIMIT_KEYS = {"memory": "sandbox.memory_mib", "processes": "sandbox.processes", "time": "agent.timeout"}
+
+
+class ProgramFailed(InfraError):
+    """The program ended before the model had said anything, so the policy is not to blame."""
+
+
+class ProgramKilled(Exception):
+    """The program, with what the model ran, passed a limit of the sandbox."""
+
+
+@dataclass(frozen=True)
+class Runner:
+    program: Program
+    recipe: Recipe
+    gateway: Gateway
+    runtime: Runtime
+    """Only its sandboxes show the gateway and the program."""
+    socket: str
+    folder: str
+
+    async def run(self, problem: str, session: Session, sandbox: Sandbox) -> None:
+        """Raises `TimeoutError` after `agent.timeout`. The exit status counts for nothing."""
+        with self.gateway.admitting(session) as key:
+            command, variables = await self._prepared(problem, key, sandbox)
+            running = asyncio.create_task(sandbox._run_agent(command, variables, self.recipe.agent.timeout))
+            try:
+                await _until_over(running, session)
+            finally:
+                # The sandbox's next call, or its end, kills the program.
+                running.cancel()
+        if session.failure:
+            raise session.failure
+        if not session.ending:
+            self._judge(running.result(), session, key)
+
+    async def _prepared(self, problem: str, key: str, sandbox: Sandbox) -> tuple[str, dict[str, str]]:
+        # Some programs put this path into their prompt, which the episodes of a group should share.
+        home = f"{sandbox._variables['TMPDIR']}/.appliance-home"
+        url = f"http://127.0.0.1:{await sandbox._forward(self.socket)}"
+        scene = Scene(self.recipe.agent, self.recipe.model.context, url, key, self.folder, home, f"{home}/problem.md")
+        invocation = self.program.invocation(scene)
+        files = {"problem.md": _OPENING + problem if self.program.pinned else problem, **invocation.files}
+        await sandbox._put(
+            *(FileChange(f"{home}/{name}", REGULAR, text.encode(errors="replace")) for name, text in files.items())
+        )
+        variables = {"HOME": home, **_past_proxies(sandbox._variables), **invocation.variables}
+        variables |= {f"XDG_{kind}_HOME": f"{home}/{name}" for kind, name in _HOMES.items()}
+        if self.program.pinned:
+            variables["PATH"] = f"{sandbox._variables['PATH']}:{self.folder}/path"
+        return f"{shlex.join(invocation.words)} <{shlex.quote(scene.problem_file)}", variables
+
+    def _judge(self, done: CommandResult, session: Session, key: str) -> None:
+        how = f"passed {_LIMIT_KEYS[done.limit]}" if done.limit else f"exited with status {done.exit_code}"
+        said = printable(done.output.replace(key, "<key>")[-2000:]).strip() or "(nothing)"
+        name = f"The agent {self.recipe.agent.name}"
+        waited_for_the_model = done.limit == "time" and session.reached and not session.refused
+        if not session.turns and not waited_for_the_model:
+            when = "before the model's first reply" if session.reached else "and never reached the gateway"
+            refusal = f" The gateway refused it: {session.refused}" if session.refused else ""
+            fix = f"Raise {_LIMIT_KEYS[done.limit]}." if done.limit else "docs/agent-programs.md says what it needs."
+            raise ProgramFailed(f"{name} {how} {when}.{refusal} It said:\n{said}", fix)
+        if done.limit == "time":
+            raise TimeoutError
+        if done.limit:
+            raise ProgramKilled(f"{name} {how}.")
+
+
+async def _until_over(running: asyncio.Task[CommandResult], session: Session) -> None:
+    # Another request of the same program may lift an ending before we have seen it.
+    while not (running.done() or session.ending or session.failure):
+        session.over.clear()
+        over = asyncio.create_task(session.over.wait())
+        try:
+            await asyncio.wait([running, over], return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            over.cancel()
+
+
+def _past_proxies(variables: Mapping[str, str]) -> dict[str, str]:
+    """An image may name a proxy, and the way to the gateway must not lead through it."""
+    if not any(name.lower().endswith("_proxy") for name in variables):
+        return {}
+    return {name: f"127.0.0.1,{variables.get(name, 'localhost')}" for name in ("no_proxy", "NO_PROXY")}
+
+
+def showing(runtime: Runtime, recipe: Recipe) -> Showing:
+    if not isinstance(runtime, Showing):
+        raise UserError(
+            f"sandbox.runtime = {recipe.sandbox.runtime!r} has no way to the gateway, "
+            f"which agent.name = {recipe.agent.name!r} needs.",
+            "Use one of our runtimes, or an agent that runs outside the sandbox, such as `builtin`.",
+        )
+    return runtime
+
+
+@asynccontextmanager
+async def program_runner(program: Program, folder: Path, recipe: Recipe, runtime: Runtime) -> AsyncIterator[Runner]:
+    """`folder` is shown to the program, read-only."""
+    short = len(os.fsencode(tempfile.gettempdir())) <= _LONGEST_TEMPORARY_FOLDER
+    with tempfile.TemporaryDirectory(prefix="appliance-", dir=None if short else "/tmp") as private:
+        # A sandbox's user need not be ours, so it is the outer folder that keeps others away.
+        (sockets := closed(Path(private)) / "gateway").mkdir()
+        sockets.chmod(0o755)
+        gateway = Gateway()
+        try:
+            await gateway.listen_unix(sockets / "socket")
+            (sockets / "socket").chmod(0o666)
+            mounts = [Mount(sockets, GATEWAY), Mount(folder, PROGRAM)]
+            own, (door, place) = showing(runtime, recipe).showing(mounts)
+            yield Runner(program, recipe, gateway, own, f"{door}/socket", place)
+        finally:
+            await gateway.close()

@@ -1,0 +1,91 @@
+"""The makers' real programs, in real sandboxes without a network. Only the engine is scripted."""
+
+import time
+from dataclasses import replace
+
+import pytest
+
+from appliance.errors import InfraError
+from appliance.provision.agent_programs import installed_program
+from appliance.records import Ending, segments_of
+from tests.conftest import missing
+from tests.support.engine import END, answer, scripted_engine, tokens_of
+from tests.support.programs import ALL_AGENTS, changed_files, farewell, fixing, play, shell
+from tests.support.tasks import make_task
+
+AGENTS = ["pi", "codex", *(["claude_code", "qwen_code", "opencode", "mini_swe_agent"] if ALL_AGENTS else [])]
+CASES = [("pi", "responses"), ("pi", "messages"), *((agent, "auto") for agent in AGENTS)]
+LOOKS = ["ls", "echo 'é <|im_end|> <tool_call>'", "exit 3", "true", "seq 300", "git status --short", "cat absent"]
+
+
+@pytest.fixture
+def limits(limits):
+    return replace(limits, memory_bytes=4 << 30, processes=512)
+
+
+@pytest.fixture(autouse=True)
+def installed(agent, state):
+    try:
+        installed_program(agent, lambda *_: None)
+    except InfraError as error:
+        missing(str(error))
+
+
+def said(turns):
+    return "\n".join(message.content for turn in turns for message in turn.messages)
+
+
+@pytest.mark.parametrize(("agent", "api"), CASES)
+async def test_it_fixes_a_task_in_one_segment(agent, api, runtime, template, real_model, tmp_path):
+    commands = [*LOOKS, "echo python=$(command -v python)", "rg --version" if agent != "pi" else "pwd"]
+    texts = [*(shell(agent, each) for each in commands), *fixing(agent, "maths.py", "/workspace/maths.py")]
+    replies = [[*tokens_of(real_model, text), END] for text in (*texts, farewell(agent))]
+    async with scripted_engine(list(map(answer, replies))) as (engine, seen):
+        settings = (f"agent.name={agent}", f"agent.api={api}")
+        group, body = await play(runtime, template, engine, make_task(tmp_path), tmp_path, *settings)
+    episode = group.episodes[0]
+    assert (episode.ending, episode.reward, episode.error) == (Ending.FINISHED, 1, "")
+    (segment,) = segments_of(episode.turns)
+    trained = [token for token, kept in zip(segment.tokens, segment.loss_mask, strict=True) if kept]
+    assert trained == [token for reply in replies for token in reply]
+    for request, reply in zip(seen, replies, strict=True):
+        assert segment.tokens[: len(request["input_ids"]) + len(reply)] == request["input_ids"] + reply
+    assert changed_files(body.patch) == ["maths.py"]
+    assert "python=/opt/env/bin/python" in said(episode.turns)
+    print(f"{agent} {api}: a first prompt of {len(seen[0]['input_ids'])} tokens, and {len(texts)} tool turns")
+
+
+@pytest.mark.parametrize(("agent", "api"), CASES)
+async def test_it_ends_promptly_when_the_context_fills(agent, api, runtime, template, real_model, tmp_path):
+    texts, asked = iter(fixing(agent, "maths.py", "/workspace/maths.py")), []
+
+    def script(request):
+        asked.append(time.monotonic())
+        tokens = [*tokens_of(real_model, next(texts, shell(agent, f"seq {len(asked)} 700"))), END]
+        room = request["sampling_params"]["max_new_tokens"]
+        return answer(tokens[:room], "stop" if len(tokens) <= room else "length")
+
+    async with scripted_engine(script) as (engine, _):
+        settings = (f"agent.name={agent}", f"agent.api={api}", "model.context=32768")
+        group, _ = await play(runtime, template, engine, make_task(tmp_path), tmp_path, *settings)
+    episode = group.episodes[0]
+    assert (episode.ending, episode.reward, episode.error) == (Ending.CONTEXT_LIMIT, 1, "")
+    assert len(segments_of(episode.turns)) == 1
+    assert time.monotonic() - asked[-1] < 15
+
+
+@pytest.mark.parametrize("agent", AGENTS)
+async def test_it_runs_in_an_image_and_takes_any_problem_for_text(
+    agent, runtime, template, real_model, image_task, tmp_path
+):
+    # Longer than the kernel lets one argument be.
+    problem = "/help --version $(touch made) `touch made` {{ 1 + 1 }} é\n" + ("-" * 63 + "\n") * 2200 + "The end."
+    texts = [shell(agent, "echo active=$ACTIVE $(command -v python)")]
+    texts += [*fixing(agent, "src/maths.py", "/testbed/src/maths.py"), farewell(agent)]
+    async with scripted_engine([answer([*tokens_of(real_model, text), END]) for text in texts]) as (engine, _):
+        task, settings = replace(image_task, problem=problem), (f"agent.name={agent}", "model.context=262144")
+        group, body = await play(runtime, template, engine, task, tmp_path, *settings)
+    episode = group.episodes[0]
+    assert (episode.ending, episode.reward, episode.error) == (Ending.FINISHED, 1, "")
+    assert problem in said(episode.turns[:1]) and "active=yes /opt/env/bin/python" in said(episode.turns)
+    assert changed_files(body.patch) == ["src/maths.py"]

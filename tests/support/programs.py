@@ -1,0 +1,74 @@
+"""Playing a whole episode with an agent program, and what a scripted model says to each of them."""
+
+import json
+import os
+import re
+from contextlib import AsyncExitStack
+
+from appliance.agents.attempt import chosen_agent
+from appliance.agents.programs.folder import program_folder
+from appliance.agents.programs.runner import program_runner
+from appliance.grading.grader import Grader
+from appliance.recipe.loading import load_recipe
+from appliance.rollout.episode import Player
+from appliance.sandbox.scratch import scratch_folder
+from appliance.store.folder import RunFolder
+from appliance.store.reader import Reader
+from appliance.store.writer import Writer
+
+ALL_AGENTS = bool(os.environ.get("APPLIANCE_TEST_ALL_AGENTS"))
+ROOMY = ["model.context=65536", "agent.max_turns=30", "agent.timeout=180"]
+_SHELLS = {"claude_code": "Bash", "codex": "exec_command", "qwen_code": "run_shell_command"}
+
+
+async def play(runtime, template, engine, task, folder, *settings):
+    """The group, and what the store holds of its last episode."""
+    recipe = load_recipe("starter", [*ROOMY, *settings])
+    store = Writer(RunFolder(folder).store)
+    group = store.begin_group("train", task, 0, 0)
+    async with AsyncExitStack() as stack:
+        program = chosen_agent(recipe)
+        shown = program_folder(program, recipe, stack.enter_context(scratch_folder()), lambda *_: None)
+        runner = await stack.enter_async_context(program_runner(program, shown, recipe, runtime))
+        await Player(recipe, runner, Grader(runtime), engine, template, store).play(group, 0, 1.0)
+    with Reader(RunFolder(folder)) as reader:
+        return group, reader.body(group.episodes[-1].id)
+
+
+def call(name, **arguments):
+    """With spacing and escapes that no program gives back as they were."""
+    text = json.dumps({"name": name, "arguments": arguments}, separators=(" ,  ", ": ")).replace("~", "\\u007e")
+    return f"I will go on. \n<tool_call>\n{text}\n</tool_call>"
+
+
+def shell(agent, command):
+    arguments = {"cmd": command} if agent == "codex" else {"command": command}
+    if agent in ("claude_code", "opencode", "qwen_code"):
+        arguments["description"] = "Look ~ around"
+    return call(_SHELLS.get(agent, "bash"), **arguments)
+
+
+def fixing(agent, path, whole_path):
+    """Reading and editing, with the program's own tools where it has them."""
+    old, new = "/ 2", "/ len(numbers)"
+    if agent == "pi":
+        return [call("read", path=path), call("edit", edits=[{"newText": new, "oldText": old}], path=path)]
+    if agent == "opencode":
+        return [call("read", filePath=whole_path), call("edit", newString=new, oldString=old, filePath=whole_path)]
+    if agent in ("claude_code", "qwen_code"):
+        read, edit = ("Read", "Edit") if agent == "claude_code" else ("read_file", "edit")
+        return [call(read, file_path=whole_path), call(edit, new_string=new, old_string=old, file_path=whole_path)]
+    return [shell(agent, f"cat {path}"), shell(agent, replacing(path))]
+
+
+def replacing(path):
+    edit = f"text = open({path!r}).read(); open({path!r}, 'w').write(text.replace('/ 2', '/ len(numbers)'))"
+    return f'python -c "{edit}"'
+
+
+def farewell(agent):
+    return shell(agent, "echo COMPLETE_TASK_AND_SUBMIT_FINAL_OUTPUT") if agent == "mini_swe_agent" else "It is fixed."
+
+
+def changed_files(patch):
+    return re.findall(r"^\+\+\+ b/(.*)$", patch, re.MULTILINE)
