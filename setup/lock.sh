@@ -27,6 +27,12 @@ constraint-dependencies = ["torch==2.13.0", "transformers==5.27.1", "peft==0.22.
 name = "swebench"
 version = "5.0.2"
 requires-dist = []
+
+# Tests read only the chat templates that it ships.
+[[tool.uv.dependency-metadata]]
+name = "trl"
+version = "1.20.0"
+requires-dist = []
 TOML
 sed -i "s/^requires-python = .*/requires-python = \"$python_versions\"/" pyproject.toml
 uv lock --quiet

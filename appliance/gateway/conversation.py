@@ -23,7 +23,8 @@ _THREADS = 64
 class _Thread:
     """One line of conversation. An episode has several if its agent has sub-agents, or rewrites its history."""
 
-    tools: Sequence[Tool]
+    tools: dict[str, Tool]
+    """By name, since the same tools in another order are no change."""
     chain: Chain = field(default_factory=Chain)
     keys: list[Key] = field(default_factory=list)
     """Those of its entries, with our last reply."""
@@ -41,8 +42,8 @@ class Conversation:
         entries = tidied(history)
         if not entries or entries[-1].role == "assistant":
             raise BadRequest("The conversation must end with a message from the user or a tool.")
-        keys, tools = list(map(key_of, entries)), _as_known(tools, self._threads)
-        thread, known, before = self._thread_for(keys, tools)
+        keys = list(map(key_of, entries))
+        thread, known, before = self._thread_for(keys, {tool.name: tool for tool in tools})
         new, replies = entries[known:], list[Reply]()
 
         def finished(turn: Turn) -> None:
@@ -69,7 +70,7 @@ class Conversation:
         tokens = await self._tokens([], tidied(history) or [Entry("user", "")], tools)
         return self.session.budget.context + 1 if tokens is None else len(tokens)
 
-    def _thread_for(self, keys: list[Key], tools: Sequence[Tool]) -> tuple[_Thread, int, list[int]]:
+    def _thread_for(self, keys: list[Key], tools: dict[str, Tool]) -> tuple[_Thread, int, list[int]]:
         """A thread, how many of the entries it has, and for a new one the tokens that it takes over from another."""
         source, known, goes_on, turns = None, 0, False, 0
         for thread in self._threads:
@@ -115,10 +116,3 @@ class Conversation:
             malformed=malformed,
             stop=stopped_at,
         )
-
-
-def _as_known(tools: Sequence[Tool], threads: Sequence[_Thread]) -> Sequence[Tool]:
-    """The same tools in another order are no change."""
-    by_name = {tool.name: tool for tool in tools}
-    same = (each.tools for each in threads if len(each.tools) == len(tools))
-    return next((known for known in same if all(by_name.get(tool.name) == tool for tool in known)), tools)

@@ -57,12 +57,13 @@ class Session:
         self._engine = engine
         self._routing_key = routing_key
         self._on_turn = on_turn
-        self._under_way = self._segments = 0
+        self.under_way = 0
+        self._segments = 0
         self._finishes: set[str] = set()
 
     @property
     def turns_left(self) -> int:
-        return self.budget.turns - self.turns - self._under_way
+        return self.budget.turns - self.turns - self.under_way
 
     @property
     def flags(self) -> tuple[str, ...]:
@@ -88,7 +89,7 @@ class Session:
         if not self._fits(len(chain.tokens) + len(given)):
             raise self.limit(Ending.CONTEXT_LIMIT)
         prompt, turn = chain.tokens + given, Turn(0, 0, messages, array("i", given), time.time())
-        self._under_way += 1
+        self.under_way += 1
         try:
             await self._sample(turn, prompt, Sampling(self.budget.temperature, stop, self.template.stop_ids))
             self.ending = self.failure = None
@@ -97,7 +98,7 @@ class Session:
             self.over.set()
             raise
         finally:
-            self._under_way -= 1
+            self.under_way -= 1
             # Tokens sampled before a time-out were sampled all the same.
             if turn.sampled:
                 turn.reply = self.template.text(prompt, turn.sampled)

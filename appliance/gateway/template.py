@@ -50,6 +50,9 @@ class ChatTemplate:
         tokens = self._vocabulary.encoded(rendered.partition(_MARK)[2] + self._vocabulary.disarmed(prefill))
         return tokens[1:] if last_sampled in self.stop_ids and tokens[:1] == [last_sampled] else tokens
 
+    def length(self, text: str) -> int:
+        return len(self._vocabulary.encoded(self._vocabulary.disarmed(text)))
+
     def reasoning_and_rest(self, text: str) -> tuple[str, str]:
         if not self._opens_thinking and not text.lstrip().startswith(_THINK):
             return "", text

@@ -20,8 +20,9 @@ def check_model_name(model: Model) -> None:
         raise UserError(f"model.name = {model.name!r} is not a folder with a config.json.", _FIX)
 
 
-def model_folder(model: Model, progress: Progress) -> Path:
-    check_model_name(model)
+def model_folder(model: Model, progress: Progress, weights: bool = True) -> Path:
+    if weights:
+        check_model_name(model)
     if os.path.isabs(model.name):
         return Path(model.name)
     # Imported late: it takes a noticeable part of a second.
@@ -30,7 +31,7 @@ def model_folder(model: Model, progress: Progress) -> Path:
     options: dict[str, Any] = {
         "revision": model.revision or None,
         "allow_patterns": _WANTED,
-        "ignore_patterns": ["*/*"],
+        "ignore_patterns": ["*/*"] if weights else ["*/*", "*.safetensors"],
     }
     try:
         folder = Path(snapshot_download(model.name, tqdm_class=_bars(progress), **options))
@@ -53,7 +54,7 @@ def model_folder(model: Model, progress: Progress) -> Path:
             f"Cannot download {model.name}: {one_line(without_credentials(str(error)), 400)}",
             "Check model.name, the network and the free disk space. HF_ENDPOINT names a mirror.",
         ) from error
-    if not fnmatch.filter(os.listdir(folder), "*.safetensors"):
+    if weights and not fnmatch.filter(os.listdir(folder), "*.safetensors"):
         raise UserError(f"The model {model.name} has no safetensors weights.", _FIX)
     return folder
 

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import time
+from collections import Counter
 from collections.abc import Awaitable
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -10,7 +11,7 @@ from typing import Any, TypeVar
 from appliance.errors import InfraError
 from appliance.gateway.engine import Engine
 from appliance.recipe.schema import Recipe
-from appliance.records import Group, Task
+from appliance.records import Ending, Group, Task
 from appliance.rollout.advantages import batch
 from appliance.rollout.episode import broken_because
 from appliance.rollout.feed import task_feed
@@ -108,7 +109,9 @@ class Training:
             self.engine.now_serving(step, self._label)
         self._step = step
         self._scheduler.now_at(step)
-        self.store.add_step(step, groups, metrics | {"staleness": _staleness(step, groups)}, began, batched)
+        self.store.add_step(
+            step, groups, metrics | {"staleness": _staleness(step, groups)} | _turn_counts(groups), began, batched
+        )
         _log.info("Step %d: %s", step, metrics or "every group had equal rewards, so there was nothing to learn")
         if step % self.recipe.train.save_every == 0 and step < self.recipe.train.steps:
             await self._save()
@@ -156,3 +159,15 @@ def _staleness(step: int, groups: list[Group]) -> int:
     """How many steps older than the weights being trained the batch's oldest token is."""
     versions = [episode.version for group in groups for episode in group.scored if episode.version is not None]
     return step - 1 - min(versions, default=step - 1)
+
+
+def _turn_counts(groups: list[Group]) -> dict[str, float]:
+    episodes = [episode for group in groups for episode in group.scored]
+    finishes = Counter(turn.finish for episode in episodes for turn in episode.turns)
+    return {
+        "turns": finishes.total(),
+        "segments": sum(len({turn.segment for turn in episode.turns}) for episode in episodes),
+        "malformed_calls": finishes["malformed_call"],
+        "turns_cut_off": finishes["turn_tokens"],
+        "full_contexts": sum(episode.ending == Ending.CONTEXT_LIMIT for episode in episodes),
+    }

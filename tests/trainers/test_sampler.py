@@ -6,8 +6,9 @@ import aiohttp
 import pytest
 import torch
 
-from appliance.gateway.chat import Budget, Chat
+from appliance.gateway.chat import Chat
 from appliance.gateway.engine import Engine
+from appliance.gateway.session import Budget, Session
 from appliance.records import Message, segments_of
 from appliance.trainers.embedded import tree_cache
 from appliance.trainers.embedded.learner import Learner
@@ -95,7 +96,7 @@ async def test_through_the_gateway_sampler_and_trainer_agree(real_model, templat
 
     async def episode(number):
         turns = []
-        chat = Chat(engine, template, Budget(256, 2, 12, 1.0), str(number), turns.append)
+        chat = Chat(Session(engine, template, Budget(256, 2, 12, 1.0), str(number), turns.append))
         await chat.reply(Message("user", "Write a function."), prefill="def", stop=["("])
         await chat.reply(Message("user", "Explain it."))
         (made,) = segments_of(turns)

@@ -1,0 +1,83 @@
+"""`gateway`."""
+
+import os
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from appliance.cli.output import RecipeWords, progress_lines, say
+from appliance.errors import InfraError, UserError
+
+if TYPE_CHECKING:
+    from appliance.recipe.schema import Recipe
+
+_KEY = "APPLIANCE_ADMIN_KEY"
+_NO_LIMIT = 10_000_000
+
+
+def gateway(
+    engine: Annotated[str, typer.Option(metavar="URL", help="SGLang's address, or unix:PATH.")],
+    words: RecipeWords = None,
+    port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes a free one.")] = 8000,
+    host: Annotated[str, typer.Option(help="The address to listen on. Traffic is not encrypted.")] = "127.0.0.1",
+) -> None:
+    """Run the gateway alone, for any agent or trainer. It takes its admin key from APPLIANCE_ADMIN_KEY."""
+    import asyncio
+    import resource
+    import signal
+    from urllib.parse import urlsplit
+
+    from appliance.gateway.engine import Engine
+    from appliance.gateway.episodes import EpisodeRoutes
+    from appliance.gateway.server import Gateway
+    from appliance.gateway.session import Budget
+    from appliance.gateway.template import ChatTemplate
+    from appliance.provision.model import model_folder
+
+    if not (admin_key := os.environ.get(_KEY, "").strip()):
+        raise UserError(f"{_KEY} is not set.", "Set it to a long random secret. Whoever has it can open episodes.")
+    if not engine.startswith(("http://", "https://", "unix:")) or "@" in urlsplit(engine.replace("[", "")).netloc:
+        raise UserError("--engine is not an address without a password.", "Write it as http://127.0.0.1:30000.")
+    recipe = _recipe(words or [])
+    model, agent = recipe.model, recipe.agent
+    template = ChatTemplate(model_folder(model, progress_lines(), weights=False), model.tool_format, model.thinking)
+    tool_format = template.prove_tools()
+    budget = Budget(model.context, agent.max_turns, agent.max_turn_tokens, recipe.train.temperature)
+
+    async def serve() -> None:
+        server, client, stop = Gateway(), Engine(engine), asyncio.Event()
+        EpisodeRoutes(server, client, template, budget, admin_key)
+        for number in (signal.SIGTERM, signal.SIGINT):
+            asyncio.get_running_loop().add_signal_handler(number, stop.set)
+        try:
+            bound = await server.listen_tcp(host, port)
+            limits = f"{budget.context} tokens of context, {budget.turn_tokens} for each reply"
+            say(f"The gateway listens on http://{host}:{bound}, with {limits} and {tool_format} tool calls.")
+            await stop.wait()
+        except OSError as error:
+            raise InfraError(f"Cannot listen on {host}:{port}: {error}", "Choose another --port or --host.") from error
+        finally:
+            await server.close()
+            await client.close()
+
+    # Each episode holds two connections, and the usual limit is 1024.
+    most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    resource.setrlimit(resource.RLIMIT_NOFILE, (min(most, 65536), most))
+    asyncio.run(serve())
+
+
+def _recipe(words: Sequence[str]) -> "Recipe":
+    """The gateway needs no tasks, and limits turns only if it is asked to."""
+    from pathlib import Path
+
+    from appliance.cli.recipes import split_words
+    from appliance.plan.plan import DEFAULT_RECIPE
+    from appliance.recipe.loading import STARTER_TASKS, Setting, checked, file_settings, find_recipe, word_settings
+
+    name, settings = split_words(words)
+    given = file_settings(path := find_recipe(name or DEFAULT_RECIPE, Path.cwd()))
+    defaults = {"tasks.source": Setting(STARTER_TASKS, ""), "agent.max_turns": Setting(_NO_LIMIT, "")}
+    return checked(
+        defaults | (given if name else {"model.name": given["model.name"]}) | word_settings(settings), str(path)
+    )
