@@ -41,7 +41,7 @@ def _download(path: str, integrity: str, file: IO[bytes], progress: Progress) ->
     digest, deadline = hashlib.sha512(), time.monotonic() + _DOWNLOAD_SECONDS
     try:
         with urllib.request.urlopen(url, timeout=_SILENCE_SECONDS) as response:
-            total = response.length or 0
+            total = int(response.headers.get("Content-Length") or 0)
             while file.tell() <= _MOST_BYTES and (chunk := response.read1(1 << 20)):
                 file.write(chunk)
                 digest.update(chunk)

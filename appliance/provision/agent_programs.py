@@ -1,11 +1,12 @@
 """Installs an agent program from its pins in setup/agents/, in one folder that works at any path in any image.
 
-Nothing that is installed runs on the host. Node, Python and ripgrep bring their own C library.
+No program runs on the host, and none of its install scripts. Node, Python and ripgrep bring their own C library.
 """
 
 import hashlib
 import platform
 import re
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from appliance.errors import InfraError, UserError
@@ -13,6 +14,7 @@ from appliance.files import locked, new_folder
 from appliance.home import home, shipped
 from appliance.progress import Progress
 from appliance.provision import _conda, _npm
+from appliance.provision._commands import run
 from appliance.provision._environment import _Uv
 from appliance.provision.trainer_env import _uv
 from appliance.sandbox.base_env import PYTHON
@@ -25,6 +27,8 @@ _FIX = (
     f"{_npm.MIRROR_VARIABLE}, {_conda.MIRROR_VARIABLE} or PIP_INDEX_URL."
 )
 _PYTHON = "3.12"
+_DOWNLOADS = 6
+_COMPILE = "import compileall, re, sys; compileall.compile_dir(sys.argv[1], quiet=2, rx=re.compile('/tests?/'))"
 _C_LIBRARY = re.compile(r".*/sysroot/lib64/((ld|lib(c|m|dl|rt|util|pthread|resolv|nss_files))[-.][^/]*)")
 _WANTED = re.compile(rf"bin/(node|rg|python{_PYTHON})|lib/[^/]*\.so[.\d]*|lib/python{_PYTHON}/(?!config-).*")
 _UNWANTED = re.compile(r"lib/lib(\w+san|quadmath|itm)\.")
@@ -56,19 +60,22 @@ def installed_program(name: str, progress: Progress) -> Path:
 
 
 def _install(pins: Path, wheels: Path, folder: Path, progress: Progress) -> None:
-    for line in pins.read_text().splitlines():
+    def unpack(line: str) -> None:
         match line.split():
             case ["conda", path, sha256, size]:
                 _conda.unpack_tree(_conda.CondaPackage(path, int(size), sha256), folder, _place, progress)
             case ["npm", path, integrity, place]:
                 _npm.unpack(path, integrity, folder / place, progress)
-    if wheels.exists():
-        _install_wheels(wheels, folder, progress)
+
+    with ThreadPoolExecutor(_DOWNLOADS) as pool:
+        list(pool.map(unpack, pins.read_text().splitlines()))
     for program, name in _STARTERS.items():
         if (folder / "bin" / program).exists():
             (starter := folder / name).parent.mkdir(exist_ok=True)
             starter.write_text(_STARTER % program)
             starter.chmod(0o755)
+    if wheels.exists():
+        _install_wheels(wheels, folder, progress)
     progress("Writing it to disk")
     open_to_all(folder)
 
@@ -83,3 +90,6 @@ def _install_wheels(wheels: Path, folder: Path, progress: Progress) -> None:
     options = ["--target", f"{folder}/lib/python{_PYTHON}/site-packages", "--link-mode", "copy", "--require-hashes"]
     options += ["--python-version", _PYTHON, "--python-platform", "x86_64-manylinux_2_28"]
     _Uv(_uv(), PYTHON, progress).install("Installing Python packages", *options, f"--requirements={wheels}")
+    # The folder is read-only in a sandbox, so every episode would otherwise compile all that it imports.
+    what, command = "Compiling Python packages", [f"{folder}/start/python", "-I", "-S", "-c", _COMPILE, f"{folder}/lib"]
+    run(what, command, seconds=1800, env={}, report=lambda _: progress(what))

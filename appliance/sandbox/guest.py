@@ -162,7 +162,10 @@ def run(
                 del output[: -int(output_bytes)]
         if reporter in ready:
             report += os.read(reporter, 1 << 16)
-        ended, status = os.waitpid(pid, os.WNOHANG)
+        # Orphans that have ended are ours to bury, or they would count against the limit on processes.
+        ended, status = os.waitpid(-1, os.WNOHANG)
+        while ended not in (0, pid):
+            ended, status = os.waitpid(-1, os.WNOHANG)
         if ended:
             code = os.waitstatus_to_exitcode(status)
             break

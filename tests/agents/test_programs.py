@@ -1,11 +1,13 @@
 """The makers' real programs, in real sandboxes without a network. Only the engine is scripted."""
 
+import asyncio
 import time
 from dataclasses import replace
 
 import pytest
 
 from appliance.errors import InfraError
+from appliance.gateway import server
 from appliance.provision.agent_programs import installed_program
 from appliance.records import Ending, segments_of
 from tests.conftest import missing
@@ -36,11 +38,18 @@ def said(turns):
 
 
 @pytest.mark.parametrize(("agent", "api"), CASES)
-async def test_it_fixes_a_task_in_one_segment(agent, api, runtime, template, real_model, tmp_path):
-    commands = [*LOOKS, "echo python=$(command -v python)", "rg --version" if agent != "pi" else "pwd"]
-    texts = [*(shell(agent, each) for each in commands), *fixing(agent, "maths.py", "/workspace/maths.py")]
+async def test_it_fixes_a_task_in_one_segment(agent, api, runtime, template, real_model, tmp_path, monkeypatch):
+    texts = [shell(agent, each) for each in (*LOOKS, "echo python=$(command -v python)")]
+    texts += [shell(agent, "echo one of $((1 + 1))") + shell(agent, "echo both of $((1 + 1))")]
+    texts += fixing(agent, "maths.py", "/workspace/maths.py")
     replies = [[*tokens_of(real_model, text), END] for text in (*texts, farewell(agent))]
-    async with scripted_engine(list(map(answer, replies))) as (engine, seen):
+    monkeypatch.setattr(server, "HEARTBEAT_SECONDS", 0.05)
+
+    def script(_):
+        """Every third reply is slow enough for heartbeats."""
+        return asyncio.sleep(0 if len(seen) % 3 else 0.2, answer(replies[len(seen) - 1]))
+
+    async with scripted_engine(script) as (engine, seen):
         settings = (f"agent.name={agent}", f"agent.api={api}")
         group, body = await play(runtime, template, engine, make_task(tmp_path), tmp_path, *settings)
     episode = group.episodes[0]
@@ -51,7 +60,7 @@ async def test_it_fixes_a_task_in_one_segment(agent, api, runtime, template, rea
     for request, reply in zip(seen, replies, strict=True):
         assert segment.tokens[: len(request["input_ids"]) + len(reply)] == request["input_ids"] + reply
     assert changed_files(body.patch) == ["maths.py"]
-    assert "python=/opt/env/bin/python" in said(episode.turns)
+    assert all(text in said(episode.turns) for text in ("python=/opt/env/bin/python", "one of 2", "both of 2"))
     print(f"{agent} {api}: a first prompt of {len(seen[0]['input_ids'])} tokens, and {len(texts)} tool turns")
 
 
@@ -80,7 +89,7 @@ async def test_it_runs_in_an_image_and_takes_any_problem_for_text(
 ):
     # Longer than the kernel lets one argument be.
     problem = "/help --version $(touch made) `touch made` {{ 1 + 1 }} é\n" + ("-" * 63 + "\n") * 2200 + "The end."
-    texts = [shell(agent, "echo active=$ACTIVE $(command -v python)")]
+    texts = [shell(agent, "echo active=$ACTIVE $(command -v python); rg --version")]
     texts += [*fixing(agent, "src/maths.py", "/testbed/src/maths.py"), farewell(agent)]
     async with scripted_engine([answer([*tokens_of(real_model, text), END]) for text in texts]) as (engine, _):
         task, settings = replace(image_task, problem=problem), (f"agent.name={agent}", "model.context=262144")
@@ -89,3 +98,4 @@ async def test_it_runs_in_an_image_and_takes_any_problem_for_text(
     assert (episode.ending, episode.reward, episode.error) == (Ending.FINISHED, 1, "")
     assert problem in said(episode.turns[:1]) and "active=yes /opt/env/bin/python" in said(episode.turns)
     assert changed_files(body.patch) == ["src/maths.py"]
+    assert agent in ("pi", "mini_swe_agent") or "ripgrep" in said(episode.turns[1:])

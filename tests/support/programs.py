@@ -17,7 +17,7 @@ from appliance.store.reader import Reader
 from appliance.store.writer import Writer
 
 ALL_AGENTS = bool(os.environ.get("APPLIANCE_TEST_ALL_AGENTS"))
-ROOMY = ["model.context=65536", "agent.max_turns=30", "agent.timeout=180"]
+ROOMY = ["model.context=65536", "agent.max_turns=60", "agent.max_turn_tokens=1024", "agent.timeout=180"]
 _SHELLS = {"claude_code": "Bash", "codex": "exec_command", "qwen_code": "run_shell_command"}
 
 
