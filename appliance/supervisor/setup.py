@@ -12,7 +12,7 @@ from pathlib import Path
 from appliance.agents.attempt import Agent, chosen_agent, uses_tools
 from appliance.agents.programs.folder import program_folder
 from appliance.agents.programs.program import Program
-from appliance.agents.programs.runner import Runner, program_runner
+from appliance.agents.programs.runner import Runner, program_runner, showing
 from appliance.gateway.template import ChatTemplate
 from appliance.plan.plan import Plan
 from appliance.progress import Progress
@@ -43,6 +43,8 @@ async def set_up(plan: Plan, folder: RunFolder, store: Writer, stack: AsyncExitS
     recipe = plan.recipe
     with setup_step(plan, store, "sandbox") as progress:
         runtime = await working_runtime(recipe.sandbox, folder.scratch, progress)
+        if isinstance(chosen := chosen_agent(recipe), Program):
+            showing(runtime, recipe)
     with setup_step(plan, store, "tasks"):
         tasks = await asyncio.to_thread(task_sets, recipe)
     with setup_step(plan, store, "model") as progress:
@@ -56,7 +58,7 @@ async def set_up(plan: Plan, folder: RunFolder, store: Writer, stack: AsyncExitS
         if uses_tools(recipe.agent.name):
             await asyncio.to_thread(template.prove_tools)
     agent: type[Agent] | Runner
-    if isinstance(chosen := chosen_agent(recipe), Program):
+    if isinstance(chosen, Program):
         with setup_step(plan, store, "agent") as progress:
             shown = await asyncio.to_thread(program_folder, chosen, recipe, folder.scratch, progress)
             agent = await stack.enter_async_context(program_runner(chosen, shown, recipe, runtime))

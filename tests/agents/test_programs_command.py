@@ -49,8 +49,8 @@ async def test_every_runtime_leads_to_the_gateway(kind, any_runtime, played, ima
         task = replace(task, problem="-" * 1_000_000)
         settings = [*own_agent(tmp_path, "ask", replacing(path), "ask"), "model.context=1000000"]
         group, body = await played(any_runtime, settings, task)
-        (episode,) = group.episodes
-        assert (episode.ending, episode.reward, len(episode.turns)) == (Ending.FINISHED, 1, 2)
+        episode = group.episodes[0]
+        assert (episode.error, episode.ending, episode.reward, len(episode.turns)) == ("", Ending.FINISHED, 1, 2)
         assert len(segments_of(episode.turns)) == 1 and changed_files(body.patch) == [path]
         assert episode.turns[0].messages[-1].content == task.problem
 
