@@ -8,12 +8,14 @@ import pytest
 
 from appliance.errors import InfraError
 from appliance.gateway import server
+from appliance.gateway.template import ChatTemplate
 from appliance.provision.agent_programs import installed_program
 from appliance.records import Ending, segments_of
 from tests.conftest import missing
 from tests.support.engine import END, answer, scripted_engine, tokens_of
-from tests.support.programs import ALL_AGENTS, changed_files, farewell, fixing, play, shell
+from tests.support.programs import ALL_AGENTS, changed_files, farewell, fixing, in_xml, play, shell
 from tests.support.tasks import make_task
+from tests.support.templates import model_with_template
 
 AGENTS = ["pi", "codex", *(["claude_code", "qwen_code", "opencode", "mini_swe_agent"] if ALL_AGENTS else [])]
 CASES = [("pi", "responses"), ("pi", "messages"), *((agent, "auto") for agent in AGENTS)]
@@ -62,6 +64,19 @@ async def test_it_fixes_a_task_in_one_segment(agent, api, runtime, template, rea
     assert changed_files(body.patch) == ["maths.py"]
     assert all(text in said(episode.turns) for text in ("python=/opt/env/bin/python", "one of 2", "both of 2"))
     print(f"{agent} {api}: a first prompt of {len(seen[0]['input_ids'])} tokens, and {len(texts)} tool turns")
+
+
+@pytest.mark.parametrize(("agent", "api"), CASES)
+async def test_a_thinking_model_stays_in_one_segment(agent, api, runtime, real_model, tmp_path):
+    model = model_with_template(tmp_path / "model", real_model, "qwen3_5_think")
+    texts = [shell(agent, "ls"), *fixing(agent, "maths.py", "/workspace/maths.py"), farewell(agent)]
+    replies = [[*tokens_of(model, f" Let me think. \n</think>\n\n{in_xml(text)}"), END] for text in texts]
+    async with scripted_engine(list(map(answer, replies))) as (engine, _):
+        settings = (f"agent.name={agent}", f"agent.api={api}")
+        group, _ = await play(runtime, ChatTemplate(model), engine, make_task(tmp_path), tmp_path, *settings)
+    episode = group.episodes[0]
+    assert (episode.ending, episode.reward, episode.error) == (Ending.FINISHED, 1, "")
+    assert [(turn.segment, list(turn.sampled)) for turn in episode.turns] == [(0, reply) for reply in replies]
 
 
 @pytest.mark.parametrize(("agent", "api"), CASES)

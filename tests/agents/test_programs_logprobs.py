@@ -4,6 +4,7 @@ import asyncio
 import tempfile
 import threading
 from dataclasses import replace
+from itertools import takewhile
 
 import pytest
 import torch
@@ -67,9 +68,9 @@ async def test_they_agree_after_tool_turns_too(runtime, template, engine, real_m
 
     async def with_a_call(request):
         part = await engine.generate(request["input_ids"], 12, Sampling(1.0, (), template.stop_ids), "")
-        rows = [
-            [logprob, token, None] for logprob, token in zip(part.logprobs, part.tokens, strict=True) if token != END
-        ]
+        # An end, or the start of a call of its own, would spoil ours.
+        count = len(list(takewhile(lambda token: token > END and "<" not in template.text([], [token]), part.tokens)))
+        rows = [[logprob, token, None] for logprob, token in zip(part.logprobs, part.tokens[:count], strict=False)]
         rows += [[DICTATED, token, None] for token in (*tokens_of(real_model, shell("pi", "cat maths.py")), END)]
         meta = {"finish_reason": {"type": "stop"}, "completion_tokens": len(rows), "weight_version": "0"}
         return web.json_response({"meta_info": meta | {"output_token_logprobs": rows}})

@@ -41,6 +41,18 @@ def call(name, **arguments):
     return f"I will go on. \n<tool_call>\n{text}\n</tool_call>"
 
 
+def in_xml(text):
+    """The same calls, in Qwen3-Coder's format."""
+
+    def rewritten(found):
+        name, arguments = json.loads(found[1]).values()
+        values = {key: value if isinstance(value, str) else json.dumps(value) for key, value in arguments.items()}
+        parameters = "".join(f"<parameter={key}>\n{value}\n</parameter>\n" for key, value in values.items())
+        return f"<tool_call>\n<function={name}>\n{parameters}</function>\n</tool_call>"
+
+    return re.sub(r"<tool_call>\n(.*)\n</tool_call>", rewritten, text)
+
+
 def shell(agent, command):
     arguments = {"cmd": command} if agent == "codex" else {"command": command}
     if agent in ("claude_code", "opencode", "qwen_code"):
