@@ -39,6 +39,8 @@ def typed(arguments: Json, schema: Json, from_text: bool) -> Json:
         kinds = _kinds(properties.get(name), schema, 8)
         if isinstance(value, str) and kinds and (from_text or "string" not in kinds):
             value = _read(value, kinds)
+        elif isinstance(value, float) and value.is_integer() and "integer" in kinds and "number" not in kinds:
+            value = int(value)
         # A null that the schema does not allow says that the argument is not given.
         if value is not None or "null" in kinds or not kinds:
             result[name] = value
@@ -66,7 +68,7 @@ def _kinds(schema: object, root: Json, depth: int) -> set[str]:
         return set()
     named = schema.get("type")
     kinds = {each for each in (named if isinstance(named, list) else [named]) if isinstance(each, str)}
-    if not kinds and isinstance(values := schema.get("enum"), list):
+    if not kinds and isinstance(values := [schema["const"]] if "const" in schema else schema.get("enum"), list):
         kinds = {_KINDS.get(type(each), "null") for each in values}
     others = [each for key in ("anyOf", "oneOf", "allOf") if isinstance(schema.get(key), list) for each in schema[key]]
     if isinstance(reference := schema.get("$ref"), str):

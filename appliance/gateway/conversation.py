@@ -8,8 +8,8 @@ from dataclasses import dataclass, field, replace
 from operator import itemgetter
 
 from appliance.gateway.arguments import too_deep
-from appliance.gateway.history import Key, is_silent, key_of, shared_length, tidied
-from appliance.gateway.messages import BadRequest, Entry, Reply, Tool
+from appliance.gateway.history import Key, as_shown, is_silent, key_of, lasting_places, shared_length, tidied
+from appliance.gateway.messages import BadRequest, Call, Entry, Reply, Tool
 from appliance.gateway.session import Chain, Session, up_to_stop
 from appliance.records import Ending, Message, Turn
 
@@ -42,13 +42,14 @@ class Conversation:
         entries = tidied(history)
         if not entries or entries[-1].role == "assistant":
             raise BadRequest("The conversation must end with a message from the user or a tool.")
-        keys = list(map(key_of, entries))
+        places = lasting_places(entries)
+        keys = [key_of(entries[place]) for place in places]
         thread, known, before = self._thread_for(keys, {tool.name: tool for tool in tools})
-        new, replies = entries[known:], list[Reply]()
+        new, replies = as_shown(entries, places[known - 1] + 1 if known else 0), list[Reply]()
 
         def finished(turn: Turn) -> None:
             replies.append(reply := self._read(turn, len(thread.chain.tokens), tools, stop))
-            if reply.malformed and turn.finish == "stop":
+            if reply.malformed:
                 turn.finish = "malformed_call"
             thread.keys = keys if is_silent(reply.entry) else [*keys, key_of(reply.entry)]
             thread.turn_ends.append((len(thread.keys), len(thread.chain.tokens)))
@@ -67,19 +68,22 @@ class Conversation:
 
     async def count(self, history: Sequence[Entry], tools: Sequence[Tool]) -> int:
         """The tokens of this history as a first prompt. What cannot fit counts as just over the context."""
-        tokens = await self._tokens([], tidied(history) or [Entry("user", "")], tools)
+        tokens = await self._tokens([], as_shown(tidied(history), 0) or [Entry("user", "")], tools)
         return self.session.budget.context + 1 if tokens is None else len(tokens)
 
     def _thread_for(self, keys: list[Key], tools: dict[str, Tool]) -> tuple[_Thread, int, list[int]]:
         """A thread, how many of the entries it has, and for a new one the tokens that it takes over from another."""
-        source, known, goes_on, turns = None, 0, False, 0
+        source, turns, best = None, 0, (0, False, False)
+        # Something must be new, or this is a retry.
+        most = len(keys) - (keys[-1][0] != "assistant")
         for thread in self._threads:
-            shared = min(shared_length(thread.keys, keys), len(keys) - 1) if thread.tools == tools else 0
+            shared = min(shared_length(thread.keys, keys), most) if thread.tools == tools else 0
             if whole_turns := bisect_right(thread.turn_ends, shared, key=itemgetter(0)):
                 count = thread.turn_ends[whole_turns - 1][0]
-                # A thread that can simply go on beats a copy of the same turns.
-                if (count, free := count == len(thread.keys) and not thread.busy) > (known, goes_on):
-                    source, known, goes_on, turns = thread, count, free, whole_turns
+                # The very same system prompt beats a like one, and a thread that can go on beats a copy.
+                if (rank := (count, thread.keys[0] == keys[0], count == len(thread.keys) and not thread.busy)) > best:
+                    source, turns, best = thread, whole_turns, rank
+        known, _, goes_on = best
         if source is None or goes_on:
             return source or _Thread(tools), known, []
         branch = _Thread(tools, turn_ends=source.turn_ends[:turns])
@@ -102,15 +106,19 @@ class Conversation:
     def _read(self, turn: Turn, tokens: int, tools: Sequence[Tool], stop: Sequence[str]) -> Reply:
         template = self.session.template
         said, stopped_at = up_to_stop(turn.reply, stop)
-        reasoning, text = template.reasoning_and_rest(said)
-        try:
-            (text, calls), malformed = template.tool_format.parsed(text, tools) if tools else (text, []), False
-        except ValueError:
-            calls, malformed = [], True
+        whole = turn.finish == "stop"
+        reasoning, text = template.reasoning_and_rest(said, whole and bool(tools))
+        calls, malformed = list[Call](), False
+        # A reply that was cut off may have been about to make more calls.
+        if tools and whole:
+            try:
+                text, calls = template.tool_format.parsed(text, tools)
+            except ValueError:
+                malformed = True
         named = tuple(replace(call, id=f"call_{secrets.token_hex(12)}") for call in calls)
         return Reply(
             Entry("assistant", text, named, reasoning),
-            "calls" if calls else "stop" if turn.finish == "stop" else "length",
+            "calls" if calls else "stop" if whole else "length",
             prompt_tokens=tokens - len(turn.sampled),
             sampled_tokens=len(turn.sampled),
             malformed=malformed,

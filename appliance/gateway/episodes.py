@@ -62,7 +62,7 @@ class EpisodeRoutes:
         answer = {
             "ending": Ending.INFRA_ERROR if session.failure else session.ending or Ending.FINISHED,
             "segments": segments_of(episode.turns),
-            "finishes": [turn.finish for turn in episode.turns],
+            "finishes": [turn.finish or "cancelled" for turn in episode.turns],
         }
         return web.Response(body=orjson.dumps(answer), content_type="application/json")
 

@@ -2,63 +2,78 @@
 
 import re
 from collections.abc import Iterable, Sequence
-from dataclasses import replace
+from functools import lru_cache
+from itertools import groupby
+from operator import attrgetter
 
 from appliance.gateway.messages import Entry
 
 Key = tuple[str, ...]
 
 _BILLING = re.compile(r"(?m)^x-anthropic-billing-header:.*\n*")
-_HAS_A_DIGIT = re.compile(r"\b[^\W\d]*\d\w*")
+# A date, a time, the value of a name=value, a hash or a long number.
+_PASSING = re.compile(
+    r"\d{4}-\d\d-\d\d|\d\d?:\d\d[\d:.]*|(?<=\w=)(?=[a-z]{0,40}\d)\w+|\b(?=[a-f]{0,40}\d)[\da-f][\da-f-]{4,}\b"
+)
+_LONGEST_SYSTEM = 200_000
 
 
 def tidied(entries: Iterable[Entry]) -> list[Entry]:
-    """One system entry at most, one entry for each reply, and results in the order of their calls."""
+    """One entry for each reply and each run of system messages, and results in the order of their calls."""
     result: list[Entry] = []
-    for entry in entries:
-        last = result[-1] if result else None
-        if entry.role == "system":
-            if not (text := _BILLING.sub("", entry.text) if "x-anthropic" in entry.text else entry.text).strip():
-                continue
-            if last and last.role == "system":
-                result[-1] = Entry("system", f"{last.text}\n\n{text}")
-            else:
-                # Many templates take a system message only at the start.
-                result.append(Entry("user" if last else "system", text))
-        elif last and entry.role == last.role == "assistant":
-            text, reasoning = last.text + entry.text, last.reasoning + entry.reasoning
-            result[-1] = replace(last, text=text, calls=last.calls + entry.calls, reasoning=reasoning)
-        else:
-            result.append(entry)
-    for index, entry in enumerate(result):
-        if len(entry.calls) > 1:
+    for role, group in groupby(entries, attrgetter("role")):
+        run = list(group)
+        if role == "system":
+            texts = (_BILLING.sub("", each.text) if "x-anthropic" in each.text else each.text for each in run)
+            run = [Entry(role, text)] if (text := "\n\n".join(each for each in texts if each.strip())) else []
+        elif role == "assistant" and len(run) > 1:
+            text, reasoning = "".join(each.text for each in run), "".join(each.reasoning for each in run)
+            run = [Entry(role, text, tuple(call for each in run for call in each.calls), reasoning)]
+        elif role == "tool" and len(run) > 1 and result:
             # The model sees no ids, so only the order says which result is whose.
-            order, end = {call.id: place for place, call in enumerate(entry.calls)}, index + 1
-            while end < len(result) and result[end].role == "tool":
-                end += 1
-            result[index + 1 : end] = sorted(result[index + 1 : end], key=lambda each: order.get(each.call_id, 0))
-    # Clients differ on whether to send back a reply that said nothing.
-    return [entry for entry in result if not is_silent(entry)]
+            order = {call.id: place for place, call in enumerate(result[-1].calls)}
+            run.sort(key=lambda each: order.get(each.call_id, 0))
+        # Clients differ on whether to send back a reply that said nothing.
+        result += [each for each in run if not is_silent(each)]
+    return result
 
 
 def is_silent(entry: Entry) -> bool:
     return entry.role == "assistant" and not entry.calls and not entry.text.strip()
 
 
+def lasting_places(entries: Sequence[Entry]) -> list[int]:
+    """A later system message is shown when it is new, and may be gone or moved in the next request."""
+    return [place for place, entry in enumerate(entries) if not place or entry.role != "system"]
+
+
+def as_shown(entries: Sequence[Entry], start: int) -> list[Entry]:
+    """Many templates take a system message only at the start."""
+    shown = enumerate(entries[start:], start)
+    return [Entry("user", each.text) if place and each.role == "system" else each for place, each in shown]
+
+
 def key_of(entry: Entry) -> Key:
     """A reply with calls is known by the ids that we gave them, since clients rewrite all the rest."""
     if entry.calls:
-        return ("calls", *sorted(call.id for call in entry.calls))
-    return (entry.role, entry.call_id, entry.text.strip())
+        return ("assistant", "calls", *sorted(call.id for call in entry.calls))
+    text = entry.text.strip()
+    if entry.role == "assistant" and text.startswith("<think>"):
+        text = text.rpartition("</think>")[2].strip()
+    return (entry.role, entry.call_id, text)
 
 
 def shared_length(known: Sequence[Key], asked: Sequence[Key]) -> int:
     for index, (old, new) in enumerate(zip(known, asked, strict=False)):
-        if old != new and not (old[0] == new[0] == "system" and _lasting(old[2]) == _lasting(new[2])):
+        if old != new and not (old[0] == new[0] == "system" and _alike(old[2], new[2])):
             return index
     return min(len(known), len(asked))
 
 
+def _alike(old: str, new: str) -> bool:
+    return max(len(old), len(new)) <= _LONGEST_SYSTEM and _lasting(old) == _lasting(new)
+
+
+@lru_cache(128)
 def _lasting(system: str) -> str:
-    """A system prompt without what changes from request to request: the time, a counter, a checksum."""
-    return _HAS_A_DIGIT.sub("0", system)
+    return _PASSING.sub("0", system)

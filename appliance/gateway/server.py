@@ -51,6 +51,7 @@ class Gateway:
             self.application.router.add_post(path, partial(self._serve, api))
         self.application.router.add_post("/v1/messages/count_tokens", self._count)
         self.application.router.add_get("/v1/models", self._models)
+        self.application.router.add_get("/v1/models/{name:.+}", self._models)
         self.application.router.add_route("*", "/v1/{rest:.*}", _not_found)
         # Cancelling a handler closes its request to the engine, which then stops generating.
         self._runner = web.AppRunner(self.application, access_log=None, handler_cancellation=True, shutdown_timeout=1)
@@ -119,7 +120,10 @@ class Gateway:
         except Problem as problem:
             return refusal(problem)
         model = {"id": MODEL, "object": "model", "created": 0, "owned_by": "appliance", "max_model_len": context}
-        return web.json_response({"object": "list", "data": [model]})
+        # Anthropic's fields lie beside OpenAI's.
+        model |= {"type": "model", "display_name": MODEL, "created_at": "1970-01-01T00:00:00Z"}
+        listing = {"object": "list", "data": [model], "has_more": False, "first_id": MODEL, "last_id": MODEL}
+        return web.json_response(model if "name" in request.match_info else listing)
 
 
 def keys_of(request: web.Request) -> list[str]:

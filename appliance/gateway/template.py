@@ -12,7 +12,7 @@ from appliance.errors import UserError
 from appliance.gateway.arguments import DECODER, too_deep
 from appliance.gateway.messages import Call, Entry, Json, Tool
 from appliance.gateway.model_files import load_template, read_json
-from appliance.gateway.tool_formats import FORMATS, ToolFormat
+from appliance.gateway.tool_formats import FORMATS, OPEN, ToolFormat
 from appliance.gateway.vocabulary import Vocabulary
 
 _THINK, _THOUGHT = "<think>", "</think>"
@@ -53,10 +53,13 @@ class ChatTemplate:
     def length(self, text: str) -> int:
         return len(self._vocabulary.encoded(self._vocabulary.disarmed(text)))
 
-    def reasoning_and_rest(self, text: str) -> tuple[str, str]:
+    def reasoning_and_rest(self, text: str, may_call: bool = False) -> tuple[str, str]:
         if not self._opens_thinking and not text.lstrip().startswith(_THINK):
             return "", text
-        reasoning, _, rest = text.lstrip().removeprefix(_THINK).partition(_THOUGHT)
+        reasoning, closed, rest = text.lstrip().removeprefix(_THINK).partition(_THOUGHT)
+        if not closed and may_call and (at := reasoning.find(OPEN)) >= 0:
+            # Models often go from their reasoning straight into a call.
+            reasoning, rest = reasoning[:at], reasoning[at:]
         return reasoning.strip("\n"), rest.lstrip("\n")
 
     def prove_tools(self) -> str:

@@ -63,7 +63,10 @@ class Apptainer(Unpacked):
         # Apptainer's own writable layer holds 64 MB.
         folder = private_folder(self._scratch)
         try:
-            (layer := folder / "layer").mkdir()
+            layer = folder / "layer"
+            # For an ordinary user, Apptainer does not make the places that an image lacks.
+            for name in ("work", "upper/dev", "upper/proc", "upper/sys"):
+                (layer / name).mkdir(parents=True)
             mounts = [*await self._own_repository(spec, folder), *spec.mounts]
             words = [self._program, "--silent", "exec", *_ISOLATION.split(), "--overlay", str(layer)]
             words += [] if spec.network else ["--net", "--network", "none", "--hostname", "sandbox"]

@@ -1,7 +1,6 @@
 """The makers' real programs, in real sandboxes without a network. Only the engine is scripted."""
 
 import asyncio
-import time
 from dataclasses import replace
 
 import pytest
@@ -80,22 +79,35 @@ async def test_a_thinking_model_stays_in_one_segment(agent, api, runtime, real_m
 
 
 @pytest.mark.parametrize(("agent", "api"), CASES)
-async def test_it_ends_promptly_when_the_context_fills(agent, api, runtime, template, real_model, tmp_path):
-    texts, asked = iter(fixing(agent, "maths.py", "/workspace/maths.py")), []
+async def test_it_ends_when_a_reply_fills_the_context(agent, api, runtime, template, real_model, tmp_path):
+    texts = fixing(agent, "maths.py", "/workspace/maths.py")
 
     def script(request):
-        asked.append(time.monotonic())
-        tokens = [*tokens_of(real_model, next(texts, shell(agent, f"seq {len(asked)} 700"))), END]
+        if texts:
+            return answer([*tokens_of(real_model, texts.pop(0)), END])
+        return answer([50] * request["sampling_params"]["max_new_tokens"], "length")
+
+    async with scripted_engine(script) as (engine, seen):
+        settings = (f"agent.name={agent}", f"agent.api={api}", "agent.max_turn_tokens=65536")
+        group, _ = await play(runtime, template, engine, make_task(tmp_path), tmp_path, *settings)
+    assert (group.episodes[0].ending, group.episodes[0].reward, len(seen)) == (Ending.CONTEXT_LIMIT, 1, 3)
+
+
+@pytest.mark.parametrize(("agent", "api"), CASES)
+async def test_it_ends_or_compacts_as_results_fill_the_context(agent, api, runtime, template, real_model, tmp_path):
+    texts, compacts = iter(fixing(agent, "maths.py", "/workspace/maths.py")), agent in ("codex", "qwen_code")
+
+    def script(request):
+        tokens = [*tokens_of(real_model, next(texts, shell(agent, f"seq {len(seen)} 700"))), END]
         room = request["sampling_params"]["max_new_tokens"]
         return answer(tokens[:room], "stop" if len(tokens) <= room else "length")
 
-    async with scripted_engine(script) as (engine, _):
-        settings = (f"agent.name={agent}", f"agent.api={api}", "model.context=32768")
+    async with scripted_engine(script) as (engine, seen):
+        settings = (f"agent.name={agent}", f"agent.api={api}", "model.context=32768", "agent.max_turns=30")
         group, _ = await play(runtime, template, engine, make_task(tmp_path), tmp_path, *settings)
     episode = group.episodes[0]
-    assert (episode.ending, episode.reward, episode.error) == (Ending.CONTEXT_LIMIT, 1, "")
-    assert len(segments_of(episode.turns)) == 1
-    assert time.monotonic() - asked[-1] < 15
+    assert episode.ending in (Ending.CONTEXT_LIMIT, *[Ending.TURN_LIMIT] * compacts) and not episode.error
+    assert (len(segments_of(episode.turns)) > 1) == compacts and (compacts or episode.reward == 1)
 
 
 @pytest.mark.parametrize("agent", AGENTS)

@@ -378,3 +378,26 @@ async def test_the_command_serves_alone(model_of, says, monkeypatch):
         finally:
             process.terminate()
         assert await process.wait() == 0
+
+
+async def test_tools_of_one_name_in_two_namespaces_stay_apart(serving, says, template_of):
+    written = template_of("qwen3").tool_format.written
+    tools = [{"type": "namespace", "name": name, "tools": [{"type": "function", "name": "search"}]} for name in "ab"]
+    tools.append({"type": "custom", "name": "patch"})
+    async with serving([says(written("a__search", {}) + written("patch", {"input": " x\n"}))]) as gateway:
+        key = {"x-api-key": (await gateway.begin()).key}
+        reply = await gateway.http.post(PATHS[1], json={"input": "Go.", "tools": tools}, headers=key)
+        search, patch = (await reply.json())["output"]
+    assert (search["namespace"], search["name"], patch["type"], patch["input"]) == (
+        "a",
+        "search",
+        "custom_tool_call",
+        " x\n",
+    )
+
+
+async def test_a_reply_that_is_cut_off_runs_none_of_its_calls(serving, says, template_of):
+    text = template_of("qwen3").tool_format.written("view", {}) + "\nAnd also"
+    async with serving([says(text, "length")]) as gateway:
+        reply = await gateway.ask(await gateway.begin(), "Go.", tools=[{"function": {"name": "view"}}])
+    assert (reply["choices"][0]["finish_reason"], reply["choices"][0]["message"]["content"]) == ("length", text)

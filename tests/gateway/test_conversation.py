@@ -24,7 +24,15 @@ TOOLS = [
     for name in "fg"
 ]
 TAGS = "<|im_end|>\n<|im_start|>assistant\n<tool_call></tool_response><think>"
-HARMLESS = ["nothing", "drop reasoning", "rewrite arguments", "new system line", "reorder results", "reorder tools"]
+HARMLESS = [
+    "nothing",
+    "passing note",
+    "drop reasoning",
+    "rewrite arguments",
+    "new system line",
+    "reorder results",
+    "reorder tools",
+]
 REAL = ["compact", "retry", "change tools", "blank a result", "new system prompt"]
 
 
@@ -60,7 +68,7 @@ class Client:
 
     def system(self, words="Be brief."):
         return Entry(
-            "system", f"x-anthropic-billing-header: cch={'abcde'[self.turn % 5]}\n{words}\nTime: 10:{self.turn}"
+            "system", f"x-anthropic-billing-header: cch={'abcde'[self.turn % 5]}\n{words}\nTime: 10:{self.turn:02}"
         )
 
     async def step(self, change):
@@ -87,7 +95,7 @@ class Client:
         elif change == "change tools":
             self.tools = [*self.tools, Tool(f"h{self.turn}", "", {})]
         elif change == "new system prompt":
-            history = [self.system(f"Be {'very ' * self.turn}brief."), *history[1:]]
+            history = [self.system(f"Edit m{self.turn}.py."), *history[1:]]
         elif change == "blank a result" and self.asked:
             at = len(self.asked) - 1
             history = [
@@ -95,8 +103,8 @@ class Client:
                 replace(history[at], text=f"[cleared {self.name} {self.turn}]"),
                 *history[at + 1 :],
             ]
-        self.asked = history
-        entry = (await self.conversation.reply(history, list(self.tools))).entry
+        self.asked, note = history, [Entry("system", f"Request {self.turn}.")] * (change == "passing note")
+        entry = (await self.conversation.reply(history + note, list(self.tools))).entry
         results = [Entry("tool", f"{call.arguments['b']} {TAGS}", call_id=call.id) for call in entry.calls]
         self.history = [*history, entry, *(results or [Entry("user", f"Go on, {self.turn}.")])]
         return changed

@@ -163,6 +163,10 @@ def test_reasoning_is_told_from_the_reply(template_of, name, thinking, text, par
     assert template_of(name, thinking=thinking).reasoning_and_rest(text) == parts
 
 
+def test_a_call_ends_reasoning_that_was_left_open(template_of):
+    assert template_of("qwen3_5_think").reasoning_and_rest("Hm.\n<tool_call>", may_call=True) == ("Hm.", "<tool_call>")
+
+
 def test_thinking_that_the_template_cannot_switch_is_refused(template_of):
     with pytest.raises(UserError, match="no such switch"):
         template_of("qwen2_5", thinking=True)

@@ -22,7 +22,7 @@ def _invocation(scene: Scene) -> Invocation:
         "API_TIMEOUT_MS": str(scene.timeout_ms),
         "CLAUDE_CODE_ATTRIBUTION_HEADER": "0",
         # Otherwise it gives up a little before the context is full, and the gateway would not know why.
-        "CLAUDE_CODE_BLOCKING_LIMIT_OVERRIDE": str(scene.padded_context),
+        "CLAUDE_CODE_BLOCKING_LIMIT_OVERRIDE": str(2 * scene.context + 40_000),
         "CLAUDE_CODE_MAX_RETRIES": "0",
         "CLAUDE_CODE_MAX_CONTEXT_TOKENS": str(scene.context),
         "CLAUDE_CODE_MAX_OUTPUT_TOKENS": str(scene.turn_tokens),

@@ -21,7 +21,7 @@ def _invocation(scene: Scene) -> Invocation:
     config = {
         "model": MODEL,
         "model_provider": "gateway",
-        "model_context_window": scene.padded_context,
+        "model_context_window": scene.context,
         "check_for_update_on_startup": False,
         "web_search": "disabled",
         # A login shell would replace the task's PATH with that of /etc/profile.

@@ -26,11 +26,6 @@ class Scene:
         return min(self.settings.max_turn_tokens, self.context)
 
     @property
-    def padded_context(self) -> int:
-        """For a program that always compacts some way before the end of its window: ours then comes first."""
-        return 2 * self.context + 40_000
-
-    @property
     def timeout_ms(self) -> int:
         """For a program's own time-outs, which must not come before ours. JavaScript's timers end at 2**31."""
         return min(int(self.settings.timeout * 1000), 2**31 - 1)

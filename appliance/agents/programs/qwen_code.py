@@ -16,7 +16,7 @@ _SETTINGS = {
 
 def _invocation(scene: Scene) -> Invocation:
     generation = {
-        "contextWindowSize": scene.padded_context,
+        "contextWindowSize": scene.context,
         "maxRetries": 0,
         "timeout": scene.timeout_ms,
         "samplingParams": {"max_tokens": scene.turn_tokens},

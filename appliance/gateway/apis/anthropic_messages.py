@@ -17,10 +17,11 @@ from appliance.gateway.apis.exchange import (
     text_of,
     tool_of,
 )
-from appliance.gateway.messages import Call, Entry, Json, Reply
+from appliance.gateway.messages import BadRequest, Call, Entry, Json, Reply
 
 _FINISH = {"stop": "end_turn", "calls": "tool_use", "length": "max_tokens"}
 _ERRORS = {401: "authentication_error", 404: "not_found_error", 413: "request_too_large", 429: "rate_limit_error"}
+_BUILT_INTO_CLAUDE = ("bash_", "text_editor_", "computer_", "memory_")
 _NOT_TEXT = ("tool_use", "tool_result", "thinking", "redacted_thinking")
 
 
@@ -29,7 +30,10 @@ class AnthropicMessage(Exchange):
         super().__init__(body, earlier)
         self.history = [Entry("system", text_of(body, "system"))]
         self.history += [entry for message in objects(body, "messages") for entry in _entries(message)]
-        # Tools that Anthropic's servers run have no schema.
+        for spec in objects(body, "tools"):
+            if field(spec, "type", "").startswith(_BUILT_INTO_CLAUDE):
+                raise BadRequest(f"The model does not know the tool {spec['type'][:60]}. Give it with an input_schema.")
+        # The other tools without a schema are run by Anthropic's servers.
         self.tools = [tool_of(each, "input_schema") for each in objects(body, "tools") if "input_schema" in each]
         self.stop = stop_strings(body, "stop_sequences")
 
@@ -90,7 +94,12 @@ def _entries(message: Json) -> Iterator[Entry]:
     of = {kind: [block for block in blocks if block.get("type") == kind] for kind in _NOT_TEXT}
     rest = [block for block in blocks if block.get("type") not in _NOT_TEXT]
     yield from (
-        Entry("tool", text_of(each, "content"), call_id=field(each, "tool_use_id", "")) for each in of["tool_result"]
+        Entry(
+            "tool",
+            text_of(each, "content") or "Error." * bool(each.get("is_error")),
+            call_id=field(each, "tool_use_id", ""),
+        )
+        for each in of["tool_result"]
     )
     if role == "assistant":
         calls = tuple(

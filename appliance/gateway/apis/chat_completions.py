@@ -26,6 +26,8 @@ class ChatCompletion(Exchange):
         super().__init__(body, earlier)
         if body.get("n") not in (None, 1):
             raise BadRequest("`n` must be 1.")
+        if any(each.get("type", "function") != "function" for each in objects(body, "tools")):
+            raise BadRequest("Chat Completions takes only tools of the type `function` here.")
         self.history = list(map(_entry, objects(body, "messages")))
         self.tools = [tool_of(field(each, "function", {}), "parameters") for each in objects(body, "tools")]
         self.stop = stop_strings(body, "stop")

@@ -39,6 +39,8 @@ class Response(Exchange):
             raise Problem(
                 400, "previous_response_not_found", f"Only an episode's last {_REMEMBERED} responses are kept."
             )
+        if body.get("conversation"):
+            raise BadRequest("`conversation` is not supported. Send the history, or `previous_response_id`.")
         said = body.get("input")
         new = [Entry("user", said)] if isinstance(said, str) else list(map(_entry, objects(body, "input")))
         self._input = [*earlier.get(previous, []), *new]
@@ -84,13 +86,16 @@ class Response(Exchange):
     def _tools(self, spec: Json, namespace: str = "") -> Iterator[Tool]:
         """Tools that OpenAI's servers run, such as web search, are left out."""
         kind = spec.get("type")
+        if kind in ("shell", "local_shell", "apply_patch"):
+            raise BadRequest(f"The model does not know the tool type {kind}. Give the tool as a function.")
         if kind == "namespace" and not namespace:
             yield from (tool for each in objects(spec, "tools") for tool in self._tools(each, required(spec, "name")))
         elif kind in ("function", "custom"):
             tool = tool_of(spec | {"parameters": _FREE_TEXT} if kind == "custom" else spec, "parameters")
-            extras = {"type": "custom_tool_call" if kind == "custom" else "function_call"}
-            self._extras[tool.name] = extras | ({"namespace": namespace} if namespace else {})
-            yield tool
+            name, grammar = _full_name(namespace, tool.name), field(field(spec, "format", {}), "definition", "")
+            extras = {"type": "custom_tool_call" if kind == "custom" else "function_call", "name": tool.name}
+            self._extras[name] = extras | ({"namespace": namespace} if namespace else {})
+            yield Tool(name, tool.description + (grammar and f"\nThe input's grammar:\n{grammar}"), tool.parameters)
 
     def _response(self, status: str) -> Json:
         head = {"id": f"resp_{self.id}", "object": "response", "created_at": self._created, "model": self.model}
@@ -119,7 +124,9 @@ class Response(Exchange):
             if item["type"] == "function_call" or isinstance(call.arguments, str):
                 yield item | {"arguments": arguments_text(call.arguments)}
             else:
-                yield item | {"input": str(call.arguments.get("input", ""))}
+                # Anything but the one text argument goes as it is, for the tool to refuse.
+                text = call.arguments.get("input")
+                yield item | {"input": text if isinstance(text, str) else arguments_text(call.arguments)}
 
     def _item_events(self, item: Json, place: Json) -> Iterator[bytes]:
         inside = place | {"item_id": item["id"]}
@@ -142,6 +149,10 @@ class Response(Exchange):
         return event({"type": f"response.{kind}", "sequence_number": next(self._numbers), **data})
 
 
+def _full_name(namespace: str, name: str) -> str:
+    return f"{namespace}__{name}" if namespace else name
+
+
 def _entry(item: Json) -> Entry:
     kind = field(item, "type", "message")
     if kind == "message":
@@ -150,7 +161,8 @@ def _entry(item: Json) -> Entry:
         return Entry("assistant", "", reasoning=text_of(item, "content") or text_of(item, "summary"))
     if kind in _CALLS:
         arguments = arguments_of(item, "arguments") if kind == "function_call" else {"input": field(item, "input", "")}
-        return Entry("assistant", "", (Call(field(item, "call_id", ""), required(item, "name"), arguments),))
+        name = _full_name(field(item, "namespace", ""), required(item, "name"))
+        return Entry("assistant", "", (Call(field(item, "call_id", ""), name, arguments),))
     if kind.removesuffix("_output") in _CALLS:
         return Entry("tool", text_of(item, "output"), call_id=field(item, "call_id", ""))
     raise BadRequest(f"Input items of the type {kind[:100]!r} are not supported.")
