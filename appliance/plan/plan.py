@@ -64,6 +64,11 @@ def make_plan(recipe: Recipe, machine: Machine) -> Plan:
     notes = []
     if len(machine.gpus) > 1:
         notes.append(f"The embedded trainer uses one GPU, so {len(machine.gpus) - 1} stay idle.")
+    if recipe.agent.name in ("builtin", *AGENT_PROGRAMS) and recipe.agent.max_turns <= 2:
+        notes.append(
+            f"{recipe.agent.name} can do little in agent.max_turns = {recipe.agent.max_turns}. "
+            "docs/agents.md suggests limits for agents with tools."
+        )
     if recipe.sandbox.runtime == "process":
         notes.append('sandbox.runtime = "process": model-written code runs with your rights, files and network.')
     if recipe.sandbox.runtime == "proot":
