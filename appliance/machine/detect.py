@@ -32,6 +32,9 @@ class Gpu(_Facts):
     name: str
     memory_gib: float = Field(gt=0)
     capability: Annotated[str, BeforeValidator(_dotted)]
+    index: int | None = Field(default=None, ge=0)
+    """As nvidia-smi numbers it. Without one, its place in the list."""
+    used_gib: float = Field(default=0, ge=0)
 
 
 class Machine(_Facts):

@@ -1,5 +1,7 @@
 """Every recipe key, with its type, bounds and default. docs/recipes.md explains them."""
 
+import re
+import shlex
 from typing import Annotated, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
@@ -22,6 +24,23 @@ def _listed(value: object) -> object:
 
 
 Globs = Annotated[list[Name], BeforeValidator(_listed), Field(description="a list of globs")]
+
+
+def _words(value: object) -> object:
+    """Flags are one text, split as a shell would, or a list in which a flag may share an entry with its value."""
+    if isinstance(value, str):
+        return _listed(value) if value.startswith("[") else shlex.split(value)
+    if not isinstance(value, list):
+        return value
+    paired = re.compile(r"(--[\w-]+) +(.+)")
+    matches = [(each, paired.fullmatch(each) if isinstance(each, str) else None) for each in value]
+    return [word for each, match in matches for word in (match.groups() if match else [each])]
+
+
+Flags = Annotated[
+    list[Name], BeforeValidator(_words), Field(max_length=1000, description="flags, as one text or as a list of texts")
+]
+GpuCount = Annotated[int, Field(ge=0, le=1024)]
 
 
 class Table(BaseModel):
@@ -80,7 +99,7 @@ class Sandbox(Table):
 
 
 class Train(Table):
-    trainer: Literal["auto", "embedded"] = "auto"
+    trainer: Literal["auto", "embedded", "slime"] = "auto"
     steps: Count = 100
     groups: int = Field(default=8, ge=1, le=4096)
     group_size: int = Field(default=8, ge=2, le=1024)
@@ -91,7 +110,10 @@ class Train(Table):
     drop_stale: bool = False
     advantage: Literal["grpo", "leave_one_out"] = "grpo"
     scale_by_std: bool = True
+    mask_unfinished: bool = False
     lr: float = Field(default=1e-5, ge=0, le=1)
+    adam_beta2: float = Field(default=0.99, ge=0, lt=1)
+    weight_decay: float = Field(default=0.0, ge=0, le=1)
     lora_rank: int = Field(default=16, ge=0, le=1024)
     updates_per_step: int = Field(default=1, ge=1, le=4096)
     clip_low: float = Field(default=0.2, gt=0, le=1)
@@ -114,6 +136,23 @@ class Eval(Table):
     temperature: float = Field(default=1.0, ge=0, le=10)
 
 
+class Gpus(Table):
+    train: GpuCount = 0
+    serve: GpuCount = 0
+
+
+class Slime(Table):
+    stack: Literal["auto", "present", "docker", "podman", "apptainer", "environment"] = "auto"
+    image: OptionalName = ""
+    tensor_parallel: GpuCount = 0
+    context_parallel: GpuCount = 0
+    expert_parallel: GpuCount = 0
+    optimizer_offload: bool | Literal["auto"] = Field(default="auto", description='true, false or "auto"')
+    gpus_per_engine: GpuCount = 0
+    model_flags: Flags = []
+    flags: Flags = []
+
+
 class Recipe(Table):
     run: Run = Run()
     model: Model
@@ -122,6 +161,8 @@ class Recipe(Table):
     sandbox: Sandbox = Sandbox()
     train: Train = Train()
     eval: Eval = Eval()
+    gpus: Gpus = Gpus()
+    slime: Slime = Slime()
 
     @model_validator(mode="after")
     def _eval_is_held_out(self) -> Self:
