@@ -11,7 +11,7 @@ from appliance.progress import Progress
 from appliance.recipe.schema import Model
 from appliance.text import one_line, without_credentials
 
-_WANTED = ["*.json", "*.safetensors", "*.jinja", "*.txt", "*.model"]
+_SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model"]
 _FIX = "Set model.name to a hub id or to a folder with config.json, tokenizer.json and safetensors weights."
 
 
@@ -20,21 +20,45 @@ def check_model_name(model: Model) -> None:
         raise UserError(f"model.name = {model.name!r} is not a folder with a config.json.", _FIX)
 
 
+def config_folder(model: Model) -> Path:
+    """A folder with at least the model's config.json. `model_folder` fills the same one."""
+    check_model_name(model)
+    if os.path.isabs(model.name):
+        return Path(model.name)
+    folder = _download(model, ["config.json"], lambda *_: None)
+    if not (folder / "config.json").is_file():
+        raise UserError(f"The model {model.name} has no config.json.", _FIX)
+    return folder
+
+
 def model_folder(model: Model, progress: Progress, weights: bool = True) -> Path:
     if weights:
         check_model_name(model)
     if os.path.isabs(model.name):
         return Path(model.name)
+    folder = _download(model, [*_SMALL_FILES, "*.safetensors"] if weights else _SMALL_FILES, progress)
+    if weights and not fnmatch.filter(os.listdir(folder), "*.safetensors"):
+        raise UserError(f"The model {model.name} has no safetensors weights.", _FIX)
+    return folder
+
+
+def model_mounts(model: Path) -> list[Path]:
+    """What a container needs in order to read `model`. In the hub's cache, its files are links to other folders."""
+    folders = {model}
+    for path in filter(Path.is_file, model.iterdir()):
+        while path.is_symlink():
+            path = Path(os.path.normpath(path.parent.resolve() / path.readlink()))
+            folders.add(path.parent)
+    return sorted(folders)
+
+
+def _download(model: Model, patterns: list[str], progress: Progress) -> Path:
     # Imported late: it takes a noticeable part of a second.
     from huggingface_hub import errors, snapshot_download
 
-    options: dict[str, Any] = {
-        "revision": model.revision or None,
-        "allow_patterns": _WANTED,
-        "ignore_patterns": ["*/*"] if weights else ["*/*", "*.safetensors"],
-    }
+    options: dict[str, Any] = {"revision": model.revision or None, "allow_patterns": patterns, "ignore_patterns": "*/*"}
     try:
-        folder = Path(snapshot_download(model.name, tqdm_class=_bars(progress), **options))
+        return Path(snapshot_download(model.name, tqdm_class=_bars(progress), **options))
     except errors.GatedRepoError as error:
         raise UserError(
             f"The model {model.name} is gated.", "Accept its terms on the hub, and set HF_TOKEN."
@@ -54,9 +78,6 @@ def model_folder(model: Model, progress: Progress, weights: bool = True) -> Path
             f"Cannot download {model.name}: {one_line(without_credentials(str(error)), 400)}",
             "Check model.name, the network and the free disk space. HF_ENDPOINT names a mirror.",
         ) from error
-    if weights and not fnmatch.filter(os.listdir(folder), "*.safetensors"):
-        raise UserError(f"The model {model.name} has no safetensors weights.", _FIX)
-    return folder
 
 
 def _bars(progress: Progress) -> Any:

@@ -1,0 +1,1 @@
+"""Turning a run's checkpoint into a Hugging Face model, and publishing it."""

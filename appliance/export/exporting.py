@@ -1,0 +1,102 @@
+"""From a checkpoint of either trainer to a model folder, which has its name only once it has been checked."""
+
+import os
+import shutil
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
+from pathlib import Path
+
+from appliance.errors import UserError
+from appliance.export.checkpoints import Checkpoint, find_checkpoint, held
+from appliance.export.megatron import slime_tensors
+from appliance.files import locked, new_folder
+from appliance.machine.detect import this_machine
+from appliance.progress import Progress
+from appliance.provision._commands import run
+from appliance.provision.trainer_env import trainer_python, trainer_ready
+from appliance.recipe.loading import load_recipe
+from appliance.store.folder import RunFolder
+from appliance.store.schema import connect
+from appliance.trainers.model_files import check_model, write_model
+
+_SECONDS = 4 * 3600
+
+
+def default_folder(folder: RunFolder, step: int) -> Path:
+    return folder.path / "exports" / f"step-{step:08d}"
+
+
+def export_checkpoint(folder: RunFolder, step: int | None, out: Path, progress: Progress) -> None:
+    """`step` None means the newest. `out` must be new or empty, unless it is RUN/model or the default folder."""
+    out = out.resolve()
+    with locked(folder.path / "export.lock", f"another export of {folder.name}", _SECONDS):
+        checkpoint = find_checkpoint(folder, step)
+        run_folder = RunFolder(folder.path.resolve())
+        ours = out in (run_folder.path / "model", default_folder(run_folder, checkpoint.step))
+        if not ours:
+            _refuse_taken(out)
+        model, recipe = original_model(folder), load_recipe(str(folder.recipe))
+        with _scratch(run_folder.path / ".exporting") as scratch, new_folder(out) as partial:
+            checkpoint = held(checkpoint, scratch / "checkpoint")
+            if checkpoint.trainer == "slime":
+                tensors = slime_tensors(checkpoint, recipe.slime, model, scratch, progress)
+                size = sum(each.size for each in tensors.values())
+                write_model(partial, model, tensors, _counting("Writing the model", size, progress))
+                check_model(partial, model, _counting("Checking the model", size, progress))
+            else:
+                _export_embedded(checkpoint, model, partial, progress)
+            if not ours:
+                _refuse_taken(out)
+
+
+def original_model(folder: RunFolder) -> Path:
+    with closing(connect(folder.store, "ro")) as db:
+        found = db.execute("SELECT value FROM run WHERE key = 'model_folder'").fetchone()
+    if not (found and any(Path(found[0]).glob("*.safetensors"))):
+        raise UserError(
+            f"The model that the run {folder.name} began with is no longer at {found[0] if found else 'hand'}.",
+            "Put it back there: an export takes the tokenizer and the untrained tensors from it.",
+        )
+    return Path(found[0])
+
+
+def _export_embedded(checkpoint: Checkpoint, model: Path, out: Path, progress: Progress) -> None:
+    # It runs on the CPU, so whichever PyTorch is there will do.
+    python = trainer_python(bool(this_machine().gpus) and trainer_ready(cuda=True), progress)
+    run(
+        "The export",
+        [python, "-P", "-m", "appliance.trainers.embedded.exporting", model, checkpoint.path, out],
+        seconds=_SECONDS,
+        env=dict(os.environ) | {"HF_HUB_OFFLINE": "1", "CUDA_VISIBLE_DEVICES": ""},
+        report=lambda _line: progress("Writing the model"),
+    )
+
+
+def _refuse_taken(out: Path) -> None:
+    # An empty folder is replaced by ours, which cannot be done to a mount point, and would strand a shell in it.
+    if out.exists() and (not out.is_dir() or any(out.iterdir()) or out.is_mount() or out == Path.cwd()):
+        raise UserError(f"{out} exists already.", "Give --out a new folder. An export overwrites nothing of yours.")
+    parent = next(path for path in out.parents if path.exists())
+    if not (parent.is_dir() and os.access(parent, os.W_OK | os.X_OK)):
+        raise UserError(f"Cannot create {out}.", "Give --out a place where you can write.")
+
+
+@contextmanager
+def _scratch(path: Path) -> Iterator[Path]:
+    shutil.rmtree(path, ignore_errors=True)
+    path.mkdir()
+    try:
+        yield path
+    finally:
+        shutil.rmtree(path, ignore_errors=True)
+
+
+def _counting(activity: str, total: int, progress: Progress) -> Callable[[int], None]:
+    done = 0
+
+    def add(size: int) -> None:
+        nonlocal done
+        done += size
+        progress(activity, done, total)
+
+    return add
