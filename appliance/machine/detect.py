@@ -5,12 +5,12 @@ import os
 import shutil
 from contextlib import suppress
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Self
 
 import orjson
 import psutil
 import pynvml
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
 from appliance.errors import UserError
 from appliance.files import read_text
@@ -43,6 +43,19 @@ class Machine(_Facts):
     memory_gib: float = Field(gt=0)
     disk_gib: float = Field(ge=0)
     """Free space where the appliance keeps its state."""
+    driver: str = ""
+    cuda: str = ""
+    """The newest CUDA version that the driver runs."""
+
+    @model_validator(mode="after")
+    def _each_gpu_once(self) -> Self:
+        if len(self.by_index) < len(self.gpus):
+            raise ValueError("two GPUs have the same index")
+        return self
+
+    @property
+    def by_index(self) -> dict[int, Gpu]:
+        return {place if gpu.index is None else gpu.index: gpu for place, gpu in enumerate(self.gpus)}
 
 
 def this_machine() -> Machine:
@@ -55,7 +68,8 @@ def this_machine() -> Machine:
     with suppress(OSError, ValueError):
         memory = min(memory, int(Path("/sys/fs/cgroup/memory.max").read_text()))
     disk = shutil.disk_usage(existing).free
-    return Machine(gpus=_gpus(), cpus=cpus, memory_gib=round(memory / GIB, 1), disk_gib=round(disk / GIB, 1))
+    gpus, driver, cuda = _nvidia()
+    return Machine(gpus=gpus, cpus=cpus, memory_gib=_gib(memory), disk_gib=_gib(disk), driver=driver, cuda=cuda)
 
 
 def machine_from(path: Path) -> Machine:
@@ -70,25 +84,24 @@ def machine_from(path: Path) -> Machine:
     raise UserError(f"{path}: {one_line(cause, 600)}.", "`appliance doctor --json` prints the right form.")
 
 
-def _gpus() -> list[Gpu]:
-    """Those that CUDA would show, in its order when it counts by PCI bus."""
+def _gib(size: int) -> float:
+    return round(size / GIB, 1)
+
+
+def _nvidia() -> tuple[list[Gpu], str, str]:
+    """The GPUs that CUDA would show, in its order when it counts by PCI bus; the driver's version, and its CUDA's."""
     if os.environ.get("CUDA_VISIBLE_DEVICES") == "":
-        return []
+        return [], "", ""
     try:
         pynvml.nvmlInit()
     except pynvml.NVMLError:
-        return []
+        return [], "", ""
     try:
         handles = [pynvml.nvmlDeviceGetHandleByIndex(index) for index in range(pynvml.nvmlDeviceGetCount())]
         order = visible(os.environ.get("CUDA_VISIBLE_DEVICES"), [pynvml.nvmlDeviceGetUUID(each) for each in handles])
-        return [
-            Gpu(
-                name=pynvml.nvmlDeviceGetName(handles[index]),
-                memory_gib=round(pynvml.nvmlDeviceGetMemoryInfo(handles[index]).total / GIB, 1),
-                capability=".".join(map(str, pynvml.nvmlDeviceGetCudaComputeCapability(handles[index]))),
-            )
-            for index in order
-        ]
+        major, minor = divmod(pynvml.nvmlSystemGetCudaDriverVersion() // 10, 100)
+        gpus = [_gpu(index, handles[index]) for index in order]
+        return gpus, pynvml.nvmlSystemGetDriverVersion(), f"{major}.{minor}"
     except pynvml.NVMLError as error:
         raise UserError(
             f"The NVIDIA driver does not describe its GPUs: {error}.",
@@ -98,14 +111,25 @@ def _gpus() -> list[Gpu]:
         pynvml.nvmlShutdown()
 
 
+def _gpu(index: int, handle: object) -> Gpu:
+    memory = pynvml.nvmlDeviceGetMemoryInfo(handle)
+    return Gpu(
+        name=pynvml.nvmlDeviceGetName(handle),
+        memory_gib=_gib(memory.total),
+        capability=".".join(map(str, pynvml.nvmlDeviceGetCudaComputeCapability(handle))),
+        index=index,
+        used_gib=_gib(memory.used),
+    )
+
+
 def visible(setting: str | None, uuids: list[str]) -> list[int]:
-    """CUDA reads CUDA_VISIBLE_DEVICES up to its first entry that names no GPU."""
+    """CUDA reads CUDA_VISIBLE_DEVICES up to its first entry that names no further GPU."""
     if setting is None:
         return list(range(len(uuids)))
     chosen = []
     for entry in map(str.strip, setting.split(",")):
         named = [index for index, uuid in enumerate(uuids) if entry == str(index) or (entry and uuid.startswith(entry))]
-        if len(named) != 1:
+        if len(named) != 1 or named[0] in chosen:
             break
         chosen += named
     return chosen

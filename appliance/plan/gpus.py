@@ -1,0 +1,64 @@
+"""Which GPUs train, and which serve."""
+
+from collections.abc import Iterator, Sequence
+
+from appliance.errors import UserError
+from appliance.machine.detect import Gpu, Machine
+from appliance.plan.words import number
+from appliance.recipe.schema import Recipe
+from appliance.text import one_line
+
+BUSY_GIB = 2.0
+"""The driver alone takes up to about 1 GiB of an idle GPU."""
+
+
+def split(recipe: Recipe, machine: Machine) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """The training and the serving GPUs, as nvidia-smi numbers them."""
+    gpus = machine.by_index
+    if len(gpus) < 2:
+        raise UserError(
+            f"Slime needs at least 2 GPUs, one to train and one to serve, and {len(gpus)} can be seen.",
+            'Check CUDA_VISIBLE_DEVICES, or set train.trainer = "embedded", as the recipes single-gpu and starter do.',
+        )
+    train, serve = _counts(recipe, len(gpus))
+    # Slime sorts its GPUs and gives the first ones to training.
+    used = sorted(sorted(gpus, key=lambda index: gpus[index].used_gib >= BUSY_GIB)[: train + serve])
+    for index in used:
+        if not has_bfloat16(gpus[index]):
+            raise UserError(
+                f"GPU {index} ({one_line(gpus[index].name)}) has compute capability "
+                f"{one_line(gpus[index].capability)}. Slime needs 8.0 or later, for bfloat16 and flash attention.",
+                'Leave it out of CUDA_VISIBLE_DEVICES, or set train.trainer = "embedded".',
+            )
+    return tuple(used[:train]), tuple(used[train:])
+
+
+def has_bfloat16(gpu: Gpu) -> bool:
+    return (number(gpu.capability) or 0) >= 8
+
+
+def gpu_notes(machine: Machine, used: Sequence[int]) -> Iterator[str]:
+    gpus = machine.by_index
+    if len(kinds := {f"{one_line(gpus[each].name)}, {gpus[each].memory_gib:.0f} GiB" for each in used}) > 1:
+        yield (
+            f"The GPUs are mixed ({'; '.join(sorted(kinds))}). Each side is planned for its smallest, "
+            "and runs at the pace of its slowest."
+        )
+    for index, gpu in gpus.items():
+        if gpu.used_gib >= BUSY_GIB:
+            outcome = "The plan counts on all of its memory" if index in used else "It is left out"
+            yield f"GPU {index} is busy: {gpu.used_gib:g} of {gpu.memory_gib:g} GiB are in use. {outcome}."
+    if len(used) < len(gpus):
+        yield f"The run uses {len(used)} of the {len(gpus)} GPUs."
+
+
+def _counts(recipe: Recipe, total: int) -> tuple[int, int]:
+    """A side that is not set gets the rest. Of an odd number, serving gets more: any count of engines works."""
+    train = recipe.gpus.train or (max(1, total - recipe.gpus.serve) if recipe.gpus.serve else total // 2)
+    serve = recipe.gpus.serve or max(1, total - train)
+    if train + serve > total:
+        raise UserError(
+            f"{train} training + {serve} serving = {train + serve} GPUs, and only {total} can be seen.",
+            f"Set gpus.train and gpus.serve to at most {total} together, or check CUDA_VISIBLE_DEVICES.",
+        )
+    return train, serve

@@ -1,0 +1,132 @@
+"""A model and a recipe fitted to a machine's GPUs, for Slime."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from appliance.errors import UserError
+from appliance.machine.detect import Machine
+from appliance.plan.gpus import gpu_notes, split
+from appliance.plan.model import ModelShape
+from appliance.plan.serving import MEMORY_FRACTION, Serving, choose_serving
+from appliance.plan.training import Training, choose_training
+from appliance.plan.words import flags_in, number
+from appliance.recipe.schema import Recipe
+from appliance.text import one_line
+
+__all__ = ["Layout", "fit", "split"]
+
+_PROCESS_GIB = 3.0
+"""Host memory for the process behind each GPU."""
+_EPISODES_PER_CORE = 2
+_PLANNED = {
+    "--actor-num-gpus-per-node": "gpus.train",
+    "--rollout-num-gpus": "gpus.serve",
+    "--tensor-model-parallel-size": "slime.tensor_parallel",
+    "--context-parallel-size": "slime.context_parallel",
+    "--expert-model-parallel-size": "slime.expert_parallel",
+    "--optimizer-cpu-offload": "slime.optimizer_offload",
+    "--rollout-num-gpus-per-engine": "slime.gpus_per_engine",
+    "--actor-num-nodes": "",
+    "--pipeline-model-parallel-size": "",
+    "--expert-tensor-parallel-size": "",
+    "--colocate": "",
+}
+"""Flags that would change the layout behind the estimate's back, and the keys that change it openly."""
+
+
+@dataclass(frozen=True)
+class Layout:
+    train_gpus: tuple[int, ...]
+    serve_gpus: tuple[int, ...]
+    data_parallel: int
+    concurrency: int
+    host_memory_gib: float
+    """For the trainer and the engines. Sandboxes get what is left."""
+    flags: tuple[str, ...]
+    estimate: tuple[str, ...]
+    notes: tuple[str, ...]
+
+
+def fit(recipe: Recipe, machine: Machine, shape: ModelShape) -> Layout:
+    train, serve = split(recipe, machine)
+    if 0 < shape.sizes.positions < recipe.model.context:
+        raise UserError(
+            f"model.context = {recipe.model.context}, but the model has only {shape.sizes.positions} positions "
+            "(max_position_embeddings).",
+            f"Set model.context to {shape.sizes.positions} or less.",
+        )
+    tokens, fraction = _from_flags(recipe)
+    train_gib, serve_gib = (min(machine.by_index[each].memory_gib for each in side) for side in (train, serve))
+    processes = _PROCESS_GIB * len(train + serve)
+    training = choose_training(recipe, shape.sizes, len(train), train_gib, machine.memory_gib - processes, tokens)
+    if 0 < tokens * training.context < recipe.model.context:
+        raise UserError(
+            f"--max-tokens-per-gpu {tokens} x context parallelism {training.context} = {tokens * training.context} "
+            f"tokens, fewer than an episode of model.context = {recipe.model.context}. Slime would not cut it.",
+            "Remove the flag from slime.flags. To save memory, lower model.context or raise slime.context_parallel.",
+        )
+    serving = choose_serving(recipe, shape.sizes, len(serve), serve_gib, fraction)
+    host = training.host_gib + processes
+    limits = _limits(recipe, machine, serving, host)
+    asked = "concurrency" in recipe.train.model_fields_set
+    concurrency = recipe.train.concurrency if asked else min(*limits.values(), 4096)
+    return Layout(
+        train_gpus=train,
+        serve_gpus=serve,
+        data_parallel=training.data,
+        concurrency=concurrency,
+        host_memory_gib=round(host, 1),
+        flags=(*training.flags, *serving.flags),
+        estimate=(
+            f"Each training GPU ({training.title}; {shape.parameters / 1e9:.2f} billion parameters):",
+            *training.lines(train_gib),
+            f"Each serving GPU (engines: {serving.engines}, GPUs for each: {serving.per_engine}):",
+            *serving.lines(),
+            f"Host memory: {host:.0f} of {machine.memory_gib:.0f} GiB, before sandboxes.",
+            f"Episodes at once: {concurrency}, {'from train.concurrency' if asked else 'the least of these'}:",
+            *(f"{count:7d}  {what}" for what, count in limits.items()),
+        ),
+        notes=(*gpu_notes(machine, train + serve), *_notes(training, limits, concurrency)),
+    )
+
+
+def _from_flags(recipe: Recipe) -> tuple[int, float]:
+    """The tokens per GPU and the engines' share of memory, which the user's own flags may set."""
+    flags = dict(flags_in([*recipe.slime.model_flags, *recipe.slime.flags]))
+    for flag, key in _PLANNED.items():
+        if flag in flags:
+            raise UserError(
+                f"The recipe's flags for Slime have {flag}, which the plan decides.",
+                f"Set {key} instead." if key else "Remove it.",
+            )
+    tokens, fraction = flags.get("--max-tokens-per-gpu", "1"), flags.get("--sglang-mem-fraction-static")
+    if not (tokens.isdecimal() and len(tokens) < 10 and int(tokens)):
+        raise UserError(f"--max-tokens-per-gpu {one_line(tokens)} is not a count of tokens.", "Correct slime.flags.")
+    share = MEMORY_FRACTION if fraction is None else number(fraction) or 0
+    if not 0 < share < 1:
+        cause = f"--sglang-mem-fraction-static {one_line(fraction or '')} is not between 0 and 1."
+        raise UserError(cause, "Correct slime.flags.")
+    return int(tokens) if "--max-tokens-per-gpu" in flags else 0, share
+
+
+def _limits(recipe: Recipe, machine: Machine, serving: Serving, host_gib: float) -> dict[str, int]:
+    """Running episodes are on average half way through their context, and few sandboxes reach their memory limit."""
+    train, sandbox_gib = recipe.train, recipe.sandbox.memory_mib / 1024 / 2
+    limits = {
+        "the batches that train.max_staleness lets run": train.groups * train.group_size * (train.max_staleness + 1),
+        "the engines' caches, at half the context each": serving.engines * serving.episodes(0.5),
+        f"the cores, at {_EPISODES_PER_CORE} episodes each": _EPISODES_PER_CORE * machine.cpus,
+        "host memory, at half of sandbox.memory_mib each": int((machine.memory_gib - host_gib) / sandbox_gib),
+    }
+    return {what: max(1, count) for what, count in limits.items()}
+
+
+def _notes(training: Training, limits: dict[str, int], concurrency: int) -> Iterator[str]:
+    for what, count in list(limits.items())[1:]:
+        if count < concurrency:
+            yield f"train.concurrency = {concurrency} is above the {count} estimated for {what}."
+    if training.context > 1 and training.sizes.linear.layers:
+        yield (
+            "With context parallelism, Slime passes no gradient between the GPUs' parts of an episode in "
+            "linear-attention layers. A shorter model.context, or another gpus.train, may avoid it."
+        )
