@@ -65,7 +65,11 @@ def check_model(folder: Path, original: Path, read: Callable[[int], None] = lamb
     refuse(
         "has the wrong shape for", [f"{name}: {new}, not {old}" for name, (new, old) in shapes.items() if new != old]
     )
-    for name, each in found.items():
+    check_finite(found, read)
+
+
+def check_finite(tensors: Mapping[str, Stored], read: Callable[[int], None] = lambda _: None) -> None:
+    for name, each in tensors.items():
         if not each.finite():
             raise InfraError(
                 f"The tensor {name} has values that are not finite.",

@@ -9,11 +9,11 @@ from safetensors.torch import load_file, save_file
 
 from appliance.errors import UserError
 from appliance.files import new_folder
+from appliance.trainers.embedded.exporting import write_trained
 from appliance.trainers.embedded.learner import Learner
 from appliance.trainers.settings import TrainerSettings
 
 FORMAT = 1
-_TOKENIZER_FILES = ("tokenizer*", "special_tokens_map.json", "added_tokens.json", "vocab.*", "merges.txt", "*.jinja")
 
 
 def save(learner: Learner, settings: TrainerSettings, step: int) -> Path:
@@ -44,6 +44,11 @@ def restore(learner: Learner, settings: TrainerSettings) -> int:
         description = json.loads((folder / "checkpoint.json").read_text())
         if description["format"] > FORMAT:
             raise UserError(f"The checkpoint {folder} comes from a newer release.", "Upgrade the appliance.")
+        if description.get("trainer") == "slime":
+            raise UserError(
+                f"The checkpoint {folder} was written by Slime, and the embedded trainer cannot go on from it.",
+                "Resume with train.trainer=slime, or start a new run on the model that `appliance export` writes.",
+            )
         weights, moments = (load_file(folder / f"{name}.safetensors") for name in ("weights", "optimizer"))
         state: dict[int, dict[str, torch.Tensor]] = {}
         indices = {name: index for index, name in enumerate(learner.trainable)}
@@ -64,12 +69,8 @@ def restore(learner: Learner, settings: TrainerSettings) -> int:
 
 
 def export(learner: Learner, settings: TrainerSettings) -> None:
-    """Write a plain Hugging Face model, with LoRA merged in."""
     with new_folder(Path(settings.folder) / "model") as folder:
-        learner.model.save_pretrained(folder, state_dict=learner.merged_weights())
-        for pattern in _TOKENIZER_FILES:
-            for path in filter(Path.is_file, Path(settings.model).glob(pattern)):
-                shutil.copyfile(path, folder / path.name)
+        write_trained(learner, Path(settings.model), folder)
 
 
 def _checkpoints(settings: TrainerSettings) -> list[Path]:

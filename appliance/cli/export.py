@@ -1,0 +1,41 @@
+"""`export`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from appliance.cli.output import AsJson, RunName, progress_lines, say, show, show_json
+
+
+def export(
+    run: RunName = None,
+    out: Annotated[
+        Path | None, typer.Option(metavar="FOLDER", help="A new folder. Default: exports/step-N in the run's folder.")
+    ] = None,
+    step: Annotated[int | None, typer.Option(metavar="N", help="A kept checkpoint. Default: the newest.")] = None,
+    push: Annotated[str | None, typer.Option(metavar="REPO_ID", help="Also upload it to the hub.")] = None,
+    private: Annotated[bool, typer.Option("--private/--public", help="Who can see what is pushed.")] = True,
+    as_json: AsJson = False,
+) -> None:
+    """Write a checkpoint as a complete Hugging Face model, and check it."""
+    from appliance.export import hub
+    from appliance.export.checkpoints import find_checkpoint
+    from appliance.export.exporting import default_folder, export_checkpoint
+    from appliance.store.folder import find_run
+
+    folder = find_run(run)
+    checkpoint = find_checkpoint(folder, step)
+    if push is not None:
+        hub.check_push(push)
+    out = out.expanduser().absolute() if out else default_folder(folder, checkpoint.step)
+    say(f"Exporting step {checkpoint.step} of {folder.name}.")
+    export_checkpoint(folder, checkpoint.step, out, progress_lines())
+    address = None
+    if push is not None:
+        say(f"Pushing {out} to {push}.")
+        address = hub.push(out, push, private, f"Upload step {checkpoint.step} of the run {folder.name}")
+    if as_json:
+        facts = {"run": folder.name, "step": checkpoint.step, "trainer": checkpoint.trainer}
+        return show_json(facts | {"folder": out, "url": address})
+    return show(f"The model is in {out}" + (f" and at {address}" if address else ""))
