@@ -31,14 +31,17 @@ def run(
     seconds: float,
     env: Mapping[str, str] | None = None,
     sudo: bool = False,
+    guarded: bool = True,
     report: Callable[[str], None] = lambda _line: None,
 ) -> list[str]:
     """Run `command` and return its lines of output, made safe to show.
 
     `report` gets each line, and the latest again after each quiet second. If it raises, the command is ended.
+    A command that ends by itself, children and all, when its standard input closes need not be `guarded`.
     """
+    script = _GUARD if guarded else 'exec "$@"'
     with subprocess.Popen(
-        [*(["sudo", "-n"] if sudo else []), "/bin/sh", "-c", _GUARD, "sh", *command],
+        [*(["sudo", "-n"] if sudo else []), "/bin/sh", "-c", script, "sh", *command],
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,

@@ -1,0 +1,39 @@
+"""Chooses the way to the GPU stack. It asks this machine's tools, and changes nothing."""
+
+from collections.abc import Sequence
+
+from appliance.errors import TaskError, UserError
+from appliance.images.reference import parse
+from appliance.machine.detect import Gpu
+from appliance.provision.stack.containers import Apptainer, Docker, Podman
+from appliance.provision.stack.pins import read_pins
+from appliance.provision.stack.present import Present, named_python, python_with
+from appliance.provision.stack.stack import Stack
+from appliance.recipe.schema import Slime
+
+_TOOLS: dict[str, type[Docker | Apptainer]] = {"docker": Docker, "podman": Podman, "apptainer": Apptainer}
+
+
+def planned_stack(settings: Slime, gpus: Sequence[Gpu]) -> Stack:
+    pins = read_pins()
+    _check_image(settings)
+    if settings.stack in _TOOLS:
+        return Stack(_TOOLS[settings.stack](pins.image, settings.image, bool(gpus)), pins)
+    return Stack(Present(named_python() or python_with("sglang")), pins)
+
+
+def _check_image(settings: Slime) -> None:
+    if not settings.image:
+        return
+    if settings.stack in ("present", "environment"):
+        raise UserError(
+            f'slime.image is set, but slime.stack = "{settings.stack}" uses no image.', "Remove one of them."
+        )
+    if settings.image.startswith("/"):
+        if settings.stack != "apptainer":
+            raise UserError("slime.image is a file, which only Apptainer can run.", 'Set slime.stack = "apptainer".')
+        return
+    try:
+        parse(settings.image)
+    except TaskError as error:
+        raise UserError(f"slime.image: {error.cause}", error.fix) from None

@@ -1,0 +1,47 @@
+"""setup/stack.toml."""
+
+import tomllib
+
+from pydantic import BaseModel, ConfigDict
+
+from appliance.home import shipped
+
+
+class _Table(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+
+class Repository(_Table):
+    url: str
+    commit: str
+
+
+class Patches(_Table):
+    folder: str
+    megatron: tuple[str, ...]
+    sglang: tuple[str, ...]
+    sglang_mark: str
+
+
+class ImagePins(_Table):
+    name: str
+    cuda: str
+    gib: float
+
+
+class EnvironmentPins(_Table):
+    cuda: str
+    gib: float
+
+
+class Pins(_Table):
+    slime: Repository
+    megatron: Repository
+    patches: Patches
+    image: ImagePins
+    environment: EnvironmentPins
+    packages: dict[str, str]
+
+
+def read_pins() -> Pins:
+    return Pins.model_validate(tomllib.loads((shipped("setup") / "stack.toml").read_text()))
