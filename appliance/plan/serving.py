@@ -58,7 +58,7 @@ class Serving:
         return [
             f"{self.weights_gib:7.1f} GiB  weights",
             f"{self.cache_gib:7.1f} GiB  left for the cache, in {self.fraction:.0%} of {self.memory_gib:g}{states}",
-            f"{self.episode_gib:7.1f} GiB  for an episode of {self.context:,} tokens: an engine holds {self.episodes()}",
+            f"{self.episode_gib:7.1f} GiB  an episode of {self.context:,} tokens: an engine holds {self.episodes()}",
         ]
 
     @property

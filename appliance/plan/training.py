@@ -157,7 +157,7 @@ def choose_training(
     fixed += ["slime.optimizer_offload"] * (recipe.slime.optimizer_offload is False)
     fixed += ["--max-tokens-per-gpu"] * bool(least_tokens)
     raise UserError(
-        f"An episode of model.context = {recipe.model.context} tokens cannot be trained on {gpus} x {memory_gib:g} GiB. "
+        f"Episodes of model.context = {recipe.model.context} tokens cannot be trained on {gpus} x {memory_gib:g} GiB. "
         f"The estimate for each GPU in the leanest layout ({least.title}):\n" + "\n".join(least.lines(memory_gib)),
         (f"Leave {' and '.join(fixed)} to the plan, lower" if fixed else "Lower")
         + " model.context, give gpus.train more GPUs, or choose a smaller model.",
