@@ -72,11 +72,11 @@ def _recipe(words: Sequence[str]) -> "Recipe":
     from pathlib import Path
 
     from appliance.cli.recipes import split_words
-    from appliance.plan.plan import DEFAULT_RECIPE
+    from appliance.plan.plan import STARTER
     from appliance.recipe.loading import STARTER_TASKS, Setting, checked, file_settings, find_recipe, word_settings
 
     name, settings = split_words(words)
-    given = file_settings(path := find_recipe(name or DEFAULT_RECIPE, Path.cwd()))
+    given = file_settings(path := find_recipe(name or STARTER, Path.cwd()))
     defaults = {"tasks.source": Setting(STARTER_TASKS, ""), "agent.max_turns": Setting(_NO_LIMIT, "")}
     return checked(
         defaults | (given if name else {"model.name": given["model.name"]}) | word_settings(settings), str(path)

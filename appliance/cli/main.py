@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 import typer
 
-from appliance.cli import control, doctor, episodes, gateway, images, logs, plan, status, task_checks, tasks, up
+from appliance.cli import control, doctor, episodes, export, gateway, images, logs, plan, status, task_checks, tasks, up
 from appliance.cli.output import say
 from appliance.errors import ApplianceError, UserError
 from appliance.text import did_you_mean
@@ -21,7 +21,7 @@ app = typer.Typer(
 )
 _COMMANDS: list[Callable[..., None]] = [
     *(up.up, plan.plan, doctor.doctor, status.status, status.runs, logs.logs, episodes.episodes),
-    *(control.watch, control.stop, up.resume, gateway.gateway),
+    *(control.watch, control.stop, up.resume, export.export, gateway.gateway),
 ]
 for _command in _COMMANDS:
     app.command()(_command)

@@ -2,11 +2,14 @@
 
 import shlex
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from appliance.cli.output import AsJson, RecipeWords, show, show_json
+
+if TYPE_CHECKING:
+    from appliance.plan.plan import Plan
 
 
 def plan(
@@ -17,28 +20,30 @@ def plan(
     """Show what `up` would do. Changes nothing."""
     from appliance.cli.recipes import check, chosen_recipe
     from appliance.machine.detect import machine_from, this_machine
-    from appliance.plan.plan import make_plan
-    from appliance.provision.trainer_env import planned_python
     from appliance.recipe.loading import dump_recipe
     from appliance.store.folder import run_folder
+    from appliance.supervisor.planning import planned
 
-    _, recipe = chosen_recipe(words or [])
+    box = machine_from(machine) if machine else this_machine()
+    _, recipe = chosen_recipe(words or [], box)
     task_notes = check(recipe)
-    made = make_plan(recipe, machine_from(machine) if machine else this_machine())
-    command = made.command(run_folder(recipe.run.name or "RUN").path, planned_python(made.cuda))
+    made = planned(recipe, box, run_folder(recipe.run.name) if recipe.run.name else None)
+    recipe, command = made.recipe, made.command(run_folder(recipe.run.name or "RUN").path)
     if as_json:
         facts = {"trainer": made.trainer, "gpus": {"train": made.train_gpus, "serve": made.serve_gpus}}
         details = {
             "setup": list(made.setup.values()),
+            "estimate": made.estimate,
             "notes": [*made.notes, *task_notes],
             "recipe": recipe.model_dump(),
         }
         return show_json(facts | {"context": recipe.model.context, "command": command} | details)
     train = recipe.train
     lines = [
-        f"Trainer: {made.trainer}, on {'GPU 0' if made.cuda else f'{made.cpus} CPU cores'}",
+        f"Trainer: {made.trainer}, {_where(made)}",
         f"Work: {train.steps} steps of {train.groups} groups of {train.group_size} episodes",
         f"Context: {recipe.model.context} tokens",
+        *(["Memory, as an estimate:", *(f"  {line}" for line in made.estimate)] if made.estimate else []),
         "Set-up:",
         *(f"  {number}. {title}" for number, title in enumerate(made.setup.values(), 1)),
         f"Command: {shlex.join(command)}",
@@ -46,3 +51,10 @@ def plan(
         f"\nThe recipe in full:\n\n{dump_recipe(recipe).rstrip()}",
     ]
     return show("\n".join(lines))
+
+
+def _where(made: "Plan") -> str:
+    if made.train_gpus == made.serve_gpus:
+        return f"on GPU {made.train_gpus[0]}" if made.train_gpus else f"on {made.machine.cpus} CPU cores"
+    train, serve = (", ".join(map(str, gpus)) for gpus in (made.train_gpus, made.serve_gpus))
+    return f"training on GPUs {train} and serving on GPUs {serve}"

@@ -6,7 +6,8 @@ from collections.abc import Sequence
 
 from appliance.agents.attempt import chosen_agent
 from appliance.errors import UserError
-from appliance.plan.plan import DEFAULT_RECIPE
+from appliance.machine.detect import Machine
+from appliance.plan.defaults import default_recipe
 from appliance.provision.model import check_model_name
 from appliance.provision.sandbox import runtime_class
 from appliance.recipe.loading import STARTER_TASKS, load_recipe, word_settings
@@ -23,13 +24,14 @@ def split_words(words: Sequence[str]) -> tuple[str | None, Sequence[str]]:
     return None, words
 
 
-def chosen_recipe(words: Sequence[str]) -> tuple[str, Recipe]:
-    """The recipe's name, and the recipe. Without one, a run that exists keeps its own."""
+def chosen_recipe(words: Sequence[str], machine: Machine) -> tuple[str, Recipe]:
+    """The recipe's name, and the recipe. Without one, a run that exists keeps its own, or the machine decides."""
     name, settings = split_words(words)
     if name is None and (run := word_settings(settings).get("run.name")) and re.fullmatch(RUN_NAME, str(run.value)):
         saved = run_folder(str(run.value)).recipe
         name = str(saved) if saved.exists() else None
-    return name or DEFAULT_RECIPE, load_recipe(name or DEFAULT_RECIPE, settings)
+    name = name or default_recipe(machine)
+    return name, load_recipe(name, settings)
 
 
 def check(recipe: Recipe) -> list[str]:

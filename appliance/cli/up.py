@@ -22,11 +22,16 @@ def up(words: RecipeWords = None, no_tui: NoTui = False, detach: Detach = False)
     """Set up and train. Resumes the run if run.name exists."""
     say("Checking the recipe.")
     from appliance.cli.recipes import check, chosen_recipe
+    from appliance.machine.detect import this_machine
     from appliance.store.folder import run_folder
+    from appliance.supervisor.planning import planned
 
-    name, recipe = chosen_recipe(words or [])
+    machine = this_machine()
+    name, recipe = chosen_recipe(words or [], machine)
     check(recipe)
-    _start(run_folder(recipe.run.name) if recipe.run.name else _new_folder(name), recipe, no_tui, detach)
+    folder = run_folder(recipe.run.name) if recipe.run.name else None
+    recipe = planned(recipe, machine, folder).recipe
+    _start(folder or _new_folder(name), recipe, no_tui, detach)
 
 
 def resume(
@@ -36,8 +41,10 @@ def resume(
 ) -> None:
     """Go on from a run's last checkpoint, with its own recipe."""
     from appliance.cli.recipes import check, split_words
+    from appliance.machine.detect import this_machine
     from appliance.recipe.loading import load_recipe, word_settings
     from appliance.store.folder import find_run
+    from appliance.supervisor.planning import planned
 
     name, settings = split_words(words or [])
     if "run.name" in word_settings(settings):
@@ -45,7 +52,7 @@ def resume(
     folder = find_run(name)
     recipe = load_recipe(str(folder.recipe), settings)
     check(recipe)
-    _start(folder, recipe, no_tui, detach)
+    _start(folder, planned(recipe, this_machine(), folder).recipe, no_tui, detach)
 
 
 def _start(folder: "RunFolder", recipe: "Recipe", no_tui: bool, detach: bool) -> None:

@@ -1,69 +1,92 @@
 """Which trainer runs where, and what must be set up first."""
 
-import sys
+from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from pathlib import Path
 
+from appliance.errors import UserError
 from appliance.machine.detect import Machine
-from appliance.recipe.schema import Recipe
-from appliance.trainers.settings import LossSettings, TrainerSettings
+from appliance.recipe.schema import Gpus, Recipe
+from appliance.trainers.settings import BridgeSettings, TrainerSettings
 
-DEFAULT_RECIPE = "starter"
+STARTER = "starter"
 AGENT_PROGRAMS = ("qwen_code", "claude_code", "codex", "opencode", "pi", "mini_swe_agent", "command")
 
 
 @dataclass(frozen=True)
-class Plan:
+class Launch:
+    argv: list[str]
+    env: dict[str, str]
+    settings: TrainerSettings | BridgeSettings
+    """To be written to the run's `trainer.json`."""
+
+
+@dataclass(frozen=True)
+class Plan(ABC):
     recipe: Recipe
+    machine: Machine
     trainer: str
     train_gpus: tuple[int, ...]
     serve_gpus: tuple[int, ...]
-    cpus: int
+    estimate: tuple[str, ...]
     notes: tuple[str, ...]
-
-    @property
-    def cuda(self) -> bool:
-        return bool(self.train_gpus)
 
     @property
     def setup(self) -> dict[str, str]:
         """The set-up steps in order. What is cheap to check comes before any large download."""
-        agent = self.recipe.agent.name
+        agent, (before, after) = self.recipe.agent.name, self.trainer_steps()
         return {
             "sandbox": f"Start a sandbox ({self.recipe.sandbox.runtime})",
             "tasks": f"Read the tasks ({self.recipe.tasks.source})",
+            **before,
             "model": f"Get the model ({self.recipe.model.name})",
             **({"agent": f"Get the agent ({agent})"} if agent in AGENT_PROGRAMS else {}),
-            "packages": f"Install PyTorch ({'CUDA' if self.cuda else 'CPU'})",
+            **after,
             "trainer": "Start the trainer",
         }
 
-    def command(self, folder: Path, python: Path = Path(sys.executable)) -> list[str]:
-        return [str(python), "-P", "-m", "appliance.trainers.embedded", str(folder / "trainer.json")]
+    @abstractmethod
+    def trainer_steps(self) -> tuple[dict[str, str], dict[str, str]]:
+        """The trainer's own set-up steps: those before the model is downloaded, and those after."""
 
-    def trainer_settings(self, model: Path, folder: Path, sockets: Path) -> TrainerSettings:
-        train = self.recipe.train
-        return TrainerSettings(
-            model=str(model),
-            folder=str(folder),
-            sockets=str(sockets),
-            device="cuda" if self.cuda else "cpu",
-            context=self.recipe.model.context,
-            seed=train.seed,
-            lr=train.lr,
-            lora_rank=train.lora_rank,
-            updates_per_step=train.updates_per_step,
-            max_grad_norm=train.max_grad_norm,
-            keep_checkpoints=train.keep_checkpoints,
-            loss=LossSettings(train.temperature, train.clip_low, train.clip_high, train.kl, train.importance_cap),
+    @abstractmethod
+    def launch(self, folder: Path, model: Path, sockets: Path) -> Launch: ...
+
+    @abstractmethod
+    def command(self, folder: Path) -> list[str]:
+        """The trainer's command line, as far as it is known before the run starts."""
+
+
+def settled(recipe: Recipe, machine: Machine, earlier: Recipe | None = None) -> Recipe:
+    """The recipe with train.trainer = "slime" if that is the trainer. A run keeps the one of its `earlier` recipe."""
+    train = recipe.train
+    # Only the embedded trainer has LoRA, so to ask for LoRA is to choose it.
+    lora = train.lora_rank > 0 and "lora_rank" in train.model_fields_set
+    if train.trainer != "auto":
+        slime = train.trainer == "slime"
+    elif earlier:
+        slime = earlier.train.trainer == "slime"
+    else:
+        slime = recipe.gpus != Gpus() or (len(machine.gpus) > 1 and not lora)
+    if slime and lora:
+        raise UserError(
+            f"train.lora_rank = {train.lora_rank}, but Slime trains all the weights and has no LoRA.",
+            'Set train.lora_rank = 0, or train.trainer = "embedded".',
         )
+    if not slime and recipe.gpus != Gpus():
+        raise UserError(
+            "gpus.train and gpus.serve split the GPUs for Slime, but this run has the embedded trainer.",
+            'Set both to 0, or set train.trainer = "slime".',
+        )
+    return with_train(recipe, trainer="slime", lora_rank=0) if slime else recipe
 
 
-def make_plan(recipe: Recipe, machine: Machine) -> Plan:
-    gpus = (0,) if machine.gpus else ()
+def with_train(recipe: Recipe, **values: object) -> Recipe:
+    return recipe.model_copy(update={"train": recipe.train.model_copy(update=values)})
+
+
+def recipe_notes(recipe: Recipe) -> list[str]:
     notes = []
-    if len(machine.gpus) > 1:
-        notes.append(f"The embedded trainer uses one GPU, so {len(machine.gpus) - 1} stay idle.")
     if recipe.agent.name in ("builtin", *AGENT_PROGRAMS) and recipe.agent.max_turns <= 2:
         notes.append(
             f"{recipe.agent.name} can do little in agent.max_turns = {recipe.agent.max_turns}. "
@@ -75,4 +98,4 @@ def make_plan(recipe: Recipe, machine: Machine) -> Plan:
         notes.append(
             'sandbox.runtime = "proot": model-written code can reach the network, and can get out if it tries.'
         )
-    return Plan(recipe, "embedded", gpus, gpus, machine.cpus, tuple(notes))
+    return notes

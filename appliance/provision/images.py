@@ -2,9 +2,10 @@
 
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager, suppress
+from dataclasses import replace
 
 from appliance.errors import InfraError, TaskError
-from appliance.images.store import ImageStore
+from appliance.images.store import Estimate, ImageStore
 from appliance.progress import Progress
 from appliance.provision.sandbox import temporary_runtime
 from appliance.recipe.schema import Sandbox
@@ -30,21 +31,33 @@ async def runtime_for(tasks: Sequence[Task], settings: Sandbox, progress: Progre
 
 async def disk_note(runtime: ContainerRuntime, images: Sequence[str]) -> str:
     """Empty if all are there, or if the registry does not answer. The pulls then say why."""
+    if not (found := await _estimate(runtime, images)):
+        return ""
+    note = f"Images to pull: {found.images}, an estimated {found.download_bytes / _GIB:.1f} GiB to download"
+    if isinstance(runtime.launcher, Docker):
+        return f"{note} and {found.disk_bytes / _GIB:.1f} GiB in {runtime.launcher.name}'s own storage."
+    note = f"{note} and {found.disk_bytes / _GIB:.1f} GiB on disk, where {found.free_bytes / _GIB:.1f} GiB are free."
+    if found.disk_bytes > found.free_bytes:
+        note += " Tasks whose images do not fit will be passed over: set tasks.limit, or make room."
+    return note
+
+
+async def images_to_pull(runtime: Runtime, images: Sequence[str]) -> tuple[list[str], float]:
+    """Where `images` would come from, if any is lacking, and the GiB that they would add to our own folder."""
+    if not isinstance(runtime, ContainerRuntime) or not images or not (found := await _estimate(runtime, images)):
+        return [], 0
+    located = list(map(runtime.located, images))[: found.images]
+    return located, 0 if isinstance(runtime.launcher, Docker) else found.disk_bytes / _GIB
+
+
+async def _estimate(runtime: ContainerRuntime, images: Sequence[str]) -> Estimate | None:
     launcher = runtime.launcher
     with suppress(InfraError, TaskError):
         images = list(map(runtime.located, images))
         if isinstance(launcher, Docker):
             images = await launcher.lacking(images)
         store = launcher.store if isinstance(launcher, Unpacked) else ImageStore()
-        if not (found := await store.estimate(images)).images:
-            return ""
-        # A SIF file is about the size of the download, and shares nothing.
-        disk = found.disk_bytes + found.download_bytes * (launcher.name == "apptainer")
-        note = f"Images to pull: {found.images}, an estimated {found.download_bytes / _GIB:.1f} GiB to download"
-        if isinstance(launcher, Docker):
-            return f"{note} and {disk / _GIB:.1f} GiB in {launcher.name}'s own storage."
-        note = f"{note} and {disk / _GIB:.1f} GiB on disk, where {found.free_bytes / _GIB:.1f} GiB are free."
-        if disk > found.free_bytes:
-            note += " Tasks whose images do not fit will be passed over: set tasks.limit, or make room."
-        return note
-    return ""
+        if (found := await store.estimate(images)).images:
+            # A SIF file is about the size of the download, and shares nothing.
+            return replace(found, disk_bytes=found.disk_bytes + found.download_bytes * (launcher.name == "apptainer"))
+    return None

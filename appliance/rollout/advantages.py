@@ -4,8 +4,10 @@ from collections.abc import Sequence
 from statistics import fmean, stdev
 
 from appliance.recipe.schema import Train
-from appliance.records import Group, segments_of
+from appliance.records import Ending, Group, segments_of
 from appliance.trainers.wire import Order, TrainedSegment
+
+_LIMITS = (Ending.TURN_LIMIT, Ending.CONTEXT_LIMIT, Ending.TIME_LIMIT)
 
 
 def advantages(rewards: Sequence[float], method: str, scale_by_std: bool) -> list[float]:
@@ -25,13 +27,13 @@ def assign_advantages(group: Group, train: Train) -> None:
         episode.advantage = advantage
 
 
-def batch(step: int, groups: Sequence[Group]) -> Order | None:
+def batch(step: int, groups: Sequence[Group], mask_unfinished: bool = False) -> Order | None:
     """The order to train `step`, or None if no episode did better or worse than its group."""
     segments = tuple(
         TrainedSegment(group.id, episode.id, episode.advantage, segment.tokens, segment.loss_mask, segment.logprobs)
         for group in groups
         for episode in group.scored
-        if episode.advantage
+        if episode.advantage and not (mask_unfinished and episode.ending in _LIMITS)
         for segment in segments_of(episode.turns)
     )
     return Order("train", step, segments, sum(len(group.scored) for group in groups)) if segments else None

@@ -65,6 +65,9 @@ class Reader:
         """The process that last took the run, whether or not it lives."""
         return self._facts().get("pid")
 
+    def get(self, key: str) -> object:
+        return self._facts().get(key)
+
     def setup(self) -> list[SetupView]:
         return [_view(SetupView, row) for row in self._db.execute("SELECT * FROM setup ORDER BY rowid")]
 

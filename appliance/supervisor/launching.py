@@ -76,6 +76,11 @@ def _refuse_another_model(folder: RunFolder, recipe: Recipe) -> None:
         if not reader.episodes(limit=1):
             return
     before = load_recipe(str(folder.recipe))
+    if (before.train.trainer == "slime") != (recipe.train.trainer == "slime"):
+        raise UserError(
+            f"The run {folder.name} cannot change train.trainer: one trainer does not read the other's checkpoints.",
+            f"Resume it with `appliance resume {folder.name}`, or export it and start a run from that model.",
+        )
     for table, key in _FIXED_ONCE_TRAINED:
         old, new = (getattr(getattr(each, table), key) for each in (before, recipe))
         if old != new:

@@ -23,7 +23,7 @@ _STEP = "images"
 async def pulling(recipe: Recipe, tasks: TaskSets, runtime: Runtime, store: Writer) -> AsyncIterator[asyncio.Event]:
     """The event is set once the first pull has ended."""
     first = asyncio.Event()
-    if not isinstance(runtime, ContainerRuntime) or not (images := _needed(recipe, tasks)):
+    if not isinstance(runtime, ContainerRuntime) or not (images := needed_images(recipe, tasks)):
         first.set()
         yield first
         return
@@ -38,7 +38,7 @@ async def pulling(recipe: Recipe, tasks: TaskSets, runtime: Runtime, store: Writ
         work.cancel()
 
 
-def _needed(recipe: Recipe, tasks: TaskSets) -> list[str]:
+def needed_images(recipe: Recipe, tasks: TaskSets) -> list[str]:
     """A short run reaches few of its tasks. The evaluation needs all of its own by the end of the first step."""
     train = recipe.train
     reached = min(train.steps * train.groups, len(tasks.train))

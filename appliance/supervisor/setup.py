@@ -16,12 +16,18 @@ from appliance.agents.programs.runner import Runner, program_runner, showing
 from appliance.gateway.template import ChatTemplate
 from appliance.plan.plan import Plan
 from appliance.progress import Progress
+from appliance.provision.images import images_to_pull
 from appliance.provision.model import model_folder
 from appliance.provision.sandbox import working_runtime
 from appliance.provision.trainer_env import trainer_python
+from appliance.provision.weights import convert
 from appliance.sandbox.runtime import Runtime
 from appliance.store.folder import RunFolder
 from appliance.store.writer import Writer
+from appliance.supervisor.planning import known_model
+from appliance.supervisor.pulling import needed_images
+from appliance.supervisor.slime_plan import SlimePlan
+from appliance.supervisor.slime_setup import check_flags, check_machine, verify_stack
 from appliance.supervisor.task_sets import TaskSets, task_sets
 from appliance.text import one_line, without_credentials
 
@@ -35,7 +41,7 @@ class Parts:
     tasks: TaskSets
     model: Path
     template: ChatTemplate
-    python: Path
+    notes: list[str]
 
 
 async def set_up(plan: Plan, folder: RunFolder, store: Writer, stack: AsyncExitStack) -> Parts:
@@ -47,13 +53,9 @@ async def set_up(plan: Plan, folder: RunFolder, store: Writer, stack: AsyncExitS
             showing(runtime, recipe)
     with setup_step(plan, store, "tasks"):
         tasks = await asyncio.to_thread(task_sets, recipe)
+    notes = await _set_up_stack(plan, folder, store, runtime, tasks) if isinstance(plan, SlimePlan) else []
     with setup_step(plan, store, "model") as progress:
-        # A resumed run keeps the files that it began with, even if the hub has newer ones.
-        known = store.get("model_folder") if store.get("model_name") == recipe.model.name else None
-        if isinstance(known, str) and (Path(known) / "config.json").exists():
-            model = Path(known)
-        else:
-            model = await asyncio.to_thread(model_folder, recipe.model, progress)
+        model = known_model(recipe, folder) or await asyncio.to_thread(model_folder, recipe.model, progress)
         template = await asyncio.to_thread(ChatTemplate, model, recipe.model.tool_format, recipe.model.thinking)
         if uses_tools(recipe.agent.name):
             await asyncio.to_thread(template.prove_tools)
@@ -64,9 +66,28 @@ async def set_up(plan: Plan, folder: RunFolder, store: Writer, stack: AsyncExitS
             agent = await stack.enter_async_context(program_runner(chosen, shown, recipe, runtime))
     else:
         agent = chosen
-    with setup_step(plan, store, "packages") as progress:
-        python = await asyncio.to_thread(trainer_python, plan.cuda, progress)
-    return Parts(runtime, agent, tasks, model, template, python)
+    if isinstance(plan, SlimePlan):
+        with setup_step(plan, store, "convert") as progress:
+            await asyncio.to_thread(convert, model, plan.shape.flags, plan.stack, plan.gpus, progress)
+    else:
+        with setup_step(plan, store, "packages") as progress:
+            await asyncio.to_thread(trainer_python, bool(plan.train_gpus), progress)
+    return Parts(runtime, agent, tasks, model, template, notes)
+
+
+async def _set_up_stack(
+    plan: SlimePlan, folder: RunFolder, store: Writer, runtime: Runtime, tasks: TaskSets
+) -> list[str]:
+    with setup_step(plan, store, "machine"):
+        images, gib = await images_to_pull(runtime, needed_images(plan.recipe, tasks))
+        notes = await asyncio.to_thread(check_machine, plan, folder.path, images, gib)
+    with setup_step(plan, store, "stack") as progress:
+        await asyncio.to_thread(plan.stack.ensure, progress)
+    with setup_step(plan, store, "verify") as progress:
+        store.set(stack="\n".join(await asyncio.to_thread(verify_stack, plan, progress)))
+    with setup_step(plan, store, "flags") as progress:
+        await asyncio.to_thread(check_flags, plan, folder.path, progress)
+    return notes
 
 
 @contextmanager

@@ -9,11 +9,12 @@ from collections.abc import Iterable
 from contextlib import AsyncExitStack
 
 from appliance.errors import ApplianceError, UserError
+from appliance.export.exporting import export_checkpoint
 from appliance.gateway.engine import Engine
 from appliance.grading.admission import Admission
 from appliance.grading.grader import Grader
 from appliance.machine.detect import this_machine
-from appliance.plan.plan import Plan, make_plan
+from appliance.plan.plan import Plan
 from appliance.recipe.loading import load_recipe
 from appliance.records import RunState
 from appliance.rollout.episode import Player, first_cause
@@ -22,6 +23,7 @@ from appliance.sandbox.scratch import closed
 from appliance.sandbox.workspace import remove_tree
 from appliance.store.folder import RunFolder
 from appliance.store.writer import Writer
+from appliance.supervisor.planning import planned
 from appliance.supervisor.pulling import pulling
 from appliance.supervisor.setup import set_up, setup_step
 from appliance.supervisor.trainer_process import running_trainer
@@ -48,7 +50,7 @@ async def supervise(folder: RunFolder) -> int:
     stop = asyncio.Event()
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, stop.set)
-    plan = make_plan(load_recipe(str(folder.recipe)), this_machine())
+    plan = planned(load_recipe(str(folder.recipe)), this_machine(), folder)
     store = Writer(folder.store)
     store.begin_run(plan.setup, plan.recipe.train.steps)
     state, message, status = RunState.FINISHED, "", 0
@@ -71,10 +73,11 @@ async def _run(plan: Plan, folder: RunFolder, store: Writer, stop: asyncio.Event
     async with AsyncExitStack() as stack:
         parts = await unless_stopped(set_up(plan, folder, store, stack), stop)
         _note(store, "tasks", parts.tasks.notes)
+        _note(store, "machine", parts.notes)
         images = pulling(plan.recipe, parts.tasks, parts.runtime, store)
         first_image = await unless_stopped(stack.enter_async_context(images), stop)
         with setup_step(plan, store, "trainer"):
-            link = await stack.enter_async_context(running_trainer(plan, parts.python, parts.model, folder))
+            link = await stack.enter_async_context(running_trainer(plan, parts.model, folder))
             hello = await unless_stopped(link.hello(), stop)
         _note(store, "trainer", hello.notes)
         _log.info("The trainer is ready at step %d", hello.step)
@@ -83,11 +86,20 @@ async def _run(plan: Plan, folder: RunFolder, store: Writer, stop: asyncio.Event
         engine = Engine(hello.engine)
         stack.push_async_callback(engine.close)
         recipe, grader = plan.recipe, Grader(parts.runtime)
-        admission = Admission(grader, recipe.sandbox, recipe.tasks.admission_runs, parallel=plan.cpus)
+        admission = Admission(grader, recipe.sandbox, recipe.tasks.admission_runs, parallel=plan.machine.cpus)
         gate = Gate(admission.decide, lambda rule, note: _note(store, rule, [note]))
         stack.callback(gate.close)
         player = Player(recipe, parts.agent, grader, engine, parts.template, store)
         await Training(recipe, parts.tasks, gate, player.play, engine, link, store, stop).run(hello)
+    if plan.trainer == "slime":
+        await unless_stopped(_export(folder, store), stop)
+
+
+async def _export(folder: RunFolder, store: Writer) -> None:
+    """Slime's exporter is a program of its own, and runs once the GPUs are free."""
+    store.set(activity="Writing the model")
+    await asyncio.to_thread(export_checkpoint, folder, None, folder.path / "model", lambda *_: None)
+    store.set(exported_step=store.get("checkpoint_step"))
 
 
 def _note(store: Writer, rule: str, notes: Iterable[str]) -> None:

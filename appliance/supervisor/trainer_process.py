@@ -17,23 +17,22 @@ from appliance.store.folder import RunFolder
 from appliance.supervisor.link import TrainerLink
 from appliance.text import one_line
 
-# A socket's path may have 107 bytes.
-_LONGEST_SOCKET_FOLDER = 60
+# A socket's path may have 107 bytes, and Ray's own part of it has 64.
+_LONGEST_SOCKET_FOLDER = 20
 
 
 @asynccontextmanager
-async def running_trainer(plan: Plan, python: Path, model: Path, folder: RunFolder) -> AsyncIterator[TrainerLink]:
+async def running_trainer(plan: Plan, model: Path, folder: RunFolder) -> AsyncIterator[TrainerLink]:
     link = TrainerLink(plan.recipe.train.step_timeout)
     short = len(os.fsencode(tempfile.gettempdir())) <= _LONGEST_SOCKET_FOLDER
     with tempfile.TemporaryDirectory(prefix="appliance-", dir=None if short else "/tmp") as sockets:
-        command = plan.command(folder.path, python)
-        write_atomically(
-            Path(command[-1]), json.dumps(asdict(plan.trainer_settings(model, folder.path, Path(sockets))))
-        )
+        launch = plan.launch(folder.path, model, Path(sockets))
+        write_atomically(folder.path / "trainer.json", json.dumps(asdict(launch.settings)))
+        (folder.path / "checkpoints").mkdir(exist_ok=True)
         async with link.serving(Path(sockets) / "supervisor.sock"):
             with folder.log("trainer").open("ab") as log:
                 process = await asyncio.create_subprocess_exec(
-                    *command, stdin=asyncio.subprocess.PIPE, stdout=log, stderr=log, env=_environment(plan)
+                    *launch.argv, stdin=asyncio.subprocess.PIPE, stdout=log, stderr=log, env=launch.env
                 )
             watcher = asyncio.create_task(_report_death(process, link, folder))
             try:
@@ -44,26 +43,10 @@ async def running_trainer(plan: Plan, python: Path, model: Path, folder: RunFold
                 await _end(process)
 
 
-def _environment(plan: Plan) -> dict[str, str]:
-    defaults = {
-        "OMP_NUM_THREADS": str(plan.cpus) if plan.cpus < len(os.sched_getaffinity(0)) else "",
-        # Idle OpenMP threads would otherwise spin on the cores that sandboxes need.
-        "GOMP_SPINCOUNT": "5000",
-        # Each thread's own heap would keep its own high-water mark.
-        "MALLOC_ARENA_MAX": "1",
-        # oneDNN keeps a kernel for each shape that it has seen, and the number of tokens is seldom the same.
-        "LRU_CACHE_CAPACITY": "64",
-        "ONEDNN_PRIMITIVE_CACHE_CAPACITY": "256",
-        "TOKENIZERS_PARALLELISM": "false",
-        "CUDA_DEVICE_ORDER": "PCI_BUS_ID",
-    }
-    return {name: value for name, value in defaults.items() if value} | dict(os.environ) | {"HF_HUB_OFFLINE": "1"}
-
-
 async def _report_death(process: asyncio.subprocess.Process, link: TrainerLink, folder: RunFolder) -> None:
     status = await process.wait()
     resume = f"`appliance resume {folder.name}` goes on from the last checkpoint."
-    if status == -signal.SIGKILL:
+    if status in (-signal.SIGKILL, 128 + signal.SIGKILL):
         cause = "The trainer was killed. The kernel does this when memory runs out."
         link.fail(InfraError(cause, f"Free some memory, or lower model.context. {resume}"))
     else:

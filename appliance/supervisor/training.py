@@ -74,7 +74,7 @@ class Training:
                 raise
             admitting.cancel()
             await unless_stopped(self._baseline, self.stop)
-            await self._save(export=True)
+            await self._save(export=self.recipe.train.trainer != "slime")
             await unless_stopped(self._evaluate(), self.stop)
             watching.cancel()
 
@@ -97,7 +97,7 @@ class Training:
         step, began = self._step + 1, time.time()
         self.store.set(activity=f"Playing episodes for step {step}")
         groups = await unless_stopped(self._scheduler.next_batch(), self.stop)
-        batched, order, metrics = time.time(), batch(step, groups), {}
+        batched, order, metrics = time.time(), batch(step, groups, self.recipe.train.mask_unfinished), {}
         if order:
             self.store.set(activity=f"Training step {step}")
             metrics = await self.link.train(order)

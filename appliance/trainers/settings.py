@@ -28,3 +28,16 @@ class TrainerSettings:
     max_grad_norm: float = 1.0
     keep_checkpoints: int = 2
     loss: LossSettings = LossSettings()
+    adam_beta2: float = 0.99
+    weight_decay: float = 0.0
+
+
+@dataclass(frozen=True)
+class BridgeSettings:
+    """What the bridge to Slime needs besides Slime's own flags."""
+
+    folder: str
+    sockets: str
+    context: int
+    updates_per_step: int
+    keep_checkpoints: int

@@ -9,6 +9,7 @@ import os
 import socket
 import sys
 import threading
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -36,6 +37,13 @@ class Order:
     denominator: int = 0
     """The scored episodes of the step, including those whose advantage is 0 and which were left out."""
     export: bool = False
+
+
+def minibatches(segments: Sequence[TrainedSegment], count: int) -> list[list[TrainedSegment]]:
+    """At most `count` parts. Groups stay whole: their advantages balance, and they share a prompt."""
+    groups = list(dict.fromkeys(segment.group for segment in segments))
+    part_of = {group: index % count for index, group in enumerate(groups)}
+    return [[each for each in segments if part_of[each.group] == part] for part in range(min(count, len(groups)))]
 
 
 class _UnixConnection(http.client.HTTPConnection):

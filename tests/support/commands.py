@@ -25,7 +25,7 @@ class Coin:
 
 def appliance(*words, check=True, **options):
     command = [sys.executable, "-P", "-m", "appliance", *map(str, words)]
-    environment = os.environ | {"PYTHONPATH": str(ROOT)}
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))}
     done = subprocess.run(command, capture_output=True, text=True, timeout=600, env=environment, **options)
     assert "Traceback" not in done.stderr or not check, done.stderr
     assert done.returncode == 0 or not check, done.stdout + done.stderr

@@ -16,10 +16,10 @@ from appliance.trainers.embedded import cores
 from appliance.trainers.embedded.linear import speed_up_frozen_linears
 from appliance.trainers.embedded.loss import token_losses
 from appliance.trainers.embedded.models import load_model, why_not_shared
-from appliance.trainers.embedded.packing import Pack, minibatches, packs
+from appliance.trainers.embedded.packing import Pack, packs
 from appliance.trainers.embedded.scoring import recompute_activations, score, why_packing_is_inexact
 from appliance.trainers.settings import TrainerSettings
-from appliance.trainers.wire import TrainedSegment
+from appliance.trainers.wire import TrainedSegment, minibatches
 
 
 class Learner:
@@ -36,7 +36,7 @@ class Learner:
         speed_up_frozen_linears(self.model)
         self.trainable = {name: each for name, each in self.model.named_parameters() if each.requires_grad}
         self.optimizer = torch.optim.AdamW(
-            self.trainable.values(), lr=settings.lr, betas=(0.9, 0.99), weight_decay=0.0, fused=True
+            self.trainable.values(), lr=settings.lr, betas=(0.9, settings.adam_beta2), weight_decay=0.0, fused=True
         )
 
     def train(self, segments: Sequence[TrainedSegment], denominator: int) -> dict[str, float]:
@@ -99,6 +99,10 @@ class Learner:
         norm = nn.utils.clip_grad_norm_(self.trainable.values(), self._settings.max_grad_norm)
         if not norm.isfinite():
             raise InfraError("The gradient is not finite.", "Lower train.lr, and resume from the last checkpoint.")
+        # As in Megatron, biases and the scales of norms do not decay.
+        if decay := self._settings.lr * self._settings.weight_decay:
+            for matrix in (each for each in self.trainable.values() if each.ndim > 1):
+                matrix.data.mul_(1 - decay)
         self.optimizer.step()
         self.optimizer.zero_grad()
         return float(norm)

@@ -22,13 +22,6 @@ class Pack:
     """One over the trained tokens of the episode, across all its segments."""
 
 
-def minibatches(segments: Sequence[TrainedSegment], count: int) -> list[list[TrainedSegment]]:
-    """At most `count` parts. Groups stay whole: their advantages balance, and they share a prompt."""
-    groups = list(dict.fromkeys(segment.group for segment in segments))
-    part_of = {group: index % count for index, group in enumerate(groups)}
-    return [[each for each in segments if part_of[each.group] == part] for part in range(min(count, len(groups)))]
-
-
 def packs(segments: Sequence[TrainedSegment], max_nodes: int) -> list[Pack]:
     """A segment that is longer than `max_nodes` gets a pack to itself, so 0 means that nothing is shared."""
     trained: Counter[int] = Counter()

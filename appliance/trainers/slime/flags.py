@@ -14,7 +14,7 @@ from unittest.mock import patch
 
 from appliance.errors import UserError
 
-_FIX = "Correct slime.flags or slime.model_flags in the recipe. `appliance plan` prints the whole command."
+FIX = "Correct slime.flags or slime.model_flags in the recipe. `appliance plan` prints the whole command."
 _FLAG = re.compile(r"--?[A-Za-z]")
 REFUSED = "Refused: "
 """Begins the line in which the check gives its reason."""
@@ -39,7 +39,7 @@ def strictly(flags: Sequence[str]) -> Iterator[None]:
         return original(parser, *arguments, **options)
 
     def refusing(_parser: argparse.ArgumentParser, message: str) -> None:
-        raise UserError(f"Slime refuses its flags: {message}.", _FIX)
+        raise UserError(f"Slime refuses its flags: {message}.", FIX)
 
     try:
         with (
@@ -48,9 +48,9 @@ def strictly(flags: Sequence[str]) -> Iterator[None]:
         ):
             yield
     except (AssertionError, ValueError, FileNotFoundError, NotImplementedError) as error:
-        raise UserError(f"Slime refuses its flags: {' '.join(str(error).split()) or repr(error)}", _FIX) from error
+        raise UserError(f"Slime refuses its flags: {' '.join(str(error).split()) or repr(error)}", FIX) from error
     if problems := list(_problems(flags, known)):
-        raise UserError(" ".join(problems), _FIX)
+        raise UserError(" ".join(problems), FIX)
 
 
 def _problems(flags: Sequence[str], known: dict[str, argparse.Action]) -> Iterator[str]:

@@ -1,0 +1,70 @@
+"""The plan for one GPU or none."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+from appliance.machine.detect import Machine
+from appliance.plan.plan import Launch, Plan, recipe_notes
+from appliance.provision.trainer_env import planned_python
+from appliance.recipe.schema import Recipe, Slime
+from appliance.trainers.settings import LossSettings, TrainerSettings
+
+
+@dataclass(frozen=True)
+class EmbeddedPlan(Plan):
+    @property
+    def cuda(self) -> bool:
+        return bool(self.train_gpus)
+
+    def trainer_steps(self) -> tuple[dict[str, str], dict[str, str]]:
+        return {}, {"packages": f"Install PyTorch ({'CUDA' if self.cuda else 'CPU'})"}
+
+    def command(self, folder: Path) -> list[str]:
+        return [str(planned_python(self.cuda)), "-P", "-m", "appliance.trainers.embedded", str(folder / "trainer.json")]
+
+    def launch(self, folder: Path, model: Path, sockets: Path) -> Launch:
+        train = self.recipe.train
+        settings = TrainerSettings(
+            model=str(model),
+            folder=str(folder),
+            sockets=str(sockets),
+            device="cuda" if self.cuda else "cpu",
+            context=self.recipe.model.context,
+            seed=train.seed,
+            lr=train.lr,
+            lora_rank=train.lora_rank,
+            updates_per_step=train.updates_per_step,
+            max_grad_norm=train.max_grad_norm,
+            keep_checkpoints=train.keep_checkpoints,
+            loss=LossSettings(train.temperature, train.clip_low, train.clip_high, train.kl, train.importance_cap),
+            adam_beta2=train.adam_beta2,
+            weight_decay=train.weight_decay,
+        )
+        return Launch(self.command(folder), _environment(self.machine.cpus), settings)
+
+
+def embedded_plan(recipe: Recipe, machine: Machine) -> EmbeddedPlan:
+    gpus = (0,) if machine.gpus else ()
+    notes = recipe_notes(recipe)
+    if len(machine.gpus) > 1:
+        notes.insert(0, f"The embedded trainer uses one GPU, so {len(machine.gpus) - 1} stay idle.")
+    if recipe.slime != Slime():
+        notes.append("The embedded trainer does not use the [slime] table.")
+    return EmbeddedPlan(recipe, machine, "embedded", gpus, gpus, (), tuple(notes))
+
+
+def _environment(cpus: int) -> dict[str, str]:
+    defaults = {
+        "OMP_NUM_THREADS": str(cpus) if cpus < len(os.sched_getaffinity(0)) else "",
+        # Idle OpenMP threads would otherwise spin on the cores that sandboxes need.
+        "GOMP_SPINCOUNT": "5000",
+        # Each thread's own heap would keep its own high-water mark.
+        "MALLOC_ARENA_MAX": "1",
+        # oneDNN keeps a kernel for each shape that it has seen, and the number of tokens is seldom the same.
+        "LRU_CACHE_CAPACITY": "64",
+        "ONEDNN_PRIMITIVE_CACHE_CAPACITY": "256",
+        "TOKENIZERS_PARALLELISM": "false",
+        "CUDA_DEVICE_ORDER": "PCI_BUS_ID",
+    }
+    return {name: value for name, value in defaults.items() if value} | dict(os.environ) | {"HF_HUB_OFFLINE": "1"}

@@ -1,0 +1,69 @@
+"""The plan for two GPUs or more."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from appliance.machine.detect import Machine
+from appliance.plan.layout import Layout, fit, split
+from appliance.plan.model import ModelShape, read_model
+from appliance.plan.plan import Launch, Plan, recipe_notes, with_train
+from appliance.plan.slime import check_own_flags, slime_flags
+from appliance.provision.model import config_folder, model_mounts
+from appliance.provision.stack.choosing import planned_stack
+from appliance.provision.stack.stack import Stack
+from appliance.provision.weights import converted_folder
+from appliance.recipe.schema import Recipe
+from appliance.trainers.settings import BridgeSettings
+
+
+@dataclass(frozen=True)
+class SlimePlan(Plan):
+    config: Path
+    """The model's folder, which may hold no more than config.json yet."""
+    shape: ModelShape
+    layout: Layout
+    stack: Stack
+
+    @property
+    def gpus(self) -> tuple[int, ...]:
+        return self.train_gpus + self.serve_gpus
+
+    def trainer_steps(self) -> tuple[dict[str, str], dict[str, str]]:
+        before = {
+            "machine": "Check the driver, the GPUs, memory and disk",
+            "stack": f"Get the GPU stack ({self.stack.title})",
+            "verify": "Verify the stack on the GPUs",
+            "flags": "Check the flags with Slime's parser",
+        }
+        return before, {"convert": "Convert the weights for Megatron"}
+
+    def command(self, folder: Path) -> list[str]:
+        return self.launch(folder, self.config, Path("/tmp/appliance-XXXXXXXX")).argv
+
+    def launch(self, folder: Path, model: Path, sockets: Path) -> Launch:
+        weights, train = converted_folder(model, self.shape.flags, self.stack), self.recipe.train
+        flags = slime_flags(self.recipe, self.shape, self.layout, model, weights, folder)
+        command = self.stack.command(
+            ["-m", "appliance.trainers.slime", str(folder / "trainer.json"), *flags],
+            gpus=self.gpus,
+            readable=[*model_mounts(model), weights, folder / "trainer.json"],
+            writable=[folder / "checkpoints", sockets],
+        )
+        context = self.recipe.model.context
+        settings = BridgeSettings(str(folder), str(sockets), context, train.updates_per_step, train.keep_checkpoints)
+        return Launch(command.argv, command.env, settings)
+
+
+def slime_plan(recipe: Recipe, machine: Machine, model: Path | None) -> SlimePlan:
+    """Without the `model` folder of an earlier start, this fetches config.json, once what needs none is checked."""
+    split(recipe, machine)
+    check_own_flags(recipe)
+    config = model or config_folder(recipe.model)
+    shape = read_model(config, recipe.slime.model_flags, recipe.slime.flags)
+    layout = fit(recipe, machine, shape)
+    if "concurrency" not in recipe.train.model_fields_set:
+        recipe = with_train(recipe, concurrency=layout.concurrency)
+    stack = planned_stack(recipe.slime, machine.gpus)
+    notes = (*layout.notes, *stack.notes, *recipe_notes(recipe))
+    gpus = (layout.train_gpus, layout.serve_gpus)
+    return SlimePlan(recipe, machine, "slime", *gpus, layout.estimate, notes, config, shape, layout, stack)

@@ -1,0 +1,59 @@
+"""The set-up steps that only Slime needs. Each blocks, and is run in a thread."""
+
+import logging
+from collections.abc import Sequence
+from pathlib import Path
+
+from appliance.errors import UserError
+from appliance.home import home
+from appliance.plan.slime import slime_flags
+from appliance.progress import Progress
+from appliance.provision._commands import CommandFailed
+from appliance.provision.model import model_mounts
+from appliance.provision.stack.preflight import preflight
+from appliance.provision.weights import converted_folder
+from appliance.supervisor.slime_plan import SlimePlan
+from appliance.trainers.slime.flags import FIX, REFUSED
+
+_log = logging.getLogger(__name__)
+_PARSE_SECONDS = 900
+
+
+def check_machine(plan: SlimePlan, run: Path, images: Sequence[str], images_gib: float) -> list[str]:
+    """Returns notes. What is on disk already needs no room."""
+    shape, kept = plan.shape, len(list(run.glob("checkpoints/step-*")))
+    # A new checkpoint is complete before the oldest goes.
+    more = max(1, plan.recipe.train.keep_checkpoints + 1 - kept)
+    disk = {"checkpoints": (run, more * shape.checkpoint_gib), "the exported model": (run, shape.weights_gib)}
+    if not any(plan.config.glob("*.safetensors")):
+        disk["the model"] = (plan.config, shape.weights_gib)
+    if not converted_folder(plan.config, shape.flags, plan.stack).exists():
+        disk["the converted model"] = (home(), shape.weights_gib)
+    if images_gib:
+        disk["task images"] = (home(), images_gib)
+    memory = plan.layout.host_memory_gib
+    return preflight(plan.stack, plan.machine, plan.gpus, host_memory_gib=memory, disk=disk, images=images)
+
+
+def verify_stack(plan: SlimePlan, progress: Progress) -> list[str]:
+    found = plan.stack.verify(plan.gpus, progress)
+    _log.info("The stack:\n  %s", "\n  ".join(found))
+    return found
+
+
+def check_flags(plan: SlimePlan, run: Path, progress: Progress) -> None:
+    """Before the weights are downloaded, so the model's folder stands in for the converted one."""
+    flags = slime_flags(plan.recipe, plan.shape, plan.layout, plan.config, plan.config, run)
+    try:
+        plan.stack.run(
+            "Slime's parser",
+            ["-m", "appliance.trainers.slime.flags", *flags],
+            gpus=plan.gpus,
+            readable=model_mounts(plan.config),
+            seconds=_PARSE_SECONDS,
+            progress=progress,
+        )
+    except CommandFailed as error:
+        if REFUSED not in error.cause:
+            raise
+        raise UserError(error.cause.rpartition(REFUSED)[2].partition("\n")[0], FIX) from error

@@ -1,0 +1,72 @@
+"""Slime's building blocks on a private Ray: engines behind a router, and the training ranks."""
+
+import os
+from argparse import Namespace
+from pathlib import Path
+
+import ray
+from slime.ray.placement_group import create_placement_groups, create_rollout_manager, create_training_models
+from slime.utils.logging_utils import init_tracking
+from slime.utils.misc import Box
+
+from appliance.trainers.slime import metrics
+from appliance.trainers.slime.hooks import rows_of
+from appliance.trainers.wire import Order
+
+# Only batches pass through it, and Ray would take a third of the memory.
+_OBJECT_STORE_BYTES = 1 << 30
+
+
+class Cluster:
+    def __init__(self, arguments: Namespace) -> None:
+        """Starts the engines, which hold the original model until the first `send_weights`."""
+        self._arguments = arguments
+        self._sockets = Path(arguments.appliance.sockets)
+        gpus = arguments.actor_num_gpus_per_node + arguments.rollout_num_gpus
+        ray.init(
+            address="local",
+            _node_ip_address="127.0.0.1",
+            _temp_dir=str(self._sockets),
+            include_dashboard=False,
+            # These are only for placement: Slime wants one for each GPU and two more, or it waits for ever.
+            num_cpus=gpus + 2,
+            num_gpus=gpus,
+            object_store_memory=min(_OBJECT_STORE_BYTES, _free_bytes("/dev/shm") // 2),
+        )
+        self._groups = create_placement_groups(arguments)
+        init_tracking(arguments)
+        self._manager, _ = create_rollout_manager(arguments, self._groups["rollout"])
+        self._sent = 0
+
+    def start_training(self) -> int:
+        """Returns the iteration that Megatron restored, or 0 if it began from the original model."""
+        self._ranks, _ = create_training_models(self._arguments, self._groups, self._manager)
+        # Slime loads the reference model last and leaves it in place, and would send that to the engines.
+        ray.get([rank._switch_model.remote("actor") for rank in self._ranks._actor_handlers])
+        return max(0, int(self._arguments.start_rollout_id) - 1)
+
+    def engines(self) -> list[str]:
+        handles = ray.get(self._manager.get_updatable_engines_and_lock.remote())[0]
+        return list(ray.get([handle.get_url.remote() for handle in handles]))
+
+    def train(self, order: Order) -> dict[str, float]:
+        parts = rows_of(self._arguments, order)
+        shares = [ray.get(box.inner) for box in ray.get(self._manager.generate.remote(order.step))]
+        # Slime would divide each update's loss by its padded size.
+        sizes = {"global_batch_sizes": [order.denominator / len(parts)] * len(parts)}
+        ray.get(self._ranks.async_train(order.step, [Box(ray.put(share | sizes)) for share in shares]))
+        return metrics.collect(self._sockets, parts, order.denominator)
+
+    def send_weights(self) -> str:
+        """Returns the engines' label for them."""
+        self._ranks.update_weights()
+        self._sent += 1
+        return str(self._sent)
+
+    def save(self, iteration: int) -> None:
+        self._ranks.save_model(iteration, force_sync=True)
+
+
+def _free_bytes(path: str) -> int:
+    found = os.statvfs(path)
+    return found.f_bavail * found.f_frsize

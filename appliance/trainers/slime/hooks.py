@@ -1,0 +1,69 @@
+"""What Slime calls, by import path, in its own processes. The driver leaves our settings in `arguments.appliance`."""
+
+from argparse import Namespace
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from slime.utils import logging_utils
+from slime.utils.types import Sample
+
+from appliance.trainers.slime import metrics
+from appliance.trainers.slime.batches import Row, padded
+from appliance.trainers.wire import Order, Supervisor
+
+
+def rollout(arguments: Namespace, step: int, _source: object, evaluation: bool = False) -> list[list[Sample]]:
+    """Never waits: the driver calls for a step only once the supervisor has given its order, which it then repeats."""
+    order = Supervisor(f"{arguments.appliance.sockets}/supervisor.sock").poll()
+    if (order.kind, order.step) != ("train", step):
+        raise RuntimeError(f"The order to train step {step} has become {order.kind!r} for step {order.step}.")
+    return samples(rows_of(arguments, order))
+
+
+def rows_of(arguments: Namespace, order: Order) -> list[list[Row]]:
+    updates = arguments.appliance.updates_per_step
+    return padded(order, updates, arguments.global_batch_size, arguments.data_parallel_size)
+
+
+def samples(parts: Sequence[Sequence[Row]]) -> list[list[Sample]]:
+    """Slime's `rollout_id` is our episode, and its `reward` our advantage, which it is told to leave as it is."""
+    rows = [row for part in parts for row in part]
+    return [
+        [
+            Sample(
+                index=index,
+                rollout_id=row.episode,
+                reward=row.advantage,
+                tokens=row.tokens,
+                response_length=len(row.loss_mask),
+                loss_mask=row.loss_mask,
+                rollout_log_probs=row.logprobs,
+                status=Sample.Status.COMPLETED,
+            )
+        ]
+        for index, row in enumerate(rows)
+    ]
+
+
+def log_nothing(*_rollout: object) -> bool:
+    """Slime's figures of a rollout would count the padding, and take advantages for rewards."""
+    return True
+
+
+def prepare_rank(arguments: Namespace) -> None:
+    """Slime has no hook after an update, but each figure passes through one function."""
+    log = logging_utils.log
+
+    def recording(given: Namespace, figures: dict[str, Any], step_key: str) -> None:
+        metrics.record(Path(arguments.appliance.sockets), figures)
+        log(given, figures, step_key)
+
+    logging_utils.log = recording
+
+
+class NoPrompts:
+    """Tasks are the supervisor's. Slime's own source would load the tokenizer and the model's processor."""
+
+    def __init__(self, _arguments: Namespace) -> None:
+        pass

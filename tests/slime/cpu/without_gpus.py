@@ -1,0 +1,111 @@
+"""Loaded at the start of every Python of the tests' stack. It changes modules as they are imported.
+
+Slime, Megatron, Ray, the router and SGLang are the real ones. What they ask of CUDA is answered by the CPU, what they
+ask of NCCL by gloo, and Transformer Engine's layers are those of `plain_layers`.
+"""
+
+import importlib.abc
+import importlib.util
+import os
+import sys
+import types
+
+os.environ.update(SGLANG_USE_CPU_ENGINE="1", TORCHDYNAMO_DISABLE="1", OMP_NUM_THREADS="1")
+# PyPI's torchvision is built for CUDA, and this module of it raises beside the CPU build of torch.
+sys.modules["torchvision._meta_registrations"] = types.ModuleType("torchvision._meta_registrations")
+
+_changes = {}
+
+
+def after(name):
+    return lambda change: _changes.setdefault(name, change)
+
+
+class _Finder(importlib.abc.MetaPathFinder):
+    def find_spec(self, name, path, target=None):
+        if not (change := _changes.pop(name, None)):
+            return None
+        spec = importlib.util.find_spec(name)
+        execute = spec.loader.exec_module
+        spec.loader.exec_module = lambda module: (execute(module), change(module))
+        # Whoever asks may only be looking, and import it later.
+        _changes[name] = change
+        return spec
+
+
+sys.meta_path.insert(0, _Finder())
+
+
+def _with_gloo(function):
+    return lambda *given, **options: function(*given, **options | {"backend": "gloo"})
+
+
+@after("megatron.training.arguments")
+def _hopper(module):
+    module.get_device_arch_version = lambda: 9
+
+
+@after("slime.backends.megatron_utils.initialize")
+def _in_float32(module):
+    init = module.init
+
+    def on_the_cpu(args):
+        import fake_cuda
+        import torch
+
+        fake_cuda.install()
+        # bfloat16 would hide a misplaced token behind its own noise.
+        vars(args).update(bf16=False, params_dtype=torch.float32, pipeline_dtype=torch.float32)
+        for fusion in ("apply_rope", "masked_softmax", "bias_swiglu", "bias_dropout"):
+            setattr(args, f"{fusion}_fusion", False)
+        args.no_persist_layer_norm = True
+        init(args)
+
+    module.init = on_the_cpu
+
+
+@after("slime.ray.train_actor")
+def _no_device(module):
+    init = module.TrainRayActor.init
+
+    def on_the_cpu(self, *given):
+        import fake_cuda
+
+        fake_cuda.install()
+        init(self, *given)
+
+    module.TrainRayActor.init = on_the_cpu
+
+
+@after("slime.backends.megatron_utils.model_provider")
+def _without_transformer_engine(module):
+    import plain_layers
+
+    module.get_gpt_layer_with_transformer_engine_spec = plain_layers.layer_spec
+
+
+@after("slime.backends.megatron_utils.hf_to_megatron")
+def _in_the_converter(_module):
+    if any(word.endswith("convert_hf_to_torch_dist.py") for word in sys.orig_argv):
+        import fake_cuda
+
+        fake_cuda.install()
+
+
+@after("slime.backends.megatron_utils.update_weight.update_weight_from_distributed")
+def _sending(module):
+    module.init_process_group = _with_gloo(module.init_process_group)
+
+
+@after("sglang.srt.model_executor.model_runner")
+def _receiving(module):
+    module.init_custom_process_group = _with_gloo(module.init_custom_process_group)
+
+
+@after("appliance.trainers.slime.selfcheck")
+def _checking_the_cpu(module):
+    installed = module.installed_version
+    module.installed_version = lambda name: installed(name) or "0+absent"
+    module.compiled_modules = lambda: ("torch",)
+    module.device_name = lambda _rank: "cpu"
+    module.backend_name = lambda: "gloo"
