@@ -1,70 +1,61 @@
 """`doctor`."""
 
-from dataclasses import dataclass
+import time
+from contextlib import suppress
+from dataclasses import replace
+from typing import Annotated
 
 import typer
 
-from appliance.cli.output import AsJson, show, show_json
-from appliance.errors import ApplianceError
+from appliance.cli.output import AsJson, RecipeWords, say, show, show_json
+from appliance.errors import UserError
 
-# What the starter recipe needs, with PyTorch for a CPU.
-_MEMORY_GIB, _DISK_GIB = 6, 4
-
-
-@dataclass(frozen=True)
-class Check:
-    name: str
-    ok: bool
-    detail: str
+Full = Annotated[bool, typer.Option("--full", help="Train a small model, resume and export it, and write a report.")]
 
 
-def doctor(as_json: AsJson = False) -> None:
-    """Check this machine. Installs nothing, and exits 1 if a run could not start."""
-    from appliance.home import home
+def doctor(words: RecipeWords = None, full: Full = False, as_json: AsJson = False) -> None:
+    """Check this machine, and exit 1 if a run could not start. Only --full installs anything."""
+    from appliance.doctor.checks import quick_checks
     from appliance.machine.detect import this_machine
-    from appliance.provision.trainer_env import trainer_ready
 
+    if full:
+        raise typer.Exit(_full(words or [], as_json))
+    if words:
+        raise UserError("Only `doctor --full` takes a recipe or settings.", "Add --full, or use `appliance plan`.")
     machine = this_machine()
-    gpus = ", ".join(f"{gpu.name} ({gpu.memory_gib:g} GiB)" for gpu in machine.gpus)
-    checks = [
-        Check("processors", True, f"{machine.cpus} cores; {gpus or 'no GPU, so training uses the CPU'}"),
-        Check(
-            "memory", machine.memory_gib >= _MEMORY_GIB, f"{machine.memory_gib:g} GiB; the starter needs {_MEMORY_GIB}"
-        ),
-        Check(
-            "disk", machine.disk_gib >= _DISK_GIB, f"{machine.disk_gib:g} GiB free at {home()}; it needs {_DISK_GIB}"
-        ),
-        _sandbox(),
-        Check("trainer", True, "installed" if trainer_ready(bool(machine.gpus)) else "the first run installs PyTorch"),
-    ]
+    checks = quick_checks(machine)
     if as_json:
         show_json({"machine": machine.model_dump(), "checks": checks})
     else:
-        for check in checks:
-            show(f"{'ok  ' if check.ok else 'FAIL'}  {check.name:<10}  {check.detail}")
+        show("\n".join(map(str, checks)))
     raise typer.Exit(0 if all(check.ok for check in checks) else 1)
 
 
-def _sandbox() -> Check:
-    import asyncio
+def _full(words: list[str], as_json: bool) -> int:
+    from appliance.cli.recipes import check, split_words
+    from appliance.doctor.report import write_report
+    from appliance.doctor.secrets import without_secrets
+    from appliance.doctor.trial import Trial, trial_recipe
+    from appliance.recipe.loading import word_settings
+    from appliance.store.folder import run_folder
 
-    from appliance.provision.bubblewrap import find_bubblewrap
-    from appliance.provision.sandbox import temporary_runtime
-    from appliance.recipe.schema import Sandbox
-    from appliance.sandbox.containers import ContainerRuntime
+    def progress(line: str) -> None:
+        with suppress(OSError):  # The terminal may be gone, and the run must still be stopped.
+            say(line)
 
-    passed_over: dict[str, ApplianceError] = {}
-
-    async def probe() -> str:
-        async with temporary_runtime(Sandbox(), lambda *_: None, passed_over) as runtime:
-            assert isinstance(runtime, ContainerRuntime)
-            return runtime.launcher.name
-
-    if not find_bubblewrap():
-        return Check("sandbox", True, "not tried: bubblewrap is missing or too old, and the first run installs it")
-    try:
-        chosen = asyncio.run(probe())
-    except (ApplianceError, OSError) as error:
-        return Check("sandbox", False, str(error))
-    others = "".join(f"\n  {name}: {error.cause}" for name, error in passed_over.items())
-    return Check("sandbox", True, f"`auto` picks {chosen}, the quickest runtime that starts here{others}")
+    name, settings = split_words(words)
+    check(recipe := trial_recipe(name, settings))
+    while not (folder := run_folder(f"doctor-{time.strftime('%Y%m%d-%H%M%S')}")).create():
+        time.sleep(0.3)
+    say(f"Trying a small run in {folder.path}. Ctrl-C stops it.")
+    trial = Trial(recipe, folder, progress, own_rate=bool(name) or "train.lr" in word_settings(settings))
+    trial.run()
+    report = write_report(trial)
+    stages = [replace(stage, detail=without_secrets(stage.detail)) for stage in trial.stages]
+    if as_json:
+        machine = trial.machine.model_dump() if trial.machine else None
+        show_json({"machine": machine, "checks": trial.checks, "run": folder.name, "stages": stages, "report": report})
+    else:
+        show("\n".join([*map(str, stages), f"The report is in {report}. Read it before you share it."]))
+    results = {stage.result for stage in stages}
+    return 130 if "interrupted" in results else int(results != {"ok"})

@@ -3,7 +3,7 @@
 import os
 import shutil
 from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 from pathlib import Path
 
 from appliance.errors import UserError
@@ -16,7 +16,7 @@ from appliance.provision._commands import run
 from appliance.provision.trainer_env import trainer_python, trainer_ready
 from appliance.recipe.loading import load_recipe
 from appliance.store.folder import RunFolder
-from appliance.store.schema import connect
+from appliance.store.reader import Reader
 from appliance.trainers.model_files import check_model, write_model
 
 _SECONDS = 4 * 3600
@@ -50,14 +50,14 @@ def export_checkpoint(folder: RunFolder, step: int | None, out: Path, progress: 
 
 
 def original_model(folder: RunFolder) -> Path:
-    with closing(connect(folder.store, "ro")) as db:
-        found = db.execute("SELECT value FROM run WHERE key = 'model_folder'").fetchone()
-    if not (found and any(Path(found[0]).glob("*.safetensors"))):
+    with Reader(folder) as reader:
+        found = reader.get("model_folder")
+    if not (isinstance(found, str) and any(Path(found).glob("*.safetensors"))):
         raise UserError(
-            f"The model that the run {folder.name} began with is no longer at {found[0] if found else 'hand'}.",
+            f"The model that the run {folder.name} began with is no longer at {found}.",
             "Put it back there: an export takes the tokenizer and the untrained tensors from it.",
         )
-    return Path(found[0])
+    return Path(found)
 
 
 def _export_embedded(checkpoint: Checkpoint, model: Path, out: Path, progress: Progress) -> None:

@@ -12,7 +12,6 @@ from appliance.home import home
 from appliance.machine.detect import GIB, Gpu, this_machine
 from appliance.progress import Progress
 from appliance.provision._commands import CommandFailed
-from appliance.provision.model import model_mounts
 from appliance.provision.stack.stack import Stack
 
 TRACKER = "latest_checkpointed_iteration.txt"
@@ -52,7 +51,7 @@ def convert(model: Path, flags: Sequence[str], stack: Stack, gpus: Sequence[int]
                     "Converting the weights",
                     [*ranks, *conversion_flags(model, flags, partial)],
                     gpus=used,
-                    readable=model_mounts(model),
+                    readable=[model],
                     writable=[partial],
                     seconds=_SECONDS,
                     progress=progress,

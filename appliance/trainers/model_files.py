@@ -38,7 +38,7 @@ def write_model(
             room = _SHARD_BYTES
         shards[-1][name] = each
         room -= each.size
-    places = {}
+    places: dict[str, str] = {}
     for number, shard in enumerate(shards, 1):
         file = f"model-{number:05d}-of-{len(shards):05d}.safetensors" if len(shards) > 1 else "model.safetensors"
         write_tensors(folder / file, shard, wrote)

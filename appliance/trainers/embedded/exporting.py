@@ -44,7 +44,8 @@ def _under_original_names(
     parameters = dict(learner.model.named_parameters(remove_duplicate=False))
     for name, parameter in parameters.items():
         aliases.setdefault(id(parameter), []).append(name)
-    prefix, placed = f"{learner.model.base_model_prefix}.", {}
+    prefix = f"{learner.model.base_model_prefix}."
+    placed: dict[str, Stored] = {}
     for name, each in trained.items():
         spellings = [
             spelling

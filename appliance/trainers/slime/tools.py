@@ -4,47 +4,49 @@ By itself the converter takes its rank from whatever Slurm job it finds itself i
 interface. Here the ranks meet in a file.
 """
 
-import multiprocessing
 import os
 import runpy
+import signal
+import subprocess
 import sys
 import tempfile
+import time
 from collections.abc import Sequence
 from functools import partial
-from multiprocessing.connection import wait
 from unittest.mock import patch
+
+_AS_RANK = "--meet-in"
 
 
 def run_ranks(count: int, command: Sequence[str]) -> int:
     """The first failure ends them all. Whoever started us keeps the deadline."""
-    context = multiprocessing.get_context("spawn")
     with tempfile.TemporaryDirectory() as folder:
-        ranks = [context.Process(target=_rank, args=(rank, count, folder, command)) for rank in range(count)]
-        for process in ranks:
-            process.start()
-        running = list(ranks)
-        while running and not any(process.exitcode for process in ranks):
-            wait([process.sentinel for process in running], 1)
-            running = [process for process in running if process.is_alive()]
-        for process in running:
-            process.kill()
-            process.join()
-    if killed := [rank for rank, process in enumerate(ranks) if process not in running and process.exitcode == -9]:
-        print(f"Rank {killed[0]} was killed. The kernel does this when memory runs out.", file=sys.stderr)
-    return int(any(process.exitcode for process in ranks))
+        argv = [sys.executable, "-m", "appliance.trainers.slime.tools", _AS_RANK, f"{folder}/ranks", *command]
+        ranks = [
+            subprocess.Popen(argv, env=os.environ | {"WORLD_SIZE": str(count), "RANK": rank, "LOCAL_RANK": rank})
+            for rank in map(str, range(count))
+        ]
+        while None in (statuses := [rank.poll() for rank in ranks]) and not any(statuses):
+            time.sleep(0.1)
+        for rank in ranks:
+            rank.kill()
+            rank.wait()
+    if -signal.SIGKILL in statuses:
+        print("It was killed. The kernel does this when memory runs out.", file=sys.stderr)
+    return int(any(statuses))
 
 
-def _rank(rank: int, count: int, folder: str, command: Sequence[str]) -> None:
-    os.environ.update(WORLD_SIZE=str(count), RANK=str(rank), LOCAL_RANK=str(rank))
+def _run_tool(meeting: str, command: Sequence[str]) -> None:
     import torch.distributed
 
-    # As in a process of its own. Megatron's checkpoint writer starts processes too.
-    multiprocessing.set_start_method(None, force=True)
     sys.argv = list(command)
-    in_file = partial(torch.distributed.init_process_group, init_method=f"file://{folder}/ranks")
+    in_file = partial(torch.distributed.init_process_group, init_method=f"file://{meeting}")
     with patch.object(torch.distributed, "init_process_group", in_file):
         runpy.run_path(command[0], run_name="__main__")
 
 
 if __name__ == "__main__":
-    sys.exit(run_ranks(int(sys.argv[1]), sys.argv[2:]))
+    if sys.argv[1] == _AS_RANK:
+        _run_tool(sys.argv[2], sys.argv[3:])
+    else:
+        sys.exit(run_ranks(int(sys.argv[1]), sys.argv[2:]))

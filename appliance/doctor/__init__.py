@@ -1,0 +1,1 @@
+"""Checking a machine: at a glance, or with a small real run."""

@@ -1,0 +1,76 @@
+"""What can be found out about a machine without installing anything."""
+
+import asyncio
+from dataclasses import dataclass
+
+from appliance.errors import ApplianceError
+from appliance.home import home
+from appliance.machine.detect import Machine
+from appliance.plan.gpus import gpu_notes, has_bfloat16
+from appliance.provision.bubblewrap import find_bubblewrap
+from appliance.provision.sandbox import temporary_runtime
+from appliance.provision.stack.choosing import planned_stack
+from appliance.provision.trainer_env import trainer_ready
+from appliance.recipe.schema import Sandbox, Slime
+from appliance.sandbox.containers import ContainerRuntime
+
+# What the starter recipe needs, with PyTorch for a CPU.
+_MEMORY_GIB, _DISK_GIB = 6, 4
+
+
+@dataclass(frozen=True)
+class Check:
+    name: str
+    ok: bool
+    detail: str
+
+    def __str__(self) -> str:
+        return f"{'ok  ' if self.ok else 'FAIL'}  {self.name:<10}  {self.detail}"
+
+
+def quick_checks(machine: Machine) -> list[Check]:
+    gpus = ", ".join(f"{gpu.name} ({gpu.memory_gib:g} GiB)" for gpu in machine.gpus)
+    memory, disk = machine.memory_gib, machine.disk_gib
+    return [
+        Check("processors", True, f"{machine.cpus} cores; {gpus or 'no GPU, so training uses the CPU'}"),
+        *([_gpus(machine)] if machine.gpus else []),
+        Check("memory", memory >= _MEMORY_GIB, f"{memory:g} GiB; the starter needs {_MEMORY_GIB}"),
+        Check("disk", disk >= _DISK_GIB, f"{disk:g} GiB free at {home()}; it needs {_DISK_GIB}"),
+        _sandbox(),
+        _trainer(machine),
+    ]
+
+
+def _gpus(machine: Machine) -> Check:
+    """Only a plan can tell whether busy or mixed GPUs are enough."""
+    return Check("gpus", True, "\n  ".join(gpu_notes(machine, list(machine.by_index))) or "idle, and of one kind")
+
+
+def _trainer(machine: Machine) -> Check:
+    if sum(map(has_bfloat16, machine.gpus)) < 2:
+        return Check(
+            "trainer", True, "installed" if trainer_ready(bool(machine.gpus)) else "the first run installs PyTorch"
+        )
+    try:
+        stack = planned_stack(Slime(), machine.gpus)
+    except ApplianceError as error:
+        return Check("trainer", False, str(error))
+    return Check("trainer", True, "\n  ".join([f"Slime. Its stack: {stack.title}", *stack.notes]))
+
+
+def _sandbox() -> Check:
+    passed_over: dict[str, ApplianceError] = {}
+
+    async def probe() -> str:
+        async with temporary_runtime(Sandbox(), lambda *_: None, passed_over) as runtime:
+            assert isinstance(runtime, ContainerRuntime)
+            return runtime.launcher.name
+
+    if not find_bubblewrap():
+        return Check("sandbox", True, "not tried: bubblewrap is missing or too old, and the first run installs it")
+    try:
+        chosen = asyncio.run(probe())
+    except (ApplianceError, OSError) as error:
+        return Check("sandbox", False, str(error))
+    others = "".join(f"\n  {name}: {error.cause}" for name, error in passed_over.items())
+    return Check("sandbox", True, f"`auto` picks {chosen}, the quickest runtime that starts here{others}")

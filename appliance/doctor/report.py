@@ -1,0 +1,71 @@
+"""A trial as a Markdown file that can be attached to a bug report."""
+
+import json
+import os
+import platform
+import shlex
+from collections.abc import Iterator
+from contextlib import suppress
+from importlib import metadata
+from pathlib import Path
+
+from appliance.doctor.secrets import without_secrets
+from appliance.doctor.trial import Trial
+from appliance.files import MIB, write_atomically
+from appliance.recipe.loading import dump_recipe
+from appliance.store.reader import Reader
+from appliance.text import printable
+
+_PACKAGES = ("appliance", "huggingface-hub", "tokenizers", "uv", "torch", "transformers", "peft")
+_VARIABLES = ("APPLIANCE_", "CUDA_", "HF_", "NCCL_", "NVTE_", "PYTORCH_", "SGLANG_", "LD_LIBRARY_PATH", "TMPDIR")
+_LOG_LINES, _LINE_LENGTH = 200, 2000
+
+
+def write_report(trial: Trial) -> Path:
+    parts = ["# `appliance doctor --full`"]
+    for title, text in _sections(trial):
+        # Nothing is cut before this, since half a secret would not be recognised.
+        lines = without_secrets(printable(text, len(text))).strip().splitlines()
+        lines = [printable(line, _LINE_LENGTH) for line in lines[-_LOG_LINES:]] if title.endswith(".log") else lines
+        if lines:
+            parts += [f"## {title}", "\n".join(f"    {line}".rstrip() for line in lines)]
+    path = trial.folder.path / "report.md"
+    write_atomically(path, "\n\n".join(parts) + "\n")
+    return path
+
+
+def _sections(trial: Trial) -> Iterator[tuple[str, str]]:
+    yield "Stages", "\n".join(map(str, trial.stages))
+    yield "Checks", "\n".join(map(str, trial.checks))
+    yield "Versions", "\n".join(_versions())
+    yield "Machine", trial.machine.model_dump_json() if trial.machine else ""
+    names = sorted(name for name in os.environ if name.startswith(_VARIABLES) or name.lower().endswith("_proxy"))
+    yield "Environment", "\n".join(f"{name}={os.environ[name]}" for name in names)
+    if plan := trial.plan:
+        gpus = f"Trainer: {plan.trainer}. Training GPUs: {list(plan.train_gpus)}. Serving: {list(plan.serve_gpus)}."
+        command = shlex.join(plan.command(trial.folder.path))
+        yield "Plan", "\n".join([gpus, *plan.setup.values(), *plan.estimate, *plan.notes, command])
+    yield "Recipe", dump_recipe(trial.plan.recipe if trial.plan else trial.recipe)
+    if trial.folder.store.exists():
+        with Reader(trial.folder) as reader:
+            yield "Steps", "\n".join(f"{step.step}: {json.dumps(step.metrics)}" for step in reader.steps())
+            yield "Notes", "\n".join(alert.message for alert in reader.alerts())
+    for path in sorted(trial.folder.path.glob("*.log")):
+        yield path.name, _end_of(path)
+
+
+def _versions() -> Iterator[str]:
+    yield f"{platform.platform()}, Python {platform.python_version()}"
+    for name in _PACKAGES:
+        with suppress(metadata.PackageNotFoundError):
+            yield f"{name} {metadata.version(name)}"
+    with suppress(OSError):
+        yield Path("/proc/driver/nvidia/version").read_text()
+
+
+def _end_of(path: Path) -> str:
+    """Whole lines of at most the last MiB."""
+    with path.open("rb") as file:
+        if file.seek(max(0, path.stat().st_size - MIB)):
+            file.readline()
+        return file.read().decode(errors="replace")
