@@ -3,9 +3,14 @@
 #
 # One resolution is cut into layers that do not overlap, so any of them can be combined. They hold versions and
 # hashes but no addresses, so they work with any mirror.
+#
+# `lock.sh stack` rewrites only the GPU stack's locks, from stack.toml, and `lock.sh stack --check` only checks them.
 set -euo pipefail
 
 setup=$(dirname "$(readlink -f "${BASH_SOURCE[0]}")")
+if [[ ${1:-} == stack ]]; then
+    exec python3 "$setup/lock_stack.py" "${@:2}"
+fi
 # shellcheck source=setup/tools.sh
 source "$setup/tools.sh"
 scratch=$(mktemp -d)

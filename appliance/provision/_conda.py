@@ -58,16 +58,23 @@ def unpack_tree(package: CondaPackage, folder: Path, place: Callable[[str], str]
 
 @contextmanager
 def _opened(package: CondaPackage, progress: Progress) -> Iterator[tarfile.TarFile]:
-    with zipfile.ZipFile(io.BytesIO(_download(package, progress))) as outer:
-        payload = outer.read(next(name for name in outer.namelist() if name.startswith("pkg-")))
-    with tarfile.open(fileobj=io.BytesIO(zstd.decompress(payload))) as archive:
+    payload = _download(package, progress)
+    if package.path.endswith(".conda"):
+        with zipfile.ZipFile(io.BytesIO(payload)) as outer:
+            payload = zstd.decompress(outer.read(next(name for name in outer.namelist() if name.startswith("pkg-"))))
+    with tarfile.open(fileobj=io.BytesIO(payload)) as archive:
         yield archive
 
 
-def _download(package: CondaPackage, progress: Progress) -> bytes:
-    url = f"{(os.environ.get(MIRROR_VARIABLE) or _CHANNEL).rstrip('/')}/{package.path}"
+def address(path: str) -> str:
+    url = f"{(os.environ.get(MIRROR_VARIABLE) or _CHANNEL).rstrip('/')}/{path}"
     if url != without_credentials(url):
         raise InfraError(f"{MIRROR_VARIABLE} holds a user name or password, which is not supported.")
+    return url
+
+
+def _download(package: CondaPackage, progress: Progress) -> bytes:
+    url = address(package.path)
     seconds = _DOWNLOAD_SECONDS + package.size // _SLOWEST_BYTES_A_SECOND
     deadline = time.monotonic() + seconds
     data = bytearray()

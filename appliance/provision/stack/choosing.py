@@ -1,11 +1,13 @@
 """Chooses the way to the GPU stack. It asks this machine's tools, and changes nothing."""
 
+import shutil
 from collections.abc import Sequence
 
 from appliance.errors import TaskError, UserError
 from appliance.images.reference import parse
 from appliance.machine.detect import Gpu
 from appliance.provision.stack.containers import Apptainer, Docker, Podman
+from appliance.provision.stack.environment import Environment
 from appliance.provision.stack.pins import read_pins
 from appliance.provision.stack.present import Present, named_python, python_with
 from appliance.provision.stack.stack import Stack
@@ -17,9 +19,26 @@ _TOOLS: dict[str, type[Docker | Apptainer]] = {"docker": Docker, "podman": Podma
 def planned_stack(settings: Slime, gpus: Sequence[Gpu]) -> Stack:
     pins = read_pins()
     _check_image(settings)
-    if settings.stack in _TOOLS:
+    if settings.stack == "present":
+        return Stack(Present(named_python() or python_with("sglang")), pins)
+    if settings.stack == "environment":
+        return Stack(Environment(pins.environment, gpus), pins)
+    if settings.stack != "auto":
         return Stack(_TOOLS[settings.stack](pins.image, settings.image, bool(gpus)), pins)
-    return Stack(Present(named_python() or python_with("sglang")), pins)
+    if not settings.image and (python := named_python() or python_with("sglang", "transformer_engine")):
+        return Stack(Present(python), pins)
+    passed_over = []
+    for tool in filter(shutil.which, _TOOLS):
+        way = _TOOLS[tool](pins.image, settings.image, bool(gpus))
+        if not (obstacle := way.obstacle()):
+            return Stack(way, pins)
+        passed_over.append(f"{obstacle[0]} {obstacle[1]} to use Slime's image.")
+    if settings.image:
+        raise UserError(
+            " ".join(["slime.image is set, but no container tool can run it.", *passed_over]),
+            "Set up Docker, Podman or Apptainer, or remove slime.image.",
+        )
+    return Stack(Environment(pins.environment, gpus), pins, passed_over)
 
 
 def _check_image(settings: Slime) -> None:

@@ -29,9 +29,23 @@ class ImagePins(_Table):
     gib: float
 
 
+class Download(_Table):
+    path: str
+    size: int
+    sha256: str
+
+
 class EnvironmentPins(_Table):
     cuda: str
     gib: float
+    python: str
+    glibc: str
+    released: str
+    tools: tuple[str, ...]
+    also: tuple[str, ...]
+    built: tuple[str, ...]
+    left_out: tuple[str, ...]
+    micromamba: Download
 
 
 class Pins(_Table):

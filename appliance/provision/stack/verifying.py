@@ -1,13 +1,13 @@
 """Judges what `appliance.trainers.slime.selfcheck` finds inside the stack."""
 
 import json
-import re
 from collections.abc import Callable, Mapping, Sequence
 from importlib import metadata
 from pathlib import Path
 
 from appliance.errors import InfraError, UserError
 from appliance.provision._commands import CommandFailed
+from appliance.provision.stack._steps import release
 from appliance.trainers.slime.selfcheck import MARK
 
 _SELFCHECK = ("-m", "appliance.trainers.slime.selfcheck")
@@ -69,16 +69,12 @@ def _judge_versions(found: Mapping[str, str], wanted: Mapping[str, str], repair:
 
 
 def _known_to_break(name: str, version: str, found: Mapping[str, str]) -> str:
-    if name == "numpy" and _release(version) >= (2,):
+    if name == "numpy" and release(version) >= (2,):
         return "Slime's trainer refuses NumPy 2"
-    if name == "scipy" and _release(version) >= (1, 18):
+    if name == "scipy" and release(version) >= (1, 18):
         return "it needs NumPy 2"
-    if name == "transformers" and _release(version) < (5,):
+    if name == "transformers" and release(version) < (5,):
         return "SGLang needs version 5"
-    if name == "transformer-engine-torch" and _release(version) != _release(found.get("transformer-engine") or version):
+    if name == "transformer-engine-torch" and release(version) != release(found.get("transformer-engine") or version):
         return "it must match transformer-engine"
     return ""
-
-
-def _release(version: str) -> tuple[int, ...]:
-    return tuple(map(int, re.findall(r"\d+", version)[:3]))

@@ -1,0 +1,78 @@
+"""Writes setup/locks/stack*.txt from setup/stack.toml, then checks them. Needs uv and micromamba on PATH.
+
+The check, which `--check` runs alone, resolves the locked versions against their own metadata with no override.
+That fails on any conflict, and may add nothing but what stack.toml leaves out on purpose.
+"""
+
+import json
+import os
+import re
+import subprocess
+import sys
+import tempfile
+import tomllib
+from pathlib import Path
+
+SETUP = Path(__file__).resolve().parent
+PINS = tomllib.loads((SETUP / "stack.toml").read_text())
+ENVIRONMENT = PINS["environment"]
+WHEELS, SOURCES, TOOLS = (SETUP / f"locks/{name}.txt" for name in ("stack", "stack-source", "stack-tools"))
+
+
+def output(*command: str, given: str = "", **variables: str) -> str:
+    done = subprocess.run(command, input=given, text=True, stdout=subprocess.PIPE, env=os.environ | variables)
+    if done.returncode:
+        sys.exit(f"{command[0]} failed.\n{done.stdout}")
+    return done.stdout
+
+
+def resolve(requirements: list[str], *options: str) -> dict[str, str]:
+    """Each package's lines, by name. It fails if one that we do not build has no wheel."""
+    command = ["uv", "pip", "compile", "-", "--no-config", "--quiet", "--no-header", "--no-annotate"]
+    command += ["--python-version", ENVIRONMENT["python"], "--exclude-newer", ENVIRONMENT["released"]]
+    command += ["--python-platform", f"x86_64-manylinux_{ENVIRONMENT['glibc'].replace('.', '_')}"]
+    command += ["--only-binary", ":all:", *(f"--no-binary={name}" for name in ENVIRONMENT["built"])]
+    text = output(*command, *options, given="\n".join(requirements))
+    return {entry.partition("==")[0]: entry for entry in re.split(r"(?m)^(?=\w)", text) if entry}
+
+
+def write(path: Path, entries: list[str]) -> None:
+    path.write_text("".join(["# Written by setup/lock.sh.\n", *entries]))
+
+
+def lock_packages(scratch: Path) -> None:
+    (overrides := scratch / "overrides.txt").write_text(
+        "".join(f"{name}; sys_platform == 'never'\n" for name in ENVIRONMENT["left_out"])
+    )
+    wanted = [f"{name}=={version}" if version else name for name, version in PINS["packages"].items()]
+    entries = resolve([*wanted, *ENVIRONMENT["also"]], "--generate-hashes", "--overrides", str(overrides))
+    write(SOURCES, [entries.pop(name) for name in ENVIRONMENT["built"]])
+    # "==" would also match a +cpu build in a wheel folder.
+    write(WHEELS, [re.sub(r"^(torch|torchvision|torchaudio)==", r"\1===", entry) for entry in entries.values()])
+
+
+def lock_tools(scratch: Path) -> None:
+    wanted = [f"python={ENVIRONMENT['python']}", f"cuda-version={ENVIRONMENT['cuda']}", *ENVIRONMENT["tools"]]
+    command = ["micromamba", "create", "--no-rc", "--dry-run", "--json", "--yes", "--platform", "linux-64"]
+    command += ["--root-prefix", str(scratch), "--name", "stack", "--override-channels", "--channel", "conda-forge"]
+    plan = json.loads(output(*command, *wanted, CONDA_OVERRIDE_GLIBC=ENVIRONMENT["glibc"]))
+    write(TOOLS, [f"{each['subdir']}/{each['fn']}#{each['sha256']}\n" for each in plan["actions"]["LINK"]])
+
+
+def check() -> None:
+    locked = dict(re.findall(r"(?m)^([\w.-]+)===?(\S+)", WHEELS.read_text() + SOURCES.read_text()))
+    pinned = [f"{name}=={version}" for name, version in locked.items()]
+    added = resolve([*pinned, *ENVIRONMENT["also"]], "--prerelease=allow").keys() - locked.keys()
+    if added != set(ENVIRONMENT["left_out"]):
+        sys.exit(f"The locked packages also ask for {sorted(added)}, but {ENVIRONMENT['left_out']} are left out.")
+    print(f"{len(locked)} packages satisfy each other. Left out on purpose: {', '.join(sorted(added))}.")
+
+
+if __name__ == "__main__":
+    if sys.argv[1:] not in ([], ["--check"]):
+        sys.exit("Usage: lock.sh stack [--check]")
+    if not sys.argv[1:]:
+        with tempfile.TemporaryDirectory() as folder:
+            lock_packages(Path(folder))
+            lock_tools(Path(folder))
+    check()
