@@ -1,15 +1,22 @@
 """The recipe that a machine gets when none is named."""
 
+import math
+
 from appliance.machine.detect import Machine
 from appliance.plan.gpus import has_bfloat16
 
-_NEEDS = {"swegym-qwen3.5-4b": ((8, 79), (4, 139)), "single-gpu": ((1, 39),)}
-"""For each recipe, best first: how many GPUs of how many GiB it fits. A test holds these to the estimates."""
+_LEAST_GIB = {
+    "swegym-qwen3.5-4b": {2: 139, 4: 79},
+    "swegym-qwen3.5-4b-32k": {1: 139, 2: 79, 3: 79},
+}
+"""The GPU that a recipe needs, by how many train. No model is fetched to choose, so a test checks these figures."""
+_SINGLE_GPU_GIB = 39
 
 
 def default_recipe(machine: Machine) -> str:
-    smallest = min((gpu.memory_gib * has_bfloat16(gpu) for gpu in machine.gpus), default=0)
-    for name, needs in _NEEDS.items():
-        if any(len(machine.gpus) >= count and smallest >= gib for count, gib in needs):
+    smallest = min((gpu.memory_gib if has_bfloat16(gpu) else 0 for gpu in machine.gpus), default=0)
+    training = min(4, len(machine.gpus) // 2)
+    for name, least in _LEAST_GIB.items():
+        if smallest >= least.get(training, math.inf):
             return name
-    return "starter"
+    return "single-gpu" if machine.gpus and machine.gpus[0].memory_gib >= _SINGLE_GPU_GIB else "starter"
