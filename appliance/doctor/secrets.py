@@ -14,7 +14,7 @@ _SHORTEST = 6
 _NAME = "(?:token|secret|passw(?:or)?d|passphrase|credentials?|cookie|signature|authorization|apikey)"
 _VARIABLE = re.compile(rf"{_NAME}(?![a-z])|(?<![a-z])(?:key|pass|pat|auth)(?![a-z])", re.IGNORECASE)
 _SETTING = rf"""(?:{_NAME}|[_-]key|[?&]sig)\\?["']? *[=:] *"""
-_FLAG = rf"""--(?:[a-z-]{{0,40}}-)?(?:{_NAME}|key)["',]* +"""
+_FLAG = rf"""--(?:[a-z-]{{0,40}}-)?(?:{_NAME}|key)["',]*\s+"""
 _VALUE = r"""(?:(?:bearer|basic) +)?(?:\\?"[^"\n]*"|'[^'\n]*'|[^\s&,"']+)"""
 _ANNOUNCED = re.compile(rf"({_SETTING}|{_FLAG}|\bbearer +){_VALUE}", re.IGNORECASE)
 _SHAPED = re.compile(

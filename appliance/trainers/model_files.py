@@ -87,11 +87,14 @@ def refuse(verb: str, names: Collection[str]) -> None:
 
 
 def _config(original: Path, tensors: Collection[Stored]) -> dict[str, Any]:
-    """Loaders round weights to the configuration's type, which could undo a small update."""
+    """With the trained tensors' type. Loaders round to the type named here, which could undo a small update."""
     config, sizes = read_config(original), Counter[str]()
     for each in tensors:
-        sizes[each.dtype] += each.size
+        if each.spans[0].path.parent != original:
+            sizes[each.dtype] += each.size
     if dtype := _DTYPES.get(max(sizes, key=sizes.__getitem__, default="")):
         for table in (config, *(each for each in config.values() if isinstance(each, dict))):
             table.update({key: dtype for key in ("dtype", "torch_dtype") if key in table})
+        if "torch_dtype" not in config:
+            config["dtype"] = dtype
     return config

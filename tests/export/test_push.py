@@ -17,6 +17,8 @@ class Hub(BaseHTTPRequestHandler):
     """One repository, me/model, whose files are all small enough to travel inside the commit."""
 
     def do_GET(self):
+        if self.server.private is None:
+            return self.answer({"error": "Repository not found"}, 401)
         if "/tree/" in self.path:
             return self.answer([{"type": "file", "path": name, "size": 1, "oid": "0"} for name in self.server.files])
         return self.answer({"id": "me/model", "private": self.server.private})

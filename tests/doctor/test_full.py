@@ -1,0 +1,66 @@
+import json
+import os
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from appliance.store.folder import all_runs
+from appliance.store.reader import Reader
+from tests.support.commands import ROOT, appliance, as_json, coin_recipe, until
+
+SECRET = "made-up-for-the-test"
+
+
+@pytest.fixture
+def words(state, bwrap, tiny_model, tmp_path, monkeypatch):
+    monkeypatch.setenv("HF_TOKEN", SECRET)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    recipe = str(coin_recipe(tmp_path, tiny_model))
+    return ["doctor", "--full", recipe, "train.group_size=6", "train.lr=1e-3", "tasks.admission_runs=0"]
+
+
+def results(said):
+    return {stage["name"]: stage["result"] for stage in said["stages"]}
+
+
+def test_a_sound_machine_passes_every_stage(words):
+    said = as_json(*words)
+    assert set(results(said).values()) == {"ok"}
+    assert list(results(said))[-7:] == ["serve", "train", "sync", "logprobs", "checkpoint", "resume", "export"]
+    report = Path(said["report"]).read_text()
+    for part in ("went on from step 2", "torch 2.", "memory_gib", "appliance.trainers.embedded", "Saved step 3"):
+        assert part in report
+    assert "HF_TOKEN=[removed]" in report and SECRET not in report
+
+
+def test_a_failed_stage_is_reported_without_secrets(words, tiny_model, tmp_path):
+    (model := tmp_path / SECRET).mkdir()
+    (model / "config.json").write_bytes((tiny_model / "config.json").read_bytes())
+    done = appliance(*words, f"model.name={model}", "--json", check=False)
+    said = json.loads(done.stdout)
+    assert done.returncode == 1
+    assert [results(said)[name] for name in ("tasks", "model", "train")] == ["ok", "failed", "skipped"]
+    report = Path(said["report"]).read_text()
+    assert "The run failed" in report and SECRET not in report + done.stdout
+
+
+def test_ctrl_c_stops_the_run_and_still_reports(words):
+    command = [sys.executable, "-m", "appliance", *words, "--json"]
+    options = {"env": os.environ | {"PYTHONPATH": str(ROOT)}, "stdout": subprocess.PIPE}
+    with subprocess.Popen(
+        command, preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL), **options
+    ) as doctor:
+        (folder,) = until(all_runs, "the run")
+        doctor.send_signal(signal.SIGINT)
+        said = json.loads(doctor.communicate(timeout=300)[0])
+    with Reader(folder) as reader:
+        assert (doctor.returncode, reader.run().state, reader.run().pid) == (130, "stopped", None)
+    assert "interrupted" in Path(said["report"]).read_text()
+
+
+def test_what_the_trial_depends_on_cannot_be_set(state):
+    done = appliance("doctor", "--full", "train.steps=5", check=False)
+    assert done.returncode == 2 and "sets train.steps itself" in done.stderr and not (state / "runs").exists()
