@@ -25,7 +25,7 @@ _OPTIONS = (
 )
 # --contain would shrink /dev/shm to a few MB.
 _APPTAINER_OPTIONS = (
-    "--cleanenv --no-eval --no-init --pid --ipc --net --network none --hostname localhost --pwd / "
+    "--cleanenv --no-eval --no-init --no-privs --pid --ipc --net --network none --hostname localhost --pwd / "
     "--no-mount home,cwd,tmp,hostfs,bind-paths"
 )
 _PROXIES = [spelled(f"{kind}_proxy") for kind in ("http", "https", "ftp", "all") for spelled in (str.lower, str.upper)]
