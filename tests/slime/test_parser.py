@@ -1,0 +1,50 @@
+"""What `plan` prints, read by Slime's, Megatron's and SGLang's own parsers and checks."""
+
+from itertools import product
+
+import pytest
+
+from appliance.recipe.loading import load_recipe
+from tests.plan.published import GPUS, SLIME_RECIPES, box, config_folder
+from tests.slime.parsing import outcomes, planned_flags
+
+REFERENCE = "swegym-qwen3.5-4b"
+PLANS = {f"{name} on {gpu}": (name, box(gpu), []) for name, gpu in product(SLIME_RECIPES, GPUS)} | {
+    **{f"{count} GPUs": (f"{REFERENCE}-32k", box("H200", count), []) for count in (2, 3, 5)},
+    "context parallel": (REFERENCE, box(), ["gpus.train=6"]),
+    "no correction": (REFERENCE, box(), ["train.importance_cap=0", "train.kl=0", "train.updates_per_step=3"]),
+    "extras": (REFERENCE, box(), ["slime.flags=--sglang-chunked-prefill-size 4096 --log-throughput"]),
+}
+MISTAKES = {
+    "--use-tiss": "no flag --use-tiss. Did you mean --use-tis?",
+    "--sglang-chunked-prefil-size 4096": "no flag --sglang-chunked-prefil-size",
+    "--dynamic-history": "no flag --dynamic-history",
+    "--log-throughpu": "no flag --log-throughpu",
+    "--log-throughput true": "'true' after --log-throughput",
+    "--qwen-gdn-backend fast": "invalid choice",
+    "--hidden-size 2048": "hidden_size in hf config 2560",
+}
+
+
+@pytest.fixture(scope="module")
+def parsed(cpu_stack, tmp_path_factory):
+    folder, lines = tmp_path_factory.mktemp("parser"), {}
+    for case, (name, machine, settings) in PLANS.items():
+        model = config_folder(folder, load_recipe(name).model.name)
+        lines[case] = planned_flags(folder, machine, name, f"model.name={model}", *settings)
+    lines |= {words: lines[f"{REFERENCE} on H100"] + words.split() for words in MISTAKES}
+    return outcomes(cpu_stack, folder, lines)
+
+
+@pytest.mark.parametrize("case", PLANS)
+def test_a_planned_command_is_accepted_and_holds_a_whole_episode(parsed, case):
+    assert "refused" not in parsed[case], parsed[case]
+    args, (name, machine, _) = parsed[case]["args"], PLANS[case]
+    context = load_recipe(name).model.context
+    assert parsed[case]["context"] == context <= int(args["max_tokens_per_gpu"]) * int(args["context_parallel_size"])
+    assert int(args["world_size"]) + int(args["rollout_num_gpus"]) == len(machine.gpus)
+
+
+@pytest.mark.parametrize("words", MISTAKES)
+def test_a_mistake_is_refused(parsed, words):
+    assert MISTAKES[words] in parsed[words]["refused"]
