@@ -1,7 +1,7 @@
 """Writes setup/locks/stack*.txt from setup/stack.toml, then checks them. Needs uv and micromamba on PATH.
 
 The check, which `--check` runs alone, resolves the locked versions against their own metadata with no override.
-That fails on any conflict, and may add nothing but what stack.toml leaves out on purpose.
+That fails on any conflict, and may differ from the locks only in what stack.toml leaves out or replaces.
 """
 
 import json
@@ -41,9 +41,9 @@ def write(path: Path, entries: list[str]) -> None:
 
 
 def lock_packages(scratch: Path) -> None:
-    (overrides := scratch / "overrides.txt").write_text(
-        "".join(f"{name}; sys_platform == 'never'\n" for name in ENVIRONMENT["left_out"])
-    )
+    lines = [f"{name}; sys_platform == 'never'" for name in ENVIRONMENT["left_out"]]
+    lines += [f"{name}=={version}" for name, version in ENVIRONMENT["replaced"].items()]
+    (overrides := scratch / "overrides.txt").write_text("\n".join(lines))
     wanted = [f"{name}=={version}" if version else name for name, version in PINS["packages"].items()]
     entries = resolve([*wanted, *ENVIRONMENT["also"]], "--generate-hashes", "--overrides", str(overrides))
     write(SOURCES, [entries.pop(name) for name in ENVIRONMENT["built"]])
@@ -61,11 +61,12 @@ def lock_tools(scratch: Path) -> None:
 
 def check() -> None:
     locked = dict(re.findall(r"(?m)^([\w.-]+)===?(\S+)", WHEELS.read_text() + SOURCES.read_text()))
-    pinned = [f"{name}=={version}" for name, version in locked.items()]
-    added = resolve([*pinned, *ENVIRONMENT["also"]], "--prerelease=allow").keys() - locked.keys()
-    if added != set(ENVIRONMENT["left_out"]):
-        sys.exit(f"The locked packages also ask for {sorted(added)}, but {ENVIRONMENT['left_out']} are left out.")
-    print(f"{len(locked)} packages satisfy each other. Left out on purpose: {', '.join(sorted(added))}.")
+    pinned = [f"{name}=={version}" for name, version in locked.items() if name not in ENVIRONMENT["replaced"]]
+    resolved = resolve([*pinned, *ENVIRONMENT["also"]], "--prerelease=allow")
+    asked = {name: entry.strip() for name, entry in resolved.items() if entry.strip() != f"{name}=={locked.get(name)}"}
+    if asked.keys() != (deliberate := {*ENVIRONMENT["left_out"], *ENVIRONMENT["replaced"]}):
+        sys.exit(f"The locks do not meet {sorted(asked.values())}, but stack.toml excuses {sorted(deliberate)}.")
+    print(f"{len(locked)} packages satisfy each other. Not met, on purpose: {', '.join(asked.values())}.")
 
 
 if __name__ == "__main__":

@@ -113,6 +113,8 @@ class Environment(Present):
         self._run("Installing Python and CUDA's compilers", command, {"HOME": str(self._scratch)}, progress)
         # Builds look for NVIDIA's own layout.
         (self._toolkit / "lib64").symlink_to("lib")
+        for name in ("cuobjdump", "nvdisasm", "ptxas"):
+            (self._toolkit / "bin" / name).symlink_to(self._prefix / "bin" / name)
 
     def _install_wheels(self, progress: Progress) -> None:
         options = ["--only-binary", ":all:", f"--requirements={lock_file('stack')}"]
@@ -162,8 +164,13 @@ class Environment(Present):
             "CXX": f"{self._prefix}/bin/g++",
             "CUDA_HOME": str(self._toolkit),
             "CUDA_PATH": str(self._toolkit),
-            "CUDNN_PATH": str(wheels / "cudnn"),
-            "CPATH": ":".join(str(part / "include") for part in [self._toolkit, *parts]),
+            # Transformer Engine tries these three before /usr/local/cuda.
+            "CUDNN_HOME": str(wheels / "cudnn"),
+            "CURAND_HOME": str(parts[0]),
+            "NVRTC_HOME": str(self._toolkit),
+            # Unlike CPATH, this comes after a build's own folders. The wheels hold some headers of a later nvcc.
+            "CPLUS_INCLUDE_PATH": ":".join(str(part / "include") for part in [self._toolkit, *parts]),
+            "LIBRARY_PATH": ":".join(libraries),
             # The machine's own come last, for the driver.
             "LD_LIBRARY_PATH": ":".join(filter(None, [*libraries, os.environ.get("LD_LIBRARY_PATH")])),
             "PYTHONNOUSERSITE": "1",

@@ -45,6 +45,7 @@ class EnvironmentPins(_Table):
     also: tuple[str, ...]
     built: tuple[str, ...]
     left_out: tuple[str, ...]
+    replaced: dict[str, str]
     micromamba: Download
 
 
