@@ -32,9 +32,10 @@ def slime_tensors(
     stack = planned_stack(settings, gpus)
     stack.ensure(progress)
     source, converted = checkpoint.path / f"iter_{checkpoint.iteration:07d}", scratch / "converted"
+    tool = stack.slime / "tools" / "convert_torch_dist_to_hf.py"
     stack.run(
         "Reading the checkpoint",
-        [str(stack.slime / "tools" / "convert_torch_dist_to_hf.py"), *export_flags(model, source, converted)],
+        ["-m", "appliance.trainers.slime.tools", "1", str(tool), *export_flags(model, source, converted)],
         # It computes nothing there, but imports libraries that look for the driver.
         gpus=[gpu.index or 0 for gpu in gpus[:1]],
         readable=[source],

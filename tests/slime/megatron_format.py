@@ -1,6 +1,6 @@
 """A dense Llama or Qwen model in Megatron's `torch_dist` layout. Runs in the CPU stack.
 
-megatron_proof.py holds this layout against Megatron's own, and test_export.py runs that.
+test_export.py holds this layout against a checkpoint that Megatron wrote.
 """
 
 import copy

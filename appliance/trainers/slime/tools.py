@@ -1,10 +1,12 @@
 """`python -m appliance.trainers.slime.tools RANKS TOOL FLAGS` runs one of Slime's tools once on each of RANKS GPUs.
 
 By itself the converter takes its rank from whatever Slurm job it finds itself in, and listens on port 12355 of every
-interface. Here the ranks meet in a file.
+interface. Here the ranks meet in a file. The exporter unpickles Megatron's classes as dummies, which fails where
+Python pickles an enum by its name, as 3.11.2 does. Here it gets the real classes.
 """
 
 import os
+import pickle
 import runpy
 import signal
 import subprocess
@@ -13,6 +15,8 @@ import tempfile
 import time
 from collections.abc import Sequence
 from functools import partial
+from types import SimpleNamespace
+from typing import Any
 from unittest.mock import patch
 
 _AS_RANK = "--meet-in"
@@ -41,7 +45,13 @@ def _run_tool(meeting: str, command: Sequence[str]) -> None:
 
     sys.argv = list(command)
     in_file = partial(torch.distributed.init_process_group, init_method=f"file://{meeting}")
-    with patch.object(torch.distributed, "init_process_group", in_file):
+    plain_load, plain_pickle = torch.load, SimpleNamespace(**vars(pickle))
+
+    def load(*arguments: Any, **options: Any) -> Any:
+        unpickler = {"pickle_module": plain_pickle} if options.get("weights_only") is False else {}
+        return plain_load(*arguments, **unpickler | options)
+
+    with patch.object(torch.distributed, "init_process_group", in_file), patch.object(torch, "load", load):
         runpy.run_path(command[0], run_name="__main__")
 
 
