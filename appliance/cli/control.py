@@ -1,4 +1,4 @@
-"""`watch` and `stop`."""
+"""`watch`, and the commands that steer a live run."""
 
 import time
 from typing import Annotated
@@ -17,6 +17,14 @@ def watch(run: RunName = None) -> None:
     from appliance.store.folder import find_run
 
     attach(find_run(run), tui=True)
+
+
+def checkpoint(run: RunName = None) -> None:
+    """Save a checkpoint as soon as the trainer is between steps, and go on."""
+    from appliance.store.control import ask
+    from appliance.store.folder import find_run
+
+    show(ask(find_run(run), "checkpoint"))
 
 
 def stop(

@@ -33,7 +33,8 @@ def _words(value: object) -> object:
     if not isinstance(value, list):
         return value
     paired = re.compile(r"(--[\w-]+) +(.+)")
-    matches = [(each, paired.fullmatch(each) if isinstance(each, str) else None) for each in value]
+    words = [str(each) if type(each) in (int, float) else each for each in value]
+    matches = [(each, paired.fullmatch(each) if isinstance(each, str) else None) for each in words]
     return [word for each, match in matches for word in (match.groups() if match else [each])]
 
 

@@ -1,11 +1,15 @@
 """The plan for one GPU or none."""
 
 import os
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from appliance.errors import ApplianceError
 from appliance.machine.detect import Machine
+from appliance.plan.one_gpu import embedded_estimate
 from appliance.plan.plan import Launch, Plan, recipe_notes
+from appliance.provision.model import config_folder
 from appliance.provision.trainer_env import planned_python
 from appliance.recipe.schema import Recipe, Slime
 from appliance.trainers.settings import LossSettings, TrainerSettings
@@ -49,6 +53,10 @@ def embedded_plan(recipe: Recipe, machine: Machine) -> EmbeddedPlan:
     notes = recipe_notes(recipe)
     if len(machine.gpus) > 1:
         notes.insert(0, f"The embedded trainer uses one GPU, so {len(machine.gpus) - 1} stay idle.")
+    if gpus:
+        # Without the model's config.json there is no estimate, and the run's own download will say why.
+        with suppress(ApplianceError):
+            notes += embedded_estimate(recipe, machine, config_folder(recipe.model))
     if recipe.slime != Slime():
         notes.append("The embedded trainer does not use the [slime] table.")
     return EmbeddedPlan(recipe, machine, "embedded", gpus, gpus, (), tuple(notes))

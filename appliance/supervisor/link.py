@@ -51,6 +51,13 @@ class TrainerLink:
         self._give(Order("save", step, export=export))
         await self._report("saved", step, f"the checkpoint of step {step}")
 
+    @property
+    def polling(self) -> bool:
+        """Whether the trainer is waiting for an order."""
+        step = self._reports.get("trained", {}).get("step")
+        updated = self._reports.get("updated", {}).get("step") == step
+        return "hello" in self._reports and updated and not self._failure
+
     def stop(self) -> None:
         self._give(Order("stop"))
 

@@ -23,6 +23,7 @@ from appliance.sandbox.scratch import closed
 from appliance.sandbox.workspace import remove_tree
 from appliance.store.folder import RunFolder
 from appliance.store.writer import Writer
+from appliance.supervisor.control import Action, listening
 from appliance.supervisor.planning import planned
 from appliance.supervisor.pulling import pulling
 from appliance.supervisor.setup import set_up, setup_step
@@ -70,7 +71,8 @@ async def supervise(folder: RunFolder) -> int:
 
 async def _run(plan: Plan, folder: RunFolder, store: Writer, stop: asyncio.Event) -> None:
     _note(store, "plan", plan.notes)
-    async with AsyncExitStack() as stack:
+    actions: dict[str, Action] = {}
+    async with listening(folder, actions), AsyncExitStack() as stack:
         parts = await unless_stopped(set_up(plan, folder, store, stack), stop)
         _note(store, "tasks", parts.tasks.notes)
         _note(store, "machine", parts.notes)
@@ -90,7 +92,7 @@ async def _run(plan: Plan, folder: RunFolder, store: Writer, stop: asyncio.Event
         gate = Gate(admission.decide, lambda rule, note: _note(store, rule, [note]))
         stack.callback(gate.close)
         player = Player(recipe, parts.agent, grader, engine, parts.template, store)
-        await Training(recipe, parts.tasks, gate, player.play, engine, link, store, stop).run(hello)
+        await Training(recipe, parts.tasks, gate, player.play, engine, link, store, stop, actions).run(hello)
     if plan.trainer == "slime":
         await unless_stopped(_export(folder, store), stop)
 

@@ -19,6 +19,8 @@ from appliance.text import one_line
 
 # A socket's path may have 107 bytes, and Ray's own part of it has 64.
 _LONGEST_SOCKET_FOLDER = 20
+# Giving back many GiB of GPU memory takes a while.
+_ORDERLY_SECONDS, _EXIT_SECONDS = 20, 90
 
 
 @asynccontextmanager
@@ -40,7 +42,7 @@ async def running_trainer(plan: Plan, model: Path, folder: RunFolder) -> AsyncIt
             finally:
                 watcher.cancel()
                 link.stop()
-                await _end(process)
+                await _end(process, _ORDERLY_SECONDS if link.polling else 0)
 
 
 async def _report_death(process: asyncio.subprocess.Process, link: TrainerLink, folder: RunFolder) -> None:
@@ -55,11 +57,14 @@ async def _report_death(process: asyncio.subprocess.Process, link: TrainerLink, 
         link.fail(InfraError(cause, f"See `appliance logs --trainer`. {resume}"))
 
 
-async def _end(process: asyncio.subprocess.Process) -> None:
+async def _end(process: asyncio.subprocess.Process, grace: float) -> None:
+    """A trainer that will hear the order to stop gets time to follow it."""
     assert process.stdin
+    with suppress(TimeoutError):
+        await asyncio.wait_for(process.wait(), grace)
     process.stdin.close()
     try:
-        async with asyncio.timeout(20):
+        async with asyncio.timeout(_EXIT_SECONDS):
             await process.wait()
     except TimeoutError:
         with suppress(ProcessLookupError):

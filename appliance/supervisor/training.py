@@ -5,6 +5,7 @@ import logging
 import time
 from collections import Counter
 from collections.abc import Awaitable
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -19,6 +20,7 @@ from appliance.rollout.gate import Gate
 from appliance.rollout.scheduler import Play, Scheduler, fits
 from appliance.store.rewind import evaluated_steps, rewind, used_tasks, void
 from appliance.store.writer import Writer
+from appliance.supervisor.control import Action
 from appliance.supervisor.link import Hello, TrainerLink
 from appliance.supervisor.task_sets import TaskSets
 
@@ -53,9 +55,12 @@ class Training:
     link: TrainerLink
     store: Writer
     stop: asyncio.Event
+    actions: dict[str, Action]
 
     async def run(self, hello: Hello) -> None:
         self._step = self._saved = hello.step
+        self._save_wanted = asyncio.Event()
+        self.actions["checkpoint"] = self._ask_to_save
         self._label = hello.label
         self.engine.now_serving(hello.step, hello.label)
         self._scheduler = self._resumed_scheduler()
@@ -95,8 +100,7 @@ class Training:
         if self.stop.is_set():
             raise Stopped
         step, began = self._step + 1, time.time()
-        self.store.set(activity=f"Playing episodes for step {step}")
-        groups = await unless_stopped(self._scheduler.next_batch(), self.stop)
+        groups = await unless_stopped(self._next_batch(), self.stop)
         batched, order, metrics = time.time(), batch(step, groups, self.recipe.train.mask_unfinished), {}
         if order:
             self.store.set(activity=f"Training step {step}")
@@ -115,6 +119,26 @@ class Training:
         _log.info("Step %d: %s", step, metrics or "every group had equal rewards, so there was nothing to learn")
         if step % self.recipe.train.save_every == 0 and step < self.recipe.train.steps:
             await self._save()
+
+    async def _next_batch(self) -> list[Group]:
+        """The trainer is idle meanwhile, so this is when it saves on request."""
+        groups = asyncio.ensure_future(self._scheduler.next_batch())
+        try:
+            while not groups.done() or self._save_wanted.is_set():
+                if self._save_wanted.is_set():
+                    self._save_wanted.clear()
+                    if self._step > self._saved:
+                        await self._save()
+                self.store.set(activity=f"Playing episodes for step {self._step + 1}")
+                with suppress(Stopped):
+                    await unless_stopped(asyncio.shield(groups), self._save_wanted)
+            return groups.result()
+        finally:
+            groups.cancel()
+
+    def _ask_to_save(self, _target: str) -> str:
+        self._save_wanted.set()
+        return "The run saves as soon as the trainer is between steps, unless that step is saved already."
 
     async def _save(self, export: bool = False) -> None:
         self.store.set(activity="Writing the model" if export else f"Saving step {self._step}")

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from appliance.recipe.schema import Train
-from appliance.records import Episode, Group, Task, Turn
+from appliance.records import Ending, Episode, Group, Task, Turn
 from appliance.rollout.advantages import advantages, assign_advantages, batch
 
 
@@ -43,3 +43,11 @@ def test_leave_one_out_measures_against_the_others(rewards):
 
 def test_scaling_uses_the_sample_deviation():
     assert advantages([1, 0, 0, 0], "grpo", scale_by_std=True) == pytest.approx([1.5, -0.5, -0.5, -0.5], abs=1e-4)
+
+
+def test_an_unfinished_episode_can_stay_in_the_baseline_and_out_of_the_loss():
+    played = group([1, 0, 0, 0])
+    played.episodes[1].ending = Ending.CONTEXT_LIMIT
+    order = batch(1, [played], mask_unfinished=True)
+    assert [(each.episode, each.advantage) for each in order.segments] == [(0, 0.75), (2, -0.25), (3, -0.25)]
+    assert order.denominator == 4 and len(batch(1, [played]).segments) == 4

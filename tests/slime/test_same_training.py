@@ -95,3 +95,21 @@ async def test_both_trainers_have_the_same_loss_also_after_a_resume(
             assert slime[name] == pytest.approx(embedded[name], rel=1e-3, abs=1e-5), (step, name)
     assert theirs[0]["logprob_gap"] < 1e-4 < theirs[1]["logprob_gap"]
     assert theirs[-1]["clip_fraction"] > 0 or theirs[-1]["importance_clip_fraction"] > 0
+
+
+async def test_a_weight_update_in_the_middle_of_a_turn_loses_nothing(box, cpu_stack, tiny_model, template, tmp_path):
+    async with trainer("slime", tiny_model, tmp_path, "gpus.serve=2", ON_CPU, gpus=3) as (link, hello):
+        await link.train(await uneven_order(hello.engine))
+        engine = Engine(hello.engine)
+        engine.now_serving(0, hello.label)
+        sessions = [Session(engine, template, Budget(2048, 1, 2000, 0.8), str(key), lambda _: None) for key in range(4)]
+        turns = asyncio.gather(*(session.turn(Chain(), [100, 200], []) for session in sessions))
+        # Once these have been answered, the long turns are under way on both engines.
+        await asyncio.gather(*(engine.generate([5], 20, Sampling(1, [], []), str(key)) for key in range(4)))
+        with engine.holding():
+            engine.now_serving(1, await link.update(1))
+        for turn in await turns:
+            assert turn.finish == "stop" or len(turn.sampled) == len(turn.logprobs) == 2000
+            assert list(turn.versions) == sorted(turn.versions)
+        assert any(set(turn.versions) == {0, 1} for turn in turns.result())
+        await engine.close()

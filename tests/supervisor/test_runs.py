@@ -116,3 +116,16 @@ def test_a_model_that_does_not_load_is_explained(recipe, tiny_model, tmp_path):
     (broken / "tokenizer.json").symlink_to(tiny_model / "tokenizer.json")
     done = appliance("up", recipe, f"model.name={broken}", check=False)
     assert done.returncode == 1 and "no-such-architecture" in done.stderr and "Traceback" not in done.stderr
+
+
+def test_a_checkpoint_on_request_lets_the_run_go_on(recipe):
+    appliance("up", recipe, "run.name=r", "train.steps=10000", "train.save_every=10000", "--detach")
+    with Reader(run_folder("r")) as reader:
+        until(lambda: reader.run().step, "a step")
+        assert not reader.run().checkpoint_step and "saves" in appliance("checkpoint").stdout
+        saved = until(lambda: reader.run().checkpoint_step, "the checkpoint")
+        until(lambda: reader.run().step > saved, "the next step")
+    assert (run_folder("r").path / f"checkpoints/step-{saved:08d}/checkpoint.json").exists()
+    appliance("stop")
+    refused = appliance("checkpoint", check=False)
+    assert refused.returncode == 2 and "is not running" in refused.stderr

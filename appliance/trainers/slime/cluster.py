@@ -1,6 +1,8 @@
 """Slime's building blocks on a private Ray: engines behind a router, and the training ranks."""
 
 import os
+import shlex
+import sys
 from argparse import Namespace
 from pathlib import Path
 
@@ -23,11 +25,15 @@ class Cluster:
         self._arguments = arguments
         self._sockets = Path(arguments.appliance.sockets)
         gpus = arguments.actor_num_gpus_per_node + arguments.rollout_num_gpus
+        # Ray would put its workers behind every other process, and sandboxes can keep all cores busy.
+        os.environ.setdefault("RAY_worker_niceness", "0")  # noqa: SIM112
         ray.init(
             address="local",
             _node_ip_address="127.0.0.1",
             _temp_dir=str(self._sockets),
             include_dashboard=False,
+            # Ray hands the path to a shell as it is.
+            runtime_env={"py_executable": shlex.quote(sys.executable)},
             # These are only for placement: Slime wants one for each GPU and two more, or it waits for ever.
             num_cpus=gpus + 2,
             num_gpus=gpus,
@@ -65,6 +71,11 @@ class Cluster:
 
     def save(self, iteration: int) -> None:
         self._ranks.save_model(iteration, force_sync=True)
+
+
+def shut_down() -> None:
+    """Ended by a signal instead, each of Ray's processes would leave a stack trace at the end of the log."""
+    ray.shutdown()
 
 
 def _free_bytes(path: str) -> int:

@@ -8,7 +8,7 @@ from pathlib import Path
 from appliance.errors import InfraError, UserError
 from appliance.trainers.settings import BridgeSettings
 from appliance.trainers.slime.checkpoints import Checkpoint, Checkpoints
-from appliance.trainers.slime.cluster import Cluster
+from appliance.trainers.slime.cluster import Cluster, shut_down
 from appliance.trainers.slime.flags import parsed
 from appliance.trainers.slime.probe import expect, probe
 from appliance.trainers.slime.relay import start_relay
@@ -16,6 +16,13 @@ from appliance.trainers.wire import Supervisor
 
 
 def drive(settings: BridgeSettings, flags: Sequence[str], supervisor: Supervisor) -> None:
+    try:
+        _follow_orders(settings, flags, supervisor)
+    finally:
+        shut_down()
+
+
+def _follow_orders(settings: BridgeSettings, flags: Sequence[str], supervisor: Supervisor) -> None:
     checkpoints = Checkpoints(Path(settings.folder), settings.keep_checkpoints)
     last = checkpoints.newest()
     step, iteration = (last.step, last.iteration) if last else (0, 0)

@@ -30,7 +30,7 @@ def install():
     cuda = torch.cuda
     cuda.current_device = lambda: torch.device("cpu")
     cuda.device_count = lambda: 1
-    cuda.mem_get_info = lambda _device=None: (0, 0)
+    cuda.mem_get_info = lambda _device=None: (80 << 30, 80 << 30)
     cuda.memory_allocated = cuda.memory_reserved = lambda _device=None: 0
     cuda.set_device = cuda.synchronize = cuda.empty_cache = lambda *_: None
     cuda.Stream = cuda.Event = cuda.current_stream = cuda.default_stream = MagicMock()
@@ -40,6 +40,8 @@ def install():
     cuda.set_rng_state = random._set_cuda_rng_state = lambda state, *_, **__: torch.set_rng_state(state)
     torch.Tensor.cuda = torch.nn.Module.cuda = torch.Tensor.pin_memory = lambda self, *_, **__: self
     torch.Tensor.to = _redirected(torch.Tensor.to)
+    kind = torch.Tensor.type
+    torch.Tensor.type = lambda self, *to: kind(self, *to) if to else kind(self).replace("torch.", "torch.cuda.")
     for name in _FACTORIES.split():
         setattr(torch, name, _redirected(getattr(torch, name)))
     start = dist.init_process_group

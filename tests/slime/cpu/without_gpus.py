@@ -86,7 +86,7 @@ def _without_transformer_engine(module):
 
 @after("slime.backends.megatron_utils.hf_to_megatron")
 def _in_the_converter(_module):
-    if any(word.endswith("convert_hf_to_torch_dist.py") for word in sys.orig_argv):
+    if sys.argv[0].endswith("convert_hf_to_torch_dist.py"):
         import fake_cuda
 
         fake_cuda.install()

@@ -1,0 +1,51 @@
+"""The supervisor's side of the control socket: one line of JSON each way."""
+
+import asyncio
+import json
+import logging
+import os
+from collections.abc import AsyncIterator, Callable, Mapping
+from contextlib import asynccontextmanager, closing, suppress
+
+from appliance.errors import UserError
+from appliance.store.control import control_address
+from appliance.store.folder import RunFolder
+from appliance.text import one_line
+
+_log = logging.getLogger(__name__)
+_SECONDS = 30
+
+Action = Callable[[str], str]
+"""Takes its target, and says what it did. It raises `UserError` to refuse."""
+
+
+@asynccontextmanager
+async def listening(folder: RunFolder, actions: Mapping[str, Action]) -> AsyncIterator[None]:
+    """`actions` may gain entries as the run gets further."""
+
+    async def answer(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        with closing(writer), suppress(OSError, ValueError, LookupError, TypeError):
+            request = json.loads(await asyncio.wait_for(reader.readline(), _SECONDS))
+            writer.write(json.dumps(carry_out(str(request["action"]), str(request["target"]))).encode() + b"\n")
+            await writer.drain()
+
+    def carry_out(action: str, target: str) -> dict[str, object]:
+        if action not in actions:
+            return {"done": False, "message": f"The run cannot {one_line(action)} before it has begun to train."}
+        try:
+            message = actions[action](target)
+        except UserError as error:
+            return {"done": False, "message": str(error)}
+        _log.info("Asked to %s: %s", action, message)
+        return {"done": True, "message": message}
+
+    with control_address(folder) as address:
+        server = await asyncio.start_unix_server(answer, address, start_serving=False)
+        os.chmod(address, 0o600)
+        await server.start_serving()
+        try:
+            yield
+        finally:
+            server.close()
+            with suppress(FileNotFoundError):
+                os.unlink(address)

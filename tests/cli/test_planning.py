@@ -1,0 +1,80 @@
+"""Which trainer `plan` chooses, and the command that it gives Slime."""
+
+import json
+
+import pytest
+
+from appliance.errors import UserError
+from appliance.plan.plan import settled
+from appliance.plan.slime import check_own_flags
+from appliance.recipe.loading import dump_recipe, load_recipe
+from tests.plan.published import GPUS, box, config_folder
+from tests.support.commands import appliance, as_json
+
+
+@pytest.fixture
+def plain(tmp_path):
+    (path := tmp_path / "plain.toml").write_text('model.name = "a/b"\ntasks.source = "starter"\n')
+    return lambda settings="": load_recipe(str(path), settings.split())
+
+
+def with_gpus(count):
+    return box(gpus=[GPUS["H100"]] * count)
+
+
+def test_eight_gpus_get_the_reference_recipe_from_its_config_alone(state, tmp_path):
+    (machine := tmp_path / "box.json").write_text(json.dumps(box().model_dump()))
+    words = ["plan", f"model.name={config_folder(tmp_path, 'Qwen/Qwen3.5-4B')}", "--machine", machine]
+    plan = as_json(*words, "slime.flags=--sglang-mem-fraction-static 0.7")
+    assert (plan["trainer"], plan["context"]) == ("slime", 50000)
+    assert plan["gpus"] == {"train": [0, 1, 2, 3], "serve": [4, 5, 6, 7]}
+    command = " ".join(plan["command"])
+    for flags in ("--lr 1e-06", "--adam-beta2 0.98", "--global-batch-size 64", "--kl-loss-coef 0.001", "--tis-clip 2"):
+        assert flags in command
+    assert command.endswith("static 0.7") and not (state / "stack").exists()
+    refused = appliance(*words, "gpus.train=8", "gpus.serve=4", check=False)
+    assert refused.returncode == 2 and "12" in refused.stderr
+
+
+@pytest.mark.parametrize(
+    ("gpus", "settings", "slime"),
+    [(0, "", False), (1, "", False), (2, "", True), (8, "train.lora_rank=0", True), (8, "train.lora_rank=8", False)],
+)
+def test_the_machine_and_lora_decide_the_trainer(plain, gpus, settings, slime):
+    train = settled(plain(settings), with_gpus(gpus)).train
+    assert (train.trainer == "slime") == slime and not (slime and train.lora_rank)
+
+
+def test_a_run_keeps_its_trainer_on_a_larger_machine(plain):
+    earlier = plain("train.lora_rank=0")
+    assert settled(earlier, with_gpus(8), earlier) == earlier
+
+
+@pytest.mark.parametrize(
+    ("settings", "cause"),
+    [("train.trainer=slime train.lora_rank=8", "train.lora_rank"), ("train.trainer=embedded gpus.serve=2", "gpus.")],
+)
+def test_a_setting_that_the_trainer_lacks_is_refused_by_name(plain, settings, cause):
+    with pytest.raises(UserError, match=cause):
+        settled(plain(settings), with_gpus(8))
+
+
+@pytest.mark.parametrize(
+    ("flag", "cause"),
+    [
+        ("--lr=1", "train.lr"),
+        ("--eps-clip-c", "not use it"),
+        ("--load", "resumes"),
+        ("--rollout-top-p", "depends"),
+    ],
+)
+def test_flags_that_would_contradict_the_recipe_or_do_nothing_are_refused(plain, flag, cause):
+    with pytest.raises(UserError, match=cause):
+        check_own_flags(plain(f"slime.flags={flag}"))
+
+
+@pytest.mark.parametrize("written", ["""'--a 1 --b "x y"'""", '["--a 1", "--b x y"]', '["--a", 1, "--b", "x y"]'])
+def test_flags_are_read_as_people_write_them_and_survive_saving(tmp_path, written):
+    (path := tmp_path / "mine.toml").write_text(f'extends = "starter"\nslime.flags = {written}\n')
+    path.write_text(dump_recipe(load_recipe(str(path))))
+    assert load_recipe(str(path)).slime.flags == ["--a", "1", "--b", "x y"]

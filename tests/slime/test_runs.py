@@ -1,0 +1,182 @@
+"""`appliance up` on Slime, from an empty state folder to the exported model."""
+
+import os
+import shutil
+import signal
+from pathlib import Path
+
+import psutil
+import pytest
+import torch
+from transformers import AutoModelForCausalLM
+
+from appliance.recipe.loading import load_recipe
+from appliance.store.folder import run_folder
+from appliance.store.reader import Reader
+from tests.slime import podman as on_podman
+from tests.slime.options import ON_CPU
+from tests.support.commands import appliance, as_json, coin_recipe, until
+from tests.support.engine import END, answer, scripted_engine, tokens_of
+from tests.support.programs import play, shell
+from tests.support.registry import layer, push
+from tests.support.runtimes import open_folder
+from tests.support.tasks import diff, make_task, row, write_rows
+
+SLIME = ("train.trainer=slime", ON_CPU, "train.concurrency=32")
+# Enough groups that some are all but certain to have mixed rewards.
+STARTER = "train.groups=3 train.group_size=8 train.lr=1e-5 train.updates_per_step=1 train.importance_cap=2"
+STARTER += " train.max_staleness=1 train.kl=0.001 eval.limit=2 eval.samples=1 tasks.admission_runs=0"
+
+
+@pytest.fixture
+def folder(box):
+    with open_folder() as opened:
+        yield opened
+    for run in as_json("runs"):
+        if run["pid"]:
+            os.kill(run["pid"], signal.SIGKILL)
+
+
+@pytest.fixture(params=["present", "podman"])
+def stack(request, folder, monkeypatch):
+    """The settings that choose it."""
+    if request.param == "present":
+        return []
+    monkeypatch.setenv("PATH", request.getfixturevalue("podman")["PATH"], prepend=":")
+    on_podman.prepare(folder, Path(os.environ["APPLIANCE_STACK_PYTHON"]), monkeypatch)
+    return ["slime.stack=podman", f"slime.image={on_podman.IMAGE}"]
+
+
+def of_the_stack(box):
+    """Every process of the stack has its HOME in the state folder, unless it has overwritten that with its title."""
+    found = []
+    for process in psutil.process_iter(["environ"]):
+        if (process.info["environ"] or {}).get("HOME", "").startswith(f"{box}/stack"):
+            found += [process, *process.children(recursive=True)]
+    return set(found)
+
+
+def alive(processes):
+    return [each for each in processes if each.is_running() and each.status() != psutil.STATUS_ZOMBIE]
+
+
+def running_past(name, step, box):
+    """The stack's processes, once the run has a checkpoint of `step`."""
+    with Reader(run_folder(name)) as reader:
+        until(lambda: (run := reader.run()).error or (run.checkpoint_step or 0) >= step, "a checkpoint", 1800)
+        assert reader.run().state == "running", reader.run().error
+    processes = of_the_stack(box)
+    assert {"raylet", "gcs_server", "sglang::scheduler"} <= {each.name() for each in alive(processes)}
+    return processes
+
+
+def finished(name):
+    with Reader(run_folder(name)) as reader:
+        until(lambda: reader.run().state.ended and not reader.run().pid, "the run to end", 1800)
+    status = as_json("status", name)
+    assert status["state"] == "finished", status["error"]
+    assert {each["ending"] for each in as_json("episodes", name) if not each["voided"]} <= {
+        *("finished", "turn_limit", "context_limit", "cancelled")
+    }
+    return status
+
+
+def on_policy_gaps(status):
+    trained = [each["metrics"] for each in status["steps"] if "logprob_gap" in each["metrics"]]
+    print("logprob gaps, with staleness:", [(each["logprob_gap"], each["staleness"]) for each in trained])
+    return [each["logprob_gap"] for number, each in enumerate(trained) if not number or not each["staleness"]]
+
+
+def test_the_starter_trains_stops_is_killed_and_resumes(box, folder, stack, real_model, request):
+    name, model = f"starter-{request.node.callspec.id}", shutil.copytree(real_model, folder / "model")
+    settings = [f"run.name={name}", f"model.name={model}", *SLIME, *stack, *STARTER.split()]
+    appliance("up", "starter", *settings, "train.steps=100", "--detach")
+    processes = running_past(name, 3, box)
+    appliance("stop", name)
+    stopped = as_json("status", name)
+    assert (stopped["state"], stopped["checkpoint_step"]) == ("stopped", stopped["step"])
+    assert not alive(processes) and not of_the_stack(box)
+    assert max(on_policy_gaps(stopped)) < 1e-4
+
+    appliance("resume", name, "train.max_staleness=0", "--detach")
+    processes = running_past(name, stopped["step"] + 1, box)
+    os.kill(as_json("status", name)["pid"], signal.SIGKILL)
+    until(lambda: not alive(processes) and not of_the_stack(box), "the stack to end", 90)
+
+    steps = as_json("status", name)["checkpoint_step"] + 1
+    appliance("resume", name, f"train.steps={steps}", "--detach")
+    status = finished(name)
+    assert status["steps"][: stopped["step"]] == stopped["steps"] and len(status["steps"]) == steps
+    assert len(gaps := on_policy_gaps(status)) > 1 and max(gaps) < 1e-4
+    assert [each["step"] for each in status["evals"]] == [0, steps]
+    kept = sorted(path.name for path in (run_folder(name).path / "checkpoints").iterdir())
+    assert kept == [f"step-{step:08d}" for step in (steps - 1, steps)]
+    before, after = (AutoModelForCausalLM.from_pretrained(each).state_dict() for each in (model, status["model"]))
+    changes = [float((after[key].float() - weights.float()).abs().max()) for key, weights in before.items()]
+    assert 0 < max(changes) < 0.1
+    shutil.rmtree(run_folder(name).path)
+
+
+def test_a_flag_that_slime_lacks_stops_the_run_before_any_conversion(folder, tiny_model):
+    recipe = coin_recipe(folder, shutil.copytree(tiny_model, folder / "model"))
+    done = appliance("up", recipe, "run.name=typo", "slime.flags=--use-tiss", check=False)
+    assert done.returncode == 2 and "Slime has no flag --use-tiss. Did you mean --use-tis?" in done.stderr
+    assert "Convert" not in done.stderr
+
+
+def test_weights_that_change_on_their_way_to_the_engines_stop_the_run(box, folder, tiny_model):
+    """Field case 5. The converted model is made of other weights than those that the engines start with."""
+    model = shutil.copytree(tiny_model, folder / "model")
+    recipe = coin_recipe(folder, model)
+    appliance("up", recipe, "run.name=sound", *SLIME, "train.steps=1", "train.groups=8")
+    times = (model / "model.safetensors").stat()
+    other = AutoModelForCausalLM.from_pretrained(tiny_model)
+    other.model.norm.weight.data.mul_(3)
+    other.save_pretrained(folder / "other")
+    shutil.copyfile(folder / "other/model.safetensors", model / "model.safetensors")
+    os.utime(model / "model.safetensors", ns=(times.st_atime_ns, times.st_mtime_ns))
+    done = appliance("up", recipe, "run.name=unsound", *SLIME, check=False)
+    assert done.returncode == 1 and "The weights of the converted model reached the engines changed" in done.stderr
+    assert not as_json("episodes", "unsound") and not of_the_stack(box)
+
+
+async def knows_one_call(runtime, template, tiny_model, folder):
+    """A tiny model that has been taught to answer pi with one tool call, half of the time."""
+    async with scripted_engine(lambda _: answer([END])) as (engine, seen):
+        await play(runtime, template, engine, make_task(folder), folder, "agent.name=pi")
+    prompt, model = seen[0]["input_ids"], AutoModelForCausalLM.from_pretrained(tiny_model)
+    replies = [[*tokens_of(tiny_model, text), END] for text in (shell("pi", "echo yes >won"), "No.")]
+    optimizer = torch.optim.Adam(model.parameters(), lr=1e-2)
+    for step in range(200):
+        for reply in replies:
+            tokens = torch.tensor([(prompt[step:] if step % 4 == 3 else prompt[-20 - step :]) + reply[:-1]])
+            logits = model(tokens, logits_to_keep=len(reply)).logits[0]
+            torch.nn.functional.cross_entropy(logits, torch.tensor(reply), reduction="sum").backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    model.config.max_position_embeddings = 8192
+    model.save_pretrained(shutil.copytree(tiny_model, folder / "model"))
+    return folder / "model"
+
+
+@pytest.fixture
+def limits(limits):
+    return type(limits)(**vars(limits) | {"memory_bytes": 4 << 30})
+
+
+async def test_pi_is_trained_on_a_task_in_an_image(
+    runtime, box, folder, template, tiny_model, image_registry, base_layers
+):
+    model = await knows_one_call(runtime, template, tiny_model, folder)
+    image = push(image_registry, "won", "1", [base_layers[0], layer({"testbed/README": ""})])
+    columns = {"repo_path": None, "image": image, "test_patch": "", "patch": diff("", "yes\n", "won")}
+    columns |= {"FAIL_TO_PASS": ["won"], "PASS_TO_PASS": [], "test_command": "test -e won && echo PASSED won"}
+    tasks = write_rows(folder, [row(folder, **columns)])
+    settings = "run.name=pi model.context=4096 agent.name=pi agent.max_turn_tokens=64 agent.timeout=900"
+    settings += " train.steps=3 train.groups=1 train.lr=1e-5 eval.enabled=false"
+    appliance("up", "starter", f"model.name={model}", f"tasks.source={tasks}", *SLIME, *settings.split(), "--detach")
+    status = finished("pi")
+    assert load_recipe(str(run_folder("pi").recipe)).train.trainer == "slime"
+    won = [each for each in as_json("episodes", "pi") if each["reward"]]
+    assert won and all(each["turns"] == 2 for each in won)
+    assert len(status["steps"]) == 3 and max(on_policy_gaps(status)) < 1e-4
