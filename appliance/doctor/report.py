@@ -3,15 +3,20 @@
 import json
 import os
 import platform
+import re
 import shlex
 from collections.abc import Iterator
 from contextlib import suppress
 from importlib import metadata
 from pathlib import Path
+from textwrap import dedent
 
 from appliance.doctor.secrets import without_secrets
 from appliance.doctor.trial import Trial
+from appliance.errors import InfraError
 from appliance.files import MIB, write_atomically
+from appliance.git import git
+from appliance.home import PACKAGE
 from appliance.recipe.loading import dump_recipe
 from appliance.store.reader import Reader
 from appliance.text import printable
@@ -25,7 +30,7 @@ def write_report(trial: Trial) -> Path:
     parts = ["# `appliance doctor --full`"]
     for title, text in _sections(trial):
         # Nothing is cut before this, since half a secret would not be recognised.
-        lines = without_secrets(printable(text, len(text))).strip().splitlines()
+        lines = dedent(without_secrets(printable(text, len(text)))).strip().splitlines()
         lines = [printable(line, _LINE_LENGTH) for line in lines[-_LOG_LINES:]] if title.endswith(".log") else lines
         if lines:
             parts += [f"## {title}", "\n".join(f"    {line}".rstrip() for line in lines)]
@@ -38,6 +43,9 @@ def _sections(trial: Trial) -> Iterator[tuple[str, str]]:
     yield "Stages", "\n".join(map(str, trial.stages))
     yield "Checks", "\n".join(map(str, trial.checks))
     yield "Versions", "\n".join(_versions())
+    if (log := trial.folder.log("supervisor")).exists():
+        # What was found in Slime's stack comes early in the log, before the lines that are kept.
+        yield "Stack", "".join(re.findall(r" The stack:\n((?:  .*\n)+)", _end_of(log))[-1:])
     yield "Machine", trial.machine.model_dump_json() if trial.machine else ""
     names = sorted(name for name in os.environ if name.startswith(_VARIABLES) or name.lower().endswith("_proxy"))
     yield "Environment", "\n".join(f"{name}={os.environ[name]}" for name in names)
@@ -56,6 +64,9 @@ def _sections(trial: Trial) -> Iterator[tuple[str, str]]:
 
 def _versions() -> Iterator[str]:
     yield f"{platform.platform()}, Python {platform.python_version()}"
+    if (PACKAGE.parent / ".git").exists():
+        with suppress(InfraError):
+            yield f"commit {git(PACKAGE, 'log', '-1', '--format=%H').stdout.decode().strip()}"
     for name in _PACKAGES:
         with suppress(metadata.PackageNotFoundError):
             yield f"{name} {metadata.version(name)}"

@@ -1,6 +1,9 @@
 import pytest
 
+from appliance.doctor.report import write_report
 from appliance.doctor.secrets import without_secrets
+from appliance.doctor.trial import Trial, trial_recipe
+from appliance.store.folder import RunFolder
 
 SECRET = "s3cr3tvalu3"
 
@@ -45,3 +48,13 @@ def test_figures_and_settings_stay(monkeypatch):
     monkeypatch.setenv("USE_TOKEN", "true")
     text = "max_turn_tokens = 40, --max-tokens-per-gpu 4096 false-ish true KeyError: 'lm_head' 0.05 nats a token. Fix"
     assert without_secrets(text) == text
+
+
+def test_a_report_keeps_the_stack_s_versions_and_cuts_no_secret_in_half(tmp_path, monkeypatch):
+    monkeypatch.setenv("MY_TOKEN", SECRET * 300)
+    trial = Trial(trial_recipe(None, []), RunFolder(tmp_path), print)
+    lines = ["INFO The stack:", "  torch 2.11.0", "  sglang 0.5.15", *["INFO noise"] * 500, f"got {SECRET * 300}"]
+    trial.folder.log("supervisor").write_text("\n".join(lines))
+    report = write_report(trial).read_text()
+    assert "    torch 2.11.0\n    sglang 0.5.15\n" in report and report.count("noise") == 199
+    assert "got [removed]" in report and SECRET not in report
