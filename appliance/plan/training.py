@@ -20,7 +20,7 @@ _RUNTIME_GIB = 4.0
 _PADDING = 128
 """Slime pads a micro-batch, and Megatron the vocabulary, to this many for each tensor-parallel GPU."""
 _LOGIT_COPIES = 3
-"""The logits, their softmax, and the bfloat16 logits and gradient, which make one more."""
+"""Slime's loss holds two at once. The third is for the bfloat16 logits, and the blocks that the allocator keeps."""
 _UNEVEN_ROUTING = 2
 
 
@@ -99,6 +99,8 @@ class Training:
             f"--tensor-model-parallel-size {self.tensor} --context-parallel-size {self.context} "
             f"--expert-model-parallel-size {self.expert} --expert-tensor-parallel-size 1 "
             + "--sequence-parallel " * (self.tensor > 1)
+            # Megatron wants twice the context parallelism to divide this, and Slime's placeholder is 4096.
+            + f"--seq-length {self.tokens * self.context} " * (self.context > 1)
             + "--optimizer-cpu-offload --overlap-cpu-optimizer-d2h-h2d --use-precision-aware-optimizer " * self.offload
             + "--recompute-granularity full --recompute-method uniform --recompute-num-layers 1 "
             f"--use-dynamic-batch-size --max-tokens-per-gpu {self.tokens} --log-probs-chunk-size 256 "

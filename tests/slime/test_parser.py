@@ -12,6 +12,7 @@ REFERENCE = "swegym-qwen3.5-4b"
 PLANS = {f"{name} on {gpu}": (name, box(gpu), []) for name, gpu in product(SLIME_RECIPES, GPUS)} | {
     **{f"{count} GPUs": (f"{REFERENCE}-32k", box("H200", count), []) for count in (2, 3, 5)},
     "context parallel": (REFERENCE, box(), ["gpus.train=6"]),
+    "tensor and context parallel": (REFERENCE, box(), ["slime.tensor_parallel=2"]),
     "no correction": (REFERENCE, box(), ["train.importance_cap=0", "train.kl=0", "train.updates_per_step=3"]),
     "extras": (REFERENCE, box(), ["slime.flags=--sglang-chunked-prefill-size 4096 --log-throughput"]),
 }
