@@ -62,9 +62,12 @@ def test_tied_embeddings_survive_a_conversion_on_two_gpus(cpu_stack, box, real_m
     original = save_model(tmp_path / "original", "llama", real_model)
     rewrite(original, lambda tensors: tensors | {"lm_head.weight": tensors["model.embed_tokens.weight"]})
     model = trained(original, tmp_path / "trained")
-    real = converting.convert(model, read_model(model).flags, cpu_stack, [0, 1], quiet) / "release"
+    # Slime numbers a later stage's layers rightly only in Megatron's wrapper for 16 bits, and the tests' stack turns
+    # bfloat16 into float32.
+    real = converting.convert(model, [*read_model(model).flags, "--fp16"], cpu_stack, [0, 1], quiet) / "release"
     assert list(real.glob("__1_*.distcp"))
-    torch.testing.assert_close(exported(original, real, tmp_path / "out"), weights(model), atol=0, rtol=0)
+    wanted = {name: each.half() for name, each in weights(model).items()}
+    torch.testing.assert_close(exported(original, real, tmp_path / "out"), wanted, atol=0, rtol=0)
 
 
 def test_qwen3_5_gets_its_vision_tower_back_and_its_experts_fused(cpu_stack, box, tmp_path):

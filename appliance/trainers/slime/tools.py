@@ -48,8 +48,9 @@ def _run_tool(meeting: str, command: Sequence[str]) -> None:
     plain_load, plain_pickle = torch.load, SimpleNamespace(**vars(pickle))
 
     def load(*arguments: Any, **options: Any) -> Any:
-        unpickler = {"pickle_module": plain_pickle} if options.get("weights_only") is False else {}
-        return plain_load(*arguments, **unpickler | options)
+        if options.get("weights_only") is False:
+            options.setdefault("pickle_module", plain_pickle)
+        return plain_load(*arguments, **options)
 
     with patch.object(torch.distributed, "init_process_group", in_file), patch.object(torch, "load", load):
         runpy.run_path(command[0], run_name="__main__")
