@@ -27,6 +27,13 @@ from appliance.provision.stack.present import Present, isolation
 from appliance.provision.stack.way import Needs
 
 _LOCKS = ("stack-tools", "stack", "stack-source")
+# NVIDIA's layout, which builds expect. Through conda's own link in targets/, nvcc does not find its parts.
+_TOOLKIT = {
+    "bin": "bin",
+    "nvvm": "nvvm",
+    "include": "targets/x86_64-linux/include",
+    "lib64": "targets/x86_64-linux/lib",
+}
 _GENERATIONS = ("8", "9", "10", "12")  # Ampere and Ada, Hopper, and the two kinds of Blackwell.
 _GIB_PER_COMPILER = 9  # As flash-attn's own build reckons.
 _IMAGE_INSTEAD = 'Use Slime\'s image instead: set slime.stack to "docker", "podman" or "apptainer".'
@@ -45,7 +52,7 @@ class Environment(Present):
         made_from = digest([lock_file(name).read_text() for name in _LOCKS], self._architectures)
         self._folder = stack_folder() / f"environment-{made_from}"
         self._prefix = self._folder / "prefix"
-        self._toolkit = self._prefix / "targets/x86_64-linux"
+        self._toolkit = self._prefix / "cuda"
         super().__init__(self._prefix / "bin/python")
         self.title = f"an environment with CUDA {pins.cuda}"
         self.repair = f"Remove {self._folder} and launch again. If that does not help: {_IMAGE_INSTEAD}"
@@ -111,10 +118,9 @@ class Environment(Present):
         command += ["--root-prefix", self._scratch / "conda", "--prefix", self._prefix]
         # It would list the environment in the user's ~/.conda.
         self._run("Installing Python and CUDA's compilers", command, {"HOME": str(self._scratch)}, progress)
-        # Builds look for NVIDIA's own layout.
-        (self._toolkit / "lib64").symlink_to("lib")
-        for name in ("cuobjdump", "nvdisasm", "ptxas"):
-            (self._toolkit / "bin" / name).symlink_to(self._prefix / "bin" / name)
+        self._toolkit.mkdir()
+        for name, place in _TOOLKIT.items():
+            (self._toolkit / name).symlink_to(self._prefix / place)
 
     def _install_wheels(self, progress: Progress) -> None:
         options = ["--only-binary", ":all:", f"--requirements={lock_file('stack')}"]
@@ -167,7 +173,7 @@ class Environment(Present):
             # Transformer Engine tries these three before /usr/local/cuda.
             "CUDNN_HOME": str(wheels / "cudnn"),
             "CURAND_HOME": str(parts[0]),
-            "NVRTC_HOME": str(self._toolkit),
+            "NVRTC_HOME": str(parts[0]),
             # Unlike CPATH, this comes after a build's own folders. The wheels hold some headers of a later nvcc.
             "CPLUS_INCLUDE_PATH": ":".join(str(part / "include") for part in [self._toolkit, *parts]),
             "LIBRARY_PATH": ":".join(libraries),

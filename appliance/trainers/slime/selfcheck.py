@@ -74,7 +74,7 @@ def _all_reduce(gpus: list[str]) -> None:
     import torch.multiprocessing
 
     with tempfile.TemporaryDirectory() as folder:
-        torch.multiprocessing.spawn(_reduce_as, (len(gpus), f"{folder}/meeting"), nprocs=len(gpus))  # type: ignore[attr-defined]
+        torch.multiprocessing.spawn(_reduce_as, (len(gpus), f"{folder}/meeting"), nprocs=len(gpus))  # type: ignore[attr-defined,no-untyped-call]
     _say("all-reduce", f"right on {len(gpus)} ranks over {backend_name()}")
 
 

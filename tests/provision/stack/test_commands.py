@@ -78,8 +78,6 @@ def test_a_command_gets_its_folders_and_nothing_else_and_leaves_nothing(any_stac
         assert client.stdout.readline() == b"ready\n"
         assert len(marked(mark)) >= 3
         client.kill()
-        if way is Apptainer:  # Its container shares our end of the pipe, and does not notice the client's death.
-            client.stdin.close()
         until(lambda: not marked(mark), "the processes to end", 60)
 
 

@@ -17,7 +17,6 @@ from tests.provision.stack.small import SGLANG, evaluate, quiet, write
 MICROMAMBA = f"""#!/bin/sh -e
 for prefix; do :; done
 {sys.executable} -m venv --without-pip "$prefix"
-mkdir -p "$prefix/targets/x86_64-linux/bin"
 """
 WHEEL = """
 import zipfile

@@ -4,6 +4,7 @@ import os
 import shutil
 import subprocess
 import threading
+import uuid
 from functools import partial
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 from itertools import count
@@ -108,13 +109,13 @@ def test_a_repository_without_the_commit_is_named_with_the_repair(stack, pins, m
 
 
 def test_a_mirrors_password_reaches_only_the_mirror(stack, state, pins, monkeypatch, caplog):
-    seen = []
+    seen, secret = [], uuid.uuid4().hex
 
     class Mirror(SimpleHTTPRequestHandler):
         log_message = quiet
 
         def do_GET(self):
-            if self.headers["Authorization"] == f"Basic {base64.b64encode(b'me:open@sesame').decode()}":
+            if self.headers["Authorization"] == f"Basic {base64.b64encode(f'me:a@{secret}'.encode()).decode()}":
                 seen.extend(each.info["cmdline"] for each in psutil.process_iter(["cmdline"]))
                 return super().do_GET()
             self.send_response(401)
@@ -126,16 +127,15 @@ def test_a_mirrors_password_reaches_only_the_mirror(stack, state, pins, monkeypa
     with ThreadingHTTPServer(("127.0.0.1", 0), partial(Mirror, directory=pins.slime.url)) as server:
         threading.Thread(target=server.serve_forever, args=[0.05], daemon=True).start()
         place = f"127.0.0.1:{server.server_port}/.git"
-        monkeypatch.setenv("APPLIANCE_SLIME_URL", f"http://me:wrong-sesame@{place}")
+        monkeypatch.setenv("APPLIANCE_SLIME_URL", f"http://me:wrong{secret}@{place}")
         with pytest.raises(InfraError, match="Authentication failed") as refused:
             stack.ensure(seen.append)
-        monkeypatch.setenv("APPLIANCE_SLIME_URL", f"http://me:open%40sesame@{place}")
+        monkeypatch.setenv("APPLIANCE_SLIME_URL", f"http://me:a%40{secret}@{place}")
         stack.ensure(seen.append)
         server.shutdown()
     assert (stack.slime / "slime/__init__.py").exists()
     assert place in caplog.text
-    assert "40sesame" not in f"{seen}"
-    assert "sesame" not in f"{refused.value} {caplog.text} {contents(state / 'stack')}"
+    assert secret not in f"{seen} {refused.value} {caplog.text} {contents(state / 'stack')}"
 
 
 def test_the_key_follows_the_pins(stack, pins):
