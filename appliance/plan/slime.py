@@ -23,6 +23,7 @@ _FIXED = {
     "--data-source-path": f"{_HOOKS}.NoPrompts",
     "--custom-rollout-log-function-path": f"{_HOOKS}.log_nothing",
     "--custom-megatron-init-path": f"{_HOOKS}.prepare_rank",
+    "--custom-megatron-before-train-step-hook-path": f"{_HOOKS}.follow_the_recipe",
     "--update-weight-transport": "nccl",
     "--router-prometheus-host": "127.0.0.1",
 }
@@ -47,7 +48,7 @@ _KEYS = {
     "train.updates_per_step": "num-steps-per-rollout",
     "train.seed": "seed rollout-seed",
     "train.temperature": "rollout-temperature",
-    "train.lr": "lr",
+    "train.lr": "lr decoupled-lr",
     "train.adam_beta2": "adam-beta2",
     "train.weight_decay": "weight-decay",
     "train.max_grad_norm": "clip-grad",

@@ -42,16 +42,6 @@ def model_folder(model: Model, progress: Progress, weights: bool = True) -> Path
     return folder
 
 
-def model_mounts(model: Path) -> list[Path]:
-    """What a container needs in order to read `model`. In the hub's cache, its files are links to other folders."""
-    folders = {model}
-    for path in filter(Path.is_file, model.iterdir()):
-        while path.is_symlink():
-            path = Path(os.path.normpath(path.parent.resolve() / path.readlink()))
-            folders.add(path.parent)
-    return sorted(folders)
-
-
 def _download(model: Model, patterns: list[str], progress: Progress) -> Path:
     # Imported late: it takes a noticeable part of a second.
     from huggingface_hub import errors, snapshot_download

@@ -8,7 +8,7 @@ from appliance.plan.layout import Layout, fit, split
 from appliance.plan.model import ModelShape, read_model
 from appliance.plan.plan import Launch, Plan, recipe_notes, with_train
 from appliance.plan.slime import check_own_flags, slime_flags
-from appliance.provision.model import config_folder, model_mounts
+from appliance.provision.model import config_folder
 from appliance.provision.stack.choosing import planned_stack
 from appliance.provision.stack.stack import Stack
 from appliance.provision.weights import converted_folder
@@ -46,7 +46,7 @@ class SlimePlan(Plan):
         command = self.stack.command(
             ["-m", "appliance.trainers.slime", str(folder / "trainer.json"), *flags],
             gpus=self.gpus,
-            readable=[*model_mounts(model), weights, folder / "trainer.json"],
+            readable=[model, weights, folder / "trainer.json"],
             writable=[folder / "checkpoints", sockets],
         )
         context = self.recipe.model.context

@@ -9,7 +9,6 @@ from appliance.home import home
 from appliance.plan.slime import slime_flags
 from appliance.progress import Progress
 from appliance.provision._commands import CommandFailed
-from appliance.provision.model import model_mounts
 from appliance.provision.stack.preflight import preflight
 from appliance.provision.weights import converted_folder
 from appliance.supervisor.slime_plan import SlimePlan
@@ -24,7 +23,7 @@ def check_machine(plan: SlimePlan, run: Path, images: Sequence[str], images_gib:
     shape, kept = plan.shape, len(list(run.glob("checkpoints/step-*")))
     # A new checkpoint is complete before the oldest goes.
     more = max(1, plan.recipe.train.keep_checkpoints + 1 - kept)
-    disk = {"checkpoints": (run, more * shape.checkpoint_gib), "the exported model": (run, shape.weights_gib)}
+    disk = {"checkpoints": (run, more * shape.checkpoint_gib), "the export": (run, 2 * shape.weights_gib)}
     if not any(plan.config.glob("*.safetensors")):
         disk["the model"] = (plan.config, shape.weights_gib)
     if not converted_folder(plan.config, shape.flags, plan.stack).exists():
@@ -49,7 +48,7 @@ def check_flags(plan: SlimePlan, run: Path, progress: Progress) -> None:
             "Slime's parser",
             ["-m", "appliance.trainers.slime.flags", *flags],
             gpus=plan.gpus,
-            readable=model_mounts(plan.config),
+            readable=[plan.config],
             seconds=_PARSE_SECONDS,
             progress=progress,
         )

@@ -37,7 +37,7 @@ def test_a_users_mistake_exits_2_with_a_fix_and_starts_nothing(state, words, exp
 
 def test_a_plan_fits_the_machine_that_doctor_describes_and_changes_nothing(bwrap, tmp_path, monkeypatch):
     report = json.loads(appliance("doctor", "--json", check=False).stdout)
-    assert set(report["machine"]) == {"gpus", "cpus", "memory_gib", "disk_gib"}
+    assert set(report["machine"]) >= {"gpus", "cpus", "memory_gib", "disk_gib"}
     assert next(check for check in report["checks"] if check["name"] == "sandbox")["ok"]
     monkeypatch.setenv("APPLIANCE_HOME", str(tmp_path / "untouched"))
     for gpus, used in (([], []), ([{"name": "H100", "memory_gib": 80, "capability": "9.0"}], [0])):

@@ -94,7 +94,7 @@ async def test_both_trainers_have_the_same_loss_also_after_a_resume(
         for name in ("loss", "grad_norm", "lr", "updates", "trained_tokens"):
             assert slime[name] == pytest.approx(embedded[name], rel=1e-3, abs=1e-5), (step, name)
     assert theirs[0]["logprob_gap"] < 1e-4 < theirs[1]["logprob_gap"]
-    assert theirs[-1]["clip_fraction"] > 0 or theirs[-1]["importance_clip_fraction"] > 0
+    assert theirs[-1]["clip_fraction"] > 0 and theirs[-1].get("importance_clip_fraction", 1) > 0
 
 
 async def test_a_weight_update_in_the_middle_of_a_turn_loses_nothing(box, cpu_stack, tiny_model, template, tmp_path):

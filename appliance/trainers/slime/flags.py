@@ -47,7 +47,7 @@ def strictly(flags: Sequence[str]) -> Iterator[None]:
             patch.multiple(argparse.ArgumentParser, parse_known_args=recording, error=refusing),
         ):
             yield
-    except (AssertionError, ValueError, FileNotFoundError, NotImplementedError) as error:
+    except (AssertionError, ValueError, KeyError, FileNotFoundError, NotImplementedError) as error:
         raise UserError(f"Slime refuses its flags: {' '.join(str(error).split()) or repr(error)}", FIX) from error
     if problems := list(_problems(flags, known)):
         raise UserError(" ".join(problems), FIX)

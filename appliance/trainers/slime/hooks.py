@@ -62,6 +62,13 @@ def prepare_rank(arguments: Namespace) -> None:
     logging_utils.log = recording
 
 
+def follow_the_recipe(arguments: Namespace, _step: int, _update: int, _model: Any, optimizer: Any, rates: Any) -> None:
+    """A checkpoint brings back its own learning rate and betas, whatever the flags say."""
+    for group in optimizer.param_groups:
+        group.update(max_lr=arguments.lr, betas=(arguments.adam_beta1, arguments.adam_beta2))
+    rates.step(increment=0)
+
+
 class NoPrompts:
     """Tasks are the supervisor's. Slime's own source would load the tokenizer and the model's processor."""
 

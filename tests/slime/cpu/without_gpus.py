@@ -109,3 +109,25 @@ def _checking_the_cpu(module):
     module.compiled_modules = lambda: ("torch",)
     module.device_name = lambda _rank: "cpu"
     module.backend_name = lambda: "gloo"
+
+
+@after("megatron.core.optimizer.distrib_optimizer")
+def _without_fused_adam(module):
+    """With torch's own Adam, Megatron needs a state to load one, and then has all parameters count the same steps."""
+    import torch
+
+    optimizer = module.DistributedOptimizer
+    describe, load = optimizer.state_dict, optimizer.load_state_dict
+
+    def described(self):
+        for each in (each for group in self.optimizer.param_groups for each in group["params"]):
+            moments = {name: torch.zeros_like(each) for name in ("exp_avg", "exp_avg_sq")}
+            self.optimizer.state.setdefault(each, moments | {"step": torch.tensor(0.0)})
+        return describe(self)
+
+    def loaded(self, state):
+        load(self, state)
+        for each in self.optimizer.state.values():
+            each["step"] = each["step"].clone()
+
+    optimizer.state_dict, optimizer.load_state_dict = described, loaded
