@@ -18,7 +18,7 @@ ensure_environment() (
     home=$(state_folder)
     key=$({
         printf '%s\n' "$root" "${APPLIANCE_PYTHON:-}" "$@"
-        cat "$root"/setup/locks/{base,cuda,dev,trainer}.txt "$root/appliance/provision/_environment.py"
+        cat "$root"/setup/locks/*.txt "$root/appliance/provision/_environment.py"
     } | sha256sum)
     folder=$home/envs/$name-${key:0:12}
     if [[ ! -e $folder/ready || ! -x $folder/bin/python ]]; then
