@@ -6,13 +6,18 @@ from dataclasses import dataclass
 from appliance.errors import ApplianceError
 from appliance.home import home
 from appliance.machine.detect import Machine
+from appliance.plan.defaults import default_recipe
 from appliance.plan.gpus import gpu_notes, has_bfloat16
 from appliance.provision.bubblewrap import find_bubblewrap
 from appliance.provision.sandbox import temporary_runtime
 from appliance.provision.stack.choosing import planned_stack
 from appliance.provision.trainer_env import trainer_ready
+from appliance.recipe.loading import load_recipe
 from appliance.recipe.schema import Sandbox, Slime
 from appliance.sandbox.containers import ContainerRuntime
+from appliance.supervisor.planning import planned
+from appliance.supervisor.slime_plan import SlimePlan
+from appliance.supervisor.slime_setup import check_machine
 
 # What the starter recipe needs, with PyTorch for a CPU.
 _MEMORY_GIB, _DISK_GIB = 6, 4
@@ -38,12 +43,24 @@ def quick_checks(machine: Machine) -> list[Check]:
         Check("disk", disk >= _DISK_GIB, f"{disk:g} GiB free at {home()}; it needs {_DISK_GIB}"),
         _sandbox(),
         _trainer(machine),
+        *([_default_run(machine)] if len(machine.gpus) > 1 else []),
     ]
 
 
 def _gpus(machine: Machine) -> Check:
     """Only a plan can tell whether busy or mixed GPUs are enough."""
     return Check("gpus", True, "\n  ".join(gpu_notes(machine, list(machine.by_index))) or "idle, and of one kind")
+
+
+def _default_run(machine: Machine) -> Check:
+    """What `up` would check before its downloads, but for the task images. It fetches the model's config.json."""
+    name = default_recipe(machine)
+    try:
+        plan = planned(load_recipe(name), machine)
+        notes = check_machine(plan, home() / "runs", [], (home(), 0)) if isinstance(plan, SlimePlan) else []
+    except ApplianceError as error:
+        return Check("recipe", False, f"{name}: {error}")
+    return Check("recipe", True, "\n  ".join([f"{name} fits, by the estimate and before its images", *notes]))
 
 
 def _trainer(machine: Machine) -> Check:

@@ -3,7 +3,7 @@
 import math
 
 from appliance.machine.detect import Machine
-from appliance.plan.gpus import has_bfloat16
+from appliance.plan.gpus import strong_gpus
 
 _LEAST_GIB = {
     "swegym-qwen3.5-4b": {2: 139, 4: 79},
@@ -14,8 +14,8 @@ _SINGLE_GPU_GIB = 39
 
 
 def default_recipe(machine: Machine) -> str:
-    smallest = min((gpu.memory_gib if has_bfloat16(gpu) else 0 for gpu in machine.gpus), default=0)
-    training = min(4, len(machine.gpus) // 2)
+    gpus = strong_gpus(machine).values()
+    smallest, training = min((gpu.memory_gib for gpu in gpus), default=0), min(4, len(gpus) // 2)
     for name, least in _LEAST_GIB.items():
         if smallest >= least.get(training, math.inf):
             return name

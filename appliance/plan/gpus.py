@@ -10,6 +10,7 @@ from appliance.text import one_line
 
 BUSY_GIB = 2.0
 """The driver alone takes up to about 1 GiB of an idle GPU."""
+_LEAST_SHARE, _AMPLE_GIB = 0.55, 70
 
 
 def split(recipe: Recipe, machine: Machine) -> tuple[tuple[int, ...], tuple[int, ...]]:
@@ -20,6 +21,8 @@ def split(recipe: Recipe, machine: Machine) -> tuple[tuple[int, ...], tuple[int,
             f"Slime needs at least 2 GPUs, one to train and one to serve, and {len(gpus)} can be seen.",
             'Check CUDA_VISIBLE_DEVICES, or set train.trainer = "embedded", as the recipes single-gpu and starter do.',
         )
+    if max(recipe.gpus.train, 1) + max(recipe.gpus.serve, 1) <= len(strong := strong_gpus(machine)):
+        gpus = strong
     train, serve = _counts(recipe, len(gpus))
     # Slime sorts its GPUs and gives the first ones to training.
     used = sorted(sorted(gpus, key=lambda index: gpus[index].used_gib >= BUSY_GIB)[: train + serve])
@@ -31,6 +34,13 @@ def split(recipe: Recipe, machine: Machine) -> tuple[tuple[int, ...], tuple[int,
                 'Leave it out of CUDA_VISIBLE_DEVICES, or set train.trainer = "embedded".',
             )
     return tuple(used[:train]), tuple(used[train:])
+
+
+def strong_gpus(machine: Machine) -> dict[int, Gpu]:
+    """Without those that would only hold the others back, such as a display's card."""
+    able = {index: gpu for index, gpu in machine.by_index.items() if has_bfloat16(gpu)}
+    largest = max((gpu.memory_gib for gpu in able.values()), default=0)
+    return {index: gpu for index, gpu in able.items() if gpu.memory_gib >= min(_LEAST_SHARE * largest, _AMPLE_GIB)}
 
 
 def has_bfloat16(gpu: Gpu) -> bool:
@@ -49,7 +59,9 @@ def gpu_notes(machine: Machine, used: Sequence[int]) -> Iterator[str]:
             outcome = "The plan counts on all of its memory" if index in used else "It is left out"
             yield f"GPU {index} is busy: {gpu.used_gib:g} of {gpu.memory_gib:g} GiB are in use. {outcome}."
     if len(used) < len(gpus):
-        yield f"The run uses {len(used)} of the {len(gpus)} GPUs."
+        weak = ", ".join(map(str, sorted(set(gpus) - set(strong_gpus(machine)) - set(used))))
+        why = f" Too small or too old beside the others: GPU {weak}." if weak else ""
+        yield f"The run uses {len(used)} of the {len(gpus)} GPUs.{why}"
 
 
 def _counts(recipe: Recipe, total: int) -> tuple[int, int]:

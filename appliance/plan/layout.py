@@ -1,6 +1,7 @@
 """A model and a recipe fitted to a machine's GPUs, for Slime."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 
 from appliance.errors import UserError
@@ -10,7 +11,7 @@ from appliance.plan.model import ModelShape
 from appliance.plan.serving import MEMORY_FRACTION, Serving, choose_serving
 from appliance.plan.training import Training, choose_training
 from appliance.plan.words import flags_in, number
-from appliance.recipe.schema import Recipe
+from appliance.recipe.schema import Gpus, Recipe
 from appliance.text import one_line
 
 __all__ = ["Layout", "fit", "split"]
@@ -18,6 +19,10 @@ __all__ = ["Layout", "fit", "split"]
 _PROCESS_GIB = 3.0
 """Host memory for the process behind each GPU."""
 _EPISODES_PER_CORE = 2
+_PARTIAL_GRADIENT = (
+    "With context parallelism, Slime passes no gradient between the GPUs' parts of an episode in "
+    "linear-attention layers. A shorter model.context, or another gpus.train, may avoid it."
+)
 _PLANNED = {
     "--actor-num-gpus-per-node": "gpus.train",
     "--rollout-num-gpus": "gpus.serve",
@@ -30,6 +35,9 @@ _PLANNED = {
     "--pipeline-model-parallel-size": "",
     "--expert-tensor-parallel-size": "",
     "--colocate": "",
+    "--recompute-granularity": "",
+    "--recompute-num-layers": "",
+    "--sglang-tp-size": "slime.gpus_per_engine",
 }
 """Flags that would change the layout behind the estimate's back, and the keys that change it openly."""
 
@@ -42,12 +50,27 @@ class Layout:
     concurrency: int
     host_memory_gib: float
     """For the trainer and the engines. Sandboxes get what is left."""
+    checkpoint_gib: float
     flags: tuple[str, ...]
     estimate: tuple[str, ...]
     notes: tuple[str, ...]
 
 
 def fit(recipe: Recipe, machine: Machine, shape: ModelShape) -> Layout:
+    """If halves would cost a model with linear attention part of its gradient, the nearest split that does not."""
+    halves = _fit(recipe, machine, shape)
+    if _PARTIAL_GRADIENT not in halves.notes or recipe.gpus != Gpus() or recipe.slime.context_parallel:
+        return halves
+    half, total = len(halves.train_gpus), len(halves.train_gpus + halves.serve_gpus)
+    for count in sorted(range(1, total), key=lambda count: (abs(count - half), -count)):
+        with suppress(UserError):
+            other = _fit(recipe.model_copy(update={"gpus": Gpus(train=count)}), machine, shape)
+            if _PARTIAL_GRADIENT not in other.notes:
+                return other
+    return halves
+
+
+def _fit(recipe: Recipe, machine: Machine, shape: ModelShape) -> Layout:
     train, serve = split(recipe, machine)
     if 0 < shape.sizes.positions < recipe.model.context:
         raise UserError(
@@ -76,6 +99,7 @@ def fit(recipe: Recipe, machine: Machine, shape: ModelShape) -> Layout:
         data_parallel=training.data,
         concurrency=concurrency,
         host_memory_gib=round(host, 1),
+        checkpoint_gib=training.checkpoint_gib,
         flags=(*training.flags, *serving.flags),
         estimate=(
             f"Each training GPU ({training.title}; {shape.parameters / 1e9:.2f} billion parameters):",
@@ -83,6 +107,7 @@ def fit(recipe: Recipe, machine: Machine, shape: ModelShape) -> Layout:
             f"Each serving GPU (engines: {serving.engines}, GPUs for each: {serving.per_engine}):",
             *serving.lines(),
             f"Host memory: {host:.0f} of {machine.memory_gib:.0f} GiB, before sandboxes.",
+            f"Disk: {training.checkpoint_gib:.0f} GiB a checkpoint, and {recipe.train.keep_checkpoints + 1} at once.",
             f"Episodes at once: {concurrency}, {'from train.concurrency' if asked else 'the least of these'}:",
             *(f"{count:7d}  {what}" for what, count in limits.items()),
         ),
@@ -126,7 +151,4 @@ def _notes(training: Training, limits: dict[str, int], concurrency: int) -> Iter
         if count < concurrency:
             yield f"train.concurrency = {concurrency} is above the {count} estimated for {what}."
     if training.context > 1 and training.sizes.linear.layers:
-        yield (
-            "With context parallelism, Slime passes no gradient between the GPUs' parts of an episode in "
-            "linear-attention layers. A shorter model.context, or another gpus.train, may avoid it."
-        )
+        yield _PARTIAL_GRADIENT

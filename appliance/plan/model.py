@@ -47,11 +47,6 @@ class ModelShape:
     def weights_gib(self) -> float:
         return 2 * self.parameters / GIB
 
-    @property
-    def checkpoint_gib(self) -> float:
-        """bfloat16 weights, a float32 copy and Adam's two moments."""
-        return 14 * self.parameters / GIB
-
 
 @dataclass(frozen=True)
 class _Derived:

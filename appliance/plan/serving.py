@@ -65,7 +65,10 @@ class Serving:
     def flags(self) -> list[str]:
         return (
             f"--rollout-num-gpus {self.gpus} --rollout-num-gpus-per-engine {self.per_engine} "
-            f"--sglang-mem-fraction-static {self.fraction:g}"
+            f"--sglang-mem-fraction-static {self.fraction:g} "
+            # On Blackwell SGLang would choose a backend that repacks the experts, and they then cannot be updated.
+            + "--sglang-moe-runner-backend triton"
+            * bool(self.sizes.experts.count)
         ).split()
 
 

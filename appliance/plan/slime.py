@@ -69,6 +69,9 @@ _KEYS = {
 _REASONS = {
     "Slime v0.3.1 accepts it and does not use it": "eps-clip-c",
     "the loss is a mean over each episode's tokens on both trainers": "calculate-per-token-loss",
+    "it would change the algorithm behind the recipe's back": (
+        "loss-type custom-reward-post-process-path custom-convert-samples-to-train-data-path ref-update-interval"
+    ),
     "the appliance saves and resumes by itself": (
         "load save start-rollout-id ckpt-step ckpt-format finetune no-load-optim no-save-optim release-train"
     ),

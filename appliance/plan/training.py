@@ -82,6 +82,11 @@ class Training:
         return self.gpus * (copies + (16 if self.offload else 14) * self._optimized) / GIB
 
     @property
+    def checkpoint_gib(self) -> float:
+        """The weights once, and each rank's part of the optimizer, also of what tensor parallelism repeats."""
+        return (2 * self.sizes.parameters + 12 * self.gpus * self._optimized) / GIB
+
+    @property
     def title(self) -> str:
         experts = f", expert {self.expert}" if self.sizes.experts.count else ""
         return f"tensor {self.tensor} x context {self.context} x data {self.data}{experts}"

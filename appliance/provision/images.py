@@ -3,8 +3,10 @@
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager, suppress
 from dataclasses import replace
+from pathlib import Path
 
 from appliance.errors import InfraError, TaskError
+from appliance.home import home
 from appliance.images.store import Estimate, ImageStore
 from appliance.progress import Progress
 from appliance.provision.sandbox import temporary_runtime
@@ -31,7 +33,7 @@ async def runtime_for(tasks: Sequence[Task], settings: Sandbox, progress: Progre
 
 async def disk_note(runtime: ContainerRuntime, images: Sequence[str]) -> str:
     """Empty if all are there, or if the registry does not answer. The pulls then say why."""
-    if not (found := await _estimate(runtime, images)):
+    if not (found := await _estimate(runtime, images)) or not found.images:
         return ""
     note = f"Images to pull: {found.images}, an estimated {found.download_bytes / _GIB:.1f} GiB to download"
     if isinstance(runtime.launcher, Docker):
@@ -42,12 +44,14 @@ async def disk_note(runtime: ContainerRuntime, images: Sequence[str]) -> str:
     return note
 
 
-async def images_to_pull(runtime: Runtime, images: Sequence[str]) -> tuple[list[str], float]:
-    """Where `images` would come from, if any is lacking, and the GiB that they would add to our own folder."""
-    if not isinstance(runtime, ContainerRuntime) or not images or not (found := await _estimate(runtime, images)):
-        return [], 0
-    located = list(map(runtime.located, images))[: found.images]
-    return located, 0 if isinstance(runtime.launcher, Docker) else found.disk_bytes / _GIB
+async def images_to_pull(runtime: Runtime, images: Sequence[str]) -> tuple[list[str], tuple[Path, float]]:
+    """As many of `images` as are lacking, and where they would take how many GiB. Without an estimate, all and 0."""
+    if not isinstance(runtime, ContainerRuntime) or not images:
+        return [], (home(), 0)
+    located = list(map(runtime.located, images))
+    place = await runtime.launcher.storage() if isinstance(runtime.launcher, Docker) else home()
+    found = await _estimate(runtime, images)
+    return (located[: found.images], (place, found.disk_bytes / _GIB)) if found else (located, (place, 0))
 
 
 async def _estimate(runtime: ContainerRuntime, images: Sequence[str]) -> Estimate | None:
@@ -57,7 +61,7 @@ async def _estimate(runtime: ContainerRuntime, images: Sequence[str]) -> Estimat
         if isinstance(launcher, Docker):
             images = await launcher.lacking(images)
         store = launcher.store if isinstance(launcher, Unpacked) else ImageStore()
-        if (found := await store.estimate(images)).images:
-            # A SIF file is about the size of the download, and shares nothing.
-            return replace(found, disk_bytes=found.disk_bytes + found.download_bytes * (launcher.name == "apptainer"))
+        found = await store.estimate(images)
+        # A SIF file is about the size of the download, and shares nothing.
+        return replace(found, disk_bytes=found.disk_bytes + found.download_bytes * (launcher.name == "apptainer"))
     return None

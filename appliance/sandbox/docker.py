@@ -43,6 +43,11 @@ class Docker:
         present = set(map(_qualified, listed.decode().split()))
         return [reference for reference in references if _qualified(reference) not in present]
 
+    async def storage(self) -> Path:
+        """Where it keeps its images."""
+        question = "{{.DockerRootDir}}" if self.name == "docker" else "{{.Store.GraphRoot}}"
+        return Path(os.fsdecode((await output_of(self._program, "info", "--format", question)).strip()) or "/")
+
     async def fetch(self, reference: str, progress: Progress) -> Root:
         name = parse(reference)
         if found := await self._inspect(reference.strip().removeprefix("docker://")):

@@ -51,8 +51,8 @@ class EmbeddedPlan(Plan):
 def embedded_plan(recipe: Recipe, machine: Machine) -> EmbeddedPlan:
     gpus = (0,) if machine.gpus else ()
     notes = recipe_notes(recipe)
-    if len(machine.gpus) > 1:
-        notes.insert(0, f"The embedded trainer uses one GPU, so {len(machine.gpus) - 1} stay idle.")
+    if (idle := len(machine.gpus) - 1) > 0:
+        notes.insert(0, f"The embedded trainer uses one GPU, the first in CUDA_VISIBLE_DEVICES, so {idle} stay idle.")
     if gpus:
         # Without the model's config.json there is no estimate, and the run's own download will say why.
         with suppress(ApplianceError):

@@ -17,7 +17,9 @@ def planned(recipe: Recipe, machine: Machine, folder: RunFolder | None = None) -
     earlier = load_recipe(str(folder.recipe)) if folder and folder.recipe.exists() else None
     recipe = settled(recipe, machine, earlier)
     if recipe.train.trainer == "slime":
-        return slime_plan(recipe, machine, known_model(recipe, folder) if folder else None)
+        return slime_plan(
+            recipe, machine, known_model(recipe, folder) if folder else None, folder.path if folder else None
+        )
     return embedded_plan(recipe, machine)
 
 

@@ -79,8 +79,8 @@ async def _set_up_stack(
     plan: SlimePlan, folder: RunFolder, store: Writer, runtime: Runtime, tasks: TaskSets
 ) -> list[str]:
     with setup_step(plan, store, "machine"):
-        images, gib = await images_to_pull(runtime, needed_images(plan.recipe, tasks))
-        notes = await asyncio.to_thread(check_machine, plan, folder.path, images, gib)
+        images, room = await images_to_pull(runtime, needed_images(plan.recipe, tasks))
+        notes = await asyncio.to_thread(check_machine, plan, folder.path, images, room)
     with setup_step(plan, store, "stack") as progress:
         await asyncio.to_thread(plan.stack.ensure, progress)
     with setup_step(plan, store, "verify") as progress:

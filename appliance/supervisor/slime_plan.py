@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+from appliance.errors import UserError
 from appliance.machine.detect import Machine
 from appliance.plan.layout import Layout, fit, split
 from appliance.plan.model import ModelShape, read_model
@@ -12,8 +13,9 @@ from appliance.provision.model import config_folder
 from appliance.provision.stack.choosing import planned_stack
 from appliance.provision.stack.stack import Stack
 from appliance.provision.weights import converted_folder
-from appliance.recipe.schema import Recipe
+from appliance.recipe.schema import Recipe, Slime
 from appliance.trainers.settings import BridgeSettings
+from appliance.trainers.slime.checkpoints import Checkpoints
 
 
 @dataclass(frozen=True)
@@ -54,16 +56,30 @@ class SlimePlan(Plan):
         return Launch(command.argv, command.env, settings)
 
 
-def slime_plan(recipe: Recipe, machine: Machine, model: Path | None) -> SlimePlan:
+def slime_plan(recipe: Recipe, machine: Machine, model: Path | None, run: Path | None) -> SlimePlan:
     """Without the `model` folder of an earlier start, this fetches config.json, once what needs none is checked."""
     split(recipe, machine)
     check_own_flags(recipe)
     config = model or config_folder(recipe.model)
     shape = read_model(config, recipe.slime.model_flags, recipe.slime.flags)
-    layout = fit(recipe, machine, shape)
+    layout = fit(_as_saved(recipe, run) if run else recipe, machine, shape)
     if "concurrency" not in recipe.train.model_fields_set:
         recipe = with_train(recipe, concurrency=layout.concurrency)
     stack = planned_stack(recipe.slime, machine.gpus)
     notes = (*layout.notes, *stack.notes, *recipe_notes(recipe))
     gpus = (layout.train_gpus, layout.serve_gpus)
     return SlimePlan(recipe, machine, "slime", *gpus, layout.estimate, notes, config, shape, layout, stack)
+
+
+def _as_saved(recipe: Recipe, run: Path) -> Recipe:
+    """The optimizer's state loads only into the layout that saved it."""
+    last = Checkpoints(run, recipe.train.keep_checkpoints).newest()
+    if not last or not last.iteration:
+        return recipe
+    for key, saved in last.layout.items():
+        if (asked := getattr(recipe.slime, key)) != saved and asked != getattr(Slime(), key):
+            raise UserError(
+                f"The checkpoint of step {last.step} loads only with slime.{key} = {str(saved).lower()}.",
+                "Leave that key to the plan, or export the model and start a new run from it.",
+            )
+    return recipe.model_copy(update={"slime": recipe.slime.model_copy(update=last.layout)})

@@ -18,20 +18,22 @@ _log = logging.getLogger(__name__)
 _PARSE_SECONDS = 900
 
 
-def check_machine(plan: SlimePlan, run: Path, images: Sequence[str], images_gib: float) -> list[str]:
+def check_machine(plan: SlimePlan, run: Path, images: Sequence[str], images_disk: tuple[Path, float]) -> list[str]:
     """Returns notes. What is on disk already needs no room."""
     shape, kept = plan.shape, len(list(run.glob("checkpoints/step-*")))
     # A new checkpoint is complete before the oldest goes.
     more = max(1, plan.recipe.train.keep_checkpoints + 1 - kept)
-    disk = {"checkpoints": (run, more * shape.checkpoint_gib), "the export": (run, 2 * shape.weights_gib)}
+    disk = {"checkpoints": (run, more * plan.layout.checkpoint_gib), "the export": (run, 2 * shape.weights_gib)}
     if not any(plan.config.glob("*.safetensors")):
         disk["the model"] = (plan.config, shape.weights_gib)
     if not converted_folder(plan.config, shape.flags, plan.stack).exists():
         disk["the converted model"] = (home(), shape.weights_gib)
-    if images_gib:
-        disk["task images"] = (home(), images_gib)
-    memory = plan.layout.host_memory_gib
-    return preflight(plan.stack, plan.machine, plan.gpus, host_memory_gib=memory, disk=disk, images=images)
+    memory, rough = plan.layout.host_memory_gib, {"task images": images_disk}
+    notes = preflight(
+        plan.stack, plan.machine, plan.gpus, host_memory_gib=memory, disk=disk, images=images, rough=rough
+    )
+    unsized = [f"The registry does not say how large the {len(images)} task images are, so they are not counted."]
+    return notes + (unsized if images and not images_disk[1] else [])
 
 
 def verify_stack(plan: SlimePlan, progress: Progress) -> list[str]:

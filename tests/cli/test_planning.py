@@ -8,8 +8,12 @@ from appliance.errors import UserError
 from appliance.plan.plan import settled
 from appliance.plan.slime import check_own_flags
 from appliance.recipe.loading import dump_recipe, load_recipe
+from appliance.store.folder import run_folder
+from appliance.supervisor.planning import planned
+from appliance.trainers.slime.checkpoints import Checkpoint, Checkpoints
 from tests.plan.published import GPUS, box, config_folder
 from tests.support.commands import appliance, as_json
+from tests.trainers.slime.test_checkpoints import megatron
 
 
 @pytest.fixture
@@ -78,3 +82,13 @@ def test_flags_are_read_as_people_write_them_and_survive_saving(tmp_path, writte
     (path := tmp_path / "mine.toml").write_text(f'extends = "starter"\nslime.flags = {written}\n')
     path.write_text(dump_recipe(load_recipe(str(path))))
     assert load_recipe(str(path)).slime.flags == ["--a", "1", "--b", "x y"]
+
+
+def test_a_resumed_run_keeps_the_layout_of_its_checkpoint(state, tmp_path):
+    layout = {"tensor_parallel": 4, "expert_parallel": 1, "optimizer_offload": False}
+    Checkpoints(run_folder("r").path, 1).save(Checkpoint(1, 1, [], layout), megatron(run_folder("r").path, 1))
+    words = [f"model.name={config_folder(tmp_path, 'Qwen/Qwen3.5-4B')}", "model.context=8000"]
+    plans = (planned(load_recipe("swegym-qwen3.5-4b", words), box(), each) for each in (None, run_folder("r")))
+    assert ["--tensor-model-parallel-size 4" in " ".join(each.command(tmp_path)) for each in plans] == [False, True]
+    with pytest.raises(UserError, match=r"only with slime\.tensor_parallel = 4"):
+        planned(load_recipe("swegym-qwen3.5-4b", [*words, "slime.tensor_parallel=2"]), box(), run_folder("r"))

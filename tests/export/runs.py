@@ -11,9 +11,17 @@ from appliance.store.folder import run_folder
 from appliance.store.writer import Writer
 
 _TEXT = {
-    "vocab_size": 300, "hidden_size": 32, "num_hidden_layers": 2, "initializer_range": 0.2,
-    "num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 16,
-    "linear_key_head_dim": 8, "linear_value_head_dim": 8, "linear_num_key_heads": 2, "linear_num_value_heads": 4,
+    "vocab_size": 300,
+    "hidden_size": 32,
+    "num_hidden_layers": 2,
+    "initializer_range": 0.2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 16,
+    "linear_key_head_dim": 8,
+    "linear_value_head_dim": 8,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
     "layer_types": ["linear_attention", "full_attention"],
 }
 _EXPERTS = {

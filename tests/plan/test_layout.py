@@ -169,7 +169,8 @@ def test_the_default_recipe_fits_its_machine(fitted, tmp_path):
             single = load_recipe(name)
             assert len(embedded_estimate(single, machine, config_folder(tmp_path, single.model.name))) == 1
         elif name != "starter":
-            assert len(fitted("", machine, name).train_gpus) == count // 2
+            layout = fitted("", machine, name)
+            assert len(layout.train_gpus + layout.serve_gpus) == count and not layout.notes
     assert [chosen[79, count] for count in (0, 1, 4, 8)] == ["starter", "single-gpu", f"{REFERENCE}-32k", REFERENCE]
     assert chosen[24, 1] == "starter" and chosen[179, 8] == REFERENCE
 
@@ -179,3 +180,21 @@ def test_the_embedded_estimate_warns_and_never_refuses(tmp_path):
     figures, warning = embedded_estimate(full, box(count=1), folder)
     assert "8.19 billion x 20 bytes" in figures and "train.lora_rank" in warning
     assert embedded_estimate(full, box(count=0), folder) == embedded_estimate(full, box(count=1), tmp_path) == []
+
+
+def test_a_split_that_would_lose_part_of_the_gradient_is_avoided(fitted):
+    layout = fitted("", box(count=6), f"{REFERENCE}-32k")
+    assert (len(layout.train_gpus), dict(flags_in(layout.flags))["--context-parallel-size"]) == (4, "1")
+    assert "no gradient" in fitted("gpus.train=3", box(count=6), f"{REFERENCE}-32k").notes[-1]
+
+
+def test_a_displays_card_does_not_decide_the_run(fitted):
+    card = Gpu(name="T400", memory_gib=4, capability="7.5")
+    machine = box(gpus=[card, *[GPUS["H100"]] * 8])
+    layout = fitted("", machine)
+    assert default_recipe(machine) == REFERENCE and layout.train_gpus + layout.serve_gpus == tuple(range(1, 9))
+    assert "GPU 0" in layout.notes[0]
+
+
+def test_a_checkpoint_counts_what_tensor_parallelism_repeats(fitted):
+    assert fitted().checkpoint_gib == pytest.approx(88.8, abs=0.1)

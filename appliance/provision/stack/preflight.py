@@ -42,15 +42,19 @@ def preflight(
     host_memory_gib: float,
     disk: Mapping[str, tuple[Path, float]],
     images: Sequence[str],
+    rough: Mapping[str, tuple[Path, float]] | None = None,
 ) -> list[str]:
-    """Returns notes. `disk` says where each thing goes and how many GiB it has yet to take; the stack adds its own."""
+    """Returns notes. `disk` says where each thing goes and how many GiB it has yet to take; the stack adds its own.
+
+    `rough` is more of that, but so uncertain that it only leads to a warning.
+    """
     needs = stack.way.needs()
     findings = [
         *_driver(needs.cuda, stack.title),
         *_busy(machine, gpus),
         *_memory(machine, host_memory_gib),
         *(_shared_memory() if needs.host_shared_memory else ()),
-        *_disk({**({"the GPU stack": needs.disk} if needs.disk else {}), **disk}),
+        *_disk({**({"the GPU stack": needs.disk} if needs.disk else {}), **disk}, rough or {}),
         *_login([*images, *filter(None, [needs.pull])]),
     ]
     if fatal := [each for each in findings if each.fatal]:
@@ -119,10 +123,10 @@ def _shared_memory() -> Iterator[_Finding]:
         )
 
 
-def _disk(wanted: Mapping[str, tuple[Path, float]]) -> Iterator[_Finding]:
+def _disk(wanted: Mapping[str, tuple[Path, float]], rough: Mapping[str, tuple[Path, float]]) -> Iterator[_Finding]:
     volumes: dict[int, dict[str, float]] = defaultdict(dict)
     places: dict[int, Path] = {}
-    for what, (where, gib) in wanted.items():
+    for what, (where, gib) in {**wanted, **rough}.items():
         existing = next(path for path in (where.absolute(), *where.absolute().parents) if os.path.exists(path))
         if gib > 0:
             volumes[device := existing.stat().st_dev][what] = gib
@@ -133,7 +137,8 @@ def _disk(wanted: Mapping[str, tuple[Path, float]]) -> Iterator[_Finding]:
         cause = (
             f"The volume of {places[device]} needs an estimated {total:.0f} GiB ({listed}), and has {free:.0f} free."
         )
-        yield _Finding(cause, _more_room(total), fatal=True) if total > free else _Finding(cause, "")
+        certain = sum(gib for what, gib in parts.items() if what in wanted)
+        yield _Finding(cause, _more_room(total) if total > free else "", fatal=certain > free)
 
 
 def _more_room(gib: float) -> str:

@@ -10,7 +10,7 @@ from appliance.errors import ApplianceError
 from appliance.trainers.settings import BridgeSettings
 from appliance.trainers.wire import Supervisor
 
-_LESS_MEMORY = "Lower model.context, raise slime.context_parallel, or set slime.optimizer_offload = true."
+_LESS_MEMORY = "Resume with a lower model.context, or start again with slime.optimizer_offload = true."
 
 
 def main() -> int:

@@ -25,7 +25,7 @@ class Checkpoint:
     probe: list[float]
     """What the engines answered to the probe, with these weights."""
     layout: dict[str, int]
-    """The recipe keys that decide how the optimizer's state is cut up."""
+    """The keys of [slime] that decide how the optimizer's state is stored."""
 
 
 def staging(run: Path) -> Path:

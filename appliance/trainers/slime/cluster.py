@@ -26,7 +26,9 @@ class Cluster:
         self._sockets = Path(arguments.appliance.sockets)
         gpus = arguments.actor_num_gpus_per_node + arguments.rollout_num_gpus
         # Ray would put its workers behind every other process, and sandboxes can keep all cores busy.
-        os.environ.setdefault("RAY_worker_niceness", "0")  # noqa: SIM112
+        os.environ.setdefault("RAY_worker_niceness", "0")
+        # It would kill the trainer for memory that sandboxes have taken.
+        os.environ.setdefault("RAY_memory_monitor_refresh_ms", "0")
         ray.init(
             address="local",
             _node_ip_address="127.0.0.1",

@@ -1,11 +1,12 @@
 """Our loop: poll, train, send weights. Episodes go on meanwhile, so it is asynchronous without being clever."""
 
-import socket
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 
-from appliance.errors import InfraError, UserError
+from slime.utils.http_utils import find_available_port
+
+from appliance.errors import InfraError
 from appliance.trainers.settings import BridgeSettings
 from appliance.trainers.slime.checkpoints import Checkpoint, Checkpoints
 from appliance.trainers.slime.cluster import Cluster, shut_down
@@ -13,6 +14,8 @@ from appliance.trainers.slime.flags import parsed
 from appliance.trainers.slime.probe import expect, probe
 from appliance.trainers.slime.relay import start_relay
 from appliance.trainers.wire import Supervisor
+
+_ROUTER_PORT = 3100
 
 
 def drive(settings: BridgeSettings, flags: Sequence[str], supervisor: Supervisor) -> None:
@@ -27,19 +30,14 @@ def _follow_orders(settings: BridgeSettings, flags: Sequence[str], supervisor: S
     last = checkpoints.newest()
     step, iteration = (last.step, last.iteration) if last else (0, 0)
     load = ["--load", str(checkpoints.path(last))] if last and iteration else []
-    port = _free_port()
+    port = find_available_port(_ROUTER_PORT)
     arguments = parsed([*flags, *load, "--sglang-router-port", str(port)])
     arguments.appliance = settings
     layout = {
-        "slime.tensor_parallel": arguments.tensor_model_parallel_size,
-        "slime.expert_parallel": arguments.expert_model_parallel_size,
+        "tensor_parallel": arguments.tensor_model_parallel_size,
+        "expert_parallel": arguments.expert_model_parallel_size,
+        "optimizer_offload": arguments.optimizer_cpu_offload,
     }
-    if last and iteration and last.layout != layout:
-        words = " ".join(f"{key}={value}" for key, value in last.layout.items())
-        raise UserError(
-            f"The optimizer's state of step {step} loads only with {words}.",
-            f"`appliance resume {Path(settings.folder).name} {words}`",
-        )
     cluster = Cluster(arguments)
     if (restored := cluster.start_training()) != iteration:
         raise InfraError(f"Megatron was to restore step {iteration}, but is at step {restored}.")
@@ -63,9 +61,3 @@ def _follow_orders(settings: BridgeSettings, flags: Sequence[str], supervisor: S
             checkpoint = Checkpoint(order.step, iteration, answer, layout)
             checkpoints.save(checkpoint, partial(cluster.save, iteration))
             supervisor.saved(order.step, str(checkpoints.path(checkpoint)))
-
-
-def _free_port() -> int:
-    with socket.socket() as probing:
-        probing.bind(("127.0.0.1", 0))
-        return int(probing.getsockname()[1])

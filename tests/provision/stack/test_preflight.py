@@ -26,11 +26,13 @@ def free(tmp_path, monkeypatch):
     return sizes
 
 
-def check(used=0, gpus=(4, 5), memory=100, disk=None, images=()):
+def check(used=0, gpus=(4, 5), memory=100, disk=None, images=(), rough=None):
     found = [Gpu(name="H100", memory_gib=80, capability="9.0", index=4 + n, used_gib=used * n) for n in range(2)]
     machine = Machine(gpus=found, cpus=64, memory_gib=500, disk_gib=1000)
     stack = planned_stack(Slime(stack="environment"), found)
-    return "\n".join(checks.preflight(stack, machine, gpus, host_memory_gib=memory, disk=disk or {}, images=images))
+    return "\n".join(
+        checks.preflight(stack, machine, gpus, host_memory_gib=memory, disk=disk or {}, images=images, rough=rough)
+    )
 
 
 def test_a_sound_box_hears_only_the_disks_total(free, tmp_path):
@@ -69,3 +71,7 @@ def test_many_pulls_from_docker_hub_want_a_login(free, tmp_path):
     login = {"auths": {"https://index.docker.io/v1/": {"username": "me", "password": "x"}}}
     (tmp_path / "config.json").write_text(json.dumps(login))
     assert "Docker Hub" not in check(images=IMAGES)
+
+
+def test_images_are_in_the_total_but_do_not_stop_the_run(free, tmp_path):
+    assert "for task images" in (notes := check(rough={"task images": (tmp_path, 10**6)})) and "Make room" in notes

@@ -111,23 +111,13 @@ def _checking_the_cpu(module):
     module.backend_name = lambda: "gloo"
 
 
-@after("megatron.core.optimizer.distrib_optimizer")
+@after("megatron.core.optimizer")
 def _without_fused_adam(module):
-    """With torch's own Adam, Megatron needs a state to load one, and then has all parameters count the same steps."""
     import torch
+    from plain_adam import Adam
 
-    optimizer = module.DistributedOptimizer
-    describe, load = optimizer.state_dict, optimizer.load_state_dict
-
-    def described(self):
-        for each in (each for group in self.optimizer.param_groups for each in group["params"]):
-            moments = {name: torch.zeros_like(each) for name in ("exp_avg", "exp_avg_sq")}
-            self.optimizer.state.setdefault(each, moments | {"step": torch.tensor(0.0)})
-        return describe(self)
-
-    def loaded(self, state):
-        load(self, state)
-        for each in self.optimizer.state.values():
-            each["step"] = each["step"].clone()
-
-    optimizer.state_dict, optimizer.load_state_dict = described, loaded
+    shards = module.distrib_optimizer
+    vars(module).update(Adam=Adam, USING_PYTORCH_OPTIMIZER=False)
+    vars(shards).update(Adam=Adam, HAVE_APEX_OR_TE=True, USING_TE_OPTIMIZER=True)
+    # In float32 the optimizer's parameters are the model's own, and not copies.
+    shards.DistributedOptimizer.load_state_dict = torch.no_grad(shards.DistributedOptimizer.load_state_dict)

@@ -5,7 +5,7 @@ from appliance.trainers.slime.checkpoints import Checkpoint, Checkpoints, stagin
 
 
 def at(step, iteration=None):
-    return Checkpoint(step, step if iteration is None else iteration, [-1.0], {"slime.tensor_parallel": 2})
+    return Checkpoint(step, step if iteration is None else iteration, [-1.0], {"tensor_parallel": 2})
 
 
 def megatron(run, iteration, files=("__0_0.distcp", "common.pt", ".metadata")):
