@@ -47,7 +47,8 @@ def cpu_stack(stack_settings):
 @pytest.fixture
 def box(stack_settings, monkeypatch):
     """The state folder of what seems to be a box with two GPUs. SEEMING_GPUS changes their number."""
-    for name, value in (stack_settings | {"SEEMING_GPUS": "2", "PYTHONPATH": str(HERE / "nvml")}).items():
+    for name, value in (stack_settings | {"SEEMING_GPUS": "2"}).items():
         monkeypatch.setenv(name, value)
+    monkeypatch.setenv("PYTHONPATH", str(HERE / "nvml"), prepend=":")
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
     return Path(stack_settings["APPLIANCE_HOME"])
