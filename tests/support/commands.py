@@ -23,10 +23,10 @@ class Coin:
 """
 
 
-def appliance(*words, check=True, **options):
+def appliance(*words, check=True, timeout=600, **options):
     command = [sys.executable, "-P", "-m", "appliance", *map(str, words)]
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))}
-    done = subprocess.run(command, capture_output=True, text=True, timeout=600, env=environment, **options)
+    done = subprocess.run(command, capture_output=True, text=True, timeout=timeout, env=environment, **options)
     assert "Traceback" not in done.stderr or not check, done.stderr
     assert done.returncode == 0 or not check, done.stdout + done.stderr
     return done
