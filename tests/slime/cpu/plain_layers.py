@@ -1,16 +1,24 @@
-"""In plain torch, the two layers of Transformer Engine that Slime depends on, with their parameters' names."""
+"""In plain torch, the layers of Transformer Engine that Slime depends on, with their parameters' names."""
 
 import torch
 from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
 from megatron.core.tensor_parallel import ColumnParallelLinear
+from megatron.core.transformer import transformer_block
 from megatron.core.transformer.identity_op import IdentityOp
 from torch.nn import functional
+
+
+class Norm(torch.nn.RMSNorm):
+    def __init__(self, config, hidden_size, eps):
+        super().__init__(hidden_size, eps)
+        self.weight.sequence_parallel = config.sequence_parallel
 
 
 class NormedLinear(ColumnParallelLinear):
     def __init__(self, inputs, outputs, *, config, **options):
         super().__init__(inputs, outputs, config=config, **options)
         self.layer_norm_weight = torch.nn.Parameter(torch.ones(inputs, dtype=config.params_dtype))
+        self.layer_norm_weight.sequence_parallel = config.sequence_parallel
 
     def forward(self, hidden):
         weight = self.layer_norm_weight
@@ -29,6 +37,7 @@ class PackedAttention(torch.nn.Module):
 
 
 def layer_spec(**options):
+    transformer_block.LayerNormImpl = Norm
     spec = get_gpt_layer_local_spec(normalization="RMSNorm", **options)
     layer = spec.submodules
     layer.input_layernorm = layer.pre_mlp_layernorm = IdentityOp
