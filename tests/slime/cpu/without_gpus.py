@@ -121,3 +121,10 @@ def _without_fused_adam(module):
     vars(shards).update(Adam=Adam, HAVE_APEX_OR_TE=True, USING_TE_OPTIMIZER=True)
     # In float32 the optimizer's parameters are the model's own, and not copies.
     shards.DistributedOptimizer.load_state_dict = torch.no_grad(shards.DistributedOptimizer.load_state_dict)
+
+
+@after("slime.utils.reloadable_process_group")
+def _with_newer_torch(module):
+    """The tests' torch has renamed collectives that Slime forwards by name."""
+    for name in ("all_gather_single", "reduce_scatter_single", "all_to_all_single"):
+        setattr(module.ReloadableProcessGroup, name, property(lambda self, name=name: getattr(self.group, name)))
