@@ -17,7 +17,7 @@ from tests.slime import podman as on_podman
 from tests.slime.options import ON_CPU
 from tests.support.commands import appliance, as_json, coin_recipe, until
 from tests.support.engine import END, answer, scripted_engine, tokens_of
-from tests.support.programs import play, shell
+from tests.support.programs import play
 from tests.support.registry import layer, push
 from tests.support.runtimes import open_folder
 from tests.support.tasks import diff, make_task, row, write_rows
@@ -145,15 +145,18 @@ async def knows_one_call(runtime, template, tiny_model, folder):
     async with scripted_engine(lambda _: answer([END])) as (engine, seen):
         await play(runtime, template, engine, make_task(folder), folder, "agent.name=pi")
     prompt, model = seen[0]["input_ids"], AutoModelForCausalLM.from_pretrained(tiny_model)
-    replies = [[*tokens_of(tiny_model, text), END] for text in (shell("pi", "echo yes >won"), "No.")]
-    optimizer = torch.optim.Adam(model.parameters(), lr=1e-2)
+    call = '<tool_call>\n{"name": "bash","arguments":{"command":"touch won"}}\n</tool_call>'
+    replies = [[*tokens_of(tiny_model, text), END] for text in (call, "No.")]
+    optimizer = torch.optim.Adam(model.parameters(), lr=1e-2, betas=(0.9, 0.95))
+    slower = torch.optim.lr_scheduler.LinearLR(optimizer, 1, 0.1, 200)
     for step in range(200):
         for reply in replies:
-            tokens = torch.tensor([(prompt[step:] if step % 4 == 3 else prompt[-20 - step :]) + reply[:-1]])
+            tokens = torch.tensor([(prompt[step % 7 * 20 :] if step > 80 else prompt[-30:]) + reply[:-1]])
             logits = model(tokens, logits_to_keep=len(reply)).logits[0]
             torch.nn.functional.cross_entropy(logits, torch.tensor(reply), reduction="sum").backward()
         optimizer.step()
         optimizer.zero_grad()
+        slower.step()
     model.config.max_position_embeddings = 8192
     model.save_pretrained(shutil.copytree(tiny_model, folder / "model"))
     return folder / "model"
