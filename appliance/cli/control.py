@@ -11,12 +11,23 @@ from appliance.errors import InfraError
 _STOP_SECONDS = 1800
 
 
-def watch(run: RunName = None) -> None:
+def watch(
+    run: RunName = None,
+    read_only: Annotated[bool, typer.Option("--read-only", help="Turn off the keys that steer the run.")] = False,
+) -> None:
     """Show a run as it goes. Leaving does not stop it."""
     from appliance.cli.follow import attach
     from appliance.store.folder import find_run
 
-    attach(find_run(run), tui=True)
+    attach(find_run(run), tui=True, read_only=read_only)
+
+
+def pause(run: RunName = None) -> None:
+    """Save, and begin no more episodes or steps until `resume`. The GPUs stay taken."""
+    from appliance.store.control import ask
+    from appliance.store.folder import find_run
+
+    show(ask(find_run(run), "pause"))
 
 
 def checkpoint(run: RunName = None) -> None:

@@ -1,4 +1,4 @@
-"""Watching a run until it ends: in the TUI on a terminal, and otherwise as lines of progress."""
+"""Watching a run until it ends or pauses: in the TUI on a terminal, and otherwise as lines of progress."""
 
 import sys
 import time
@@ -6,15 +6,17 @@ import time
 import typer
 
 from appliance.cli.output import say, show
+from appliance.records import RunState
 from appliance.store.describe import eval_line, outcome, setup_detail, step_line
 from appliance.store.folder import RunFolder
 from appliance.store.reader import Reader
 from appliance.store.views import RunView, SetupView
 
 _QUIET_SECONDS = 30
+_AT_REST = [state for state in RunState if state.ended or state == RunState.PAUSED]
 
 
-def attach(folder: RunFolder, tui: bool) -> None:
+def attach(folder: RunFolder, tui: bool, read_only: bool = False) -> None:
     """Leaving never stops the run. Exits with the run's status if it has ended."""
     with Reader(folder) as reader:
         interrupted = False
@@ -22,13 +24,13 @@ def attach(folder: RunFolder, tui: bool) -> None:
             if tui and sys.stdin.isatty() and sys.stdout.isatty():
                 from appliance.tui.app import WatchApp
 
-                WatchApp(reader).run()
+                WatchApp(folder, read_only).run()
             else:
                 _Printer(reader).follow()
         except KeyboardInterrupt:
             interrupted = True
         run = reader.run()
-        if not run.state.ended:
+        if run.state not in _AT_REST:
             say(f"The run goes on. `appliance watch {run.name}` shows it, and `appliance stop {run.name}` stops it.")
             raise typer.Exit(130 if interrupted else 0)
         for line in outcome(run, reader.evals()):
@@ -47,7 +49,7 @@ class _Printer:
 
     def follow(self) -> None:
         run = self._reader.run()
-        while not run.state.ended:
+        while run.state not in _AT_REST:
             time.sleep(0.5)
             self._report(run := self._reader.run())
         self._clear_bar()

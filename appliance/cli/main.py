@@ -21,7 +21,7 @@ app = typer.Typer(
 )
 _COMMANDS: list[Callable[..., None]] = [
     *(up.up, plan.plan, doctor.doctor, status.status, status.runs, logs.logs, episodes.episodes),
-    *(control.watch, control.checkpoint, control.stop, up.resume, export.export, gateway.gateway),
+    *(control.watch, control.pause, control.checkpoint, control.stop, up.resume, export.export, gateway.gateway),
 ]
 for _command in _COMMANDS:
     app.command()(_command)

@@ -39,7 +39,7 @@ def resume(
     no_tui: NoTui = False,
     detach: Detach = False,
 ) -> None:
-    """Go on from a run's last checkpoint, with its own recipe."""
+    """Let a paused run go on, or start an ended one from its last checkpoint, with its own recipe."""
     from appliance.cli.recipes import check, split_words
     from appliance.machine.detect import this_machine
     from appliance.recipe.loading import load_recipe, word_settings
@@ -58,12 +58,13 @@ def resume(
 def _start(folder: "RunFolder", recipe: "Recipe", no_tui: bool, detach: bool) -> None:
     from appliance.cli.follow import attach
     from appliance.recipe.loading import differences, load_recipe
+    from appliance.store.control import ask
     from appliance.store.reader import Reader
     from appliance.supervisor.launching import start
 
     if not recipe.run.name:
         recipe = recipe.model_copy(update={"run": recipe.run.model_copy(update={"name": folder.name})})
-    news = f"Started the run {folder.name} in {folder.path}."
+    news, paused = f"Started the run {folder.name} in {folder.path}.", False
     if folder.store.exists():
         changes = differences(load_recipe(str(folder.recipe)), recipe)
         with Reader(folder) as reader:
@@ -72,7 +73,15 @@ def _start(folder: "RunFolder", recipe: "Recipe", no_tui: bool, detach: bool) ->
             say(f"The run {folder.name} has finished. To train it further, raise train.steps.")
             return attach(folder, tui=False)
         news = f"Resumed the run {folder.name}." + "".join(f"\n  {change}" for change in changes)
-    start(folder, recipe)
+        if (paused := run.state == "paused") and changes:
+            raise UserError(
+                f"The run {folder.name} is paused, and cannot change its recipe: {changes[0]}.",
+                f"End it with `appliance stop {folder.name}` first.",
+            )
+    if paused:
+        ask(folder, "resume")
+    else:
+        start(folder, recipe)
     say(news)
     if detach:
         return say(f"See it with `appliance watch {folder.name}`.")

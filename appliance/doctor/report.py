@@ -2,26 +2,20 @@
 
 import json
 import os
-import platform
 import re
 import shlex
 from collections.abc import Iterator
-from contextlib import suppress
-from importlib import metadata
 from pathlib import Path
 from textwrap import dedent
 
 from appliance.doctor.secrets import without_secrets
 from appliance.doctor.trial import Trial
-from appliance.errors import InfraError
 from appliance.files import MIB, write_atomically
-from appliance.git import git
-from appliance.home import PACKAGE
 from appliance.recipe.loading import dump_recipe
 from appliance.store.reader import Reader
 from appliance.text import printable
+from appliance.versions import versions
 
-_PACKAGES = ("appliance", "huggingface-hub", "tokenizers", "uv", "torch", "transformers", "peft")
 _VARIABLES = ("APPLIANCE_", "CUDA_", "HF_", "NCCL_", "NVTE_", "PYTORCH_", "SGLANG_", "LD_LIBRARY_PATH", "TMPDIR")
 _LOG_LINES, _LINE_LENGTH = 200, 2000
 
@@ -42,7 +36,7 @@ def write_report(trial: Trial) -> Path:
 def _sections(trial: Trial) -> Iterator[tuple[str, str]]:
     yield "Stages", "\n".join(map(str, trial.stages))
     yield "Checks", "\n".join(map(str, trial.checks))
-    yield "Versions", "\n".join(_versions())
+    yield "Versions", "\n".join(versions())
     if (log := trial.folder.log("supervisor")).exists():
         # What was found in Slime's stack comes early in the log, before the lines that are kept.
         yield "Stack", "".join(re.findall(r" The stack:\n((?:  .*\n)+)", _end_of(log))[-1:])
@@ -60,18 +54,6 @@ def _sections(trial: Trial) -> Iterator[tuple[str, str]]:
             yield "Notes", "\n".join(alert.message for alert in reader.alerts())
     for path in sorted(trial.folder.path.glob("*.log")):
         yield path.name, _end_of(path)
-
-
-def _versions() -> Iterator[str]:
-    yield f"{platform.platform()}, Python {platform.python_version()}"
-    if (PACKAGE.parent / ".git").exists():
-        with suppress(InfraError):
-            yield f"commit {git(PACKAGE, 'log', '-1', '--format=%H').stdout.decode().strip()}"
-    for name in _PACKAGES:
-        with suppress(metadata.PackageNotFoundError):
-            yield f"{name} {metadata.version(name)}"
-    with suppress(OSError):
-        yield Path("/proc/driver/nvidia/version").read_text()
 
 
 def _end_of(path: Path) -> str:

@@ -47,10 +47,16 @@ class Engine:
         self._open.set()
         self._steps: dict[str, int] = {}
         self.version = 0
+        self.requests = 0
+        """Those that the engine has, or that wait for a weight update to end."""
 
     def now_serving(self, step: int, label: str) -> None:
         """The weights that the engine calls `label` have been trained for `step` steps."""
         self.version = self._steps[label] = step
+
+    @property
+    def held(self) -> bool:
+        return not self._open.is_set()
 
     @contextmanager
     def holding(self) -> Iterator[None]:
@@ -75,6 +81,7 @@ class Engine:
         body = orjson.dumps({"input_ids": tokens, "sampling_params": parameters, "return_logprob": True})
         headers = {"Content-Type": "application/json", "X-SMG-Routing-Key": routing_key}
         waiting_for = "a weight update to end"
+        self.requests += 1
         try:
             async with asyncio.timeout(_SECONDS):
                 while not self._open.is_set():
@@ -86,6 +93,8 @@ class Engine:
             raise EngineError(f"The engine is unreachable: {error}") from error
         except TimeoutError as error:
             raise EngineError(f"Waited {_SECONDS} s for {waiting_for}.") from error
+        finally:
+            self.requests -= 1
         if status != 200:
             raise EngineError(f"The engine answered {status}: {one_line(answer.decode(errors='replace'))}")
         return self._parsed(answer, sampling, version)

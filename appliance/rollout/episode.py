@@ -5,7 +5,7 @@ A failure of the machine has no reward, and is tried again. Whatever the policy 
 
 import asyncio
 import traceback
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from appliance.agents.attempt import Agent, Attempt
 from appliance.agents.programs.runner import ProgramKilled, Runner
@@ -17,10 +17,25 @@ from appliance.gateway.template import ChatTemplate
 from appliance.grading.grader import Grader
 from appliance.recipe.schema import Recipe
 from appliance.records import Ending, Episode, Group, Task, Turn, Verdict
-from appliance.sandbox.client import Sandbox
+from appliance.sandbox.client import Sandbox, on_open
 from appliance.store.writer import Writer
 
 _TRIES = 3
+
+
+@dataclass
+class Running:
+    """An episode as an operator sees it, while it lasts."""
+
+    task: asyncio.Task[object]
+    session: Session
+    sandbox: Sandbox | None = None
+    cancelled: bool = False
+
+    def cancel(self) -> None:
+        """Ends this episode alone. Its group goes on without it."""
+        if not self.cancelled:
+            self.cancelled = self.task.cancel()
 
 
 @dataclass
@@ -31,6 +46,7 @@ class Player:
     engine: Engine
     template: ChatTemplate
     store: Writer
+    running: dict[int, Running] = field(default_factory=dict)
 
     async def play(self, group: Group, rollout: int, temperature: float) -> None:
         """Fill one place of `group`. Each try is an episode of its own."""
@@ -38,13 +54,15 @@ class Player:
             await asyncio.sleep(0.5 * attempt)
             episode = Episode(self.store.begin_episode(group, rollout))
             group.episodes.append(episode)
-            verdict = None
+            verdict, running = None, self._begin(episode, temperature)
             try:
-                verdict = await self._graded(episode, group.task, temperature)
+                verdict = await self._graded(episode, group.task, running.session)
                 episode.reward = verdict.reward
                 return
             except asyncio.CancelledError:
                 episode.ending = Ending.CANCELLED
+                if running.cancelled and not running.task.uncancel():
+                    return
                 raise
             except (ApplianceError, OSError) as error:
                 episode.ending = Ending.INFRA_ERROR
@@ -52,10 +70,17 @@ class Player:
             except _NeverBegan:
                 episode.ending = Ending.INFRA_ERROR
             finally:
+                del self.running[episode.id]
                 self.store.end_episode(episode, verdict)
 
-    async def _graded(self, episode: Episode, task: Task, temperature: float) -> Verdict:
-        session = self._session(episode, temperature)
+    def _begin(self, episode: Episode, temperature: float) -> Running:
+        task = asyncio.current_task()
+        assert task
+        running = self.running[episode.id] = Running(task, self._session(episode, temperature))
+        on_open.set(lambda sandbox: setattr(running, "sandbox", sandbox))
+        return running
+
+    async def _graded(self, episode: Episode, task: Task, session: Session) -> Verdict:
         runtime = self.agent.runtime if isinstance(self.agent, Runner) else self.grader.runtime
         async with runtime.open(task) as sandbox:
             self.store.episode_phase(episode, "acting")
@@ -131,6 +156,8 @@ def broken_because(group: Group) -> str:
     if last.error:
         # Of a traceback, the last line says what happened.
         return last.error.strip().splitlines()[-1] if last.error.startswith("Traceback") else last.error
+    if last.ending == Ending.CANCELLED:
+        return "An operator cancelled it."
     if last.ending == Ending.CONTEXT_LIMIT:
         return "The first prompt does not fit into the context.\nFix: Raise model.context."
     if last.ending == Ending.TIME_LIMIT:

@@ -17,7 +17,15 @@ _HOPELESS = 50
 
 
 class Gate:
-    def __init__(self, decide: Callable[[Task], Awaitable[Decision]], alert: Callable[[str, str], None]) -> None:
+    def __init__(
+        self,
+        decide: Callable[[Task], Awaitable[Decision]],
+        alert: Callable[[str, str], None],
+        set_aside: Callable[[str, str], None] = lambda _task, _reason: None,
+    ) -> None:
+        self.excluded: set[str] = set()
+        """The ids of tasks that an operator has taken out of training."""
+        self._set_aside = set_aside
         self._decide = decide
         self._alert = alert
         self._answers: dict[Task, asyncio.Task[bool]] = {}
@@ -27,6 +35,10 @@ class Gate:
     def close(self) -> None:
         for answer in self._answers.values():
             answer.cancel()
+
+    def may_pass(self, task: Task) -> bool:
+        answer = self._answers.get(task)
+        return task.id not in self.excluded and not (answer and answer.done() and not answer.result())
 
     async def usable(self, tasks: Sequence[Task]) -> list[Task]:
         answers = await asyncio.gather(*(asyncio.shield(self._answer(task)) for task in tasks))
@@ -47,7 +59,9 @@ class Gate:
                 : 1 if window[0][2].done() else None
             ]:
                 window.remove((epoch, task, answer))
-                if answer.result():
+                if task.id in self.excluded:
+                    self._reasons[task], refused[task] = "An operator excluded it.", None
+                elif answer.result():
                     one_passed = True
                     yield epoch, task
                 else:
@@ -68,8 +82,10 @@ class Gate:
         except (InfraError, OSError) as error:
             self._reasons[task], self._failed_at[task] = str(error), time.monotonic()
             self._alert("admission", f"{task.id} is passed over for now: {error}")
+            self._set_aside(task.id, f"Passed over for now: {error}")
             return False
         self._reasons[task] = decision.reason
+        self._set_aside(task.id, "" if decision.usable else decision.reason)
         if decision.reason == NO_GOLD:
             self._alert("admission", "Some tasks have no gold patch, so nothing shows that they can be solved.")
         elif decision.reason:

@@ -3,8 +3,9 @@
 import asyncio
 import os
 import struct
-from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Iterable, Mapping, Sequence
 from contextlib import asynccontextmanager, suppress
+from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -22,6 +23,9 @@ _MAX_ANSWER_BYTES = 128 * MIB
 _ANSWER_SECONDS = 120
 _PIECE_BYTES = 16 * MIB
 _LAST_WORDS_BYTES = 8192
+
+on_open: "ContextVar[Callable[[Sandbox], None]]" = ContextVar("on_open", default=lambda _: None)
+"""Hears of each sandbox that the current task opens, however deep in a runtime or the grader."""
 
 
 @dataclass(frozen=True)
@@ -48,6 +52,8 @@ class Sandbox:
         self._process = process
         self._limits = limits
         self._number = 0
+        self._command = ""
+        """What runs in it now."""
         self._lock = asyncio.Lock()
         self._answer: asyncio.Task[list[bytes]] | None = None
         self._variables: Mapping[str, str] = {}
@@ -63,7 +69,11 @@ class Sandbox:
         limits = self._limits
         seconds = limits.seconds if timeout is None else timeout
         numbers = (seconds, limits.output_bytes, limits.memory_bytes, limits.processes)
-        code, limit, output, report = await self._call("run", command, fifo, *map(str, numbers), seconds=seconds)
+        self._command = command
+        try:
+            code, limit, output, report = await self._call("run", command, fifo, *map(str, numbers), seconds=seconds)
+        finally:
+            self._command = ""
         return CommandResult(int(code), output.decode(errors="replace"), limit.decode()), report
 
     async def _forward(self, socket: str) -> int:
@@ -215,6 +225,7 @@ async def start_guest(
             sandbox = Sandbox(await asyncio.shield(starting), limits)
         except OSError as error:
             raise SandboxError(f"Cannot start {command[0]}: {error}") from error
+        on_open.get()(sandbox)
         yield sandbox
     finally:
         await asyncio.shield(_end(starting))

@@ -47,6 +47,8 @@ def outcome(run: RunView, evals: Sequence[EvalView]) -> list[str]:
         lines.append(f"Groups lost to infrastructure errors: {run.failed_groups} (see `appliance episodes`)")
     if run.state == RunState.FINISHED and run.model:
         lines.append(f"The trained model is in {run.model}")
+    if run.state == RunState.PAUSED:
+        lines.append(f"`appliance resume {run.name}` lets it go on.")
     if run.state == RunState.STOPPED:
         lines.append(f"`appliance resume {run.name}` goes on from step {run.checkpoint_step or 0}.")
     return lines

@@ -21,13 +21,13 @@ _EPISODES = 'SELECT e.*, g.id AS "group", kind, task, step, voided FROM episodes
 class Reader:
     def __init__(self, folder: RunFolder) -> None:
         self.folder = folder
-        self._db = connect(folder.store, "ro")
+        self.db = connect(folder.store, "ro")
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *error: object) -> None:
-        self._db.close()
+        self.db.close()
 
     def run(self) -> RunView:
         facts = self._facts()
@@ -50,15 +50,15 @@ class Reader:
             activity=facts.get("activity", ""),
             error=facts.get("error", ""),
             exit_code=facts.get("exit_code", 0),
-            step=self._db.execute("SELECT max(step) FROM steps WHERE NOT voided").fetchone()[0] or 0,
+            step=self.db.execute("SELECT max(step) FROM steps WHERE NOT voided").fetchone()[0] or 0,
             total_steps=facts.get("steps", 0),
             created=facts.get("created", 0.0),
             started=facts.get("started", 0.0),
             ended=facts.get("ended"),
             checkpoint_step=facts.get("checkpoint_step"),
             model=str(self.folder.path / "model") if facts.get("exported_step") else None,
-            dropped_groups=self._db.execute(lost, ("dropped",)).fetchone()[0],
-            failed_groups=self._db.execute(lost, ("failed",)).fetchone()[0],
+            dropped_groups=self.db.execute(lost, ("dropped",)).fetchone()[0],
+            failed_groups=self.db.execute(lost, ("failed",)).fetchone()[0],
         )
 
     def supervisor_id(self) -> int | None:
@@ -69,55 +69,51 @@ class Reader:
         return self._facts().get(key)
 
     def setup(self) -> list[SetupView]:
-        return [_view(SetupView, row) for row in self._db.execute("SELECT * FROM setup ORDER BY rowid")]
+        return [view_of(SetupView, row) for row in self.db.execute("SELECT * FROM setup ORDER BY rowid")]
 
     def steps(self) -> list[StepView]:
-        rows = self._db.execute("SELECT * FROM steps WHERE NOT voided ORDER BY step").fetchall()
+        rows = self.db.execute("SELECT * FROM steps WHERE NOT voided ORDER BY step").fetchall()
         tasks = defaultdict(list)
-        for step, task in self._db.execute("SELECT step, task FROM groups WHERE kind = 'train' AND NOT voided"):
+        for step, task in self.db.execute("SELECT step, task FROM groups WHERE kind = 'train' AND NOT voided"):
             tasks[step].append(task)
-        return [_view(StepView, row, tasks=tasks[row["step"]]) for row in rows]
-
-    def rewards(self) -> dict[int, float]:
-        return dict(self._db.execute("SELECT step, reward FROM steps WHERE NOT voided ORDER BY step").fetchall())
+        return [view_of(StepView, row, tasks=tasks[row["step"]]) for row in rows]
 
     def evals(self) -> list[EvalView]:
         query = "SELECT *, 1.0 * solved / episodes AS rate FROM evals WHERE NOT voided ORDER BY step"
-        return [_view(EvalView, row) for row in self._db.execute(query)]
+        return [view_of(EvalView, row) for row in self.db.execute(query)]
 
     def alerts(self) -> list[AlertView]:
-        return [_view(AlertView, row) for row in self._db.execute("SELECT * FROM alerts ORDER BY id")]
+        return [view_of(AlertView, row) for row in self.db.execute("SELECT * FROM alerts ORDER BY id")]
 
     def episodes(self, limit: int, step: int | None = None, task: str | None = None) -> list[EpisodeView]:
         """The newest `limit`, oldest first."""
         where = "(?1 IS NULL OR step = ?1) AND (?2 IS NULL OR task = ?2)"
-        return self._episodes(f"WHERE {where} ORDER BY e.id DESC LIMIT ?3", step, task, limit or -1)[::-1]
+        return self.episodes_where(f"WHERE {where} ORDER BY e.id DESC LIMIT ?3", step, task, limit or -1)[::-1]
 
     def live_episodes(self) -> list[EpisodeView]:
-        return self._episodes("WHERE ending IS NULL ORDER BY e.id")
-
-    def ended_episodes(self, limit: int) -> list[EpisodeView]:
-        return self._episodes("WHERE ending IS NOT NULL ORDER BY e.id DESC LIMIT ?", limit)
+        return self.episodes_where("WHERE ending IS NULL ORDER BY e.id")
 
     def episode(self, episode_id: int) -> EpisodeView | None:
-        return next(iter(self._episodes("WHERE e.id = ?", episode_id)), None)
+        return next(iter(self.episodes_where("WHERE e.id = ?", episode_id)), None)
 
     def body(self, episode_id: int) -> BodyView:
-        row = self._db.execute("SELECT * FROM bodies WHERE episode = ?", (episode_id,)).fetchone()
-        return _view(BodyView, row) if row else BodyView("", "", "", {})
+        row = self.db.execute("SELECT * FROM bodies WHERE episode = ?", (episode_id,)).fetchone()
+        return view_of(BodyView, row) if row else BodyView("", "", "", {})
 
     def turns(self, episode_id: int) -> list[Turn]:
-        return turns_of(self._db, episode_id)
+        return turns_of(self.db, episode_id)
 
     def _facts(self) -> dict[str, Any]:
-        return dict(self._db.execute("SELECT key, value FROM run").fetchall())
+        return dict(self.db.execute("SELECT key, value FROM run").fetchall())
 
-    def _episodes(self, clauses: str, *values: object) -> list[EpisodeView]:
-        rows = self._db.execute(f"{_EPISODES} {clauses}", values)
-        return [_view(EpisodeView, row, voided=bool(row["voided"])) for row in rows]
+    def episodes_where(self, clauses: str, *values: object) -> list[EpisodeView]:
+        rows = self.db.execute(f"{_EPISODES} {clauses}", values)
+        return [view_of(EpisodeView, row, voided=bool(row["voided"])) for row in rows]
 
 
-def turns_of(db: sqlite3.Connection, episode_id: int) -> list[Turn]:
+def turns_of(db: sqlite3.Connection, episode_id: int, number: int | None = None) -> list[Turn]:
+    """All of them, or only that with `number`."""
+    query = "SELECT * FROM turns WHERE episode = ?1 AND (?2 IS NULL OR number = ?2) ORDER BY number"
     return [
         Turn(
             number=row["number"],
@@ -132,11 +128,11 @@ def turns_of(db: sqlite3.Connection, episode_id: int) -> list[Turn]:
             finish=row["finish"],
             ended=row["ended"],
         )
-        for row in db.execute("SELECT * FROM turns WHERE episode = ? ORDER BY number", (episode_id,))
+        for row in db.execute(query, (episode_id, number))
     ]
 
 
-def _view(kind: type[_View], row: sqlite3.Row, **given: Any) -> _View:
+def view_of(kind: type[_View], row: sqlite3.Row, **given: Any) -> _View:
     names = [each.name for each in fields(kind) if each.name not in given]
     values: dict[str, Any] = {name: json.loads(row[name]) if name in _JSON_COLUMNS else row[name] for name in names}
     return kind(**values | given)

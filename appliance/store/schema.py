@@ -5,7 +5,7 @@ from pathlib import Path
 
 from appliance.errors import UserError
 
-FORMAT = 1
+FORMAT = 2
 
 TABLES = """
 CREATE TABLE run (key TEXT PRIMARY KEY, value) WITHOUT ROWID;
@@ -58,6 +58,12 @@ CREATE TABLE alerts (id INTEGER PRIMARY KEY, rule TEXT NOT NULL, message TEXT NO
     UNIQUE (rule, message));
 """
 
+# Format 2. events.kind: run, checkpoint or operator.
+_ADDED = """
+CREATE {where} TABLE events (id INTEGER PRIMARY KEY, time REAL NOT NULL, kind TEXT NOT NULL, message TEXT NOT NULL);
+CREATE {where} TABLE set_aside (task TEXT PRIMARY KEY, reason TEXT NOT NULL, by_operator INTEGER NOT NULL);
+"""
+
 
 def connect(path: Path, mode: str) -> sqlite3.Connection:
     """Open an existing store. `mode` is `ro`, `rw` or `ro&immutable=1`."""
@@ -75,6 +81,11 @@ def connect(path: Path, mode: str) -> sqlite3.Connection:
         )
     if found < 1:
         raise UserError(f"{path} is not a run store.", "Restore it, or use another run.")
+    if found == 1 and mode == "rw":
+        connection.executescript(f"BEGIN; {_ADDED.format(where='')} PRAGMA user_version = {FORMAT}; COMMIT;")
+    elif found == 1:
+        # Reading changes nothing, so a reader gets empty tables of its own.
+        connection.executescript(f"PRAGMA temp_store = MEMORY; {_ADDED.format(where='TEMP')}")
     connection.row_factory = sqlite3.Row
     return connection
 
@@ -84,6 +95,7 @@ def create(path: Path) -> None:
     partial = path.with_suffix(".partial")
     partial.unlink(missing_ok=True)
     connection = sqlite3.connect(partial)
-    connection.executescript(f"BEGIN; {TABLES} PRAGMA user_version = {FORMAT}; COMMIT; PRAGMA journal_mode = WAL;")
+    tables = TABLES + _ADDED.format(where="")
+    connection.executescript(f"BEGIN; {tables} PRAGMA user_version = {FORMAT}; COMMIT; PRAGMA journal_mode = WAL;")
     connection.close()
     partial.rename(path)

@@ -37,13 +37,15 @@ class Writer:
             self.db.executemany("INSERT INTO setup (name, title) VALUES (?, ?)", setup.items())
             self._set({"state": RunState.STARTING, "steps": steps, "started": time.time(), "ended": None})
             self._set({"pid": os.getpid(), "pid_started": process_start(os.getpid())})
-            self._set({"error": "", "exit_code": 0, "activity": "Setting up"})
+            self._set({"error": "", "exit_code": 0, "activity": "Setting up", "pulse": None})
+        self.event("run", "Started.")
 
     def end_run(self, state: RunState, error: str = "", exit_code: int = 0) -> None:
         with self.db:
             self._cancel_unfinished()
             self.db.execute("UPDATE setup SET state = ? WHERE state = 'running'", (state,))
             self._set({"state": state, "error": error, "exit_code": exit_code, "ended": time.time(), "activity": ""})
+        self.event("run", f"{state.capitalize()}. {error}".strip())
 
     def flush(self) -> None:
         """Put the log on disk, so that after a power cut no checkpoint is ahead of the store."""
@@ -61,6 +63,20 @@ class Writer:
 
     def alert(self, rule: str, message: str) -> None:
         self._write("INSERT OR IGNORE INTO alerts VALUES (NULL, ?, ?, ?)", rule, message, time.time())
+
+    def event(self, kind: str, message: str) -> None:
+        self._write("INSERT INTO events VALUES (NULL, ?, ?, ?)", time.time(), kind, message)
+
+    def set_aside(self, task: str, reason: str, by_operator: bool = False) -> None:
+        """Without a reason, the task is back. Admission never overrules an operator."""
+        with self.db:
+            self.db.execute("DELETE FROM set_aside WHERE task = ? AND by_operator <= ?", (_storable(task), by_operator))
+            if reason:
+                row = (task, reason, by_operator)
+                self.db.execute("INSERT OR IGNORE INTO set_aside VALUES (?, ?, ?)", [*map(_storable, row)])
+
+    def excluded(self) -> list[str]:
+        return [task for (task,) in self.db.execute("SELECT task FROM set_aside WHERE by_operator")]
 
     def begin_group(self, kind: str, task: Task, epoch: int, version: int) -> Group:
         query = "INSERT INTO groups (kind, task, epoch, version) VALUES (?, ?, ?, ?)"

@@ -10,6 +10,7 @@ from contextlib import asynccontextmanager, closing, suppress
 from appliance.errors import UserError
 from appliance.store.control import control_address
 from appliance.store.folder import RunFolder
+from appliance.store.writer import Writer
 from appliance.text import one_line
 
 _log = logging.getLogger(__name__)
@@ -20,8 +21,8 @@ Action = Callable[[str], str]
 
 
 @asynccontextmanager
-async def listening(folder: RunFolder, actions: Mapping[str, Action]) -> AsyncIterator[None]:
-    """`actions` may gain entries as the run gets further."""
+async def listening(folder: RunFolder, actions: Mapping[str, Action], store: Writer) -> AsyncIterator[None]:
+    """`actions` may gain entries as the run gets further. Each that is carried out is recorded."""
 
     async def answer(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         with closing(writer), suppress(OSError, ValueError, LookupError, TypeError):
@@ -31,12 +32,13 @@ async def listening(folder: RunFolder, actions: Mapping[str, Action]) -> AsyncIt
 
     def carry_out(action: str, target: str) -> dict[str, object]:
         if action not in actions:
-            return {"done": False, "message": f"The run cannot {one_line(action)} before it has begun to train."}
+            return {"done": False, "message": f"The run cannot {one_line(action)} now: it is not training."}
         try:
             message = actions[action](target)
         except UserError as error:
             return {"done": False, "message": str(error)}
-        _log.info("Asked to %s: %s", action, message)
+        _log.info("Asked to %s: %s", action, one_line(message, 400))
+        store.event("operator", message)
         return {"done": True, "message": message}
 
     with control_address(folder) as address:

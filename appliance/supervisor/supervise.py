@@ -1,6 +1,7 @@
 """A run from set-up to its ending, which is always recorded with its cause."""
 
 import asyncio
+import json
 import logging
 import os
 import resource
@@ -24,12 +25,15 @@ from appliance.sandbox.workspace import remove_tree
 from appliance.store.folder import RunFolder
 from appliance.store.writer import Writer
 from appliance.supervisor.control import Action, listening
+from appliance.supervisor.heart import beating
 from appliance.supervisor.planning import planned
 from appliance.supervisor.pulling import pulling
 from appliance.supervisor.setup import set_up, setup_step
+from appliance.supervisor.steering import Steering
 from appliance.supervisor.trainer_process import running_trainer
 from appliance.supervisor.training import Stopped, Training, unless_stopped
 from appliance.text import without_credentials
+from appliance.versions import versions
 
 _log = logging.getLogger(__name__)
 
@@ -49,8 +53,12 @@ def main(folder: RunFolder, lock: int) -> None:
 
 async def supervise(folder: RunFolder) -> int:
     stop = asyncio.Event()
+
+    def signalled() -> None:
+        store.event("operator", _ask_to_stop(stop))
+
     for number in (signal.SIGTERM, signal.SIGINT):
-        asyncio.get_running_loop().add_signal_handler(number, stop.set)
+        asyncio.get_running_loop().add_signal_handler(number, signalled)
     plan = planned(load_recipe(str(folder.recipe)), this_machine(), folder)
     store = Writer(folder.store)
     store.begin_run(plan.setup, plan.recipe.train.steps)
@@ -71,8 +79,9 @@ async def supervise(folder: RunFolder) -> int:
 
 async def _run(plan: Plan, folder: RunFolder, store: Writer, stop: asyncio.Event) -> None:
     _note(store, "plan", plan.notes)
-    actions: dict[str, Action] = {}
-    async with listening(folder, actions), AsyncExitStack() as stack:
+    store.set(gpus=json.dumps({"train": plan.train_gpus, "serve": plan.serve_gpus}), versions="\n".join(versions()))
+    actions: dict[str, Action] = {"stop": lambda _: _ask_to_stop(stop)}
+    async with listening(folder, actions, store), beating(folder, store) as heart, AsyncExitStack() as stack:
         parts = await unless_stopped(set_up(plan, folder, store, stack), stop)
         _note(store, "tasks", parts.tasks.notes)
         _note(store, "machine", parts.notes)
@@ -89,10 +98,13 @@ async def _run(plan: Plan, folder: RunFolder, store: Writer, stop: asyncio.Event
         stack.push_async_callback(engine.close)
         recipe, grader = plan.recipe, Grader(parts.runtime)
         admission = Admission(grader, recipe.sandbox, recipe.tasks.admission_runs, parallel=plan.machine.cpus)
-        gate = Gate(admission.decide, lambda rule, note: _note(store, rule, [note]))
+        gate = Gate(admission.decide, lambda rule, note: _note(store, rule, [note]), store.set_aside)
         stack.callback(gate.close)
         player = Player(recipe, parts.agent, grader, engine, parts.template, store)
-        await Training(recipe, parts.tasks, gate, player.play, engine, link, store, stop, actions).run(hello)
+        heart.player = player
+        steering = Steering(parts.tasks.train, gate, player.running, store)
+        with steering.offered(actions):
+            await Training(recipe, parts.tasks, gate, player.play, engine, link, store, stop, steering).run(hello)
     if plan.trainer == "slime":
         await unless_stopped(_export(folder, store), stop)
 
@@ -102,6 +114,11 @@ async def _export(folder: RunFolder, store: Writer) -> None:
     store.set(activity="Writing the model")
     await asyncio.to_thread(export_checkpoint, folder, None, folder.path / "model", lambda *_: None)
     store.set(exported_step=store.get("checkpoint_step"))
+
+
+def _ask_to_stop(stop: asyncio.Event) -> str:
+    stop.set()
+    return "Stopping: the step being trained is finished and saved."
 
 
 def _note(store: Writer, rule: str, notes: Iterable[str]) -> None:

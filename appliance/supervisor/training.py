@@ -20,8 +20,8 @@ from appliance.rollout.gate import Gate
 from appliance.rollout.scheduler import Play, Scheduler, fits
 from appliance.store.rewind import evaluated_steps, rewind, used_tasks, void
 from appliance.store.writer import Writer
-from appliance.supervisor.control import Action
 from appliance.supervisor.link import Hello, TrainerLink
+from appliance.supervisor.steering import Steering
 from appliance.supervisor.task_sets import TaskSets
 
 _log = logging.getLogger(__name__)
@@ -55,12 +55,10 @@ class Training:
     link: TrainerLink
     store: Writer
     stop: asyncio.Event
-    actions: dict[str, Action]
+    steering: Steering
 
     async def run(self, hello: Hello) -> None:
         self._step = self._saved = hello.step
-        self._save_wanted = asyncio.Event()
-        self.actions["checkpoint"] = self._ask_to_save
         self._label = hello.label
         self.engine.now_serving(hello.step, hello.label)
         self._scheduler = self._resumed_scheduler()
@@ -94,7 +92,7 @@ class Training:
         self.store.set(sampled_with=settings, checkpoint_step=self._step or None)
         order = task_feed(self.tasks.train, train.seed, used_tasks(db))
         feed = self.gate.feed(order, len(self.tasks.train), ahead=2 * train.groups)
-        return Scheduler(train, feed, self.play, self.store, self._step, ready)
+        return Scheduler(train, feed, self._play_unless_paused, self.store, self._step, ready)
 
     async def _one_step(self) -> None:
         if self.stop.is_set():
@@ -122,23 +120,28 @@ class Training:
 
     async def _next_batch(self) -> list[Group]:
         """The trainer is idle meanwhile, so this is when it saves on request."""
-        groups = asyncio.ensure_future(self._scheduler.next_batch())
+        groups = asyncio.ensure_future(self._batch_unless_paused())
         try:
-            while not groups.done() or self._save_wanted.is_set():
-                if self._save_wanted.is_set():
-                    self._save_wanted.clear()
+            while not groups.done() or self.steering.save_wanted.is_set():
+                if self.steering.save_wanted.is_set():
+                    self.steering.save_wanted.clear()
                     if self._step > self._saved:
                         await self._save()
                 self.store.set(activity=f"Playing episodes for step {self._step + 1}")
                 with suppress(Stopped):
-                    await unless_stopped(asyncio.shield(groups), self._save_wanted)
+                    await unless_stopped(asyncio.shield(groups), self.steering.save_wanted)
             return groups.result()
         finally:
             groups.cancel()
 
-    def _ask_to_save(self, _target: str) -> str:
-        self._save_wanted.set()
-        return "The run saves as soon as the trainer is between steps, unless that step is saved already."
+    async def _batch_unless_paused(self) -> list[Group]:
+        groups = await self._scheduler.next_batch()
+        await self.steering.going.wait()
+        return groups
+
+    async def _play_unless_paused(self, group: Group, rollout: int, temperature: float) -> None:
+        await self.steering.going.wait()
+        await self.play(group, rollout, temperature)
 
     async def _save(self, export: bool = False) -> None:
         self.store.set(activity="Writing the model" if export else f"Saving step {self._step}")
@@ -146,6 +149,7 @@ class Training:
         await self.link.save(self._step, export)
         self._saved = self._step
         self.store.set(checkpoint_step=self._step, **{"exported_step": self._step} if export else {})
+        self.store.event("checkpoint", f"Saved step {self._step}.")
         _log.info("Saved step %d", self._step)
 
     async def _evaluate(self) -> None:

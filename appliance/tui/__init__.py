@@ -1,1 +1,1 @@
-"""The Textual interface. It reads the run store, and nothing that it does can affect the run."""
+"""The Textual interface. It reads the run store, and steers a run only through its control socket."""

@@ -1,24 +1,186 @@
-"""Wires the screens together."""
+"""Wires the pages together: tabs side by side, and a trail of pages that enter goes down and esc comes up."""
 
-from typing import ClassVar
+import sqlite3
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any, ClassVar
 
-from textual.app import App
+from rich.text import Text
+from textual import events
+from textual.app import App, ComposeResult, SystemCommand
 from textual.binding import Binding, BindingType
+from textual.containers import Container
+from textual.screen import Screen
+from textual.worker import Worker, WorkerState
 
-from appliance.store.reader import Reader
-from appliance.tui.overview import Overview
+from appliance.errors import ApplianceError
+from appliance.store.folder import RunFolder
+from appliance.tui.chrome import banner_lines, crumb_line, status_line, tab_line
+from appliance.tui.controls import Controls
+from appliance.tui.page import Keys, Page
+from appliance.tui.pages.alerts import Alerts
+from appliance.tui.pages.help import Help
+from appliance.tui.pages.live import Live
+from appliance.tui.pages.logs import Logs
+from appliance.tui.pages.metrics import Metrics
+from appliance.tui.pages.overview import Overview
+from appliance.tui.pages.run import Run
+from appliance.tui.pages.runs import Runs
+from appliance.tui.pages.setup import Setup
+from appliance.tui.pages.steps import Steps
+from appliance.tui.pages.system import System
+from appliance.tui.pages.tasks import Tasks
+from appliance.tui.watched import Watched
+from appliance.tui.widgets.panel import Panel
+from appliance.tui.widgets.prompt import Prompt
+
+_TABS: dict[str, type[Page]] = dict(
+    zip("123456780", (Overview, Steps, Live, Tasks, System, Logs, Metrics, Run, Setup), strict=True)
+)
 
 
 class WatchApp(App[None]):
-    ENABLE_COMMAND_PALETTE = False
-    BINDINGS: ClassVar[list[BindingType]] = [
-        Binding("q", "quit", "Detach (the run goes on)"),
-        Binding("ctrl+c", "quit", show=False, priority=True),
-    ]
+    CSS = "#top { height: 2; background: $panel; } #banner { height: 0; } #pages { height: 1fr; }"
+    AUTO_FOCUS = None
+    ALLOW_SELECT = False
+    BINDINGS: ClassVar[list[BindingType]] = [Binding("ctrl+c", "quit", show=False, priority=True)]
 
-    def __init__(self, reader: Reader) -> None:
+    def __init__(self, folder: RunFolder, read_only: bool = False) -> None:
         super().__init__()
-        self._reader = reader
+        self.animation_level = "none"
+        self.read_only = read_only
+        self.watched = Watched(folder)
+        self.prompt = Prompt(lambda: self.page.hints())
+        self._top = Panel(self._top_lines, name="top")
+        self._banner = Panel(self._banner_lines, name="banner")
+        self._pages = Container(id="pages")
+        self._tabs: dict[type[Page], Page] = {}
+        self._trail = [self._first_page()]
 
-    def get_default_screen(self) -> Overview:
-        return Overview(self._reader)
+    @property
+    def page(self) -> Page:
+        return self._trail[-1]
+
+    def compose(self) -> ComposeResult:
+        yield from (self._top, self._banner)
+        with self._pages:
+            yield self.page
+        yield self.prompt
+
+    def on_mount(self) -> None:
+        self.tick()
+        self.set_interval(1, self.tick)
+
+    def on_unmount(self) -> None:
+        self.watched.store.db.close()
+
+    def tick(self) -> None:
+        try:
+            was_setting_up = self.watched.setting_up
+            self.watched.read()
+            if was_setting_up and not self.watched.setting_up and isinstance(self.page, Setup) and self.page.untouched:
+                self.open_tab(Overview)
+            self.page.load()
+        except (sqlite3.Error, OSError) as error:
+            self.prompt.say(f"Cannot read the run: {error}", "bold red")
+        self._redraw()
+
+    def open_tab(self, kind: type[Page]) -> None:
+        if kind not in self._tabs:
+            self._tabs[kind] = kind(self.watched)
+        self._go([self._tabs[kind]])
+
+    def open(self, page: Page) -> None:
+        """In front of the current page, unless that is one of its kind."""
+        self._go([*self._trail[: -1 if type(page) is type(self.page) else None], page])
+
+    def back(self) -> None:
+        if self.page.main.narrowed:
+            self.page.main.widen()
+        elif len(self._trail) > 1:
+            self._go(self._trail[:-1])
+
+    def switch_to(self, folder: RunFolder) -> None:
+        before, self.watched, self._tabs = self.watched, Watched(folder), {}
+        self._go([self._first_page()])
+        self.call_after_refresh(before.store.db.close)
+
+    def on_key(self, event: events.Key) -> None:
+        if len(self.screen_stack) > 1:
+            return
+        keys = {**self._keys(), **self.page.moving_keys(), **self.page.keys()}
+        if action := keys.get(event.key) or keys.get(event.character or ""):
+            self._act(action)
+
+    def on_click(self, event: events.Click) -> None:
+        if event.widget is self._top and event.y == 1 and len(self._trail) == 1:
+            before = self._top_lines(self.size.width, 2)[1].plain[: event.x + 2]
+            if keys := [each for each in before if each in _TABS]:
+                self._act(partial(self.open_tab, _TABS[keys[-1]]))
+
+    def on_worker_state_changed(self, event: Worker.StateChanged) -> None:
+        if event.state == WorkerState.ERROR:
+            self.prompt.say(f"Cannot read the run: {event.worker.error}", "bold red")
+
+    def get_system_commands(self, screen: Screen[Any]) -> Iterator[SystemCommand]:
+        for key, title, action in self._commands():
+            yield SystemCommand(title, f"Key: {key}", partial(self._act, action))
+
+    def _commands(self) -> list[tuple[str, str, Callable[[], None]]]:
+        return [
+            *((key, f"Go to {kind.crumb}", partial(self.open_tab, kind)) for key, kind in _TABS.items()),
+            *Controls(self).all(),
+            ("a", "Show the alerts", lambda: self.open(Alerts(self.watched))),
+            ("r", "Open another run", lambda: self.open(Runs(self.watched, "Runs", self.switch_to))),
+            ("T", "Switch between the light and dark themes", self.action_toggle_dark),
+            ("?", "Help", lambda: self.open(Help(self.watched))),
+            ("q", "Detach (the run goes on)", self.exit),
+        ]
+
+    def _keys(self) -> Keys:
+        keys: dict[str, Callable[[], object]] = {key: action for key, _, action in self._commands()}
+        return keys | {"escape": self.back, "/": lambda: self.prompt.read(self.page.main.search)}
+
+    def _act(self, action: Callable[[], object]) -> None:
+        self.prompt.say("")
+        try:
+            action()
+        except (ApplianceError, sqlite3.Error, OSError) as error:
+            self.prompt.say(str(error), "bold red")
+        self._redraw()
+
+    def _first_page(self) -> Page:
+        watched = self.watched
+        kind = Setup if watched.setting_up and (watched.run.pid or not watched.steps) else Overview
+        return self._tabs.setdefault(kind, kind(watched))
+
+    def _go(self, trail: list[Page]) -> None:
+        trail[-1].load()
+        self._trail = trail
+        with self.batch_update():
+            for page in list(self._pages.children):
+                page.display = page is self.page
+                if page not in trail and page not in self._tabs.values():
+                    page.remove()
+            if self.page.parent is None:
+                self._pages.mount(self.page)
+
+    def _redraw(self) -> None:
+        height = len(self._banner_lines(self.size.width, 0))
+        if height != self._banner.size.height:
+            self._banner.styles.height = height
+        for panel in (self._top, self._banner, self.prompt):
+            panel.redraw()
+
+    def _banner_lines(self, width: int, _height: int) -> list[Text]:
+        return banner_lines(self.watched, width) if len(self._trail) == 1 else []
+
+    def _top_lines(self, width: int, _height: int) -> list[Text]:
+        if len(self._trail) > 1:
+            place = crumb_line([page.crumb for page in self._trail], width)
+        else:
+            tabs = [(key, kind.crumb) for key, kind in _TABS.items()]
+            place = tab_line(
+                tabs if width >= 90 else tabs[1:] if isinstance(self.page, Setup) else tabs[:-1], self.page.crumb
+            )
+        return [status_line(self.watched, self.read_only, width), place]

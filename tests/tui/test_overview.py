@@ -4,13 +4,13 @@ import subprocess
 import sys
 
 import pytest
+from appliance.tui.episode_table import EpisodeTable
 
 from appliance.records import RunState, Task
 from appliance.store.folder import RunFolder
 from appliance.store.reader import Reader
 from appliance.store.writer import Writer
 from appliance.tui.app import WatchApp
-from appliance.tui.episode_table import EpisodeTable
 from tests.conftest import missing
 from tests.support.commands import ROOT, appliance, as_json, coin_recipe, until
 from tests.support.stores import add_group

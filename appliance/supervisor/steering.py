@@ -1,0 +1,77 @@
+"""What an operator can ask of a run while it trains."""
+
+import asyncio
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+
+from appliance.errors import UserError
+from appliance.records import RunState, Task
+from appliance.rollout.episode import Running
+from appliance.rollout.gate import Gate
+from appliance.store.writer import Writer
+from appliance.supervisor.control import Action
+from appliance.text import one_line
+
+
+class Steering:
+    def __init__(self, tasks: Sequence[Task], gate: Gate, running: Mapping[int, Running], store: Writer) -> None:
+        self._tasks = {task.id: task for task in tasks}
+        self._gate = gate
+        self._running = running
+        self._store = store
+        self.save_wanted = asyncio.Event()
+        self.going = asyncio.Event()
+        """Clear while the run is paused."""
+        self.going.set()
+        gate.excluded.update(store.excluded())
+
+    @contextmanager
+    def offered(self, actions: dict[str, Action]) -> Iterator[None]:
+        ours = (self.pause, self.resume, self.checkpoint, self.cancel, self.exclude, self.include)
+        actions.update({action.__name__: action for action in ours})
+        try:
+            yield
+        finally:
+            for action in ours:
+                del actions[action.__name__]
+
+    def pause(self, _target: str) -> str:
+        if not self.going.is_set():
+            raise UserError("The run is paused already.")
+        self.going.clear()
+        self.save_wanted.set()
+        self._store.set(state=RunState.PAUSED)
+        return "Paused: episodes and a step that have begun will finish, and the run saves."
+
+    def resume(self, _target: str) -> str:
+        if self.going.is_set():
+            raise UserError("The run is not paused.")
+        self.going.set()
+        self._store.set(state=RunState.RUNNING)
+        return "Resumed."
+
+    def checkpoint(self, _target: str) -> str:
+        self.save_wanted.set()
+        return "The run saves as soon as the trainer is between steps, unless that step is saved already."
+
+    def cancel(self, target: str) -> str:
+        if not (running := next((each for key, each in self._running.items() if str(key) == target), None)):
+            raise UserError(f"Episode {one_line(target)} is not running.")
+        running.cancel()
+        return f"Cancelled episode {target}. It has no reward, and enters no baseline."
+
+    def exclude(self, target: str) -> str:
+        if target not in self._tasks:
+            raise UserError(f"{one_line(target)} is no training task. Held-out tasks stay, so that results compare.")
+        if not any(self._gate.may_pass(task) for task in self._tasks.values() if task.id != target):
+            raise UserError(f"{one_line(target)} is the last task that can be trained on.")
+        self._gate.excluded.add(target)
+        self._store.set_aside(target, "An operator excluded it.", by_operator=True)
+        return f"Excluded {target}. Its groups that have begun are still trained."
+
+    def include(self, target: str) -> str:
+        if target not in self._gate.excluded:
+            raise UserError(f"No operator has excluded {one_line(target)}.")
+        self._gate.excluded.remove(target)
+        self._store.set_aside(target, "", by_operator=True)
+        return f"{target} is back in training."

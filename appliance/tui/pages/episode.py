@@ -1,0 +1,147 @@
+"""One episode: its turns, and four views of it."""
+
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+from rich.text import Text
+from textual.app import ComposeResult
+from textual.containers import Horizontal
+
+from appliance.store.browsing import TurnSummary
+from appliance.store.reader import turns_of
+from appliance.text import one_line
+from appliance.tui import evidence
+from appliance.tui.page import Keys, Page
+from appliance.tui.pieces import pieces
+from appliance.tui.watched import Watched
+from appliance.tui.widgets.pager import Pager, plain
+from appliance.tui.widgets.panel import Panel, fitted
+from appliance.tui.widgets.table import Column, Rows, Table
+from appliance.tui.words import change, count, lasted, mark, notes, number, state
+
+_VIEWS = {"t": "transcript", "d": "diff", "e": "tests", "x": "tokens"}
+_TURNS = Rows[TurnSummary](
+    [Column("#", 3, right=True), Column("tokens", 6, right=True), Column("reply", 8, grow=1, least=24)],
+    lambda turn: [str(turn.number + 1), count(turn.tokens), turn.start],
+    lambda turn: turn.number,
+    lambda turn: turn.start,
+)
+
+
+class Episode(Page):
+    DEFAULT_CSS = (
+        "Episode #facts { height: 2; } Episode Table { width: 22%; min-width: 16; } Episode Pager { width: 1fr; }"
+    )
+    HINTS = (("←→", "turn"), ("[ ]", "sibling"), ("f", "follow"), ("/", "search"), ("esc", "back"), ("y", "copy"))
+
+    def __init__(self, watched: Watched, episode: int, view: str = "t", follow: bool = False) -> None:
+        super().__init__(watched)
+        self._number, self._view, self._following = episode, view, follow
+        self._shown: tuple[object, ...] = ()
+        self._facts = Panel(self._fact_lines, name="facts")
+        self._turns = Table("Turns", _TURNS, "None yet.", self._turn_chosen)
+        self._pager = self.main = Pager("transcript")
+
+    def compose(self) -> ComposeResult:
+        yield self._facts
+        yield Horizontal(self._turns, self._pager)
+
+    def load(self) -> None:
+        episode = self.store.episode(self._number)
+        assert episode
+        self._episode, self.crumb = episode, f"episode {episode.id}"
+        if len(self._turns.rows) != episode.turns or self._shown[:1] != (episode.id,):
+            self._turns.show(self.store.turn_summaries(episode.id))
+        if self._following:
+            self._turns.select(episode.turns - 1)
+        self._turns.display = by_turn = self._view in "tx"
+        turn = self._turns.selected.number if by_turn and self._turns.selected else None
+        if (shown := (episode.id, self._view, turn, not by_turn and episode.ending)) != self._shown:
+            self._shown = shown
+            self._show(turn)
+        self._facts.redraw()
+
+    def keys(self) -> Keys:
+        turns = {key: lambda: self._turns.move(-1) for key in ("left", "h")}
+        turns |= {key: lambda: self._turns.move(1) for key in ("right", "l")}
+        views = {key: partial(self._change, key) for key in _VIEWS}
+        siblings = {"[": lambda: self._sibling(-1), "]": lambda: self._sibling(1)}
+        return {**turns, **views, **siblings, "f": self._follow, "y": self._copy}
+
+    def moving_keys(self) -> Keys:
+        def reading(move: Callable[[], object]) -> None:
+            """The next turn must not take the page from someone who scrolls."""
+            self._turn_chosen()
+            move()
+
+        return {key: partial(reading, move) for key, move in super().moving_keys().items()}
+
+    def episode_in_view(self) -> int:
+        return self._number
+
+    def task_in_view(self) -> str:
+        return self._episode.task
+
+    def _show(self, number: int | None) -> None:
+        pager, episode = self._pager, self._episode
+        pager.following = self._following and self._view == "t"
+        if self._view in "de":
+            pager.entitle(_VIEWS[self._view])
+            lines = evidence.diff if self._view == "d" else evidence.tests
+            return pager.show(lines(episode, self.store.body(episode.id)), from_top=True)
+        if number is None:
+            return pager.show(
+                [("The model has said nothing." if episode.ending else "Waiting for the first turn.", "dim")]
+            )
+        (turn,) = turns_of(self.store.db, episode.id, number)
+        pager.entitle(f"turn {number + 1}, segment {turn.segment + 1}")
+        if self._view == "t":
+            return pager.show(evidence.transcript(turn), from_top=True)
+        pager.entitle(f"turn {number + 1}: {len(turn.given)} tokens given, {len(turn.sampled)} sampled")
+        pager.show(evidence.Tokens(turn, lambda _: "…"), from_top=True)
+        model = Path(str(self.store.get("model_folder")))
+        return self.in_background(lambda: pieces(model), self._name_tokens)
+
+    def _name_tokens(self, piece: Callable[[int], str]) -> None:
+        if isinstance(tokens := self._pager.content, evidence.Tokens):
+            tokens.piece = piece
+            self._pager.redraw()
+
+    def _change(self, view: str) -> None:
+        self._view = view
+        self.load()
+
+    def _turn_chosen(self) -> None:
+        self._following = False
+        self.load()
+
+    def _follow(self) -> None:
+        self._following = not self._following
+        self._pager.follow(self._following and self._view == "t")
+        self.load()
+
+    def _sibling(self, places: int) -> None:
+        siblings = [each.id for each in self.store.group(self._episode.group).episodes]
+        self._number = siblings[(siblings.index(self._number) + places) % len(siblings)]
+        self.load()
+
+    def _copy(self) -> None:
+        self.app.copy_to_clipboard("\n".join(map(plain, self._pager.content[:])) + "\n")
+        self.ui.prompt.say(
+            f"Copied, if the terminal allows it. `appliance episodes --id {self._number}` prints it too."
+        )
+
+    def _fact_lines(self, width: int, _height: int) -> list[Text]:
+        episode = self._episode
+        facts = Text.assemble(
+            *(" ", mark(episode), f" {state(episode)}  reward ", number(episode.reward), "  advantage "),
+            *(change(episode.advantage), f"  {lasted(episode)}  ", (one_line(episode.task), "bold")),
+            (f"  {one_line(notes(episode))}{'  voided' * episode.voided}", "yellow"),
+        )
+        views = Text(" ")
+        for key, name in _VIEWS.items():
+            views.append(
+                f"[{key} {name}]" if key == self._view else f" {key} {name} ", "bold cyan" * (key == self._view)
+            )
+        return [fitted(facts, width), views.append("  following" * self._following, "yellow")]

@@ -1,0 +1,100 @@
+"""The episodes that are running, the oldest first, with what their sandboxes are doing."""
+
+import time
+
+from textual.app import ComposeResult
+
+from appliance.machine.usage import ProcessUse, families
+from appliance.store.describe import duration
+from appliance.store.pulse import Doing
+from appliance.store.reader import turns_of
+from appliance.store.views import EpisodeView
+from appliance.tui import evidence
+from appliance.tui.page import Keys, Page
+from appliance.tui.pages.episode import Episode
+from appliance.tui.watched import Watched
+from appliance.tui.widgets.pager import Pager
+from appliance.tui.widgets.table import Cells, Column, Rows, Table
+from appliance.tui.words import lasted, size, state
+
+_COLUMNS = [
+    *(Column("episode", 7, right=True), Column("task", 14, grow=1), Column("phase", 8), Column("age", 6, right=True)),
+    *(Column("in phase", 8, right=True, least=100), Column("turn", 4, right=True), Column("CPU", 4, right=True)),
+    *(Column("mem", 5, right=True), Column("command", 18, grow=3)),
+]
+_OWN_PROCESSES = ("guest", "bwrap")
+
+
+class Live(Page):
+    DEFAULT_CSS = "Live Table { height: 60%; }"
+    HINTS = (("enter", "follow"), ("X", "cancel"), ("E", "exclude task"), ("/", "filter"))
+    crumb = "Live"
+
+    def __init__(self, watched: Watched) -> None:
+        super().__init__(watched)
+        self._use: dict[int, list[ProcessUse]] = {}
+        self._shown: object = None
+        self._touched = False
+        rows = Rows[EpisodeView](
+            _COLUMNS, self._cells, lambda each: each.id, lambda each: " ".join(map(str, self._cells(each)))
+        )
+        self._table = self.main = Table("Running", rows, "No episode is running.", self._show_turn)
+        self._turn = Pager("Newest turn")
+
+    def compose(self) -> ComposeResult:
+        yield from (self._table, self._turn)
+
+    def load(self) -> None:
+        running = self.store.live_episodes() if self.watched.run.pid else []
+        self._table.entitle(f"Running: {len(running)}")
+        # The episode under the cursor stays after it has ended, until the cursor leaves it.
+        chosen = self._table.selected
+        if chosen and self._touched and all(each.id != chosen.id for each in running):
+            running = sorted([*running, self.store.episode(chosen.id) or chosen], key=lambda each: each.id)
+        self._table.show(running)
+        self._show_turn(touched=False)
+        if pids := [doing.pid for each in running if (doing := self._doing(each)).pid]:
+            self.in_background(lambda: families(pids), self._show_use)
+
+    def keys(self) -> Keys:
+        if not (chosen := self._table.selected):
+            return {}
+        return dict.fromkeys(("enter", "f"), lambda: self.ui.open(Episode(self.watched, chosen.id, follow=True)))
+
+    def episode_in_view(self) -> int | None:
+        return self._table.selected and self._table.selected.id
+
+    def task_in_view(self) -> str | None:
+        return self._table.selected.task if self._table.selected else None
+
+    def _show_use(self, use: dict[int, list[ProcessUse]]) -> None:
+        self._use = use
+        self._table.redraw()
+
+    def _show_turn(self, touched: bool = True) -> None:
+        self._touched |= touched
+        chosen = self._table.selected
+        if (shown := chosen and (chosen.id, chosen.turns)) != self._shown:
+            self._shown = shown
+            turns = turns_of(self.store.db, chosen.id, chosen.turns - 1) if chosen else []
+            self._turn.entitle(f"Episode {chosen.id}, turn {chosen.turns}" if chosen and turns else "Newest turn")
+            self._turn.following = bool(turns)
+            self._turn.show(evidence.transcript(turns[0]) if turns else [("None yet.", "dim")], from_top=True)
+
+    def _doing(self, episode: EpisodeView) -> Doing:
+        pulse = self.watched.pulse
+        return (pulse and pulse.episodes.get(episode.id)) or Doing(None, "", False)
+
+    def _cells(self, episode: EpisodeView) -> Cells:
+        doing = self._doing(episode)
+        family = self._use.get(doing.pid or 0, [])
+        phase = {"sandbox": "starting", "acting": "sampling" if doing.sampling else "tool"}.get(episode.phase)
+        since = "" if episode.ending else duration(time.time() - (episode.grading or episode.acting or episode.began))
+        # An agent program starts its own commands, so only the process list knows them.
+        theirs = [each.command for each in family if not any(word in each.command for word in _OWN_PROCESSES)]
+        return [
+            *(str(episode.id), episode.task, phase or state(episode), lasted(episode), since, str(episode.turns)),
+            f"{sum(each.percent for each in family):.0f}%" if family else "",
+            size(sum(each.resident_bytes for each in family)) if family else "",
+            doing.command or "".join(theirs[-1:]),
+        ]

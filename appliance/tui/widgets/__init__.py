@@ -1,0 +1,1 @@
+"""Widgets that draw only their visible lines, and that show outside text as text."""
