@@ -114,7 +114,8 @@ class Training:
         self.store.add_step(
             step, groups, metrics | {"staleness": _staleness(step, groups)} | _turn_counts(groups), began, batched
         )
-        _log.info("Step %d: %s", step, metrics or "every group had equal rewards, so there was nothing to learn")
+        figures = ", ".join(f"{name} {value:.4g}" for name, value in metrics.items())
+        _log.info("Step %d: %s", step, figures or "every group had equal rewards, so there was nothing to learn")
         if step % self.recipe.train.save_every == 0 and step < self.recipe.train.steps:
             await self._save()
 

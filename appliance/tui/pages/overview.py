@@ -77,7 +77,7 @@ class Overview(Page):
             self._draw(step)
         if watched.cursor is None and watched.run.pid:
             self._listed, self._usual = None, {}
-            self._list(f"Groups under way   {LEGEND}", self.store.open_groups(), step)
+            self._list(f"Under way   {LEGEND}", self.store.open_groups(), step)
         elif step != self._listed or not step:
             self._listed, groups = step, self.store.groups_of(step.step) if step else []
             self._usual = self.store.usual_rewards([group.task for group in groups], step.step if step else 0)
@@ -118,7 +118,7 @@ class Overview(Page):
             return group_cells(row, self._usual)
         signal = f"{row.mixed_groups}/{row.groups} with signal"
         return [
-            Text(f"all of step {row.step}", "bold"),
+            Text(f"{'last:' if self._groups_are_live else 'all of'} step {row.step}", "bold"),
             f"{row.episodes} scored",
             f"{row.reward:.2f}",
             "",

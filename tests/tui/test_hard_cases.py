@@ -1,0 +1,158 @@
+"""Stores that are made for a precise case: hostile text, figures that are no numbers, and rows that come and go."""
+
+import sqlite3
+import sys
+import time
+from pathlib import Path
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from tokenizers import Tokenizer
+
+from appliance.machine import usage
+from appliance.records import Ending, Episode, RunState, Task
+from appliance.store.browsing import Browser
+from appliance.store.folder import RunFolder
+from appliance.store.pulse import Doing, Pulse
+from appliance.store.writer import Writer
+from appliance.tui.pieces import pieces
+from appliance.tui.widgets.chart import Chart
+from tests.support.stores import add_group
+from tests.support.viewing import viewing
+
+HOSTILE = "[/x][red]\x1b[2J\x1b]0;title\x07\x1bc\x9b\0\u202e\t漢"
+SHOWN = r"[/x][red]\x9b\x00\u202e"
+EVERY_SCREEN = "1 enter enter enter d e x t 2 3 enter 4 5 6 7 8 G 0 a ? r"
+
+
+@pytest.fixture
+def folder(state, tmp_path):
+    return RunFolder(tmp_path)
+
+
+@pytest.fixture
+def store(folder):
+    made = Writer(folder.store)
+    made.begin_run({}, 100)
+    made.set(state=RunState.RUNNING)
+    return made
+
+
+def begin(store, task):
+    return store.begin_episode(store.begin_group("train", Task(task, ""), 0, 0), 0)
+
+
+async def test_hostile_text_stays_text_on_every_screen(folder, store):
+    huge = f"{HOSTILE}\n{HOSTILE}{'x' * 10_000_000}"
+    store.add_setup("model", HOSTILE)
+    store.setup_progress("model", HOSTILE, 0, 0)
+    store.setup_state("model", "done")
+    store.add_step(1, [add_group(store, HOSTILE, text=huge)], {HOSTILE: 1.0}, 0, 0)
+    store.set(
+        activity=HOSTILE,
+        pulse=Pulse(time.time(), episodes={begin(store, HOSTILE): Doing(None, HOSTILE, False)}).encoded(),
+    )
+    for write in (store.alert, store.event, store.set_aside):
+        write(HOSTILE, huge)
+    folder.log("supervisor").write_text(f"{'x' * 10_000_000}\n{HOSTILE}\n")
+    async with viewing(folder, (120, 40)) as view:
+        for key in EVERY_SCREEN.split():
+            text = await view.press(key, *[SHOWN] * (key not in "x258?r"))
+            assert not set(text) & set("\x1b\x9b\x07\0\u202e\t") and "Cannot read" not in text, key
+        await view.press("4 E", "Exclude from training: " + SHOWN)
+        store.end_run(RunState.FAILED, huge, 1)
+        await view.press("n 1", "FAILED", SHOWN, "goes on from step 0")
+
+
+@pytest.mark.parametrize("size", [(80, 24), (20, 6)])
+async def test_an_empty_run_takes_every_key(folder, store, size):
+    async with viewing(folder, size) as view:
+        for tab in "123456780ar":
+            assert "RUNNING" in await view.press(f"{tab} left w G enter ! n / z escape escape")
+        assert size != (80, 24) or "Nothing to draw yet" in await view.press("1")
+
+
+async def test_figures_that_are_no_numbers_and_a_silent_supervisor(folder, store):
+    for step, value in enumerate((1.0, float("inf"), float("nan")), 1):
+        store.add_step(step, [add_group(store, "task")], {"grad_norm": value, "clip_fraction": value}, 0, 0)
+    store.set(pulse=Pulse(time.time() - 120).encoded())
+    async with viewing(folder) as view:
+        assert "▁!!" in await view.sees("NO PULSE for 2m", "grad norm        NaN")
+        await view.press("7 / g r a d enter", "grad_norm: NaN at step 3", "!")
+        await view.press("left left", "grad_norm: inf at step 2")
+
+
+async def test_nothing_moves_under_a_reader(folder, store):
+    episodes = [begin(store, f"task-{number}") for number in range(40)]
+    for step in range(1, 41):
+        store.add_step(step, [add_group(store, "task")], {}, 0, 0)
+    log = folder.log("supervisor")
+    log.write_text("".join(f"line {number}\n" for number in range(100)))
+    async with viewing(folder) as view:
+        await view.press("3 pagedown pagedown pagedown up")
+        row, line = await view.cursor()
+        for episode in [*episodes[:5], int(line.split()[1])]:
+            store.end_episode(Episode(episode, ending=Ending.FINISHED), None)
+        after = await view.cursor()
+        assert (after[0], after[1].split()[1:4]) == (row, [*line.split()[1:3], "finished"])
+
+        await view.press("2 down down")
+        before = await view.cursor()
+        store.add_step(41, [add_group(store, "task")], {}, 0, 0)
+        await view.sees("step 41/")
+        assert await view.cursor() == before and "at step 38" in await view.press("1")
+
+        before = (await view.press("6 pageup")).splitlines()[3:-2]
+        log.write_text(log.read_text() + "newer\n" * 50)
+        assert (await view.sees("/150")).splitlines()[3:-2] == before
+        await view.press("f", "newer")
+
+
+async def test_gpus_by_role_and_a_disk_that_fills_before_the_end(folder, store, monkeypatch):
+    monkeypatch.syspath_prepend(Path(__file__).parents[1] / "slime/nvml")
+    monkeypatch.delitem(sys.modules, "pynvml")
+    monkeypatch.setattr(usage, "pynvml", __import__("pynvml"))
+    monkeypatch.setattr(usage, "_gpu_count", lambda: 3)
+    store.add_step(1, [add_group(store, "task")], {}, time.time() - 600, 0)
+    pulse = Pulse(time.time(), requests=7, free_bytes=100 << 30, bytes_per_second=(50 << 30) / 3600)
+    store.set(gpus='{"train": [0], "serve": [1, 2]}', pulse=pulse.encoded())
+    async with viewing(folder) as view:
+        await view.sees("ETA 16h", "DISK FULL in 2h00m", "train ?% 0M/80G", "serve ? ?%")
+        await view.press("5", "2 serve", "H100", "full in about 2h00m, BEFORE the run ends", "sampled: 7")
+
+
+async def test_without_colour_the_signs_still_tell(folder, store, monkeypatch):
+    monkeypatch.setenv("NO_COLOR", "1")
+    store.add_step(1, [add_group(store, "task")], {}, 0, 0)
+    async with viewing(folder) as view:
+        await view.press("left", "[1 Overview]", "│›", "+-")
+
+
+def test_a_store_of_format_1_is_read_as_it_is_and_upgraded_by_a_resume(folder, store):
+    store.add_step(1, [add_group(store, "task")], {}, 0, 0)
+    store.db.executescript("DROP TABLE events; DROP TABLE set_aside; PRAGMA user_version = 1")
+    with Browser(folder) as old:
+        assert old.events() == [] and [task.visits for task in old.task_histories()] == [[(1, 1, 0.5)]]
+    assert sqlite3.connect(folder.store).execute("PRAGMA user_version").fetchone() == (1,)
+    Writer(folder.store).begin_run({}, 100)
+    with Browser(folder) as new:
+        assert len(new.events()) == len(new.steps()) == 1 and len(new.turns(1)) == 1
+
+
+def test_one_bad_step_in_a_thousand_shows():
+    lines = Chart(dict.fromkeys(range(1, 1001), 0.9) | {500: 0.1}).draw(60, 12)
+    assert lines[9].plain[6:].strip() and all(line.cell_len <= 60 for line in lines)
+
+
+@given(st.lists(st.floats(), max_size=8), st.integers(0, 90), st.integers(0, 20))
+def test_any_values_fit_into_any_chart(values, width, height):
+    lines = Chart(dict(enumerate(values, 1)), cursor=1).draw(width, height)
+    assert len(lines) <= max(2, height)
+
+
+def test_tokens_are_named_as_the_tokenizer_decodes_them(real_model, tmp_path):
+    tokenizer, piece = Tokenizer.from_file(str(real_model / "tokenizer.json")), pieces(real_model)
+    for token in tokenizer.encode("<|im_end|>def café():\n\treturn '—'").ids:
+        assert piece(token) == repr(tokenizer.decode([token], skip_special_tokens=False))
+    assert pieces(tmp_path)(5) == "(no tokenizer)"
