@@ -16,6 +16,7 @@ from textual.worker import Worker, WorkerState
 from appliance.errors import ApplianceError
 from appliance.store.folder import RunFolder
 from appliance.tui.chrome import banner_lines, crumb_line, status_line, tab_line
+from appliance.tui.colours import DARK, LIGHT
 from appliance.tui.controls import Controls
 from appliance.tui.page import Keys, Page
 from appliance.tui.pages.alerts import Alerts
@@ -48,6 +49,7 @@ class WatchApp(App[None]):
     def __init__(self, folder: RunFolder, read_only: bool = False) -> None:
         super().__init__()
         self.animation_level = "none"
+        self.ansi_theme_dark, self.ansi_theme_light = DARK, LIGHT
         self.read_only = read_only
         self.watched = Watched(folder)
         self.prompt = Prompt(lambda: self.page.hints())
@@ -91,8 +93,8 @@ class WatchApp(App[None]):
         self._go([self._tabs[kind]])
 
     def open(self, page: Page) -> None:
-        """In front of the current page, unless that is one of its kind."""
-        self._go([*self._trail[: -1 if type(page) is type(self.page) else None], page])
+        """In front of the current page, unless that is only a look aside."""
+        self._go([*self._trail[: -1 if isinstance(self.page, Help | Alerts | Runs) else None], page])
 
     def back(self) -> None:
         if self.page.main.narrowed:
@@ -113,8 +115,8 @@ class WatchApp(App[None]):
             self._act(action)
 
     def on_click(self, event: events.Click) -> None:
-        if event.widget is self._top and event.y == 1 and len(self._trail) == 1:
-            before = self._top_lines(self.size.width, 2)[1].plain[: event.x + 2]
+        if event.screen_y == 1 and len(self._trail) == len(self.screen_stack) == 1:
+            before = self._top_lines(self.size.width, 2)[1].plain[: event.screen_x + 2]
             if keys := [each for each in before if each in _TABS]:
                 self._act(partial(self.open_tab, _TABS[keys[-1]]))
 

@@ -83,6 +83,10 @@ class Tokens(Sequence[Line]):
     def __init__(self, turn: Turn, piece: Callable[[int], str]) -> None:
         self._turn, self.piece = turn, piece
 
+    @property
+    def first_sampled(self) -> int:
+        return 1 + len(self._turn.given)
+
     def __len__(self) -> int:
         return 1 + len(self._turn.given) + len(self._turn.sampled)
 

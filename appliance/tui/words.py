@@ -11,7 +11,8 @@ from appliance.store.describe import duration
 from appliance.store.views import EpisodeView
 
 LEGEND = "+ solved  - failed  T limit  E error  x cancelled  > running"
-_BLOCKS = "▁▂▃▄▅▆▇█"
+# Without the tallest, which would run into the row above.
+_BLOCKS = "▁▂▃▄▅▆"
 
 
 def number(value: float | None, form: str = ".3g") -> Text:
@@ -60,7 +61,7 @@ def trend(values: Sequence[float | None], low: float | None = None, high: float 
         if value is None or not math.isfinite(value):
             return " " if value is None else "!"
         share = (value - low) / span
-        return _BLOCKS[round(7 * min(1, max(0, share))) if math.isfinite(share) else 0]
+        return _BLOCKS[round((len(_BLOCKS) - 1) * min(1, max(0, share))) if math.isfinite(share) else 0]
 
     return Text("".join(map(block, values)), "cyan")
 

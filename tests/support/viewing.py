@@ -15,7 +15,7 @@ class Viewer:
     def lines(self):
         return [strip.text for strip in self.app.screen._compositor.render_strips()]
 
-    async def sees(self, *parts, seconds=60):
+    async def sees(self, *parts, seconds=15):
         """The screen's text, once it holds all of `parts`."""
         deadline = time.monotonic() + seconds
         while True:

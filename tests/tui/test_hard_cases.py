@@ -59,7 +59,7 @@ async def test_hostile_text_stays_text_on_every_screen(folder, store):
     async with viewing(folder, (120, 40)) as view:
         for key in EVERY_SCREEN.split():
             text = await view.press(key, *[SHOWN] * (key not in "x258?r"))
-            assert not set(text) & set("\x1b\x9b\x07\0\u202e\t") and "Cannot read" not in text, key
+            assert not set(text) & set("\x1b\x9b\x07\0\u202e\t") and "Cannot read the run" not in text, key
         await view.press("4 E", "Exclude from training: " + SHOWN)
         store.end_run(RunState.FAILED, huge, 1)
         await view.press("n 1", "FAILED", SHOWN, "goes on from step 0")
@@ -127,6 +127,8 @@ async def test_without_colour_the_signs_still_tell(folder, store, monkeypatch):
     store.add_step(1, [add_group(store, "task")], {}, 0, 0)
     async with viewing(folder) as view:
         await view.press("left", "[1 Overview]", "│›", "+-")
+        row = next(strip for strip in view.app.screen._compositor.render_strips() if "+-" in strip.text)
+        assert len({each.style.color for each in row if each.text in ("+", "-") and not each.style.dim}) == 1
 
 
 def test_a_store_of_format_1_is_read_as_it_is_and_upgraded_by_a_resume(folder, store):

@@ -17,6 +17,7 @@ from appliance.tui.pieces import pieces
 from appliance.tui.watched import Watched
 from appliance.tui.widgets.pager import Pager, plain
 from appliance.tui.widgets.panel import Panel, fitted
+from appliance.tui.widgets.prompt import Hints
 from appliance.tui.widgets.table import Column, Rows, Table
 from appliance.tui.words import change, count, lasted, mark, notes, number, state
 
@@ -67,7 +68,7 @@ class Episode(Page):
         turns |= {key: lambda: self._turns.move(1) for key in ("right", "l")}
         views = {key: partial(self._change, key) for key in _VIEWS}
         siblings = {"[": lambda: self._sibling(-1), "]": lambda: self._sibling(1)}
-        return {**turns, **views, **siblings, "f": self._follow, "y": self._copy}
+        return {"s": self._to_sampled, **turns, **views, **siblings, "f": self._follow, "y": self._copy}
 
     def moving_keys(self) -> Keys:
         def reading(move: Callable[[], object]) -> None:
@@ -107,6 +108,14 @@ class Episode(Page):
         if isinstance(tokens := self._pager.content, evidence.Tokens):
             tokens.piece = piece
             self._pager.redraw()
+
+    def _to_sampled(self) -> None:
+        if isinstance(tokens := self._pager.content, evidence.Tokens):
+            self._turn_chosen()
+            self._pager.go_to(tokens.first_sampled)
+
+    def hints(self) -> Hints:
+        return (("s", "first sampled"), *self.HINTS) if self._view == "x" else self.HINTS
 
     def _change(self, view: str) -> None:
         self._view = view

@@ -26,6 +26,7 @@ _KEYS = {
         "v": "in a step: the last held-out evaluation",
         "t d e x": "in an episode: transcript, diff, tests, exact tokens",
         "←→  [ ]  y": "in an episode: turn; sibling; copy",
+        "s": "in the tokens: go to the first that was sampled",
         "J K": "scroll the lower pane",
         "o": "in Metrics: overlay a run. Choose this run to undo it",
     },

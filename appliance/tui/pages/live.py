@@ -9,6 +9,7 @@ from appliance.store.describe import duration
 from appliance.store.pulse import Doing
 from appliance.store.reader import turns_of
 from appliance.store.views import EpisodeView
+from appliance.text import one_line
 from appliance.tui import evidence
 from appliance.tui.page import Keys, Page
 from appliance.tui.pages.episode import Episode
@@ -47,6 +48,7 @@ class Live(Page):
     def load(self) -> None:
         running = self.store.live_episodes() if self.watched.run.pid else []
         self._table.entitle(f"Running: {len(running)}")
+        self._table.empty = f"No episode is running. {one_line(self.watched.run.activity)}"
         # The episode under the cursor stays after it has ended, until the cursor leaves it.
         chosen = self._table.selected
         if chosen and self._touched and all(each.id != chosen.id for each in running):

@@ -172,7 +172,8 @@ class Overview(Page):
         for name, form, figure in figures:
             values = list(map(figure, steps))
             if any(each is not None for each in values):
-                shape = trend(values, 0, max(0.1, *filter(None, values), 0) if form.endswith("%") else None)
+                # A share is drawn from zero, so that a wobble of a tenth of a percent does not look like a swing.
+                shape = trend(values, 0, max(0.1, *filter(None, values), 0)) if form.endswith("%") else trend(values)
                 lines.append(Text.assemble(f" {name:<13}", fitted(number(values[-1], form), 7, right=True), " ", shape))
         return lines[:height]
 

@@ -88,7 +88,7 @@ class System(Page):
         kinds = defaultdict(list)
         for each in family:
             part = next((part for part in ("supervisor", "trainers") if f"-m appliance.{part}" in each.command), "")
-            kinds[part.removesuffix("s") or each.name].append(each)
+            kinds[part.removesuffix("s") or ("sandbox" if "import guest" in each.command else each.name)].append(each)
         rows: list[Line] = []
         for name, same in sorted(kinds.items(), key=lambda kind: (kind[0] not in ("supervisor", "trainer"), kind[0])):
             percent, resident = sum(each.percent for each in same), sum(each.resident_bytes for each in same)

@@ -87,9 +87,7 @@ class Tasks(Page):
 
     def _describe(self) -> None:
         task = self._table.selected
-        visits = "  ".join(f"{step}: {mean:.2f}" for step, _, mean in task.visits[::-1][:100]) if task else ""
+        visits = ", ".join(f"{mean:.2f} at step {step}" for step, _, mean in task.visits[::-1][:100]) if task else ""
         self._detail.entitle(task.id if task else "Task")
         reason = lines_of(task.reason, "magenta") if task else []
-        self._detail.show(
-            [*reason, *lines_of(visits and f"Mean reward by step, the newest first: {visits}")], from_top=True
-        )
+        self._detail.show([*reason, *lines_of(visits and f"Mean reward: {visits}")], from_top=True)

@@ -63,6 +63,10 @@ class Pager(Panel):
             self._top = min(self._moved(self._top, rows), max(self._top, self._end()))
         self._changed()
 
+    def go_to(self, line: int) -> None:
+        self._top, self.following = min((line, 0), self._end()), False
+        self._changed()
+
     def follow(self, following: bool) -> None:
         self.following = following
         self._changed()

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
+from rich.segment import Segment
 from rich.text import Text
 from textual.content import Content
 from textual.strip import Strip
@@ -52,6 +53,8 @@ class Panel(Widget):
             self._drawn = (self.size, self.lines(*self.size))
         width, lines = self.size.width, self._drawn[1]
         segments = Text.assemble(lines[y]).render(self.app.console) if y < len(lines) else []
+        # Textual would turn each colour into a grey, and red into one that cannot be read.
+        segments = Segment.remove_color(segments) if self.app.no_color else segments
         return Strip(segments).adjust_cell_length(width).apply_style(self.rich_style)
 
 

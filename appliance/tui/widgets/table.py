@@ -11,6 +11,7 @@ from appliance.text import one_line
 from appliance.tui.widgets.panel import Panel, fitted
 
 T = TypeVar("T")
+_ROOMY, _MOST_GROWTH = 130, 20
 Cells = Sequence[Text | str]
 """A `str` may be outside text. A `Text` must be safe already."""
 
@@ -34,6 +35,15 @@ class Rows(Generic[T]):
     words: Callable[[T], str]
     """What a filter looks at."""
     failing: Callable[[T], bool] | None = None
+
+
+def _widths(columns: Sequence[Column], room: int) -> list[int]:
+    """Only the last column grows without bound, so that a row's figures stay near its name."""
+    spare, shares = max(0, room - sum(each.width for each in columns)), sum(each.grow for each in columns) or 1
+    widths = [each.width + min(_MOST_GROWTH, spare * each.grow // shares) for each in columns]
+    if columns[-1].grow:
+        widths[-1] += max(0, room - sum(widths))
+    return widths
 
 
 class Table(Panel, Generic[T]):
@@ -94,15 +104,15 @@ class Table(Panel, Generic[T]):
             return [Text(" Nothing matches. Esc clears the filter." if self._all else f" {self.empty}", "dim")]
         self._top = max(0, min(self._top, self._cursor), self._cursor - max(1, height - 1) + 1)
         columns = [(place, each) for place, each in enumerate(self.kind.columns) if each.least <= width]
-        spare = max(0, width - 2 - sum(each.width + 1 for _, each in columns))
-        shares = sum(each.grow for _, each in columns) or 1
+        gap = 2 if width >= _ROOMY else 1
+        widths = _widths([each for _, each in columns], width - 2 - gap * len(columns))
 
         def line(start: str, cells: Cells, style: str) -> Text:
             made = Text(start, style)
-            for place, column in columns:
+            for (place, column), room in zip(columns, widths, strict=True):
                 cell = cells[place]
                 text = Text(one_line(cell, 400)) if isinstance(cell, str) else cell
-                made.append_text(fitted(text, column.width + spare * column.grow // shares, column.right)).append(" ")
+                made.append_text(fitted(text, room, column.right)).append(" " * gap)
             # Under the cursor, each colour would become a background of its own.
             return Text(fitted(made, width).plain, style) if style == "reverse" else made
 
