@@ -149,15 +149,14 @@ def first_cause(error: BaseException) -> BaseException:
 
 
 def broken_because(group: Group) -> str:
-    """Why no episode of `group` worked, or nothing if one did."""
+    """Why no episode of `group` worked, or nothing if one did, or if all were cancelled."""
     if any(episode.turns and episode.ending != Ending.AGENT_ERROR for episode in group.scored):
         return ""
-    last = group.episodes[-1]
+    if not (last := next((each for each in group.episodes[::-1] if each.ending != Ending.CANCELLED), None)):
+        return ""
     if last.error:
         # Of a traceback, the last line says what happened.
         return last.error.strip().splitlines()[-1] if last.error.startswith("Traceback") else last.error
-    if last.ending == Ending.CANCELLED:
-        return "An operator cancelled it."
     if last.ending == Ending.CONTEXT_LIMIT:
         return "The first prompt does not fit into the context.\nFix: Raise model.context."
     if last.ending == Ending.TIME_LIMIT:

@@ -48,7 +48,7 @@ class Gate:
         """`order` is endless, and goes through `tasks` tasks in each epoch."""
         window: list[tuple[int, Task, asyncio.Task[bool]]] = []
         refused: dict[Task, None] = {}
-        one_passed = False
+        one_passed, dry = False, 0
         while True:
             window += [
                 (epoch, task, self._answer(task)) for epoch, task in itertools.islice(order, ahead - len(window))
@@ -59,15 +59,20 @@ class Gate:
                 : 1 if window[0][2].done() else None
             ]:
                 window.remove((epoch, task, answer))
+                dry += 1
                 if task.id in self.excluded:
                     self._reasons[task], refused[task] = "An operator excluded it.", None
                 elif answer.result():
-                    one_passed = True
+                    one_passed, dry = True, 0
                     yield epoch, task
                 else:
                     refused[task] = None
             if not one_passed and len(refused) >= min(tasks, _HOPELESS):
                 raise self._hopeless(list(refused))
+            if dry >= 2 * tasks + ahead and all(answer.done() for answer in self._answers.values()):
+                self._alert("admission", "Every task is now excluded or set aside, so the run waits for one.")
+                await asyncio.sleep(_PATIENCE_SECONDS)
+                dry = 0
 
     def _answer(self, task: Task) -> asyncio.Task[bool]:
         if time.monotonic() - self._failed_at.get(task, float("inf")) > _RETRY_SECONDS:

@@ -99,10 +99,10 @@ class Scheduler:
                 self._broken_in_a_row += 1
                 self._last_failure = f"{group.task.id}: {failure}"
                 self._store.alert("task", f"Every episode failed on {self._last_failure}")
-            else:
+            elif group.scored:
                 self._broken_in_a_row, self._one_worked = 0, True
             assign_advantages(group, self._train)
-            self._store.end_group(group, "ready" if group.scored else "failed")
+            self._store.end_group(group, "ready" if group.scored else "failed" if failure else "cancelled")
             self._ready += [group] if group.scored else []
             self._changed.set()
             self._room.set()

@@ -52,7 +52,7 @@ class Steering:
 
     def checkpoint(self, _target: str) -> str:
         self.save_wanted.set()
-        return "The run saves as soon as the trainer is between steps, unless that step is saved already."
+        return "The run saves once the trainer is between steps, if it has not already."
 
     def cancel(self, target: str) -> str:
         if not (running := next((each for key, each in self._running.items() if str(key) == target), None)):

@@ -169,6 +169,11 @@ class Training:
             raise InfraError(
                 f"Every episode of the evaluation failed. The last cause, on {groups[-1].task.id}: {failures[-1]}"
             )
+        if not any(group.scored for group in groups):
+            for group in groups:
+                self.store.end_group(group, "cancelled")
+            self.store.alert("eval", f"The evaluation at step {step} was cancelled.")
+            return
         self._note_changed_conditions(tasks)
         self.store.add_eval(step, groups, len(groups) * settings.samples, began)
         if not step:

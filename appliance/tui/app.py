@@ -1,5 +1,6 @@
 """Wires the pages together: tabs side by side, and a trail of pages that enter goes down and esc comes up."""
 
+import gc
 import sqlite3
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -33,7 +34,7 @@ from appliance.tui.pages.system import System
 from appliance.tui.pages.tasks import Tasks
 from appliance.tui.watched import Watched
 from appliance.tui.widgets.panel import Panel
-from appliance.tui.widgets.prompt import Prompt
+from appliance.tui.widgets.prompt import Hints, Prompt
 
 _TABS: dict[str, type[Page]] = dict(
     zip("123456780", (Overview, Steps, Live, Tasks, System, Logs, Metrics, Run, Setup), strict=True)
@@ -52,7 +53,7 @@ class WatchApp(App[None]):
         self.ansi_theme_dark, self.ansi_theme_light = DARK, LIGHT
         self.read_only = read_only
         self.watched = Watched(folder)
-        self.prompt = Prompt(lambda: self.page.hints())
+        self.prompt = Prompt(self._hints)
         self._top = Panel(self._top_lines, name="top")
         self._banner = Panel(self._banner_lines, name="banner")
         self._pages = Container(id="pages")
@@ -72,6 +73,8 @@ class WatchApp(App[None]):
     def on_mount(self) -> None:
         self.tick()
         self.set_interval(1, self.tick)
+        # A full collection would go through every imported module, and hold up a key.
+        gc.freeze()
 
     def on_unmount(self) -> None:
         self.watched.store.db.close()
@@ -110,9 +113,15 @@ class WatchApp(App[None]):
     def on_key(self, event: events.Key) -> None:
         if len(self.screen_stack) > 1:
             return
+        if self.prompt.asking:
+            self.prompt.take(event)
+            return
         keys = {**self._keys(), **self.page.moving_keys(), **self.page.keys()}
         if action := keys.get(event.key) or keys.get(event.character or ""):
             self._act(action)
+
+    def on_paste(self, event: events.Paste) -> None:
+        self.prompt.paste(event.text)
 
     def on_click(self, event: events.Click) -> None:
         if event.screen_y == 1 and len(self._trail) == len(self.screen_stack) == 1:
@@ -139,11 +148,16 @@ class WatchApp(App[None]):
             ("q", "Detach (the run goes on)", self.exit),
         ]
 
+    def _hints(self) -> Hints:
+        useless = [key for key, _, _ in Controls(self).all()] if self.read_only or not self.watched.run.pid else []
+        return [hint for hint in self.page.hints() if hint[0] not in useless]
+
     def _keys(self) -> Keys:
         keys: dict[str, Callable[[], object]] = {key: action for key, _, action in self._commands()}
         return keys | {"escape": self.back, "/": lambda: self.prompt.read(self.page.main.search)}
 
     def _act(self, action: Callable[[], object]) -> None:
+        self.prompt.close()
         self.prompt.say("")
         try:
             action()
@@ -181,8 +195,5 @@ class WatchApp(App[None]):
         if len(self._trail) > 1:
             place = crumb_line([page.crumb for page in self._trail], width)
         else:
-            tabs = [(key, kind.crumb) for key, kind in _TABS.items()]
-            place = tab_line(
-                tabs if width >= 90 else tabs[1:] if isinstance(self.page, Setup) else tabs[:-1], self.page.crumb
-            )
+            place = tab_line([(key, kind.crumb) for key, kind in _TABS.items()], self.page.crumb, width)
         return [status_line(self.watched, self.read_only, width), place]

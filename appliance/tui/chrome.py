@@ -40,12 +40,9 @@ def status_line(watched: Watched, read_only: bool, width: int) -> Text:
     return line
 
 
-def tab_line(tabs: Sequence[tuple[str, str]], current: str) -> Text:
-    line = Text()
-    for key, name in tabs:
-        line.append(f"[{key} {name}]" if name == current else f" {key} {name}", "bold cyan" if name == current else "")
-        line.append(" " * (name != current))
-    return Text.assemble(line)
+def tab_line(tabs: Sequence[tuple[str, str]], current: str, width: int) -> Text:
+    names = [Text(f"[{key} {name}]", "bold cyan") if name == current else Text(f"{key} {name}") for key, name in tabs]
+    return Text.assemble(" ", Text("  " if width >= 90 else " ").join(names))
 
 
 def crumb_line(crumbs: Sequence[str], width: int) -> Text:

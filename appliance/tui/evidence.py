@@ -99,7 +99,7 @@ class Tokens(Sequence[Line]):
             return [self[each] for each in range(len(self))[at]]
         turn, place = self._turn, at - 1 - len(self._turn.given)
         if at == 0:
-            return f"{'id':>7} loss weights {'logprob':>8}  text", "bold"
+            return f"{'id':>7} mask version {'logprob':>8}  text", "bold"
         if place < 0:
             return f"{turn.given[at - 1]:>7}    0 {'-':>7} {'-':>8}  {self.piece(turn.given[at - 1])}", "dim"
         token, logprob = turn.sampled[place], turn.logprobs[place]

@@ -30,7 +30,14 @@ LEFT, RIGHT, DOWN, ENTER, ESC = "\x1b[D", "\x1b[C", "\x1b[B", "\r", "\x1b[27u"
 # Each key, with text that only its effect draws.
 KEYS = [
     *((LEFT, "Step 1000"), (LEFT, "Step 999"), ("H", "Step 989"), (ENTER, "tests failed"), (LEFT, "Step 988")),
-    *((ENTER, "Worst:"), (ENTER, "model:"), ("d", "+new"), ("e", "fail_to_pass"), ("x", "logprob"), ("]", "logprob")),
+    *(
+        (ENTER, "Worst:"),
+        (ENTER, "Fix the bug"),
+        ("d", "+new"),
+        ("e", "fail_to_pass"),
+        ("x", "logprob"),
+        ("]", "logprob"),
+    ),
     *((ESC, "Worst:"), ("1", "Health"), ("w", "+new"), ("2", "change"), ("G", "1000/1000"), ("g", "1/1000")),
     *(("3", "Running: 64"), (DOWN, "2/64"), ("4", "last group"), ("G", "2000/2000"), ("/", "enter keeps")),
     *(("7", "/7 ·"), (ESC, "last group"), ("5", "This machine"), ("6", "[supervisor]"), ("!", "errors only")),
@@ -118,9 +125,11 @@ def main():
         os.environ["APPLIANCE_HOME"] = home
         (folder := RunFolder(Path(home, "runs/long"))).create()
         store, live = fill(folder)
+        # Three processes stand for each sandbox. They end when their input closes.
+        shells = [subprocess.Popen(["sh", "-c", "cat | cat"], stdin=subprocess.PIPE) for _ in live]
 
         def beat():
-            doing = dict.fromkeys(live, Doing(os.getpid(), "pytest", False))
+            doing = {episode: Doing(shell.pid, "pytest", False) for episode, shell in zip(live, shells, strict=True)}
             store.set(pulse=Pulse(time.time(), episodes=doing).encoded())
 
         ours = Terminal([sys.executable, "-m", "appliance", "watch", "long"], beat)

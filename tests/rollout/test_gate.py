@@ -67,3 +67,20 @@ async def test_a_run_with_no_usable_task_ends_with_the_reasons(kind):
 
     with pytest.raises(kind, match=r"None of the first 6 tasks.*\n  t\d: No way"):
         await taken(decide, 1)
+
+
+async def test_with_every_task_excluded_the_feed_says_so_and_waits(monkeypatch):
+    async def admit(_task):
+        return Decision()
+
+    monkeypatch.setattr(module, "_PATIENCE_SECONDS", 0.01)
+    said = asyncio.Event()
+    gate = Gate(admit, lambda *_: said.set())
+    feed = gate.feed(task_feed(TASKS, 0, ()), len(TASKS), ahead=2)
+    await anext(feed)
+    gate.excluded.update(task.id for task in TASKS)
+    waiting = asyncio.ensure_future(anext(feed))
+    await asyncio.wait_for(said.wait(), 30)
+    assert not waiting.done()
+    gate.excluded.remove("t3")
+    assert (await waiting)[1].id == "t3"

@@ -118,3 +118,16 @@ def test_each_task_comes_once_an_epoch_and_used_ones_are_skipped():
         epochs[epoch].append(task.id)
     assert sorted([*epochs[0], "t5"]) == sorted(epochs[1]) == sorted(task.id for task in TASKS)
     assert epochs[0] != [each for each in epochs[1] if each != "t5"]
+
+
+async def test_groups_that_an_operator_cancels_are_no_sign_of_a_broken_run(tmp_path):
+    class Cancelling(Bench):
+        async def play(self, group, rollout, temperature):
+            if group.id > 20:
+                return await super().play(group, rollout, temperature)
+            return group.episodes.append(Episode(0, [], Ending.CANCELLED))
+
+    bench = Cancelling(tmp_path, lambda _: asyncio.sleep(0))
+    async with bench.scheduling() as scheduler:
+        assert min(group.id for group in await scheduler.next_batch()) > 20
+    assert not bench.store.db.execute("SELECT * FROM alerts").fetchall()

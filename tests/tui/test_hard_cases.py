@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from textual import events
 from tokenizers import Tokenizer
 
 from appliance.machine import usage
@@ -158,3 +159,21 @@ def test_tokens_are_named_as_the_tokenizer_decodes_them(real_model, tmp_path):
     for token in tokenizer.encode("<|im_end|>def café():\n\treturn '—'").ids:
         assert piece(token) == repr(tokenizer.decode([token], skip_special_tokens=False))
     assert pieces(tmp_path)(5) == "(no tokenizer)"
+
+
+async def test_keys_that_arrive_together_go_where_they_were_meant(folder, store):
+    store.add_step(1, [add_group(store, "pcS2")], {}, 0, 0)
+    async with viewing(folder) as view:
+        for key in "Sn/pcS2":
+            view.app.post_message(events.Key(key, key))
+        text = await view.sees("/pcS2_", "[1 Overview]")
+        assert "[y/n]" not in text
+
+
+async def test_a_page_that_comes_back_shows_what_changed_meanwhile(folder, store):
+    for step in (1, 2):
+        store.add_step(step, [add_group(store, "task")], {"entropy": step + 0.5}, 0, 0)
+    async with viewing(folder) as view:
+        await view.sees("entropy          2.5")
+        await view.press("2 j 1", "at step 1", "entropy          1.5")
+        await view.press("2 / 2 escape 1", "at step 1")

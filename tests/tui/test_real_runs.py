@@ -60,7 +60,7 @@ async def test_every_screen_of_a_finished_run(recipe):
             await view.press("enter", "[t transcript]", "[bold]Heads or tails?")
             await view.press("right", "turn 2, segment 1", "Are you sure?")
             await view.press("e", "Reward", "fail_to_pass")
-            await view.press("x", "loss weights", "'Are'")
+            await view.press("x", "mask version", "'Are'")
             assert re.search(r"\d    1       [01] +-\d+\.\d{3}  ", await view.press("s"))
             crumbs = view.lines[1]
             await view.press("]", "[x tokens]")

@@ -10,7 +10,8 @@ from textual.containers import Horizontal
 
 from appliance.store.browsing import TurnSummary
 from appliance.store.reader import turns_of
-from appliance.text import one_line
+from appliance.store.views import EpisodeView
+from appliance.text import one_line, printable
 from appliance.tui import evidence
 from appliance.tui.page import Keys, Page
 from appliance.tui.pieces import pieces
@@ -28,6 +29,14 @@ _TURNS = Rows[TurnSummary](
     lambda turn: turn.number,
     lambda turn: turn.start,
 )
+
+
+def _untrained(episode: EpisodeView) -> str:
+    if episode.kind == "eval":
+        return "; not trained: held-out"
+    if episode.ending and episode.reward is None:
+        return "; not trained: no reward"
+    return "; not trained: no advantage" if episode.advantage == 0 else ""
 
 
 class Episode(Page):
@@ -54,6 +63,8 @@ class Episode(Page):
         self._episode, self.crumb = episode, f"episode {episode.id}"
         if len(self._turns.rows) != episode.turns or self._shown[:1] != (episode.id,):
             self._turns.show(self.store.turn_summaries(episode.id))
+        # The next turn must not take the page from someone who scrolls or searches.
+        self._following &= not self._pager.touched
         if self._following:
             self._turns.select(episode.turns - 1)
         self._turns.display = by_turn = self._view in "tx"
@@ -69,14 +80,6 @@ class Episode(Page):
         views = {key: partial(self._change, key) for key in _VIEWS}
         siblings = {"[": lambda: self._sibling(-1), "]": lambda: self._sibling(1)}
         return {"s": self._to_sampled, **turns, **views, **siblings, "f": self._follow, "y": self._copy}
-
-    def moving_keys(self) -> Keys:
-        def reading(move: Callable[[], object]) -> None:
-            """The next turn must not take the page from someone who scrolls."""
-            self._turn_chosen()
-            move()
-
-        return {key: partial(reading, move) for key, move in super().moving_keys().items()}
 
     def episode_in_view(self) -> int:
         return self._number
@@ -99,7 +102,9 @@ class Episode(Page):
         pager.entitle(f"turn {number + 1}, segment {turn.segment + 1}")
         if self._view == "t":
             return pager.show(evidence.transcript(turn), from_top=True)
-        pager.entitle(f"turn {number + 1}: {len(turn.given)} tokens given, {len(turn.sampled)} sampled")
+        pager.entitle(
+            f"turn {number + 1}: {len(turn.given)} tokens given, {len(turn.sampled)} sampled{_untrained(episode)}"
+        )
         pager.show(evidence.Tokens(turn, lambda _: "…"), from_top=True)
         model = Path(str(self.store.get("model_folder")))
         return self.in_background(lambda: pieces(model), self._name_tokens)
@@ -111,7 +116,6 @@ class Episode(Page):
 
     def _to_sampled(self) -> None:
         if isinstance(tokens := self._pager.content, evidence.Tokens):
-            self._turn_chosen()
             self._pager.go_to(tokens.first_sampled)
 
     def hints(self) -> Hints:
@@ -136,10 +140,8 @@ class Episode(Page):
         self.load()
 
     def _copy(self) -> None:
-        self.app.copy_to_clipboard("\n".join(map(plain, self._pager.content[:])) + "\n")
-        self.ui.prompt.say(
-            f"Copied, if the terminal allows it. `appliance episodes --id {self._number}` prints it too."
-        )
+        self.app.copy_to_clipboard("".join(f"{printable(plain(line))}\n" for line in self._pager.content))
+        self.ui.prompt.say(f"Copied as shown. `appliance episodes --id {self._number} --json` has it whole.")
 
     def _fact_lines(self, width: int, _height: int) -> list[Text]:
         episode = self._episode

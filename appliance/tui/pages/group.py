@@ -32,7 +32,7 @@ _EPISODES = Rows[EpisodeView](
 
 
 class Group(Page):
-    DEFAULT_CSS = "Group Table { max-height: 50%; } Group Pager { width: 1fr; }"
+    DEFAULT_CSS = "Group Table { max-height: 55%; } Group Pager { width: 1fr; }"
     HINTS = (("enter", "open"), ("d", "diff"), ("b w", "best, worst"), ("J K", "scroll diffs"), ("esc", "back"))
 
     def __init__(self, watched: Watched, group: int) -> None:
@@ -56,7 +56,7 @@ class Group(Page):
         if not self._compared:
             self._table.select(worst(group.episodes).id)
         for side, episode in (("Best", best(group.episodes)), ("Worst", worst(group.episodes))):
-            if self._compared.get(side) != (now := (episode.id, episode.ending)):
+            if self._compared.get(side) != (now := (episode.id, episode.ending)) and not self._sides[side].touched:
                 self._compared[side] = now
                 self._sides[side].entitle(f"{side}: episode {episode.id}, reward {number(episode.reward)}")
                 self._sides[side].show(evidence.short_diff(episode, self.store.body(episode.id)), from_top=True)

@@ -19,10 +19,11 @@ from appliance.tui.widgets.table import Cells, Column, Rows, Table
 from appliance.tui.words import lasted, size, state
 
 _COLUMNS = [
-    *(Column("episode", 7, right=True), Column("task", 14, grow=1), Column("phase", 8), Column("age", 6, right=True)),
+    *(Column("episode", 7, right=True), Column("task", 14, grow=1), Column("phase", 9), Column("age", 6, right=True)),
     *(Column("in phase", 8, right=True, least=100), Column("turn", 4, right=True), Column("CPU", 4, right=True)),
-    *(Column("mem", 5, right=True), Column("command", 18, grow=3)),
+    *(Column("mem", 5, right=True), Column("command", 17, grow=3)),
 ]
+_SAMPLE_SECONDS = 2.5
 _OWN_PROCESSES = ("guest", "bwrap")
 
 
@@ -33,9 +34,9 @@ class Live(Page):
 
     def __init__(self, watched: Watched) -> None:
         super().__init__(watched)
+        self._sampled = 0.0
         self._use: dict[int, list[ProcessUse]] = {}
-        self._shown: object = None
-        self._touched = False
+        self._shown: tuple[int, int] | None = None
         rows = Rows[EpisodeView](
             _COLUMNS, self._cells, lambda each: each.id, lambda each: " ".join(map(str, self._cells(each)))
         )
@@ -51,11 +52,13 @@ class Live(Page):
         self._table.empty = f"No episode is running. {one_line(self.watched.run.activity)}"
         # The episode under the cursor stays after it has ended, until the cursor leaves it.
         chosen = self._table.selected
-        if chosen and self._touched and all(each.id != chosen.id for each in running):
+        if chosen and self._table.touched and all(each.id != chosen.id for each in running):
             running = sorted([*running, self.store.episode(chosen.id) or chosen], key=lambda each: each.id)
         self._table.show(running)
-        self._show_turn(touched=False)
-        if pids := [doing.pid for each in running if (doing := self._doing(each)).pid]:
+        self._show_turn()
+        pids = {doing.pid for each in self._table.in_view if (doing := self._doing(each)).pid}
+        if pids and (time.monotonic() - self._sampled > _SAMPLE_SECONDS or not self._use):
+            self._sampled = time.monotonic()
             self.in_background(lambda: families(pids), self._show_use)
 
     def keys(self) -> Keys:
@@ -73,10 +76,11 @@ class Live(Page):
         self._use = use
         self._table.redraw()
 
-    def _show_turn(self, touched: bool = True) -> None:
-        self._touched |= touched
+    def _show_turn(self) -> None:
         chosen = self._table.selected
-        if (shown := chosen and (chosen.id, chosen.turns)) != self._shown:
+        shown = (chosen.id, chosen.turns) if chosen else None
+        reading = self._turn.touched and shown and self._shown and shown[0] == self._shown[0]
+        if shown != self._shown and not reading:
             self._shown = shown
             turns = turns_of(self.store.db, chosen.id, chosen.turns - 1) if chosen else []
             self._turn.entitle(f"Episode {chosen.id}, turn {chosen.turns}" if chosen and turns else "Newest turn")
@@ -84,7 +88,7 @@ class Live(Page):
             self._turn.show(evidence.transcript(turns[0]) if turns else [("None yet.", "dim")], from_top=True)
 
     def _doing(self, episode: EpisodeView) -> Doing:
-        pulse = self.watched.pulse
+        pulse = None if episode.ending else self.watched.pulse
         return (pulse and pulse.episodes.get(episode.id)) or Doing(None, "", False)
 
     def _cells(self, episode: EpisodeView) -> Cells:

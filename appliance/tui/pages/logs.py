@@ -1,6 +1,5 @@
 """The supervisor's and the trainer's logs."""
 
-import re
 from pathlib import Path
 
 from textual.app import ComposeResult
@@ -10,10 +9,9 @@ from appliance.tui.page import Keys, Page
 from appliance.tui.watched import Watched
 from appliance.tui.widgets.pager import Line, Pager
 
-_TAIL_BYTES = MIB
+_TAIL_BYTES = MIB // 2
 _MOST_LINES = 30_000
 _ERROR_WORDS = ("ERROR", "Error", "error:", "CRITICAL", "Traceback", "Exception", "out of memory")
-_LINE_END = re.compile(r"\r\n|\r|\n")
 
 
 class Tail:
@@ -38,7 +36,7 @@ class Tail:
             # Half a line waits for its end, unless it is all that there is room for.
             whole = data if len(data) == _TAIL_BYTES else data[: max(data.rfind(b"\n"), data.rfind(b"\r")) + 1]
             self._offset = start + len(whole)
-            self.lines += [(line, _style(line)) for line in _LINE_END.split(whole.decode(errors="replace")) if line]
+            self.lines += [(line, _style(line)) for line in whole.decode(errors="replace").splitlines() if line]
         if may_forget:
             del self.lines[:-_MOST_LINES]
         return True

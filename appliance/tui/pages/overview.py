@@ -104,7 +104,7 @@ class Overview(Page):
 
     def _list(self, title: str, groups: list[GroupView], step: StepView | None) -> None:
         chosen = self._table.selected
-        if self._listed is None and isinstance(chosen, GroupView) and self._groups_are_live:
+        if self._listed is None and isinstance(chosen, GroupView) and self._groups_are_live and self._table.touched:
             # The group under the cursor stays, though a step has taken it.
             groups = sorted(
                 {chosen.id: self.store.group(chosen.id), **{g.id: g for g in groups}}.values(), key=lambda g: g.id
@@ -112,6 +112,8 @@ class Overview(Page):
         self._groups, self._groups_are_live = groups, self._listed is None
         self._table.entitle(title)
         self._table.show([*([step] if step else []), *groups])
+        if not self._table.touched:
+            self._table.select(None)
 
     def _cells(self, row: GroupView | StepView) -> Cells:
         if isinstance(row, GroupView):

@@ -22,6 +22,7 @@ class Run(Page):
         super().__init__(watched)
         self._pager = self.main = Pager("Run")
         self._shown: object = None
+        self._changing = 0
 
     def compose(self) -> ComposeResult:
         yield self._pager
@@ -39,7 +40,6 @@ class Run(Page):
             for each in self.store.events()
         ]
         state = "\n".join([*outcome(run, watched.evals), f"Folder: {run.folder}"])
-        # What grows comes last, so that nothing moves under a reader.
         sections = {
             "State": [*lines_of(as_launched(state)), *lines_of(as_launched(run.error), "red")],
             "Checkpoints": self._checkpoints(),
@@ -50,6 +50,9 @@ class Run(Page):
             "History": history,
         }
         none = [("None.", "dim")]
+        changing = sum(2 + len(sections[title] or none) for title in ("State", "Checkpoints"))
+        self._pager.shift(self._changing, changing - self._changing)
+        self._changing = changing
         self._pager.show(
             [line for title, lines in sections.items() for line in (heading(title), *(lines or none), Text())][:-1]
         )

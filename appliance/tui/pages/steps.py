@@ -56,20 +56,21 @@ class Steps(Page):
         if not (step := self._table.selected):
             return {}
         return {
-            "enter": self._open,
+            "enter": partial(self._open, step),
             **{key: partial(self._open_extreme, step, key) for key in "bw"},
         }
 
-    def _open(self) -> None:
-        self._moved()
+    def _open(self, step: StepView) -> None:
+        self.watched.cursor = step.step
         self.ui.open(Step(self.watched))
 
     def _open_extreme(self, step: StepView, key: str) -> None:
         open_extreme(self, self.store.groups_of(step.step), key)
 
     def _moved(self) -> None:
-        if self._table.selected:
-            self.watched.cursor = self._table.selected.step
+        # A filter moves the table's cursor too, but chooses no step.
+        if self._table.selected and self._table.touched:
+            self.watched.cursor, self._table.touched = self._table.selected.step, False
 
     def _cells(self, step: StepView) -> Cells:
         tally, before = self.store.tally(step.step), self._rewards.get(step.step - 1)

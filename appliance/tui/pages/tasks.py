@@ -22,6 +22,8 @@ def _verdict(task: TaskHistory) -> str:
     means = [mean for _, _, mean in task.visits]
     if task.reason or not means:
         return "excluded" if task.excluded else "set aside" if task.reason else "not scored"
+    if len(means) == 1 and means[0] in (0, 1):
+        return "all passed" if means[0] else "none passed"
     if max(means) == 0 or min(means) >= 1:
         return "never solved" if max(means) == 0 else "always solved"
     if len(means) > 1 and (means[-1] == 0 or max(means[:-1]) == 0):
@@ -41,7 +43,7 @@ _TASKS = Rows[TaskHistory](
     ],
     lambda task: task.id,
     lambda task: f"{task.id} {_verdict(task)} {'held-out' * task.held_out} {task.reason}",
-    lambda task: _verdict(task) in ("never solved", "regressed", "set aside", "excluded"),
+    lambda task: _verdict(task) in ("never solved", "none passed", "regressed", "set aside", "excluded"),
 )
 
 
@@ -65,7 +67,10 @@ class Tasks(Page):
                 return store.task_histories()
 
         def show(tasks: list[TaskHistory]) -> None:
-            self._read, self._table.empty = (known, time.monotonic()), "No task has been played yet."
+            self._read, self._table.empty = (
+                (known, time.monotonic()),
+                "A task is listed once a step has used it, or it is set aside.",
+            )
             counts = Counter(map(_verdict, tasks)).most_common()
             self._table.entitle(", ".join(f"{count} {verdict}" for verdict, count in counts) or "Tasks")
             self._table.show(tasks)

@@ -85,9 +85,12 @@ def _round_step(least: float) -> int:
 
 
 def _joined(dots: list[tuple[int, int]]) -> set[tuple[int, int]]:
-    found = set(dots)
-    for (x1, y1), (x2, y2) in pairwise(dots):
-        count = max(abs(x2 - x1), abs(y2 - y1))
+    """`dots` run from left to right, and in a long run many share a column."""
+    columns = [(x, [y for _, y in same]) for x, same in groupby(dots, lambda dot: dot[0])]
+    found = {(x, y) for x, ys in columns for y in range(min(ys), max(ys) + 1)}
+    for (x1, before), (x2, after) in pairwise(columns):
+        y1, y2 = before[-1], after[0]
+        count = max(x2 - x1, abs(y2 - y1))
         found.update((x1 + round((x2 - x1) * at / count), y1 + round((y2 - y1) * at / count)) for at in range(1, count))
     return found
 

@@ -47,16 +47,24 @@ class Pager(Panel):
         """Whether the end stays in view. Scrolling up turns it off."""
         self._top = (0, 0)
         """A line, and a row of that line."""
-        self._wanted = ""
+        self._wanted, self._missing = "", False
+        self.touched = False
+        """Whether someone has scrolled or searched since it was last shown from the top."""
 
     def show(self, content: Sequence[Line], from_top: bool = False) -> None:
         self.content = content
         if from_top:
-            self._top = (0, 0)
+            self._top, self.touched = (0, 0), False
         self._changed()
+
+    def shift(self, below: int, lines: int) -> None:
+        """Keeps the reader's place when what lies above line `below` has grown by `lines`."""
+        if self._top[0] >= below > 0:
+            self._top = (self._top[0] + lines, self._top[1])
 
     def move(self, rows: int) -> None:
         self.following &= rows > 0
+        self.touched = True
         if abs(rows) > 10**6:
             self._top = self._end() if rows > 0 else (0, 0)
         else:
@@ -64,11 +72,11 @@ class Pager(Panel):
         self._changed()
 
     def go_to(self, line: int) -> None:
-        self._top, self.following = min((line, 0), self._end()), False
+        self._top, self.following, self.touched = min((line, 0), self._end()), False, True
         self._changed()
 
     def follow(self, following: bool) -> None:
-        self.following = following
+        self.following, self.touched = following, False
         self._changed()
 
     def search(self, text: str) -> None:
@@ -83,8 +91,9 @@ class Pager(Panel):
             next((at for at in places if wanted in plain(self.content[at]).lower()), None) if wanted and total else None
         )
         if found is not None:
-            self._top, self.following = (found, 0), False
-        self._changed(missing=bool(wanted) and found is None)
+            self._top, self.following, self.touched = (found, 0), False, True
+        self._missing = bool(wanted) and found is None
+        self._changed()
 
     @property
     def narrowed(self) -> bool:
@@ -132,9 +141,9 @@ class Pager(Panel):
     def _end(self) -> tuple[int, int]:
         return self._moved((len(self.content), 0), -max(1, self.size.height))
 
-    def _changed(self, missing: bool = False) -> None:
+    def _changed(self) -> None:
         self.redraw()
         long = len(self.content) > self.size.height > 0 or self._top != (0, 0)
-        search = self._wanted and f"/{self._wanted}{' not found' * missing}"
+        search = self._wanted and f"/{self._wanted}{' not found' * self._missing}"
         place = "following" if self.following else f"line {self._top[0] + 1}/{len(self.content)}" * long
         self.entitle(subtitle=" · ".join(filter(None, [search, place])))

@@ -42,6 +42,7 @@ class Panel(Widget):
         """Costs the terminal nothing if the lines are the same."""
         if not self.size:
             self._drawn = (None, [])
+            self.refresh()
             return
         lines = self.lines(*self.size)
         if self._drawn[0] != self.size or list(map(_looks, lines)) != list(map(_looks, self._drawn[1])):

@@ -13,10 +13,9 @@ _ALWAYS = (("?", "help"), ("q", "detach"))
 
 
 class Prompt(Panel):
-    """It has the focus only while it asks, and then takes every key."""
+    """While it asks, the app hands it every key. The focus would come too late for keys already on their way."""
 
     DEFAULT_CSS = "Prompt { height: 1; background: $panel; }"
-    can_focus = True
 
     def __init__(self, hints: Callable[[], Hints]) -> None:
         super().__init__()
@@ -26,7 +25,8 @@ class Prompt(Panel):
         self._typing: Callable[[str], None] | None = None
         self._typed = ""
 
-    def allow_focus(self) -> bool:
+    @property
+    def asking(self) -> bool:
         return bool(self._question or self._typing)
 
     def say(self, message: str, style: str = "bold") -> None:
@@ -36,35 +36,30 @@ class Prompt(Panel):
 
     def confirm(self, question: str, action: Callable[[], None]) -> None:
         self._question = (question, action)
-        self._take_keys()
+        self.redraw()
 
     def read(self, typing: Callable[[str], None]) -> None:
         self._typing, self._typed = typing, ""
-        self._take_keys()
+        self.redraw()
 
-    def on_key(self, event: events.Key) -> None:
-        event.stop()
-        event.prevent_default()
+    def take(self, event: events.Key) -> None:
         if self._question:
             action = self._question[1]
-            self._done()
+            self.close()
             action() if event.key in ("y", "Y") else self.say("Nothing was done.")
         elif event.key == "enter":
-            self._done()
+            self.close()
         elif event.key == "escape":
             self._type("")
-            self._done()
+            self.close()
         elif event.key == "backspace":
             self._type(self._typed[:-1])
         elif event.is_printable:
             self._type(self._typed + (event.character or ""))
 
-    def on_paste(self, event: events.Paste) -> None:
-        self._type(self._typed + one_line(event.text))
-
-    def on_blur(self) -> None:
-        self._question = self._typing = None
-        self.redraw()
+    def paste(self, text: str) -> None:
+        if self._typing:
+            self._type(self._typed + one_line(text))
 
     def lines(self, width: int, height: int) -> list[Text]:
         if self._question:
@@ -90,11 +85,6 @@ class Prompt(Panel):
             self._typing(self._typed)
         self.redraw()
 
-    def _take_keys(self) -> None:
-        self.screen.set_focus(self)
-        self.redraw()
-
-    def _done(self) -> None:
+    def close(self) -> None:
         self._question = self._typing = None
-        self.screen.set_focus(None)
         self.redraw()

@@ -11,7 +11,7 @@ from appliance.text import one_line
 from appliance.tui.widgets.panel import Panel, fitted
 
 T = TypeVar("T")
-_ROOMY, _MOST_GROWTH = 130, 20
+_ROOMY, _MOST_GROWTH = 120, 20
 Cells = Sequence[Text | str]
 """A `str` may be outside text. A `Text` must be safe already."""
 
@@ -53,11 +53,17 @@ class Table(Panel, Generic[T]):
         self.rows: Sequence[T] = []
         self._all: Sequence[T] = []
         self._cursor = self._top = 0
+        self.touched = False
+        """Whether someone has moved the cursor."""
         self._filter, self._failures_only = "", False
 
     @property
     def selected(self) -> T | None:
         return self.rows[self._cursor] if self.rows else None
+
+    @property
+    def in_view(self) -> Sequence[T]:
+        return self.rows[self._top : self._top + (self.size.height or len(self.rows))]
 
     def show(self, rows: Sequence[T]) -> None:
         before, self._all = self.selected, rows
@@ -75,6 +81,7 @@ class Table(Panel, Generic[T]):
             self._go(place)
 
     def move(self, rows: int) -> None:
+        self.touched = True
         self._go(self._cursor + rows)
         self._moved()
 
