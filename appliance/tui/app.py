@@ -2,16 +2,15 @@
 
 import gc
 import sqlite3
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import partial
-from typing import Any, ClassVar
+from typing import ClassVar
 
 from rich.text import Text
 from textual import events
-from textual.app import App, ComposeResult, SystemCommand
+from textual.app import App, ComposeResult
 from textual.binding import Binding, BindingType
 from textual.containers import Container
-from textual.screen import Screen
 from textual.worker import Worker, WorkerState
 
 from appliance.errors import ApplianceError
@@ -21,6 +20,7 @@ from appliance.tui.colours import DARK, LIGHT
 from appliance.tui.controls import Controls
 from appliance.tui.page import Keys, Page
 from appliance.tui.pages.alerts import Alerts
+from appliance.tui.pages.commands import Command, Commands
 from appliance.tui.pages.help import Help
 from appliance.tui.pages.live import Live
 from appliance.tui.pages.logs import Logs
@@ -44,6 +44,8 @@ _TABS: dict[str, type[Page]] = dict(
 class WatchApp(App[None]):
     CSS = "#top { height: 2; background: $panel; } #banner { height: 0; } #pages { height: 1fr; }"
     AUTO_FOCUS = None
+    # Textual's own palette takes over 100 ms to open.
+    ENABLE_COMMAND_PALETTE = False
     ALLOW_SELECT = False
     BINDINGS: ClassVar[list[BindingType]] = [Binding("ctrl+c", "quit", show=False, priority=True)]
 
@@ -97,12 +99,16 @@ class WatchApp(App[None]):
 
     def open(self, page: Page) -> None:
         """In front of the current page, unless that is only a look aside."""
-        self._go([*self._trail[: -1 if isinstance(self.page, Help | Alerts | Runs) else None], page])
+        self._go([*self._trail[: -1 if isinstance(self.page, Help | Alerts | Runs | Commands) else None], page])
 
     def back(self) -> None:
         if self.page.main.narrowed:
             self.page.main.widen()
-        elif len(self._trail) > 1:
+        else:
+            self.leave()
+
+    def leave(self) -> None:
+        if len(self._trail) > 1:
             self._go(self._trail[:-1])
 
     def switch_to(self, folder: RunFolder) -> None:
@@ -111,10 +117,8 @@ class WatchApp(App[None]):
         self.call_after_refresh(before.store.db.close)
 
     def on_key(self, event: events.Key) -> None:
-        if len(self.screen_stack) > 1:
-            return
-        if self.prompt.asking:
-            self.prompt.take(event)
+        if self.prompt.asking and not (self.prompt.typing and event.key in ("up", "down")):
+            self._act(partial(self.prompt.take, event))
             return
         keys = {**self._keys(), **self.page.moving_keys(), **self.page.keys()}
         if action := keys.get(event.key) or keys.get(event.character or ""):
@@ -124,7 +128,7 @@ class WatchApp(App[None]):
         self.prompt.paste(event.text)
 
     def on_click(self, event: events.Click) -> None:
-        if event.screen_y == 1 and len(self._trail) == len(self.screen_stack) == 1:
+        if event.screen_y == 1 and len(self._trail) == 1 and not self.prompt.asking:
             before = self._top_lines(self.size.width, 2)[1].plain[: event.screen_x + 2]
             if keys := [each for each in before if each in _TABS]:
                 self._act(partial(self.open_tab, _TABS[keys[-1]]))
@@ -133,11 +137,11 @@ class WatchApp(App[None]):
         if event.state == WorkerState.ERROR:
             self.prompt.say(f"Cannot read the run: {event.worker.error}", "bold red")
 
-    def get_system_commands(self, screen: Screen[Any]) -> Iterator[SystemCommand]:
-        for key, title, action in self._commands():
-            yield SystemCommand(title, f"Key: {key}", partial(self._act, action))
+    def _palette(self) -> None:
+        self.open(palette := Commands(self.watched, self._commands()))
+        self.prompt.read(palette.main.search, palette.run_selected, self.leave)
 
-    def _commands(self) -> list[tuple[str, str, Callable[[], None]]]:
+    def _commands(self) -> list[Command]:
         return [
             *((key, f"Go to {kind.crumb}", partial(self.open_tab, kind)) for key, kind in _TABS.items()),
             *Controls(self).all(),
@@ -154,10 +158,13 @@ class WatchApp(App[None]):
 
     def _keys(self) -> Keys:
         keys: dict[str, Callable[[], object]] = {key: action for key, _, action in self._commands()}
-        return keys | {"escape": self.back, "/": lambda: self.prompt.read(self.page.main.search)}
+        return keys | {
+            "escape": self.back,
+            "ctrl+p": self._palette,
+            "/": lambda: self.prompt.read(self.page.main.search),
+        }
 
     def _act(self, action: Callable[[], object]) -> None:
-        self.prompt.close()
         self.prompt.say("")
         try:
             action()

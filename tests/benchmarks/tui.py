@@ -39,9 +39,9 @@ KEYS = [
         ("]", "logprob"),
     ),
     *((ESC, "Worst:"), ("1", "Health"), ("w", "+new"), ("2", "change"), ("G", "1000/1000"), ("g", "1/1000")),
-    *(("3", "Running: 64"), (DOWN, "2/64"), ("4", "last group"), ("G", "2000/2000"), ("/", "enter keeps")),
+    *(("3", "Running: 64"), (DOWN, "2/64"), ("4", "last group"), ("G", "2000/2000"), ("/", "enter accepts")),
     *(("7", "/7 ·"), (ESC, "last group"), ("5", "This machine"), ("6", "[supervisor]"), ("!", "errors only")),
-    *(("/", "enter keeps"), ("z", "not found"), (ESC, "other log"), ("7", "reward: "), (DOWN, "clip_fraction: ")),
+    *(("/", "enter accepts"), ("z", "not found"), (ESC, "other log"), ("7", "reward: "), (DOWN, "clip_fraction: ")),
     *((LEFT, "at step 999"), ("8", "Versions"), ("?", "Everywhere"), ("a", "There are none"), ("r", "choose")),
     *(("0", "Log"), ("T", "Log"), ("\x10", "Go to"), (ESC, "Log"), ("1", "Health"), ("f", "Under way")),
 ]

@@ -129,7 +129,8 @@ async def test_without_colour_the_signs_still_tell(folder, store, monkeypatch):
     async with viewing(folder) as view:
         await view.press("left", "[1 Overview]", "│›", "+-")
         row = next(strip for strip in view.app.screen._compositor.render_strips() if "+-" in strip.text)
-        assert len({each.style.color for each in row if each.text in ("+", "-") and not each.style.dim}) == 1
+        at = row.text.index("+-")
+        assert len({each.style.color for each in row.crop(at, at + 2)}) == 1
 
 
 def test_a_store_of_format_1_is_read_as_it_is_and_upgraded_by_a_resume(folder, store):

@@ -90,8 +90,7 @@ async def test_every_screen_of_a_finished_run(recipe):
             await view.press("escape ?", "Everywhere")
             await view.press("escape p", "is not running")
             await view.press("ctrl+p", "Go to")
-            await view.press("M e t r", "Go to Metrics")
-            await view.pilot.pause(0.5)
+            await view.press("g o down down down down down down", "/go")
             await view.press("enter", "[7 Metrics]")
             await view.press("T")
             assert not view.app.current_theme.dark

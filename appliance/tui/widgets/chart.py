@@ -9,6 +9,8 @@ from rich.text import Text
 
 Series = Mapping[int, float]
 _DOTS = ((0x01, 0x02, 0x04, 0x40), (0x08, 0x10, 0x20, 0x80))
+_BLANK = (" ", "cyan")
+"""In the curve's own style, so that a row is a few long runs."""
 _Cells = dict[tuple[int, int], tuple[str, str]]
 
 
@@ -55,7 +57,7 @@ class Chart:
         lines = []
         for row in range(rows + 1):
             line = Text.assemble((labels.get(row, "").rjust(margin) + ("└" if row == rows else "│"), "dim"))
-            for style, run in groupby((cells.get((x, row), (" ", "")) for x in range(columns)), lambda cell: cell[1]):
+            for style, run in groupby((cells.get((x, row), _BLANK) for x in range(columns)), lambda cell: cell[1]):
                 line.append("".join(cell[0] for cell in run), style)
             lines.append(line)
         axis = ""

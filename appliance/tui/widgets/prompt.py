@@ -9,7 +9,12 @@ from appliance.text import as_launched, one_line
 from appliance.tui.widgets.panel import Panel, fitted
 
 Hints = Sequence[tuple[str, str]]
+Action = Callable[[], None]
 _ALWAYS = (("?", "help"), ("q", "detach"))
+
+
+def _nothing() -> None:
+    pass
 
 
 class Prompt(Panel):
@@ -24,10 +29,15 @@ class Prompt(Panel):
         self._question: tuple[str, Callable[[], None]] | None = None
         self._typing: Callable[[str], None] | None = None
         self._typed = ""
+        self._endings: tuple[Action, Action] = (_nothing, _nothing)
 
     @property
     def asking(self) -> bool:
         return bool(self._question or self._typing)
+
+    @property
+    def typing(self) -> bool:
+        return bool(self._typing)
 
     def say(self, message: str, style: str = "bold") -> None:
         """Until the next key."""
@@ -38,8 +48,8 @@ class Prompt(Panel):
         self._question = (question, action)
         self.redraw()
 
-    def read(self, typing: Callable[[str], None]) -> None:
-        self._typing, self._typed = typing, ""
+    def read(self, typing: Callable[[str], None], on_enter: Action = _nothing, on_escape: Action = _nothing) -> None:
+        self._typing, self._typed, self._endings = typing, "", (on_enter, on_escape)
         self.redraw()
 
     def take(self, event: events.Key) -> None:
@@ -49,9 +59,11 @@ class Prompt(Panel):
             action() if event.key in ("y", "Y") else self.say("Nothing was done.")
         elif event.key == "enter":
             self.close()
+            self._endings[0]()
         elif event.key == "escape":
             self._type("")
             self.close()
+            self._endings[1]()
         elif event.key == "backspace":
             self._type(self._typed[:-1])
         elif event.is_printable:
@@ -67,7 +79,7 @@ class Prompt(Panel):
             question.truncate(max(1, width - 9), overflow="ellipsis")
             return [fitted(Text(f"{question.plain} [y/n]", "bold reverse"), width)]
         if self._typing:
-            return [Text.assemble(f" /{self._typed}", ("_", "bold"), ("   enter keeps it, esc clears it", "dim"))]
+            return [Text.assemble(f" /{self._typed}", ("_", "bold"), ("   enter accepts, esc clears", "dim"))]
         if self._message:
             return [fitted(self._message, width)]
         hints = list(self._hints())
