@@ -4,6 +4,7 @@ import sqlite3
 import sys
 import time
 from pathlib import Path
+from random import Random
 
 import pytest
 from hypothesis import given
@@ -178,3 +179,17 @@ async def test_a_page_that_comes_back_shows_what_changed_meanwhile(folder, store
         await view.sees("entropy          2.5")
         await view.press("2 j 1", "at step 1", "entropy          1.5")
         await view.press("2 / 2 escape 1", "at step 1")
+
+
+async def test_bursts_of_random_keys_break_nothing(folder, store):
+    for step in (1, 2, 3):
+        store.add_step(step, [add_group(store, "task")], {"loss": 1.0}, 0, 0)
+    begin(store, "live")
+    names = {"enter": "\r", "escape": None, "left": None, "right": None, "down": None, "ctrl+p": None}
+    keys, chance = [*"0123467wbtdexsv[]fGJ!/?a", *names, "enter", "enter", "escape"], Random(0)
+    async with viewing(folder, read_only=True) as view:
+        for _ in range(25):
+            for key in chance.choices(keys, k=8):
+                view.app.post_message(events.Key(key, names.get(key, key)))
+            await view.press("escape escape")
+        await view.press("escape 1 f", "[1 Overview]", "at step 3")
