@@ -78,17 +78,19 @@ def tests(episode: EpisodeView, body: BodyView) -> list[Line]:
 
 
 class Tokens(Sequence[Line]):
-    """A heading, and a line for each token that the turn added."""
+    """A line for each token that the turn added."""
+
+    HEADER = f"{'id':>7} mask version {'logprob':>8}  text"
 
     def __init__(self, turn: Turn, piece: Callable[[int], str]) -> None:
         self._turn, self.piece = turn, piece
 
     @property
     def first_sampled(self) -> int:
-        return 1 + len(self._turn.given)
+        return len(self._turn.given)
 
     def __len__(self) -> int:
-        return 1 + len(self._turn.given) + len(self._turn.sampled)
+        return len(self._turn.given) + len(self._turn.sampled)
 
     @overload
     def __getitem__(self, at: int) -> Line: ...
@@ -97,11 +99,9 @@ class Tokens(Sequence[Line]):
     def __getitem__(self, at: int | slice) -> Line | Sequence[Line]:
         if isinstance(at, slice):
             return [self[each] for each in range(len(self))[at]]
-        turn, place = self._turn, at - 1 - len(self._turn.given)
-        if at == 0:
-            return f"{'id':>7} mask version {'logprob':>8}  text", "bold"
+        turn, place = self._turn, at - len(self._turn.given)
         if place < 0:
-            return f"{turn.given[at - 1]:>7}    0 {'-':>7} {'-':>8}  {self.piece(turn.given[at - 1])}", "dim"
+            return f"{turn.given[at]:>7}    0 {'-':>7} {'-':>8}  {self.piece(turn.given[at])}", "dim"
         token, logprob = turn.sampled[place], turn.logprobs[place]
         style = "green" if math.isfinite(logprob) and logprob > -2 else "yellow"
         return f"{token:>7}    1 {turn.versions[place]:>7} {logprob:>8.3f}  {self.piece(token)}", style

@@ -89,6 +89,7 @@ class Episode(Page):
 
     def _show(self, number: int | None) -> None:
         pager, episode = self._pager, self._episode
+        pager.header = evidence.Tokens.HEADER if self._view == "x" and number is not None else ""
         pager.following = self._following and self._view == "t"
         if self._view in "de":
             pager.entitle(_VIEWS[self._view])

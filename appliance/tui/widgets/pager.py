@@ -43,6 +43,8 @@ class Pager(Panel):
     def __init__(self, title: str) -> None:
         super().__init__(title=title)
         self.content: Sequence[Line] = []
+        self.header = ""
+        """A line of our own that stays at the top."""
         self.following = False
         """Whether the end stays in view. Scrolling up turns it off."""
         self._top = (0, 0)
@@ -118,7 +120,8 @@ class Pager(Panel):
         while at < len(self.content) and len(rows) < skipped + height:
             rows += self._rows(at)
             at += 1
-        return [Text.assemble(" ", row) for row in rows[skipped : skipped + height]]
+        rows = [Text(self.header, "bold dim")] * bool(self.header) + rows[skipped:]
+        return [Text.assemble(" ", row) for row in rows[:height]]
 
     def _rows(self, at: int) -> list[Text]:
         line, width = self.content[at], max(2, self.size.width - 1)
@@ -139,7 +142,7 @@ class Pager(Panel):
         return at, max(0, row)
 
     def _end(self) -> tuple[int, int]:
-        return self._moved((len(self.content), 0), -max(1, self.size.height))
+        return self._moved((len(self.content), 0), -max(1, self.size.height - bool(self.header)))
 
     def _changed(self) -> None:
         self.redraw()
