@@ -5,7 +5,8 @@ import json
 import logging
 import os
 from collections.abc import AsyncIterator, Callable, Mapping
-from contextlib import asynccontextmanager, closing, suppress
+from contextlib import ExitStack, asynccontextmanager, closing, suppress
+from pathlib import Path
 
 from appliance.errors import UserError
 from appliance.store.control import control_address
@@ -41,13 +42,14 @@ async def listening(folder: RunFolder, actions: Mapping[str, Action], store: Wri
         store.event("operator", message)
         return {"done": True, "message": message}
 
-    with control_address(folder) as address:
-        server = await asyncio.start_unix_server(answer, address, start_serving=False)
-        os.chmod(address, 0o600)
-        await server.start_serving()
+    with control_address(folder) as address, ExitStack() as stack:
         try:
-            yield
-        finally:
-            server.close()
-            with suppress(FileNotFoundError):
-                os.unlink(address)
+            server = await asyncio.start_unix_server(answer, address, start_serving=False)
+            stack.callback(server.close)
+            stack.callback(Path(address).unlink, missing_ok=True)
+            os.chmod(address, 0o600)
+            await server.start_serving()
+        except OSError as error:
+            # Some file systems hold no sockets, and the run can train without one.
+            store.alert("control", f"The run's folder takes no socket ({error.strerror}), so only `stop` can steer it.")
+        yield
