@@ -9,7 +9,6 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
-import pynvml
 
 from appliance.errors import InfraError, TaskError, UserError
 from appliance.images.credentials import find_credentials
@@ -50,7 +49,7 @@ def preflight(
     """
     needs = stack.way.needs()
     findings = [
-        *_driver(needs.cuda, stack.title),
+        *_driver(machine, needs.cuda, stack.title),
         *_busy(machine, gpus),
         *_memory(machine, host_memory_gib),
         *(_shared_memory() if needs.host_shared_memory else ()),
@@ -62,27 +61,14 @@ def preflight(
     return [f"{each.cause} {each.fix}".strip() for each in findings]
 
 
-def driver_versions() -> tuple[str, str] | None:
-    """The driver's own, and the newest CUDA that it supports."""
-    try:
-        pynvml.nvmlInit()
-        try:
-            cuda = pynvml.nvmlSystemGetCudaDriverVersion()
-            return pynvml.nvmlSystemGetDriverVersion(), f"{cuda // 1000}.{cuda % 1000 // 10}"
-        finally:
-            pynvml.nvmlShutdown()
-    except pynvml.NVMLError:
-        return None
-
-
-def _driver(wanted: str, title: str) -> Iterator[_Finding]:
+def _driver(machine: Machine, wanted: str, title: str) -> Iterator[_Finding]:
     if not wanted:
         return
-    if not (found := driver_versions()):
+    if not machine.cuda:
         yield _Finding("The NVIDIA driver does not answer, so its version is unchecked.", "Check `nvidia-smi`.")
         return
-    cause = f"Driver {found[0]} supports CUDA up to {found[1]}, and {title} has CUDA {wanted}."
-    have, want = release(found[1]), release(wanted)
+    cause = f"Driver {machine.driver} supports CUDA up to {machine.cuda}, and {title} has CUDA {wanted}."
+    have, want = release(machine.cuda), release(wanted)
     if have[0] < want[0]:
         fix = f"Install driver {_FIRST_DRIVER[want[0]]} or newer."
         if have[0] == 12:

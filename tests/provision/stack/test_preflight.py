@@ -11,6 +11,7 @@ from appliance.provision.stack import preflight as checks
 from appliance.provision.stack.choosing import planned_stack
 from appliance.recipe.schema import Slime
 
+DRIVER = {"driver": "580.95", "cuda": "13.0"}
 IMAGES = [f"tasks/image-{number}" for number in range(293)]
 
 
@@ -19,7 +20,6 @@ def free(tmp_path, monkeypatch):
     """GiB by path, where the rest has 1,000."""
     sizes = {}
     monkeypatch.setattr(checks, "_free_gib", lambda path: sizes.get(str(path), 1000))
-    monkeypatch.setattr(checks, "driver_versions", lambda: ("580.95", "13.0"))
     monkeypatch.setenv("APPLIANCE_HOME", str(tmp_path / "home"))
     monkeypatch.setenv("DOCKER_CONFIG", str(tmp_path))
     monkeypatch.setenv("REGISTRY_AUTH_FILE", str(tmp_path / "none"))
@@ -31,7 +31,15 @@ def check(used=0, gpus=(4, 5), memory=100, disk=None, images=(), rough=None):
     machine = Machine(gpus=found, cpus=64, memory_gib=500, disk_gib=1000)
     stack = planned_stack(Slime(stack="environment"), found)
     return "\n".join(
-        checks.preflight(stack, machine, gpus, host_memory_gib=memory, disk=disk or {}, images=images, rough=rough)
+        checks.preflight(
+            stack,
+            machine.model_copy(update=DRIVER),
+            gpus,
+            host_memory_gib=memory,
+            disk=disk or {},
+            images=images,
+            rough=rough,
+        )
     )
 
 
@@ -43,7 +51,8 @@ def test_a_sound_box_hears_only_the_disks_total(free, tmp_path):
 
 
 def test_all_faults_are_named_at_once(free, monkeypatch):
-    monkeypatch.setattr(checks, "driver_versions", lambda: ("550.54", "12.4"))
+    monkeypatch.setitem(DRIVER, "driver", "550.54")
+    monkeypatch.setitem(DRIVER, "cuda", "12.4")
     free["/dev/shm"] = 0.0625
     with pytest.raises(UserError) as refused:
         check(used=40, memory=700)
