@@ -6,21 +6,24 @@ nothing outlives the host. Limits are polled: they stop accidents, and can be ov
 """
 
 import _ctypes
-import os
 import select
-import stat
-import struct
 import sys
 import time
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    import os
     import signal
+    import stat
+    import struct
 
     from appliance.sandbox.relay import Relay
 else:
-    # The public module only adds enums to this one, and importing those takes a fifth of a sandbox's start.
+    # The public modules add nothing that we need to these, and importing them takes a third of a sandbox's start.
     import _signal as signal
+    import _stat as stat
+    import _struct as struct
+    import posix as os
 
 TICK = 0.05
 MAX_REPORT = 48 << 20
@@ -41,6 +44,19 @@ def configure(folder: bytes, memory_folders: bytes, *variables: bytes) -> list[b
     environment.clear()
     environment.update(each.partition(b"=")[::2] for each in variables)
     return []
+
+
+def kind_of(path: bytes, follow_links: bool = False) -> int:
+    """One of stat's S_IF constants, or 0."""
+    try:
+        return stat.S_IFMT(os.stat(path, follow_symlinks=follow_links).st_mode)
+    except OSError:
+        return 0
+
+
+def folders_above(path: bytes) -> list[bytes]:
+    """From the outermost inwards."""
+    return [path[:end] for end in range(1, len(path)) if path.startswith(b"/", end)]
 
 
 def prctl(*arguments: int | bytes) -> int:
@@ -99,7 +115,7 @@ def passed_limit(memory: int, processes: int) -> bytes:
     resident = descendants()
     if len(resident) > processes:
         return b"processes"
-    folders = [os.statvfs(folder) for folder in in_memory if os.path.isdir(folder)]
+    folders = [os.statvfs(folder) for folder in in_memory if kind_of(folder, follow_links=True)]
     written = sum((each.f_blocks - each.f_bfree) * each.f_frsize for each in folders)
     return b"memory" if sum(resident.values()) + written > memory else b""
 
@@ -109,12 +125,12 @@ def spawn(command: bytes, variables: tuple[bytes, ...], output: int) -> int:
         return pid
     try:
         os.setsid()
-        os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+        os.dup2(os.open("/dev/null", os.O_RDONLY), 0)
         os.dup2(output, 1)
         os.dup2(output, 2)
         for number in (signal.SIGPIPE, signal.SIGXFSZ):
             signal.signal(number, signal.SIG_DFL)
-        shell = b"/bin/bash" if os.path.exists("/bin/bash") else b"/bin/sh"
+        shell = b"/bin/bash" if kind_of(b"/bin/bash", follow_links=True) else b"/bin/sh"
         os.execve(shell, [shell, b"-c", command], environment | dict(each.partition(b"=")[::2] for each in variables))
     except (OSError, ValueError) as error:
         os.write(2, str(error).encode())
@@ -132,7 +148,7 @@ def drained(descriptor: int) -> bytes:
 
 def forward(socket: bytes) -> list[bytes]:
     """A loopback port that leads to the Unix socket `socket` while the next command runs."""
-    sys.path.append(os.path.dirname(__file__))
+    sys.path.append(__file__.rpartition("/")[0])
     relays[:] = [__import__("relay").Relay(socket)]
     return [b"%d" % relays[0].port]
 
@@ -148,7 +164,7 @@ def run(
     reader, writer = os.pipe()
     if fifo:
         os.mkfifo(fifo)
-    reporter, report = os.open(fifo or os.devnull, os.O_RDWR), bytearray()
+    reporter, report = os.open(fifo or b"/dev/null", os.O_RDWR), bytearray()
     pid = spawn(command, variables, writer)
     os.close(writer)
     output, limit, code = bytearray(), b"", -int(signal.SIGKILL)
@@ -213,15 +229,15 @@ def piece(path: bytes, offset: bytes, size: bytes) -> list[bytes]:
 
 
 def remove(path: bytes) -> None:
-    try:
-        found = os.lstat(path)
-    except OSError:
-        return
-    if not stat.S_ISDIR(found.st_mode):
+    if (kind := kind_of(path)) == stat.S_IFDIR:
+        remove_folder(path)
+    elif kind:
         os.unlink(path)
-        return
-    for name in os.listdir(path):
-        remove(path + b"/" + name)
+
+
+def remove_folder(path: bytes) -> None:
+    for entry in list(os.scandir(path)):
+        (remove_folder if entry.is_dir(follow_symlinks=False) else os.unlink)(entry.path)
     try:
         os.rmdir(path)
     except OSError as error:
@@ -238,20 +254,19 @@ def write(*files: bytes) -> list[bytes]:
 
 def put(path: bytes, mode: bytes, data: bytes) -> None:
     """Put exactly this at `path`, replacing whatever is in the way, and following no link."""
-    parent = b"/" if path.startswith(b"/") else b"."
-    for name in filter(None, path.split(b"/")[:-1]):
-        parent = os.path.join(parent, name)
-        if os.path.islink(parent) or not os.path.isdir(parent):
+    for parent in folders_above(path):
+        if kind_of(parent) != stat.S_IFDIR:
             if mode == b"0":
                 return
             remove(parent)
             os.mkdir(parent)
     remove(path)
     # Old bytecode could be taken for fresh, and would show what a hidden or changed file held.
-    if path.endswith(b".py") and os.path.isdir(cache := os.path.join(parent, b"__pycache__")):
+    folder, slash, module = path.rpartition(b"/")
+    if path.endswith(b".py") and kind_of(cache := folder + slash + b"__pycache__", follow_links=True) == stat.S_IFDIR:
         for name in os.listdir(cache):
-            if name.startswith(os.path.basename(path)[:-2]):
-                remove(os.path.join(cache, name))
+            if name.startswith(module[:-2]):
+                remove(cache + b"/" + name)
     if mode == b"120000":
         os.symlink(data, path)
     elif mode != b"0":
@@ -261,10 +276,12 @@ def put(path: bytes, mode: bytes, data: bytes) -> None:
 
 def side_folder(*names_and_contents: bytes) -> list[bytes]:
     """A new folder outside the workspace, with these files."""
-    folder = os.path.join(environment[b"TMPDIR"], b".appliance-" + os.urandom(8).hex().encode())
-    os.makedirs(folder)
+    folder = environment[b"TMPDIR"].rstrip(b"/") + b"/.appliance-" + os.urandom(8).hex().encode()
+    for each in (*folders_above(folder), folder):
+        if not kind_of(each):
+            os.mkdir(each)
     for name, data in zip(names_and_contents[::2], names_and_contents[1::2], strict=True):
-        with open(os.path.join(folder, name), "wb") as file:
+        with open(folder + b"/" + name, "wb") as file:
             file.write(data)
     return [folder]
 
@@ -291,7 +308,7 @@ def mark() -> list[bytes]:
     histories: list[bytes] = []
     marked.clear()
     marked.update(listing(histories))
-    rules = [path for path in marked if os.path.basename(path) == b".gitignore"]
+    rules = [path for path in marked if path.rpartition(b"/")[2] == b".gitignore"]
     return [b"\0".join(histories), *(part for path in rules for part in (path, read(path, b"9999999")[1]))]
 
 
@@ -305,8 +322,8 @@ def contents(limit: bytes, *paths: bytes) -> list[bytes]:
     """The mode and content of each. What now lies behind a link is gone."""
     left, parts = int(limit), []
     for path in paths:
-        folder = os.path.normpath(os.path.join(os.getcwdb(), os.path.dirname(path)))
-        mode, data = read(path, b"%d" % left) if os.path.realpath(folder) == folder else (b"0", b"")
+        behind_link = stat.S_IFLNK in map(kind_of, folders_above(path))
+        mode, data = (b"0", b"") if behind_link else read(path, b"%d" % left)
         left -= len(data)
         parts += [mode, data]
     return parts

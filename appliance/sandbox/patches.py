@@ -1,4 +1,4 @@
-"""Converting between patch text and file contents. Git does the work, on copies, outside any repository."""
+"""Converting between patch text and file contents. Git does most of the work, on copies, outside any repository."""
 
 import asyncio
 import codecs
@@ -12,6 +12,7 @@ from appliance.files import read_bytes
 from appliance.git import git
 from appliance.records import EXECUTABLE, REGULAR, SYMLINK, FileChange
 from appliance.sandbox.client import Sandbox, inside
+from appliance.sandbox.small_patches import small_difference
 from appliance.text import one_line
 
 
@@ -63,6 +64,9 @@ def applied(patch: bytes, originals: Sequence[FileChange], reverse: bool = False
 
 
 def difference(before: Iterable[FileChange], after: Iterable[FileChange]) -> str:
+    before, after = list(before), list(after)
+    if (patch := small_difference(before, after)) is not None:
+        return patch
     with _scratch() as folder:
         lay_out(folder / "a", before)
         lay_out(folder / "b", after)
