@@ -8,11 +8,12 @@ from peft.tuners import lora
 from transformers import AutoModelForCausalLM
 
 from appliance.errors import UserError
-from appliance.trainers.embedded import checkpoints, cores, scoring
+from appliance.trainers.embedded import checkpoints, cores, pack_attention, scoring
 from appliance.trainers.embedded.learner import Learner
 from appliance.trainers.embedded.loss import token_losses
+from appliance.trainers.embedded.packing import even_packs
 from appliance.trainers.settings import LossSettings
-from appliance.trainers.wire import Order
+from appliance.trainers.wire import Order, TrainedSegment
 from tests.support.models import save_tiny_model
 from tests.support.training import PROMPT, SEGMENTS, plain_logprobs, sample, segment, settings_for
 
@@ -56,7 +57,8 @@ def check_gradients(learner, settings):
 
 
 @pytest.mark.parametrize("lora_rank", [0, 4])
-def test_gradients_match_plain_transformers(any_model, lora_rank):
+def test_gradients_match_plain_transformers(any_model, lora_rank, monkeypatch):
+    monkeypatch.setattr(pack_attention, "_RUN_NODES", 7)
     settings = settings_for(any_model, lora_rank=lora_rank, loss=LossSettings(temperature=0.8, kl=0.1))
     learner = moved(Learner(settings))
     assert bool(learner.why_plain) == (any_model.name in ("mistral", "granite", "mamba", "qwen3_5_text"))
@@ -82,10 +84,26 @@ def test_packs_in_two_lanes_add_up_to_the_same_gradient(tiny_model, monkeypatch,
     assert settings.device != "cpu" or (len(threads) == 2 and threading.get_ident() not in threads)
 
 
+def test_a_group_is_split_evenly_between_the_lanes_unless_it_is_mostly_prompt():
+    def sizes(prompt, replies):
+        mask, rows = [0] * prompt + [1] * 51, [[0] * prompt + [n + 1] * 51 for n in range(replies)]
+        segments = [TrainedSegment(0, n, 1.0, row, mask, [0.0] * len(row)) for n, row in enumerate(rows)]
+        found = even_packs(segments, 576)
+        assert sum(len(each.targets) for each in found) == 51 * replies
+        return [len(each.trie) for each in found]
+
+    assert sizes(100, 8) == [300, 300]
+    assert sizes(100, 12) == [400, 400]
+    assert sizes(100, 24) == [400] * 4
+    assert sizes(400, 2) == [500]
+    assert sizes(600, 3) == [650] * 3
+
+
 def test_the_real_models_logprobs_match_plain_transformers(real_model):
     learner = Learner(settings := settings_for(real_model))
     plain = AutoModelForCausalLM.from_pretrained(real_model, dtype=torch.float32).to(settings.device)
     (pack,) = learner.packed(SEGMENTS)
+    assert (learner.model.config._attn_implementation == pack_attention.ATTENTION) == (settings.device == "cpu")
     assert len(pack.trie) == 32 < sum(len(each.tokens) for each in SEGMENTS) / 3
     with torch.no_grad():
         in_order = sorted(SEGMENTS, key=lambda each: each.tokens)

@@ -18,8 +18,8 @@ from appliance.trainers.embedded import cores
 from appliance.trainers.embedded.linear import speed_up_frozen_linears
 from appliance.trainers.embedded.loss import token_losses
 from appliance.trainers.embedded.models import is_bfloat16, load_model, to_bfloat16, why_not_shared
-from appliance.trainers.embedded.packing import Pack, packs
-from appliance.trainers.embedded.scoring import recompute_activations, score, why_packing_is_inexact
+from appliance.trainers.embedded.packing import Pack, even_packs, packs
+from appliance.trainers.embedded.scoring import attend_by_runs, recompute_activations, score, why_packing_is_inexact
 from appliance.trainers.settings import TrainerSettings
 from appliance.trainers.wire import NOT_FINITE, NOT_FINITE_FIX, Order, TrainedSegment, minibatches
 
@@ -32,8 +32,10 @@ class Learner:
         self._settings = settings
         self.model = load_model(settings.model, settings.device)
         self.why_plain = why_not_shared(self.model, settings.context) or why_packing_is_inexact(self.model)
-        # Attention over a pack is quadratic in its size, and its activations are kept for the backward pass.
-        self._pack_nodes, self._kept_nodes = (384, 768) if settings.device == "cpu" else (2048, 2048)
+        if settings.device == "cpu" and not self.why_plain:
+            attend_by_runs(self.model)
+        # A pack's activations are kept for the backward pass.
+        self._pack_nodes, self._kept_nodes = (576, 768) if settings.device == "cpu" else (2048, 2048)
         # Weights that are trained stay in float32, where a small update is not rounded away.
         if (rank := settings.lora_rank) and settings.bfloat16 and is_bfloat16(self.model):
             to_bfloat16(self.model)
@@ -48,11 +50,11 @@ class Learner:
         )
 
     def train(self, order: Order) -> dict[str, float]:
-        parts = [self.packed(part) for part in minibatches(order.segments, self._settings.updates_per_step)]
         rate = self._settings.lr * self._settings.schedule.share(order.step)
         per_token: dict[str, list[Tensor]] = defaultdict(list)
         loss, norms = 0.0, []
         with cores.working("optimizer"):
+            parts = [self.packed(part) for part in minibatches(order.segments, self._settings.updates_per_step)]
             # For the first part, the pass that computes the gradient gives `old` too.
             recomputed = parts[1:] if self._settings.loss.importance_cap else []
             old = self._logprobs([pack for part in recomputed for pack in part])
@@ -73,7 +75,8 @@ class Learner:
         } | {name: float(torch.cat(values).mean()) for name, values in per_token.items()}
 
     def packed(self, segments: Sequence[TrainedSegment]) -> list[Pack]:
-        return sorted(packs(segments, 0 if self.why_plain else self._pack_nodes), key=lambda each: -len(each.trie))
+        pack = even_packs if self._in_lanes() and cores.lanes() > 1 else packs
+        return sorted(pack(segments, 0 if self.why_plain else self._pack_nodes), key=lambda each: -len(each.trie))
 
     def score(self, pack: Pack, model: Any = None) -> tuple[Tensor, Tensor]:
         cores.rebalance()
@@ -116,11 +119,13 @@ class Learner:
         return dict(zip(part, self._for_each(lambda pack: self.score(pack, model)[0], part), strict=True))
 
     def _for_each(self, work: Callable[[Pack], _Result], part: Sequence[Pack]) -> list[_Result]:
-        """Side by side only on a CPU, with a model that passed the self-test, and where memory holds two packs."""
-        small = all(len(pack.trie) <= self._pack_nodes for pack in part)
-        if small and self.model.device.type == "cpu" and not self.why_plain:
+        """Side by side only where memory holds two packs."""
+        if self._in_lanes() and all(len(pack.trie) <= self._pack_nodes for pack in part):
             return cores.spread(work, part)
         return [work(pack) for pack in part]
+
+    def _in_lanes(self) -> bool:
+        return self._settings.device == "cpu" and not self.why_plain
 
     def _update(self, loss: float, rate: float) -> float:
         norm = nn.utils.clip_grad_norm_(self.trainable.values(), self._settings.max_grad_norm)

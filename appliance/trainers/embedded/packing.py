@@ -1,5 +1,6 @@
 """From segments to forward passes in which each distinct prefix appears once."""
 
+import bisect
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -22,6 +23,22 @@ class Pack:
     """One over the trained tokens of the episode, across all its segments."""
     lengths: list[int] = field(default_factory=list)
     """The trained tokens of each segment."""
+
+
+_TWO_LANES_BELOW = 0.85
+"""A second thread speeds a pack up so little that even this share of it is quicker in a lane."""
+
+
+def even_packs(segments: Sequence[TrainedSegment], max_nodes: int) -> list[Pack]:
+    """For two lanes: a second pack repeats a prefix, so there are as few as keep both busy, and all of a size."""
+    fewest = packs(segments, max_nodes)
+    if not fewest or any(len(each.trie) > max_nodes for each in fewest):
+        return fewest
+    count, limits = len(fewest) + len(fewest) % 2, range(max_nodes // 16, max_nodes, max(1, max_nodes // 32))
+    place = bisect.bisect_left(limits, True, key=lambda limit: len(packs(segments, limit)) <= count)
+    even = packs(segments, limits[place]) if place < len(limits) else fewest
+    alone = len(fewest) == 1 and max(len(each.trie) for each in even) > _TWO_LANES_BELOW * len(fewest[0].trie)
+    return fewest if alone else even
 
 
 def packs(segments: Sequence[TrainedSegment], max_nodes: int) -> list[Pack]:

@@ -8,6 +8,7 @@ from torch.utils.checkpoint import checkpoint
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from appliance.trainers.embedded.models import BRANCH_A, BRANCH_B, TRUNK, why_not_exact
+from appliance.trainers.embedded.pack_attention import ATTENTION, runs_of
 from appliance.trainers.embedded.packing import Pack
 from appliance.trainers.embedded.trie import Trie
 
@@ -48,6 +49,15 @@ def why_packing_is_inexact(model: Any) -> str:
     return why_not_exact(model, short_cut)
 
 
+def attend_by_runs(model: Any) -> None:
+    """For a model whose packing is exact. It keeps its own attention if the self-test fails with ours."""
+    usual = model.config._attn_implementation
+    if usual == "sdpa":
+        model.set_attn_implementation(ATTENTION)
+        if why_packing_is_inexact(model):
+            model.set_attn_implementation(usual)
+
+
 def recompute_activations(model: Any, enabled: bool) -> None:
     """transformers does this only in training mode, so the layers alone are put in it."""
     if enabled and model.supports_gradient_checkpointing and not model.is_activation_checkpointing:
@@ -59,11 +69,13 @@ def recompute_activations(model: Any, enabled: bool) -> None:
 
 def _hidden(model: Any, trie: Trie) -> Tensor:
     ids, positions = torch.tensor([[trie.tokens], [trie.positions]], device=model.device)
-    mask = None
-    if not trie.is_chain:
+    sight: dict[str, object] = {}
+    if not trie.is_chain and model.config._attn_implementation == ATTENTION:
+        sight["runs"] = runs_of(trie, model.dtype)
+    elif not trie.is_chain:
         visible = torch.from_numpy(trie.visibility(0, len(trie))).to(model.device)
-        mask = torch.where(visible, 0.0, torch.finfo(model.dtype).min)[None, None]
-    output = model.base_model(input_ids=ids, position_ids=positions, attention_mask=mask, use_cache=False)
+        sight["attention_mask"] = torch.where(visible, 0.0, torch.finfo(model.dtype).min)[None, None]
+    output = model.base_model(input_ids=ids, position_ids=positions, use_cache=False, **sight)
     hidden: Tensor = output.last_hidden_state[0]
     return hidden
 
