@@ -52,6 +52,10 @@ class Gate:
         answer = self._answers.get(_key(task))
         return task.id not in self.excluded and not (answer and answer.done() and not answer.result())
 
+    def expect(self, tasks: Sequence[Task]) -> None:
+        for task in tasks:
+            self._answer(task)
+
     async def usable(self, tasks: Sequence[Task]) -> list[Task]:
         answers = await asyncio.gather(*(asyncio.shield(self._answer(task)) for task in tasks))
         return list(itertools.compress(tasks, answers))

@@ -15,6 +15,7 @@ from appliance.records import RunState
 from appliance.rollout.episode import Player
 from appliance.supervisor.checkpoints import set_aside_damaged
 from appliance.supervisor.course import Course
+from appliance.supervisor.evaluating import is_scheduled
 from appliance.supervisor.link import TrainerFailure, TrainerKilled
 from appliance.supervisor.setup import note, setup_step
 from appliance.supervisor.stopping import Stopped, unless_stopped
@@ -56,6 +57,9 @@ class Restarts:
         async with AsyncExitStack() as stack:
             with setup_step(self._plan, store, "trainer"):
                 link = await stack.enter_async_context(running_trainer(self._plan, self._model, course.folder))
+                # A trainer takes long to start, and leaves cores idle meanwhile. Images come in their own order.
+                if is_scheduled(course, 0) and not course.folder.checkpoints():
+                    course.gate.expect([task for task in course.held_out if not task.image])
                 hello = await unless_stopped(link.hello(), course.stop)
             note(store, "trainer", hello.notes)
             _log.info("The trainer is ready at step %d", hello.step)
