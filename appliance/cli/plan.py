@@ -29,12 +29,13 @@ def plan(
     task_notes = check(recipe)
     made = planned(recipe, box, run_folder(recipe.run.name) if recipe.run.name else None)
     recipe, command = made.recipe, made.command(run_folder(recipe.run.name or "RUN").path)
+    notes = [*made.notes, *made.load_notes, *task_notes]
     if as_json:
         facts = {"trainer": made.trainer, "gpus": {"train": made.train_gpus, "serve": made.serve_gpus}}
         details = {
             "setup": list(made.setup.values()),
             "estimate": made.estimate,
-            "notes": [*made.notes, *task_notes],
+            "notes": notes,
             "recipe": recipe.model_dump(),
         }
         return show_json(facts | {"context": recipe.model.context, "command": command} | details)
@@ -47,7 +48,7 @@ def plan(
         "Set-up:",
         *(f"  {number}. {title}" for number, title in enumerate(made.setup.values(), 1)),
         f"Command: {shlex.join(command)}",
-        *(f"Note: {note}" for note in (*made.notes, *task_notes)),
+        *(f"Note: {note}" for note in notes),
         f"\nThe recipe in full:\n\n{dump_recipe(recipe).rstrip()}",
     ]
     return show("\n".join(lines))

@@ -34,8 +34,10 @@ def prepared(words: list[str]) -> tuple["RunFolder", "Recipe"]:
     name, recipe = chosen_recipe(words, machine)
     check(recipe)
     folder = run_folder(recipe.run.name) if recipe.run.name else None
-    recipe = planned(recipe, machine, folder).recipe
-    return folder or _new_folder(name), recipe
+    plan = planned(recipe, machine, folder)
+    for note in plan.load_notes:
+        say(f"Note: {note}")
+    return folder or _new_folder(name), plan.recipe
 
 
 def named(recipe: "Recipe", folder: "RunFolder") -> "Recipe":

@@ -15,6 +15,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationEr
 from appliance.errors import UserError
 from appliance.files import read_text
 from appliance.home import home
+from appliance.machine.headroom import busy_share, free_memory_share
 from appliance.text import one_line
 
 GIB = 1 << 30
@@ -46,6 +47,9 @@ class Machine(_Facts):
     driver: str = ""
     cuda: str = ""
     """The newest CUDA version that the driver runs."""
+    busy_cpus: int = Field(default=0, ge=0, exclude=True)
+    used_memory_gib: float = Field(default=0, ge=0, exclude=True)
+    """What other programs take at the moment. A machine's file leaves both out."""
 
     @model_validator(mode="after")
     def _each_gpu_once(self) -> Self:
@@ -56,6 +60,18 @@ class Machine(_Facts):
     @property
     def by_index(self) -> dict[int, Gpu]:
         return {place if gpu.index is None else gpu.index: gpu for place, gpu in enumerate(self.gpus)}
+
+    @property
+    def free_cpus(self) -> int:
+        """The kernel shares even busy cores out."""
+        return max(self.cpus - self.busy_cpus, math.ceil(self.cpus / 4))
+
+    @property
+    def free_memory_gib(self) -> float:
+        return self.memory_gib - self.used_memory_gib
+
+    def idle(self) -> Self:
+        return self.model_copy(update={"busy_cpus": 0, "used_memory_gib": 0})
 
 
 def this_machine() -> Machine:
@@ -69,7 +85,16 @@ def this_machine() -> Machine:
         memory = min(memory, int(Path("/sys/fs/cgroup/memory.max").read_text()))
     disk = shutil.disk_usage(existing).free
     gpus, driver, cuda = _nvidia()
-    return Machine(gpus=gpus, cpus=cpus, memory_gib=_gib(memory), disk_gib=_gib(disk), driver=driver, cuda=cuda)
+    return Machine(
+        gpus=gpus,
+        cpus=cpus,
+        memory_gib=_gib(memory),
+        disk_gib=_gib(disk),
+        driver=driver,
+        cuda=cuda,
+        busy_cpus=round(cpus * busy_share()),
+        used_memory_gib=_gib(int(memory * max(0, 1 - free_memory_share()))),
+    )
 
 
 def machine_from(path: Path) -> Machine:

@@ -53,6 +53,11 @@ def free_memory_share() -> float:
     return memory.available / memory.total
 
 
+def busy_share() -> float:
+    """Of the cores. Work counts if it goes on now and has for the last minute; the caller's own thread does not."""
+    return max(0, min(os.getloadavg()[0], runnable() - 1, _ALL_CORES)) / _ALL_CORES
+
+
 def runnable() -> int:
     with suppress(OSError, IndexError, ValueError):
         return int(Path("/proc/loadavg").read_text().split()[3].partition("/")[0])

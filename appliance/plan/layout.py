@@ -151,8 +151,8 @@ def _limits(recipe: Recipe, machine: Machine, serving: Serving, host_gib: float)
     limits = {
         "the batches that train.max_staleness lets run": train.groups * train.group_size * (train.max_staleness + 1),
         "the engines' caches, at half the context each": serving.engines * serving.episodes(0.5),
-        f"the cores, at {_EPISODES_PER_CORE} episodes each": _EPISODES_PER_CORE * machine.cpus,
-        "host memory, at half of sandbox.memory_mib each": int((machine.memory_gib - host_gib) / sandbox_gib),
+        f"the free cores, at {_EPISODES_PER_CORE} episodes each": _EPISODES_PER_CORE * machine.free_cpus,
+        "free host memory, at half of sandbox.memory_mib each": int((machine.free_memory_gib - host_gib) / sandbox_gib),
     }
     # Other machines hold new sandboxes back by themselves.
     known = 2 if recipe.cluster.address or recipe.sandbox.swerex else None

@@ -52,7 +52,7 @@ def embedded_concurrency(recipe: Recipe, machine: Machine, folder: Path) -> int:
     limits = [_MOST_SAMPLED, cache_gib * GIB / (token * recipe.model.context / 2)]
     if not (recipe.cluster.address or recipe.sandbox.swerex):
         sandbox_gib = _SANDBOX_SHARE * recipe.sandbox.memory_mib / 1024
-        limits += [_EPISODES_PER_CORE * machine.cpus, machine.memory_gib / sandbox_gib]
+        limits += [_EPISODES_PER_CORE * machine.free_cpus, machine.free_memory_gib / sandbox_gib]
     # The episodes of a group share their prompt.
     return max(train.group_size, int(min(limits)))
 

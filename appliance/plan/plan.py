@@ -1,7 +1,7 @@
 """Which trainer runs where, and what must be set up first."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from appliance.errors import UserError
@@ -32,6 +32,8 @@ class Plan(ABC):
     serve_gpus: tuple[int, ...]
     estimate: tuple[str, ...]
     notes: tuple[str, ...]
+    load_notes: tuple[str, ...] = field(default=(), kw_only=True)
+    """What the load of the moment has changed. The run's own plan is made later, and cannot say so."""
 
     @property
     def precision(self) -> str:
@@ -98,8 +100,21 @@ def with_train(recipe: Recipe, **values: object) -> Recipe:
     return recipe.model_copy(update={"train": recipe.train.model_copy(update=values)})
 
 
+def open_ports(recipe: Recipe) -> UserError | None:
+    """Why a run may not start, if it would open a port beyond loopback that needs no secret."""
+    if not recipe.cluster.train_nodes or recipe.cluster.private_network:
+        return None
+    return UserError(
+        "Among GPU nodes, PyTorch, NCCL and SGLang open ports that can ask for no secret, and whoever reaches them "
+        "can run code there.",
+        "Let only the cluster's own nodes reach each other, and then set cluster.private_network = true.",
+    )
+
+
 def recipe_notes(recipe: Recipe) -> list[str]:
     notes = []
+    if refusal := open_ports(recipe):
+        notes.append(f"The run will not start yet. {refusal.cause} {refusal.fix}")
     if recipe.agent.name in ("builtin", *AGENT_PROGRAMS) and recipe.agent.max_turns <= 2:
         notes.append(
             f"{recipe.agent.name} can do little in agent.max_turns = {recipe.agent.max_turns}. "

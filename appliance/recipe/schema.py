@@ -194,6 +194,7 @@ class Cluster(Table):
     )
     train_nodes: GpuCount = 0
     serve_nodes: GpuCount = 0
+    private_network: bool = False
 
     @model_validator(mode="after")
     def _nodes_have_a_cluster(self) -> Self:

@@ -1,9 +1,10 @@
 """From a recipe and a machine to the plan of whichever trainer suits them."""
 
+from dataclasses import replace
 from pathlib import Path
 
 from appliance.machine.detect import Machine
-from appliance.plan.plan import Plan, settled
+from appliance.plan.plan import Plan, settled, with_train
 from appliance.recipe.loading import load_recipe
 from appliance.recipe.schema import Recipe
 from appliance.store.folder import RunFolder
@@ -11,11 +12,32 @@ from appliance.store.reader import Reader
 from appliance.supervisor.embedded_plan import embedded_plan
 from appliance.supervisor.slime_plan import slime_plan
 
+_WORTH_A_NOTE = 0.9
+
 
 def planned(recipe: Recipe, machine: Machine, folder: RunFolder | None = None) -> Plan:
-    """The run in `folder`, if there is one, keeps its trainer and its model's files."""
+    """The run in `folder`, if there is one, keeps its trainer, its model's files and, if it fits, its concurrency."""
     earlier = load_recipe(str(folder.recipe)) if folder and folder.recipe.exists() else None
     recipe = settled(recipe, machine, earlier)
+    if "concurrency" in recipe.train.model_fields_set:
+        return _for_its_trainer(recipe, machine.idle(), folder)
+    idle = _for_its_trainer(recipe, machine.idle(), folder)
+    most = idle.recipe.train.concurrency
+    if earlier:
+        # The load may be the run's own, and another figure at each launch would count as a change to the recipe.
+        kept = earlier.train.concurrency
+        return idle if most <= kept else _for_its_trainer(with_train(recipe, concurrency=kept), machine.idle(), folder)
+    plan = idle if machine == machine.idle() else _for_its_trainer(recipe, machine, folder)
+    if (count := plan.recipe.train.concurrency) > _WORTH_A_NOTE * most:
+        return plan
+    note = (
+        f"Other programs take {machine.busy_cpus} of {machine.cpus} cores and {machine.used_memory_gib:g} GiB, so "
+        f"{count} episodes run at once, and not {most}. If they will end soon, set train.concurrency = {most}."
+    )
+    return replace(plan, load_notes=(note,))
+
+
+def _for_its_trainer(recipe: Recipe, machine: Machine, folder: RunFolder | None) -> Plan:
     if recipe.train.trainer == "slime":
         return slime_plan(
             recipe, machine, known_model(recipe, folder) if folder else None, folder.path if folder else None

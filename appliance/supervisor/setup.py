@@ -14,7 +14,7 @@ from appliance.agents.programs.folder import program_folder
 from appliance.agents.programs.program import Program
 from appliance.agents.programs.runner import Runner, program_runner, showing
 from appliance.gateway.template import ChatTemplate
-from appliance.plan.plan import Plan
+from appliance.plan.plan import Plan, open_ports
 from appliance.progress import Progress
 from appliance.provision.images import images_to_pull
 from appliance.provision.model import model_folder
@@ -48,6 +48,8 @@ class Parts:
 async def set_up(plan: Plan, folder: RunFolder, store: Writer, stack: AsyncExitStack) -> Parts:
     """What must be closed after the run goes on `stack`."""
     recipe = plan.recipe
+    if refusal := open_ports(recipe):
+        raise refusal
     with setup_step(plan, store, "sandbox") as progress:
         runtime = await stack.enter_async_context(
             runtime_anywhere(recipe.sandbox, recipe.cluster.address, folder.scratch, progress)

@@ -149,6 +149,8 @@ def test_concurrency_is_the_least_that_batches_caches_cores_and_memory_allow(fit
     assert fitted("gpus.train=4 gpus.serve=1").concurrency < 64
     assert fitted("", box(cpus=10)).concurrency == 20
     assert fitted("", box(memory_gib=fitted().host_memory_gib + 41)).concurrency == 10
+    assert [fitted("", box(cpus=40, busy_cpus=busy)).concurrency for busy in (15, 40)] == [50, 20]
+    assert fitted("", box(memory_gib=fitted().host_memory_gib + 41, used_memory_gib=20)).concurrency == 5
     asked = fitted("train.concurrency=100", box(cpus=10))
     assert asked.concurrency == 100 and "above the 20" in asked.notes[0]
 
