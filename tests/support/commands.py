@@ -37,10 +37,13 @@ def as_json(*words):
 
 
 def until(condition, what, seconds=300):
-    deadline = time.monotonic() + seconds
+    """A condition that starts a program is asked seldom, or it would take a core from what it waits for."""
+    deadline = (asked := time.monotonic()) + seconds
     while not (found := condition()):
         assert time.monotonic() < deadline, f"Waited {seconds} s for {what}."
-        time.sleep(0.05)
+        cost = time.monotonic() - asked
+        time.sleep(min(3 * cost, 4) if cost > 0.3 else 0.05)
+        asked = time.monotonic()
     return found
 
 
