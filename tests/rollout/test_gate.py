@@ -36,6 +36,21 @@ async def test_the_order_is_the_seeds_and_each_task_is_asked_about_once():
     assert sorted(asked) == [task.id for task in TASKS] and "t1 is set aside. It is broken." in alerts
 
 
+async def test_expected_tasks_are_decided_before_anyone_waits_for_them_and_only_once():
+    asked = []
+
+    async def decide(task):
+        asked.append(task)
+        return Decision("It is broken." * (task.id == "t1"))
+
+    gate = Gate(decide, lambda *_: None)
+    gate.expect(TASKS[:2])
+    await asyncio.sleep(0)
+    assert asked == TASKS[:2]
+    assert await gate.usable(TASKS[:3]) == [TASKS[0], TASKS[2]]
+    assert asked == TASKS[:3]
+
+
 async def test_a_task_whose_image_is_slow_does_not_hold_up_the_others(monkeypatch):
     monkeypatch.setattr(module, "_PATIENCE_SECONDS", 0.01)
     first = next(task_feed(BY_ID, 0, ()))[1]
