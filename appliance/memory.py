@@ -28,8 +28,9 @@ async def collect_rarely() -> None:
         while True:
             await asyncio.sleep(max(_LEAST_SECONDS, took / _SHARE_OF_TIME))
             began = time.thread_time()
-            gc.collect()
-            took = time.thread_time() - began
+            garbage, alive = gc.collect(), len(gc.get_objects())
+            # Only what stays counts. Else more garbage would mean a longer wait, and that yet more garbage.
+            took = (time.thread_time() - began) * alive / (alive + garbage)
     finally:
         gc.set_threshold(*usual)
         gc.unfreeze()

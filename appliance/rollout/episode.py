@@ -6,6 +6,7 @@ A failure of the machine has no reward, and is tried again. Whatever the policy 
 import asyncio
 import traceback
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 
 from appliance.agents.attempt import Agent, Attempt
@@ -105,8 +106,13 @@ class Player:
         running = self.running[episode.id] = Running(task, self._session(episode, temperature))
         running.session.clock = self.clock
         running.session.transcript = Transcript() if self.transcripts else None
-        on_open.set(lambda sandbox: setattr(running, "sandbox", sandbox))
+        # By id: the task holds this callback, and a cycle would keep the turns until the next full collection.
+        on_open.set(partial(self._opened, episode.id))
         return running
+
+    def _opened(self, episode: int, sandbox: Sandbox) -> None:
+        if running := self.running.get(episode):
+            running.sandbox = sandbox
 
     async def _graded(self, episode: Episode, task: Task, session: Session) -> Verdict:
         told = replace(task, problem=with_skill(task.problem, self._skill))

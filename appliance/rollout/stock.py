@@ -68,13 +68,14 @@ class Stock:
 
     def _fill(self) -> None:
         for order in self._orders[: self._most]:
-            order.holder = order.holder or asyncio.create_task(self._hold(order))
+            order.holder = order.holder or asyncio.create_task(self._hold(order.task, order.ready))
 
-    async def _hold(self, order: _Order) -> None:
+    async def _hold(self, task: Task, ready: asyncio.Future[Sandbox | None]) -> None:
+        """Not given the order, which its cancellation's traceback would keep in a cycle."""
         # After a failure the episode opens its own, and so meets the cause itself if that lasts.
         with suppress(Exception):
-            async with self._place(), self._runtime.open(order.task) as sandbox:
-                order.ready.set_result(sandbox)
+            async with self._place(), self._runtime.open(task) as sandbox:
+                ready.set_result(sandbox)
                 await asyncio.Event().wait()
-        if not order.ready.done():
-            order.ready.set_result(None)
+        if not ready.done():
+            ready.set_result(None)

@@ -1,6 +1,8 @@
 """Whole episodes: real sandboxes, grader and store, with a scripted engine."""
 
 import asyncio
+import gc
+import weakref
 from contextlib import suppress
 from dataclasses import replace
 
@@ -130,3 +132,18 @@ async def test_an_engine_error_that_the_agent_swallows_is_no_reward_of_zero(play
 
     group = await play(Agent, lambda _: web.Response(status=500))
     assert [(each.ending, each.reward) for each in group.episodes] == [(Ending.INFRA_ERROR, None)] * 3
+
+
+async def test_an_ended_episode_is_freed_without_a_collection(play):
+    sessions = []
+
+    async def note(attempt):
+        sessions.append(weakref.ref(attempt.chat._session))
+
+    gc.disable()
+    try:
+        await asyncio.create_task(play(fixes_and_then(note), lambda _: answer([50, END])))
+        await asyncio.sleep(0)
+        assert [each() for each in sessions] == [None]
+    finally:
+        gc.enable()
