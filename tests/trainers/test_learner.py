@@ -5,7 +5,7 @@ from collections import Counter
 import pytest
 import torch
 from peft.tuners import lora
-from transformers import AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM
 
 from appliance.errors import UserError
 from appliance.trainers.embedded import checkpoints, cores, pack_attention, scoring
@@ -97,6 +97,13 @@ def test_a_group_is_split_evenly_between_the_lanes_unless_it_is_mostly_prompt():
     assert sizes(100, 24) == [400] * 4
     assert sizes(400, 2) == [500]
     assert sizes(600, 3) == [650] * 3
+
+
+def test_a_model_that_makes_its_own_mask_keeps_its_own_attention(tmp_path):
+    sizes = {"vocab_size": 96, "hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2}
+    config = AutoConfig.for_model("doge", num_attention_heads=4, num_key_value_heads=2, **sizes)
+    AutoModelForCausalLM.from_config(config).save_pretrained(tmp_path)
+    assert Learner(settings_for(tmp_path)).model.config._attn_implementation == "sdpa"
 
 
 def test_the_real_models_logprobs_match_plain_transformers(real_model):

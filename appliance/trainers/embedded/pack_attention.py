@@ -35,10 +35,19 @@ def runs_of(trie: Trie, dtype: torch.dtype) -> Runs:
 
 
 def _attend(
-    module: Any, query: Tensor, key: Tensor, value: Tensor, mask: None, *, runs: Runs | None = None, **options: Any
+    module: Any,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Tensor | None,
+    *,
+    runs: Runs | None = None,
+    **options: Any,
 ) -> tuple[Tensor, None]:
     if runs is None:
-        return sdpa_attention_forward(module, query, key, value, mask, **options)
+        return sdpa_attention_forward(module, query, key, value, attention_mask, **options)
+    if attention_mask is not None:
+        raise ValueError("The model makes a mask of its own.")
     rows, columns = ([each.shape[axis] for each in runs.masks] for axis in (0, 1))
     keys, values = (each.index_select(2, runs.seen).split_with_sizes(columns, 2) for each in (key, value))
     outputs = [

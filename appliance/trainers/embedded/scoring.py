@@ -40,22 +40,18 @@ def score(model: Any, pack: Pack, temperature: float, shared: bool) -> tuple[Ten
 
 
 def why_packing_is_inexact(model: Any) -> str:
-    def short_cut() -> Tensor:
-        trie = Trie()
-        ends = [trie.add(TRUNK + branch)[-1] for branch in (BRANCH_A, BRANCH_B)]
-        logits: Tensor = model.get_output_embeddings()(_hidden(model, trie)[ends])
-        return logits.log_softmax(-1)
-
-    return why_not_exact(model, short_cut)
+    return why_not_exact(model, lambda: _after_branches(model))
 
 
 def attend_by_runs(model: Any) -> None:
     """For a model whose packing is exact. It keeps its own attention if the self-test fails with ours."""
-    usual = model.config._attn_implementation
-    if usual == "sdpa":
+
+    def short_cut() -> Tensor:
         model.set_attn_implementation(ATTENTION)
-        if why_packing_is_inexact(model):
-            model.set_attn_implementation(usual)
+        return _after_branches(model)
+
+    if model.config._attn_implementation == "sdpa" and why_not_exact(model, short_cut):
+        model.set_attn_implementation("sdpa")
 
 
 def recompute_activations(model: Any, enabled: bool) -> None:
@@ -65,6 +61,13 @@ def recompute_activations(model: Any, enabled: bool) -> None:
     for module in model.modules():
         if isinstance(module, GradientCheckpointingLayer):
             module.training = enabled
+
+
+def _after_branches(model: Any) -> Tensor:
+    trie = Trie()
+    ends = [trie.add(TRUNK + branch)[-1] for branch in (BRANCH_A, BRANCH_B)]
+    logits: Tensor = model.get_output_embeddings()(_hidden(model, trie)[ends])
+    return logits.log_softmax(-1)
 
 
 def _hidden(model: Any, trie: Trie) -> Tensor:
