@@ -45,7 +45,7 @@ def _hunks(old: list[bytes], new: list[bytes]) -> Iterator[bytes]:
     last = _alike(old[first:][::-1], new[first:][::-1])
     if max(len(old), len(new)) - first - last > _MAX_LINES:
         return
-    matcher = difflib.SequenceMatcher(None, old[first : len(old) - last], new[first : len(new) - last])
+    matcher = difflib.SequenceMatcher(None, old[first : len(old) - last], new[first : len(new) - last], autojunk=False)
     runs: list[list[tuple[int, ...]]] = []
     for kind, *places in matcher.get_opcodes():
         if kind != "equal":
@@ -57,13 +57,18 @@ def _hunks(old: list[bytes], new: list[bytes]) -> Iterator[bytes]:
         lead, trail = min(_CONTEXT, edits[0][0]), min(_CONTEXT, len(old) - edits[-1][1])
         done = start = edits[0][0] - lead
         spans = _span(start, edits[-1][1] + trail), _span(edits[0][2] - lead, edits[-1][3] + trail)
-        heading = next((b" " + found[0].rstrip() for line in old[:start][::-1] if (found := _HEADING.match(line))), b"")
-        yield b"@@ -%s +%s @@%s\n" % (*spans, heading)
+        yield b"@@ -%s +%s @@%s\n" % (*spans, _heading(old[:start]))
         for old_start, old_end, new_start, new_end in edits:
             yield _marked(b" ", old[done:old_start])
             yield _marked(b"-", old[old_start:old_end]) + _marked(b"+", new[new_start:new_end])
             done = old_end
         yield _marked(b" ", old[done : done + trail])
+
+
+def _heading(above: list[bytes]) -> bytes:
+    """Its cut may fall inside a character."""
+    found = next(filter(None, map(_HEADING.match, reversed(above))), None)
+    return b" " + found[0].decode(errors="ignore").encode().rstrip() if found else b""
 
 
 def _alike(old: list[bytes], new: list[bytes]) -> int:

@@ -40,8 +40,10 @@ def test_git_applies_a_small_patch_both_ways(old, new, other):
         (edited(), edited(at0=b"")),
         (edited(), edited(at399=b"last")),
         (edited(), edited(at100=b"a\nb\n", at107=b"", at115=b"c\n")),
+        (edited(at0=(wide := f"def x{'é' * 60}\n".encode())), edited(at0=wide, at5=b"new\n")),
+        (b"a\n" + b"same\n" * 198 + b"b\n", b"c\n" + b"same\n" * 198 + b"d\n"),
     ],
-    ids=range(6),
+    ids=range(8),
 )
 def test_a_small_patch_reads_as_gits(old, new):
     before = [FileChange("a/b.py") if old is None else FileChange("a/b.py", REGULAR, old)]
