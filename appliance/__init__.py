@@ -1,4 +1,4 @@
-"""SWE-RL Appliance: train a coding agent with reinforcement learning on one machine.
+"""SWE-RL Appliance: train a coding agent with reinforcement learning on one machine or a cluster.
 
 The supported interface is the `appliance` command, the recipe keys, the task file, and the names that
 `appliance.agents` exports. Every other module is private and may change in any release.

@@ -31,7 +31,7 @@ from appliance.errors import ApplianceError, UserError
 from appliance.text import did_you_mean
 
 app = typer.Typer(
-    help="Train a coding agent with reinforcement learning on one machine. Start with `appliance up`.",
+    help="Train a coding agent with reinforcement learning on one machine or a cluster. Start with `appliance up`.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,

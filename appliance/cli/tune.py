@@ -33,7 +33,10 @@ def tune(
 
     def prepared(recipe: "Recipe", folder: "RunFolder") -> "Recipe":
         check(recipe)
-        return planned(recipe, machine, folder).recipe
+        plan = planned(recipe, machine, folder)
+        for note in plan.load_notes:
+            say(f"Note: {note}")
+        return plan.recipe
 
     machine, (name, settings) = this_machine(), split_words(words or [])
     with stoppable():

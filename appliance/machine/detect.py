@@ -15,7 +15,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationEr
 from appliance.errors import UserError
 from appliance.files import read_text
 from appliance.home import home
-from appliance.machine.headroom import busy_share, free_memory_share
+from appliance.machine.headroom import idle_cores, memory_pools
 from appliance.text import one_line
 
 GIB = 1 << 30
@@ -92,8 +92,8 @@ def this_machine() -> Machine:
         disk_gib=_gib(disk),
         driver=driver,
         cuda=cuda,
-        busy_cpus=round(cpus * busy_share()),
-        used_memory_gib=_gib(int(memory * max(0, 1 - free_memory_share()))),
+        busy_cpus=max(0, round(cpus - idle_cores())),
+        used_memory_gib=_gib(max(0, memory - min(free for free, _ in memory_pools()))),
     )
 
 
@@ -101,7 +101,7 @@ def machine_from(path: Path) -> Machine:
     """Reads the output of `doctor --json`, or just its `machine`."""
     try:
         found = orjson.loads(read_text(path, "machine file", limit_mib=1))
-        return Machine.model_validate(found.get("machine", found) if isinstance(found, dict) else found)
+        return Machine.model_validate(found.get("machine", found) if isinstance(found, dict) else found).idle()
     except orjson.JSONDecodeError as error:
         cause = f"not valid JSON ({error})"
     except ValidationError as error:

@@ -43,19 +43,24 @@ class Headroom:
         return _BUSY_SECONDS * (self._open >= 2 * self._cpus and runnable() > _RUNNABLE_ON_A_CORE * _ALL_CORES)
 
 
-def free_memory_share() -> float:
-    """Of the machine, or of a container's own limit if that is tighter. Cached files count as free."""
+def memory_pools() -> list[tuple[int, int]]:
+    """Free bytes and all bytes: the machine's, and those of a container's own limit. Cached files count as free."""
     memory = psutil.virtual_memory()
+    pools = [(memory.available, memory.total)]
     with suppress(OSError, ValueError, KeyError):
         limit = int(Path("/sys/fs/cgroup/memory.max").read_text())
         used = dict(map(str.split, Path("/sys/fs/cgroup/memory.stat").read_text().splitlines()))
-        return min(memory.available / memory.total, 1 - (int(used["anon"]) + int(used["shmem"])) / limit)
-    return memory.available / memory.total
+        pools.append((limit - int(used["anon"]) - int(used["shmem"]), limit))
+    return pools
 
 
-def busy_share() -> float:
-    """Of the cores. Work counts if it goes on now and has for the last minute; the caller's own thread does not."""
-    return max(0, min(os.getloadavg()[0], runnable() - 1, _ALL_CORES)) / _ALL_CORES
+def free_memory_share() -> float:
+    return min(free / total for free, total in memory_pools())
+
+
+def idle_cores() -> float:
+    """Of the whole machine. Work counts if it goes on now and has for the last minute, but not the caller's own."""
+    return _ALL_CORES - max(0, min(os.getloadavg()[0], runnable() - 1, _ALL_CORES))
 
 
 def runnable() -> int:

@@ -16,7 +16,7 @@ _WORTH_A_NOTE = 0.9
 
 
 def planned(recipe: Recipe, machine: Machine, folder: RunFolder | None = None) -> Plan:
-    """The run in `folder`, if there is one, keeps its trainer, its model's files and, if it fits, its concurrency."""
+    """The run in `folder`, if there is one, keeps its trainer and its model's files. Its concurrency may only fall."""
     earlier = load_recipe(str(folder.recipe)) if folder and folder.recipe.exists() else None
     recipe = settled(recipe, machine, earlier)
     if "concurrency" in recipe.train.model_fields_set:
@@ -31,8 +31,9 @@ def planned(recipe: Recipe, machine: Machine, folder: RunFolder | None = None) -
     if (count := plan.recipe.train.concurrency) > _WORTH_A_NOTE * most:
         return plan
     note = (
-        f"Other programs take {machine.busy_cpus} of {machine.cpus} cores and {machine.used_memory_gib:g} GiB, so "
-        f"{count} episodes run at once, and not {most}. If they will end soon, set train.concurrency = {most}."
+        f"Other programs leave {machine.free_cpus} of {machine.cpus} cores and {machine.free_memory_gib:.0f} of "
+        f"{machine.memory_gib:.0f} GiB, so train.concurrency is {count}. If they will end soon, set "
+        f"train.concurrency = {most}."
     )
     return replace(plan, load_notes=(note,))
 

@@ -29,7 +29,7 @@ from appliance.supervisor.planning import known_model
 from appliance.supervisor.pulling import needed_images
 from appliance.supervisor.shelf import RunTasks, run_tasks
 from appliance.supervisor.slime_plan import SlimePlan
-from appliance.supervisor.slime_setup import check_flags, check_machine, verify_stack
+from appliance.supervisor.slime_setup import check_flags, check_machine, refuse_open_network, verify_stack
 from appliance.text import one_line, without_credentials
 
 _log = logging.getLogger(__name__)
@@ -86,6 +86,7 @@ async def _set_up_stack(
     plan: SlimePlan, folder: RunFolder, store: Writer, runtime: Runtime, tasks: RunTasks
 ) -> list[str]:
     with setup_step(plan, store, "machine"):
+        await asyncio.to_thread(refuse_open_network, plan)
         images, room = await images_to_pull(runtime, needed_images(plan.recipe, tasks))
         notes = await asyncio.to_thread(check_machine, plan, folder.path, images, room)
     with setup_step(plan, store, "stack") as progress:

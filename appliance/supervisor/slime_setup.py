@@ -10,6 +10,7 @@ from appliance.plan.slime import slime_flags
 from appliance.progress import Progress
 from appliance.provision._commands import CommandFailed
 from appliance.provision.stack.preflight import preflight
+from appliance.provision.stack.present import Present, isolation
 from appliance.provision.weights import converted_folder
 from appliance.supervisor.slime_plan import SlimePlan
 from appliance.trainers.slime.flags import FIX, REFUSED
@@ -60,3 +61,14 @@ def check_flags(plan: SlimePlan, run: Path, progress: Progress) -> None:
         if REFUSED not in error.cause:
             raise
         raise UserError(error.cause.rpartition(REFUSED)[2].partition("\n")[0], FIX) from error
+
+
+def refuse_open_network(plan: SlimePlan) -> None:
+    """After the sandbox's set-up, which may have installed bubblewrap."""
+    if isinstance(plan.stack.way, Present) and not (plan.recipe.cluster.private_network or isolation()):
+        raise UserError(
+            "Bubblewrap does not start here, so Slime would open ports that ask for no secret on this machine's "
+            "network, and whoever reaches them can run code here.",
+            "Set slime.stack to a container tool. Or keep everyone else out with a firewall, and then set "
+            "cluster.private_network = true.",
+        )

@@ -1,15 +1,20 @@
 import os
+from pathlib import Path
+from types import SimpleNamespace
 
+import psutil
 import pytest
 
 from appliance.errors import UserError
-from appliance.machine import detect, headroom
-from appliance.machine.detect import Machine, this_machine
+from appliance.machine import headroom
+from appliance.machine.detect import GIB, Machine, this_machine
 from appliance.plan.plan import open_ports, recipe_notes
+from appliance.provision.stack import present
 from appliance.recipe.loading import dump_recipe, load_recipe
 from appliance.store.folder import run_folder
 from appliance.supervisor.planning import planned
 from appliance.supervisor.setup import set_up
+from appliance.supervisor.slime_setup import refuse_open_network
 from tests.plan.published import CLUSTER_RECIPE, box, config_folder
 
 IDLE = Machine(gpus=[], cpus=4, memory_gib=64, disk_gib=100)
@@ -37,16 +42,28 @@ def test_a_run_keeps_its_concurrency_whatever_the_load_but_not_on_a_smaller_mach
     assert planned(recipe(), IDLE.model_copy(update={"cpus": 1}), folder).recipe.train.concurrency == 32
 
 
-@pytest.mark.parametrize(("minute", "now", "share"), [(4, 9, 0.5), (8, 1, 0), (0, 9, 0), (99, 99, 1)])
-def test_cores_are_busy_only_with_work_that_lasts_and_goes_on(monkeypatch, minute, now, share):
+@pytest.mark.parametrize(("minute", "now", "busy"), [(6, 9, 2), (4, 9, 0), (8, 1, 0), (0, 9, 0), (99, 99, 4)])
+def test_our_cores_are_busy_only_if_lasting_work_leaves_the_host_too_few(monkeypatch, minute, now, busy):
     monkeypatch.setattr(headroom, "_ALL_CORES", 8)
     monkeypatch.setattr(headroom, "runnable", lambda: now)
     monkeypatch.setattr(os, "getloadavg", lambda: (minute, 0, 0))
-    monkeypatch.setattr(detect, "free_memory_share", lambda: 0.25)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(4))
+    control_group(monkeypatch, {"cpu.max": "max 100000"})
     machine = this_machine()
-    assert machine.busy_cpus == round(share * machine.cpus)
-    assert machine.free_memory_gib == pytest.approx(machine.memory_gib / 4, abs=0.2)
+    assert machine.busy_cpus == busy
     assert Machine(**machine.model_dump()) == machine.idle()
+
+
+@pytest.mark.parametrize(("on_host", "own", "free"), [(1000, 0, 800), (1000, 300, 500), (200, 300, 200)])
+def test_a_container_has_what_both_its_limit_and_its_host_leave(monkeypatch, on_host, own, free):
+    control_group(monkeypatch, {"memory.max": str(800 * GIB), "memory.stat": f"anon {own * GIB}\nshmem 0"})
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(total=2000 * GIB, available=on_host * GIB))
+    assert (this_machine().memory_gib, this_machine().free_memory_gib) == (800, free)
+
+
+def control_group(monkeypatch, files):
+    read = Path.read_text
+    monkeypatch.setattr(Path, "read_text", lambda path, **how: files.get(path.name) or read(path, **how))
 
 
 def test_slime_spans_nodes_only_on_a_network_that_is_said_to_be_private():
@@ -61,3 +78,16 @@ async def test_the_refusal_comes_before_any_set_up(tmp_path, state):
     plan = planned(load_recipe(CLUSTER_RECIPE, words), box())
     with pytest.raises(UserError, match="no secret"):
         await set_up(plan, folder=None, store=None, stack=None)
+
+
+@pytest.mark.parametrize("stack", ["present", "environment"])
+def test_on_one_machine_too_slime_opens_ports_only_on_a_private_network(tmp_path, state, bwrap, monkeypatch, stack):
+    def start(*words):
+        model = f"model.name={config_folder(tmp_path, 'Qwen3.5-4B')}"
+        refuse_open_network(planned(load_recipe("swegym-qwen3.5-4b", [model, f"slime.stack={stack}", *words]), box()))
+
+    start()
+    monkeypatch.setattr(present, "_ISOLATION", "--fails-here")
+    with pytest.raises(UserError, match="no secret"):
+        start()
+    start("cluster.private_network=true")

@@ -17,10 +17,8 @@ _ISOLATION = "--dev-bind / / --unshare-net --unshare-pid --unshare-uts --hostnam
 _HAS = "import sys; from importlib.util import find_spec; sys.exit(not all(map(find_spec, sys.argv[1:])))"
 _UNCONFINED = (
     "Bubblewrap is missing or does not start here, so Ray and SGLang share this machine's network. "
-    "They ask for no password, and PyTorch opens ports on all interfaces: keep others away with a firewall."
-)
-_ACROSS_NODES = (
-    "PyTorch and NCCL open ports between the GPU nodes, and can ask for no secret. Keep others off that network."
+    "They ask for no password, and PyTorch opens ports on all interfaces. That takes a firewall, and "
+    "cluster.private_network = true."
 )
 
 
@@ -42,7 +40,7 @@ class Present:
 
     @property
     def notes(self) -> tuple[str, ...]:
-        return () if self._isolation else (_UNCONFINED if self._confined else _ACROSS_NODES,)
+        return (_UNCONFINED,) if self._confined and not self._isolation else ()
 
     def needs(self) -> Needs:
         if not self._python:
