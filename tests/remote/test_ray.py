@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from tests.support.commands import ROOT, appliance, coin_recipe
+from tests.support.commands import COIN_AGENT, ROOT, appliance, coin_recipe
 from tests.support.machines import own_network
 
 pytestmark = pytest.mark.usefixtures("state", "bwrap")
@@ -12,6 +12,9 @@ pytestmark = pytest.mark.usefixtures("state", "bwrap")
 
 def test_a_run_trains_on_two_workers_and_outlives_one(tiny_model, tmp_path):
     words = [coin_recipe(tmp_path, tiny_model), "train.steps=6", "train.groups=4", "eval.enabled=false"]
+    # Half of the episodes are still to be played at the kill, and each lasts long enough to be seen.
+    words.append("train.max_staleness=0")
+    (tmp_path / "coin.py").write_text(f"{COIN_AGENT}        await attempt.sandbox.run('sleep 1')\n")
     done = subprocess.run([sys.executable, "-m", "tests.remote.lost_worker", *words], cwd=ROOT, capture_output=True)
     assert not done.returncode, done.stderr.decode()
     found = json.loads(done.stdout)
