@@ -5,6 +5,7 @@ import re
 from collections.abc import Sequence
 
 from appliance.agents.attempt import chosen_agent
+from appliance.cli.output import say
 from appliance.errors import UserError
 from appliance.machine.detect import Machine
 from appliance.plan.defaults import default_recipe
@@ -12,7 +13,8 @@ from appliance.provision.model import check_model_name
 from appliance.provision.sandbox import runtime_class
 from appliance.recipe.loading import STARTER_TASKS, load_recipe, word_settings
 from appliance.recipe.schema import RUN_NAME, Recipe
-from appliance.store.folder import run_folder
+from appliance.store.folder import RunFolder, run_folder
+from appliance.supervisor.planning import planned
 from appliance.supervisor.reporting import check_report
 from appliance.supervisor.task_sets import eval_source_tasks, on_hub, task_sets
 from appliance.supervisor.webhook import webhook_address
@@ -47,6 +49,15 @@ def check(recipe: Recipe) -> list[str]:
     check_report(recipe)
     webhook_address()
     return _task_notes(recipe)
+
+
+def ready_to_run(recipe: Recipe, machine: Machine, folder: RunFolder | None) -> Recipe:
+    """Checked and planned. What the machine's load has changed is said here, since the run cannot."""
+    check(recipe)
+    plan = planned(recipe, machine, folder)
+    for note in plan.load_notes:
+        say(f"Note: {note}")
+    return plan.recipe
 
 
 def _task_notes(recipe: Recipe) -> list[str]:

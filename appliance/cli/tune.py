@@ -24,19 +24,14 @@ def tune(
 ) -> None:
     """Search recipe keys over short runs, and write the best recipe. The same command again goes on."""
     need_extra("tune")
-    from appliance.cli.recipes import check, split_words
+    from appliance.cli.recipes import ready_to_run, split_words
     from appliance.machine.detect import this_machine
     from appliance.plan.defaults import default_recipe
-    from appliance.supervisor.planning import planned
     from appliance.tuning.search import Study
     from appliance.tuning.space import space_of
 
     def prepared(recipe: "Recipe", folder: "RunFolder") -> "Recipe":
-        check(recipe)
-        plan = planned(recipe, machine, folder)
-        for note in plan.load_notes:
-            say(f"Note: {note}")
-        return plan.recipe
+        return ready_to_run(recipe, machine, folder)
 
     machine, (name, settings) = this_machine(), split_words(words or [])
     with stoppable():

@@ -25,19 +25,15 @@ def up(words: RecipeWords = None, no_tui: NoTui = False, detach: Detach = False)
 
 def prepared(words: list[str]) -> tuple["RunFolder", "Recipe"]:
     say("Checking the recipe.")
-    from appliance.cli.recipes import check, chosen_recipe
+    from appliance.cli.recipes import chosen_recipe, ready_to_run
     from appliance.machine.detect import this_machine
     from appliance.store.folder import run_folder
-    from appliance.supervisor.planning import planned
 
     machine = this_machine()
     name, recipe = chosen_recipe(words, machine)
-    check(recipe)
     folder = run_folder(recipe.run.name) if recipe.run.name else None
-    plan = planned(recipe, machine, folder)
-    for note in plan.load_notes:
-        say(f"Note: {note}")
-    return folder or _new_folder(name), plan.recipe
+    recipe = ready_to_run(recipe, machine, folder)
+    return folder or _new_folder(name), recipe
 
 
 def named(recipe: "Recipe", folder: "RunFolder") -> "Recipe":
@@ -50,19 +46,17 @@ def resume(
     detach: Detach = False,
 ) -> None:
     """Let a paused run go on, or start an ended one from its last checkpoint, with its own recipe."""
-    from appliance.cli.recipes import check, split_words
+    from appliance.cli.recipes import ready_to_run, split_words
     from appliance.machine.detect import this_machine
     from appliance.recipe.loading import load_recipe, word_settings
     from appliance.store.folder import find_run
-    from appliance.supervisor.planning import planned
 
     name, settings = split_words(words or [])
     if "run.name" in word_settings(settings):
         raise UserError("`resume` does not take run.name.", "Write `appliance resume NAME`.")
     folder = find_run(name)
     recipe = load_recipe(str(folder.recipe), settings)
-    check(recipe)
-    _start(folder, planned(recipe, this_machine(), folder).recipe, no_tui, detach)
+    _start(folder, ready_to_run(recipe, this_machine(), folder), no_tui, detach)
 
 
 def _start(folder: "RunFolder", recipe: "Recipe", no_tui: bool, detach: bool) -> None:
