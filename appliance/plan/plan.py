@@ -7,6 +7,7 @@ from pathlib import Path
 from appliance.errors import UserError
 from appliance.machine.detect import Machine
 from appliance.plan.gpus import has_bfloat16
+from appliance.plan.warm_start import warm_start_steps
 from appliance.recipe.schema import Gpus, Recipe
 from appliance.trainers.settings import BridgeSettings, TrainerSettings
 
@@ -51,6 +52,7 @@ class Plan(ABC):
             **before,
             "model": f"Get the model ({self.recipe.model.name})",
             **({"agent": f"Get the agent ({agent})"} if agent in AGENT_PROGRAMS else {}),
+            **warm_start_steps(self.recipe),
             **after,
             "trainer": "Start the trainer",
         }

@@ -159,6 +159,14 @@ class Train(Table):
         return self
 
 
+class WarmStart(Table):
+    demonstrations: CountOrZero = 0
+    epochs: float = Field(default=1.0, gt=0, le=10_000)
+    lr: float = Field(default=3e-4, gt=0, le=1)
+    batch_size: int = Field(default=8, ge=1, le=65536)
+    lora_rank: int = Field(default=16, ge=0, le=1024)
+
+
 class Eval(Table):
     enabled: bool = True
     every: CountOrZero = 25
@@ -222,6 +230,7 @@ class Recipe(Table):
     tasks: Tasks
     agent: Agent = Agent()
     sandbox: Sandbox = Sandbox()
+    warm_start: WarmStart = WarmStart()
     train: Train = Train()
     eval: Eval = Eval()
     health: Health = Health()
