@@ -11,7 +11,7 @@ from appliance.machine.detect import Machine
 from appliance.plan.defaults import default_recipe
 from appliance.provision.model import check_model_name
 from appliance.provision.sandbox import runtime_class
-from appliance.recipe.loading import STARTER_TASKS, load_recipe, word_settings
+from appliance.recipe.loading import SHIPPED_TASKS, load_recipe, word_settings
 from appliance.recipe.schema import RUN_NAME, Recipe
 from appliance.store.folder import RunFolder, run_folder
 from appliance.supervisor.planning import planned
@@ -43,8 +43,10 @@ def check(recipe: Recipe) -> list[str]:
     chosen_agent(recipe)
     runtime_class(recipe.sandbox.runtime)
     check_model_name(recipe.model)
-    if recipe.tasks.source == STARTER_TASKS and recipe.tasks.split not in ("train", "test"):
-        raise UserError(f"tasks.split = {recipe.tasks.split!r} matches no starter task.", "Set it to train or test.")
+    splits = SHIPPED_TASKS.get(recipe.tasks.source)
+    if splits and recipe.tasks.split not in splits:
+        cause = f"tasks.split = {recipe.tasks.split!r} matches no starter task."
+        raise UserError(cause, f"Set it to {' or '.join(splits)}.")
     named_format(recipe.tasks.format)
     check_report(recipe)
     webhook_address()

@@ -18,7 +18,9 @@ from appliance.home import shipped
 from appliance.recipe.schema import Recipe, Sandbox, keys
 from appliance.text import did_you_mean, nearest, one_line
 
-STARTER_TASKS = "starter"
+STARTER_TASKS, STARTER_TOOLS_TASKS = "starter", "starter-tools"
+SHIPPED_TASKS = {STARTER_TASKS: ("train", "test"), STARTER_TOOLS_TASKS: ("train", "validation", "test")}
+"""The task sources that are built from our own files, with their splits."""
 _COMMAND_LINE = "the command line"
 _MAX_EXTENDS = 16
 _M = TypeVar("_M", bound=BaseModel)
@@ -162,7 +164,7 @@ def _anchored(key: str, value: str, folder: Path) -> str:
     if key == "model.name":
         return path if value.startswith((".", "~")) or os.path.isdir(path) else value
     if key in ("tasks.source", "eval.source"):
-        return value if value == STARTER_TASKS or is_hub_id(value, folder) else path
+        return value if value in SHIPPED_TASKS or is_hub_id(value, folder) else path
     return path if ".py:" in value and key in ("agent.name", "sandbox.runtime", "tasks.format") else value
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from appliance.errors import UserError
 from appliance.gym.starter import task_file
-from appliance.recipe.loading import STARTER_TASKS
+from appliance.recipe.loading import SHIPPED_TASKS
 from appliance.recipe.schema import Recipe, Tasks
 from appliance.records import Task
 from appliance.tasks.listing import summary
@@ -24,7 +24,7 @@ class TaskSets:
 
 def on_hub(source: str) -> bool:
     """Loading a recipe has made every local source absolute."""
-    return bool(source) and source != STARTER_TASKS and not os.path.isabs(source)
+    return bool(source) and source not in SHIPPED_TASKS and not os.path.isabs(source)
 
 
 def task_sets(recipe: Recipe) -> TaskSets:
