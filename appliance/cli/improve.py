@@ -36,43 +36,53 @@ _REFLECTION_KEY = "APPLIANCE_REFLECTION_KEY"
 def collect(
     out: Annotated[Path, typer.Option(metavar="FILE", help="For the solved episodes. The pairs go beside it.")],
     words: Words = None,
-    samples: Annotated[int, typer.Option(min=1, max=1024, metavar="N", help="Episodes for each task.")] = 4,
+    samples: Annotated[
+        int | None,
+        typer.Option(min=1, max=1024, metavar="N", help="Episodes of a task. Default: 4; --gold: 1."),
+    ] = None,
+    gold: Annotated[bool, typer.Option("--gold", help="Play each task's gold patch. No model is asked.")] = False,
     step: Step = None,
     best: Best = False,
     endpoint: Endpoint = None,
     model: EndpointModel = None,
     as_json: AsJson = False,
 ) -> None:
-    """Play the training tasks with a model, a checkpoint or an endpoint, and write what it solved as chat JSONL."""
+    """Play the training tasks with a model, an endpoint or their gold patches, and write the solved ones as JSONL."""
     from appliance.cli.recipes import split_words
     from appliance.evaluation.choosing import Choice
     from appliance.evaluation.evaluating import Evaluation
+    from appliance.evaluation.subject import gold_subject
     from appliance.gateway.endpoint.client import KEY_VARIABLE
     from appliance.home import home
+    from appliance.improve.demonstrated import demonstrable_tasks
     from appliance.improve.demonstrations import refuse_foreign, write_demonstrations
-    from appliance.supervisor.task_sets import task_sets
 
     key, progress, (name, settings) = secret(KEY_VARIABLE), progress_lines(), split_words(words or [])
     if wrong := next((word for word in settings if word.startswith("eval.") and "temperature" not in word), None):
         raise UserError(f"{wrong} is not taken here.", "Choose with tasks.limit and --samples.")
+    if gold and (step is not None or best or endpoint is not None or model):
+        raise UserError("--gold asks no model.", "Leave out --step, --best, --endpoint and --model.")
+    samples = samples or (1 if gold else 4)
     choice = Choice(name, [*settings, f"eval.samples={samples}"], step, best, endpoint, model, training_tasks=True)
     recipe, run = choice.recipe_and_run()
     refuse_foreign(out := out.absolute(), place := home() / "collections")
-    tasks = task_sets(recipe)
-    evaluation = Evaluation(recipe, choice.subject(recipe, run, progress), tasks.train, progress, say, key, place)
-    found = write_demonstrations(resumably(evaluation.run(None, tasks.notes)), out)
+    subject = gold_subject(recipe, progress) if gold else choice.subject(recipe, run, progress)
+    tasks, notes = demonstrable_tasks(recipe)
+    evaluation = Evaluation(recipe, subject, tasks, progress, say, key, place)
+    found = write_demonstrations(resumably(evaluation.run(None, notes)), out)
     if as_json:
         show_json(found)
     else:
         show(f"Solved {found.solved} of {found.episodes} episodes. `appliance episodes {found.folder}` shows them.")
         show(f"{found.demonstrations} different demonstrations, for `appliance gym sft`, are in {found.file}")
-        show(f"{found.pairs} pairs, for `appliance gym dpo`, are in {found.pairs_file}")
+        if not gold:
+            show(f"{found.pairs} pairs, for `appliance gym dpo`, are in {found.pairs_file}")
         for note in [
             *found.notes,
             *[f"{found.unscored} got no score. The same command tries them again."] * bool(found.unscored),
         ]:
             show(f"Note: {note}")
-    if not found.demonstrations:
+    if not found.demonstrations and not gold:
         say("Nothing was solved. Use a stronger model, more --samples, or a larger budget for the agent.")
     raise typer.Exit(1 if found.unscored or not found.demonstrations else 0)
 

@@ -17,7 +17,7 @@ from appliance.evaluation.conditions import conditions_of
 from appliance.evaluation.folder import Description, default_name, described, evaluation_folder, opened
 from appliance.evaluation.playing import Playing, admitted
 from appliance.evaluation.results import Result, missing_samples, result_of, set_aside
-from appliance.evaluation.serving import Served, served_endpoint, served_weights
+from appliance.evaluation.serving import Served, served_endpoint, served_gold, served_weights
 from appliance.evaluation.subject import Subject
 from appliance.files import write_atomically
 from appliance.grading.admission import Admission
@@ -132,6 +132,8 @@ class Evaluation:
                 watching.cancel()
 
     async def _served(self, folder: RunFolder, store: Writer, stack: AsyncExitStack) -> Served:
+        if self.subject.gold:
+            return await served_gold(self.recipe, self.subject, store)
         if self.subject.url:
             return await served_endpoint(self.recipe, self.subject, self.key, folder, store, stack)
         return await served_weights(self.recipe, self.subject, folder, store, stack, self.progress)

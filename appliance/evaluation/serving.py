@@ -1,4 +1,4 @@
-"""Getting the subject ready to play: the embedded engine for weights, and a client for an endpoint."""
+"""Getting the subject ready to play: the embedded engine for weights, a client for an endpoint, or the expert."""
 
 import asyncio
 from collections.abc import Callable, Coroutine
@@ -19,6 +19,7 @@ from appliance.gateway.engine import Engine
 from appliance.gateway.messages import Json
 from appliance.gateway.session import Budget, Session
 from appliance.gateway.template import ChatTemplate
+from appliance.gold.playing import GoldPlayer
 from appliance.grading.grader import Grader
 from appliance.machine.detect import this_machine
 from appliance.progress import Progress
@@ -47,9 +48,7 @@ async def served_weights(
     recipe: Recipe, subject: Subject, folder: RunFolder, store: Writer, stack: AsyncExitStack, progress: Progress
 ) -> Served:
     model = subject.weights or await _exported(subject, folder, stack, progress)
-    template = await asyncio.to_thread(ChatTemplate, model, recipe.model.tool_format, recipe.model.thinking)
-    if uses_tools(recipe.agent.name):
-        await asyncio.to_thread(template.prove_tools)
+    template = await _template(recipe, model)
     # With the same seed, the samples after an interruption could repeat those before it.
     seed = (recipe.train.seed + store.db.execute("SELECT count(*) FROM episodes").fetchone()[0]) % 2**32
     plan = embedded_plan(recipe.model_copy(update={"train": Train(trainer="embedded", seed=seed)}), this_machine())
@@ -99,6 +98,23 @@ async def served_endpoint(
         raise await asyncio.shield(endpoint.refusal)
 
     return Served(player, failure)
+
+
+async def served_gold(recipe: Recipe, subject: Subject, store: Writer) -> Served:
+    assert subject.weights
+    template = await _template(recipe, subject.weights)
+
+    async def never() -> None:
+        await asyncio.Event().wait()
+
+    return Served(lambda agent, grader: GoldPlayer(recipe, agent, grader, NO_TOKENS, template, store), never)
+
+
+async def _template(recipe: Recipe, model: Path) -> ChatTemplate:
+    template = await asyncio.to_thread(ChatTemplate, model, recipe.model.tool_format, recipe.model.thinking)
+    if uses_tools(recipe.agent.name):
+        await asyncio.to_thread(template.prove_tools)
+    return template
 
 
 async def _exported(subject: Subject, folder: RunFolder, stack: AsyncExitStack, progress: Progress) -> Path:

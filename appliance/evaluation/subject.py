@@ -1,4 +1,4 @@
-"""What is scored: a model, a run's checkpoint, or an endpoint."""
+"""What is scored: a model, a run's checkpoint, an endpoint, or the expert that plays gold patches."""
 
 import hashlib
 from collections.abc import Iterable
@@ -7,9 +7,11 @@ from pathlib import Path
 
 from appliance.export.checkpoints import find_checkpoint
 from appliance.export.exporting import original_model
+from appliance.gold.toolsets import toolset_of
+from appliance.home import PACKAGE
 from appliance.progress import Progress
 from appliance.provision.model import model_folder
-from appliance.recipe.schema import Model
+from appliance.recipe.schema import Model, Recipe
 from appliance.store.folder import RunFolder
 
 
@@ -23,6 +25,8 @@ class Subject:
     """The run that trained it."""
     step: int = 0
     url: str = ""
+    gold: bool = False
+    """Whether the expert plays. Of `weights` it uses only the tokenizer and the chat template."""
 
 
 def model_subject(model: Model, progress: Progress) -> Subject:
@@ -40,6 +44,14 @@ def checkpoint_subject(run: RunFolder, step: int | None) -> Subject:
 
 def endpoint_subject(url: str, model: str, run: RunFolder | None) -> Subject:
     return Subject(model, f"{model} at {url}", run=run, url=url)
+
+
+def gold_subject(recipe: Recipe, progress: Progress) -> Subject:
+    toolset_of(recipe.agent.name)
+    folder = model_folder(recipe.model, progress, weights=False)
+    code = [path.read_bytes() for path in sorted(PACKAGE.glob("gold/*.py"))]
+    tokenizer = files_digest(folder.glob("tokenizer*"))
+    return Subject("gold", digest((code, tokenizer, recipe.train.seed)), folder, gold=True)
 
 
 def files_digest(paths: Iterable[Path]) -> str:

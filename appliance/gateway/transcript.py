@@ -19,12 +19,13 @@ class _Thread:
     keys: list[Key] = field(default_factory=list)
     messages: list[Json] = field(default_factory=list)
     flawed: list[int] = field(default_factory=list)
-    """The places of the replies that were cut off or malformed."""
+    """The places of the replies that were cut off, malformed or wrong on purpose."""
 
 
 class Transcript:
     def __init__(self) -> None:
         self._threads: list[_Thread] = []
+        self._newest: _Thread | None = None
 
     def add(self, entries: Sequence[Entry], reply: Reply, tools: Sequence[Tool]) -> None:
         """`entries` is the whole history, tidied. One that was rewritten begins another conversation."""
@@ -38,10 +39,16 @@ class Transcript:
             # A reply that the agent hands us was not sampled in this conversation.
             thread.messages.append(_message(entry) | ({"weight": 0} if entry.role == "assistant" else {}))
         thread.keys = keys
+        self._newest = thread
         if not is_silent(reply.entry):
             thread.flawed += [len(thread.messages)] * (reply.finish == "length" or reply.malformed)
             thread.messages.append(_message(reply.entry))
             thread.keys = [*keys, key_of(reply.entry)]
+
+    def mark_flawed(self) -> None:
+        """The newest reply stays in its conversation, but is not to be learnt."""
+        if self._newest and (last := len(self._newest.messages) - 1) not in self._newest.flawed:
+            self._newest.flawed.append(last)
 
     def write(self, path: Path) -> None:
         conversations = [

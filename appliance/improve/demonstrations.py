@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -12,6 +13,7 @@ from appliance.evaluation.results import Result
 from appliance.files import write_atomically
 from appliance.gateway.endpoint.wire import encoded
 from appliance.gateway.messages import Json
+from appliance.gold.playing import GAVE_UP
 from appliance.improve.played import Played, episodes_of
 
 _FORMAT = 1
@@ -50,8 +52,11 @@ def refuse_foreign(out: Path, collections: Path) -> None:
 
 def write_demonstrations(result: Result, out: Path) -> Collected:
     rows, pairs = list[Json](), list[Json]()
+    given_up = Counter[str]()
     for task in sorted(result.tasks):
-        episodes = _distinct(episodes_of(result, task))
+        played = episodes_of(result, task)
+        given_up.update(each.body.error for each in played if GAVE_UP in each.flags)
+        episodes = _distinct(each for each in played if GAVE_UP not in each.flags)
         solved = [each for each in episodes if each.reward == 1 and _CHEATING.isdisjoint(each.flags)]
         failed = [each for each in episodes if each.reward < 1]
         facts = {"task": task, "model": result.model, "format": _FORMAT}
@@ -66,7 +71,8 @@ def write_demonstrations(result: Result, out: Path) -> Collected:
         write_atomically(path, b"".join(encoded(line) + b"\n" for line in lines).decode())
         Path(result.folder, f"wrote-{_digest(path)}").touch()
     counts = (len(rows), len(pairs), result.solved, result.episodes, result.unscored)
-    return Collected(str(out), str(pairs_file(out)), *counts, result.folder, result.notes)
+    notes = [f"{count} episodes are no demonstration, because {why}." for why, count in given_up.most_common()]
+    return Collected(str(out), str(pairs_file(out)), *counts, result.folder, [*result.notes, *notes])
 
 
 def _distinct(episodes: Iterable[Played]) -> list[Played]:
@@ -84,7 +90,7 @@ def _said(messages: Sequence[Json]) -> list[object]:
 
 
 def _without_flaws(conversation: Json) -> list[Json]:
-    """A reply that was cut off or malformed stays in the conversation, but is not to be learnt."""
+    """A reply that was cut off, malformed or wrong on purpose stays in the conversation, but is not to be learnt."""
     messages = enumerate(conversation["messages"])
     return [each | {"weight": 0} if place in conversation["flawed"] else each for place, each in messages]
 

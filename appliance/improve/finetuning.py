@@ -1,4 +1,4 @@
-"""`gym sft` and `gym dpo`: prepares the examples, and has TRL train on them in a process of its own."""
+"""`gym sft` and `gym dpo`: prepares the examples, and trains on them in a process of its own."""
 
 import hashlib
 import json

@@ -39,6 +39,13 @@ def eval_line(result: EvalView) -> str:
     return f"Held-out {when}: {result.rate:.1%} solved ({result.solved} of {result.episodes} episodes{unscored})"
 
 
+def cold_line(run: RunView) -> str:
+    if not (cold := run.cold_eval) or not cold.episodes:
+        return ""
+    counts = f"{cold.solved} of {cold.episodes} episodes"
+    return f"Held-out before the warm start: {cold.solved / cold.episodes:.1%} solved ({counts})"
+
+
 def losses_line(losses: LossesView) -> str:
     """A long episode is exposed for longer, so whatever loses episodes tilts training towards short ones."""
     if not (losses.lost_episodes and losses.kept_episodes):
@@ -53,7 +60,8 @@ def losses_line(losses: LossesView) -> str:
 
 def outcome(run: RunView, evals: Sequence[EvalView]) -> list[str]:
     verb = run.state if run.state.ended else f"is {run.state}"
-    lines = [f"The run {run.name} {verb} at step {run.step} of {run.total_steps}.", *map(eval_line, evals)]
+    lines = [f"The run {run.name} {verb} at step {run.step} of {run.total_steps}."]
+    lines += filter(None, [cold_line(run), *map(eval_line, evals)])
     if run.dropped_groups:
         lines.append(f"Groups dropped as too slow: {run.dropped_groups}")
     if run.failed_groups:

@@ -10,7 +10,17 @@ from typing import Any, Self, TypeVar
 from appliance.records import Message, RunState, Turn
 from appliance.store.folder import RunFolder
 from appliance.store.schema import connect
-from appliance.store.views import AlertView, BodyView, EpisodeView, EvalView, LossesView, RunView, SetupView, StepView
+from appliance.store.views import (
+    AlertView,
+    BodyView,
+    ColdEvalView,
+    EpisodeView,
+    EvalView,
+    LossesView,
+    RunView,
+    SetupView,
+    StepView,
+)
 from appliance.store.writer import process_start
 
 _View = TypeVar("_View", SetupView, StepView, EvalView, AlertView, EpisodeView, BodyView)
@@ -62,6 +72,7 @@ class Reader:
             paused_for=facts.get("paused_for", "") if state == RunState.PAUSED else "",
             pause_means=facts.get("pause_means", "") if state == RunState.PAUSED else "",
             best_step=int(best.name.removeprefix("step-")) if (best := self.folder.best()) else None,
+            cold_eval=ColdEvalView(**json.loads(facts["cold_eval"])) if facts.get("cold_eval") else None,
         )
 
     def losses(self) -> LossesView:

@@ -6,6 +6,16 @@ from appliance.records import RunState
 
 
 @dataclass(frozen=True)
+class ColdEvalView:
+    """The held-out score of the model before its warm start."""
+
+    solved: int
+    episodes: int
+    evaluation: str
+    """Its name, as `compare` takes it."""
+
+
+@dataclass(frozen=True)
 class RunView:
     name: str
     folder: str
@@ -29,6 +39,7 @@ class RunView:
     """The alert for which the run has paused itself."""
     pause_means: str = ""
     best_step: int | None = None
+    cold_eval: ColdEvalView | None = None
 
 
 @dataclass(frozen=True)

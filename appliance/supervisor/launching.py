@@ -12,7 +12,7 @@ from contextlib import suppress
 from appliance.errors import InfraError, UserError
 from appliance.files import write_atomically
 from appliance.recipe.loading import dump_recipe, load_recipe
-from appliance.recipe.schema import Recipe
+from appliance.recipe.schema import Recipe, WarmStart
 from appliance.store.folder import RunFolder
 from appliance.store.reader import Reader
 from appliance.store.views import RunView
@@ -104,13 +104,17 @@ def refuse_another_model(folder: RunFolder, recipe: Recipe) -> None:
     with Reader(folder) as reader:
         if not reader.episodes(limit=1):
             return
+        has_results = bool(reader.run().step or reader.evals())
     before = last_recipe(folder)
     if (before.train.trainer == "slime") != (recipe.train.trainer == "slime"):
         raise UserError(
             f"The run {folder.name} cannot change train.trainer: one trainer does not read the other's checkpoints.",
             f"Resume it with `appliance resume {folder.name}`, or export it and start a run from that model.",
         )
-    for table, key in _FIXED_ONCE_TRAINED:
+    fixed = [*_FIXED_ONCE_TRAINED]
+    if has_results and (before.warm_start.demonstrations or recipe.warm_start.demonstrations):
+        fixed += [("warm_start", key) for key in WarmStart.model_fields]
+    for table, key in fixed:
         old, new = (getattr(getattr(each, table), key) for each in (before, recipe))
         if old != new:
             raise UserError(

@@ -15,16 +15,20 @@ from appliance.agents.programs.program import Program
 from appliance.agents.programs.runner import Runner, program_runner, showing
 from appliance.gateway.template import ChatTemplate
 from appliance.plan.plan import Plan, open_ports
+from appliance.plan.warm_start import warm_start_steps
 from appliance.progress import Progress
 from appliance.provision.images import images_to_pull
 from appliance.provision.model import model_folder
 from appliance.provision.sandbox import runtime_anywhere
 from appliance.provision.trainer_env import trainer_python
 from appliance.provision.weights import convert
+from appliance.recipe.schema import Recipe
 from appliance.remote.runtime import RemoteRuntime
 from appliance.sandbox.runtime import Runtime
 from appliance.store.folder import RunFolder
+from appliance.store.warm_start import WarmStartFolder
 from appliance.store.writer import Writer
+from appliance.supervisor import warm_start
 from appliance.supervisor.planning import known_model
 from appliance.supervisor.pulling import needed_images
 from appliance.supervisor.shelf import RunTasks, run_tasks
@@ -62,7 +66,7 @@ async def set_up(plan: Plan, folder: RunFolder, store: Writer, stack: AsyncExitS
         tasks = await asyncio.to_thread(run_tasks, recipe, folder.scratch)
     notes = await _set_up_stack(plan, folder, store, runtime, tasks) if isinstance(plan, SlimePlan) else []
     with setup_step(plan, store, "model") as progress:
-        model = known_model(recipe, folder) or await asyncio.to_thread(model_folder, recipe.model, progress)
+        model = await asyncio.to_thread(_starting_model, recipe, folder, progress)
         template = await asyncio.to_thread(ChatTemplate, model, recipe.model.tool_format, recipe.model.thinking)
         if uses_tools(recipe.agent.name):
             await asyncio.to_thread(template.prove_tools)
@@ -73,6 +77,14 @@ async def set_up(plan: Plan, folder: RunFolder, store: Writer, stack: AsyncExitS
             agent = await stack.enter_async_context(program_runner(chosen, shown, recipe, runtime))
     else:
         agent = chosen
+    store.set(cold_eval=warm_start.cold_score(folder))
+    for name in warm_start_steps(recipe):
+        with setup_step(plan, store, name) as progress:
+            await asyncio.to_thread(warm_start.carry_out, name, folder, progress)
+        note(store, "warm_start", warm_start.notes(name, folder))
+        store.set(cold_eval=warm_start.cold_score(folder))
+    if recipe.warm_start.demonstrations:
+        model = WarmStartFolder(folder).model
     if isinstance(plan, SlimePlan):
         with setup_step(plan, store, "convert") as progress:
             await asyncio.to_thread(convert, model, plan.shape.flags, plan.stack, plan.gpus, progress)
@@ -80,6 +92,15 @@ async def set_up(plan: Plan, folder: RunFolder, store: Writer, stack: AsyncExitS
         with setup_step(plan, store, "packages") as progress:
             await asyncio.to_thread(trainer_python, bool(plan.train_gpus), progress)
     return Parts(runtime, agent, tasks, model, template, notes)
+
+
+def _starting_model(recipe: Recipe, folder: RunFolder, progress: Progress) -> Path:
+    """The warm model once there is one, and otherwise the recipe's own."""
+    warm = WarmStartFolder(folder)
+    warm_start.prepare(recipe, folder)
+    if warm.model.exists():
+        return warm.model
+    return known_model(recipe, folder) or model_folder(recipe.model, progress)
 
 
 async def _set_up_stack(

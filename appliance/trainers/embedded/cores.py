@@ -43,8 +43,8 @@ def rebalance() -> None:
 
 
 def lanes() -> int:
-    """How many items `spread` would work on at once."""
-    return min(_LANES, _share()) if _who() in _busy else 1
+    """How many items `spread` would work on at once. Work that is in a lane already does not spread again."""
+    return min(_LANES, _share()) if _who() in _busy and not _busy[_who()] else 1
 
 
 def spread(work: Callable[[_Item], _Result], items: Sequence[_Item]) -> list[_Result]:

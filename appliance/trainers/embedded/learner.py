@@ -3,9 +3,9 @@
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import nullcontext
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from peft import LoraConfig, get_peft_model
@@ -17,13 +17,11 @@ from appliance.errors import InfraError
 from appliance.trainers.embedded import cores
 from appliance.trainers.embedded.linear import speed_up_frozen_linears
 from appliance.trainers.embedded.loss import token_losses
-from appliance.trainers.embedded.models import is_bfloat16, load_model, to_bfloat16, why_not_shared
-from appliance.trainers.embedded.packing import Pack, even_packs, packs
-from appliance.trainers.embedded.scoring import attend_by_runs, recompute_activations, score, why_packing_is_inexact
+from appliance.trainers.embedded.models import is_bfloat16, load_model, to_bfloat16
+from appliance.trainers.embedded.packing import Pack
+from appliance.trainers.embedded.scoring import Scorer
 from appliance.trainers.settings import TrainerSettings
-from appliance.trainers.wire import NOT_FINITE, NOT_FINITE_FIX, Order, TrainedSegment, minibatches
-
-_Result = TypeVar("_Result")
+from appliance.trainers.wire import NOT_FINITE, NOT_FINITE_FIX, Order, minibatches
 
 
 class Learner:
@@ -31,17 +29,14 @@ class Learner:
         torch.manual_seed(settings.seed)
         self._settings = settings
         self.model = load_model(settings.model, settings.device)
-        self.why_plain = why_not_shared(self.model, settings.context) or why_packing_is_inexact(self.model)
-        if settings.device == "cpu" and not self.why_plain:
-            attend_by_runs(self.model)
-        # A pack's activations are kept for the backward pass.
-        self._pack_nodes, self._kept_nodes = (576, 768) if settings.device == "cpu" else (2048, 2048)
+        self.scorer = self._scorer_of(self.model)
+        self.why_plain = self.scorer.why_plain
         # Weights that are trained stay in float32, where a small update is not rounded away.
         if (rank := settings.lora_rank) and settings.bfloat16 and is_bfloat16(self.model):
             to_bfloat16(self.model)
         self._adapted: Any = get_peft_model(self.model, lora_config(self.model, rank)).eval() if rank else None
         needs_copy = settings.loss.kl and not self._adapted
-        self._reference = load_model(settings.model, settings.device) if needs_copy else self.model
+        self._reference = self._scorer_of(load_model(settings.model, settings.device)) if needs_copy else self.scorer
         if not settings.bfloat16:
             speed_up_frozen_linears(self.model)
         self.trainable = {name: each for name, each in self.model.named_parameters() if each.requires_grad}
@@ -54,10 +49,11 @@ class Learner:
         per_token: dict[str, list[Tensor]] = defaultdict(list)
         loss, norms = 0.0, []
         with cores.working("optimizer"):
-            parts = [self.packed(part) for part in minibatches(order.segments, self._settings.updates_per_step)]
+            batches = minibatches(order.segments, self._settings.updates_per_step)
+            parts = [self.scorer.packs(segments) for segments in batches]
             # For the first part, the pass that computes the gradient gives `old` too.
             recomputed = parts[1:] if self._settings.loss.importance_cap else []
-            old = self._logprobs([pack for part in recomputed for pack in part])
+            old = {pack: self.scorer.score(pack).logprobs for part in recomputed for pack in part}
             for index, part in enumerate(parts):
                 denominator = order.denominator / len(parts)
                 for share, figures in self.backward(part, old, denominator, order.sum_tokens, before_update=not index):
@@ -71,18 +67,8 @@ class Learner:
             "lr": self.optimizer.param_groups[0]["lr"],
             "updates": len(parts),
             "trained_tokens": sum(len(pack.targets) for part in parts for pack in part),
-            "computed_tokens": sum(len(pack.trie) for part in parts for pack in part),
+            "computed_tokens": sum(pack.size for part in parts for pack in part),
         } | {name: float(torch.cat(values).mean()) for name, values in per_token.items()}
-
-    def packed(self, segments: Sequence[TrainedSegment]) -> list[Pack]:
-        pack = even_packs if self._in_lanes() and cores.lanes() > 1 else packs
-        return sorted(pack(segments, 0 if self.why_plain else self._pack_nodes), key=lambda each: -len(each.trie))
-
-    def score(self, pack: Pack, model: Any = None) -> tuple[Tensor, Tensor]:
-        cores.rebalance()
-        recompute_activations(self.model, torch.is_grad_enabled() and len(pack.trie) > self._kept_nodes)
-        with torch.autocast(self.model.device.type, torch.bfloat16, enabled=self._settings.bfloat16):
-            return score(model or self.model, pack, self._settings.loss.temperature, shared=not self.why_plain)
 
     def backward(
         self,
@@ -93,39 +79,49 @@ class Learner:
         before_update: bool = True,
     ) -> list[tuple[float, dict[str, Tensor]]]:
         """Add the packs' gradients. The loss is each episode's mean or sum over its tokens, over `denominator`."""
-        settings, references = self._settings.loss, {}
-        if settings.kl:
-            with self._adapted.disable_adapter() if self._adapted else nullcontext():
-                references = self._logprobs(part, self._reference)
+        return [self._backward(pack, old.get(pack), denominator, sum_tokens, before_update) for pack in part]
 
-        def add(pack: Pack) -> tuple[float, dict[str, Tensor]]:
-            lists = [pack.sampled_logprobs, pack.advantages, pack.weights]
-            sampled, advantages, weights = torch.tensor(lists, device=self._settings.device)
-            logprobs, entropy = self.score(pack)
-            before, reference = logprobs.detach() if before_update else old.get(pack), references.get(pack)
-            base = before if before is not None and settings.importance_cap else sampled
-            losses, figures = token_losses(logprobs, base, sampled, reference, advantages, pack.lengths, settings)
-            loss = (losses if sum_tokens else losses * weights).sum() / denominator
-            cores.rebalance()
-            loss.backward()
+    def _backward(
+        self, pack: Pack, old: Tensor | None, denominator: float, sum_tokens: bool, before_update: bool
+    ) -> tuple[float, dict[str, Tensor]]:
+        settings = self._settings.loss
+        lists = [pack.sampled_logprobs, pack.advantages, pack.weights]
+        sampled, advantages, weights = torch.tensor(lists, device=self._settings.device)
+        everywhere = torch.arange(len(sampled), device=sampled.device)
+        reference = self._reference_logprobs(pack) if settings.kl else None
+
+        def loss_and_figures(places: Tensor, logprobs: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
+            before = logprobs.detach() if before_update else None if old is None else old[places]
+            losses, figures = token_losses(
+                logprobs,
+                before if before is not None and settings.importance_cap else sampled[places],
+                sampled[places],
+                None if reference is None else reference[places],
+                advantages[places],
+                pack.lengths,
+                settings,
+            )
             if before is not None:
-                figures["logprob_gap"] = (before - sampled).abs()
-            return loss.item(), figures | {"entropy": entropy}
+                figures["logprob_gap"] = (before - sampled[places]).abs()
+            return (losses if sum_tokens else losses * weights[places]).sum() / denominator, figures
 
-        return self._for_each(add, part)
+        if settings.ratio == "sequence" and not pack.is_one_pass:
+            # A sequence's ratio spans chunks, so a pass of its own finds the loss's slope at each token.
+            whole = self.scorer.score(pack).logprobs.requires_grad_()
+            (slopes,) = torch.autograd.grad(loss_and_figures(everywhere, whole)[0], whole)
+            scores = self.scorer.score(pack, lambda places, logprobs: (slopes[places] * logprobs).sum())
+        else:
+            scores = self.scorer.score(pack, lambda places, logprobs: loss_and_figures(places, logprobs)[0])
+        loss, figures = loss_and_figures(everywhere, scores.logprobs)
+        return loss.item(), figures | {"entropy": scores.entropy}
 
-    @torch.no_grad()
-    def _logprobs(self, part: Sequence[Pack], model: Any = None) -> dict[Pack, Tensor]:
-        return dict(zip(part, self._for_each(lambda pack: self.score(pack, model)[0], part), strict=True))
+    def _reference_logprobs(self, pack: Pack) -> Tensor:
+        with self._adapted.disable_adapter() if self._adapted else nullcontext():
+            return self._reference.score(pack).logprobs
 
-    def _for_each(self, work: Callable[[Pack], _Result], part: Sequence[Pack]) -> list[_Result]:
-        """Side by side only where memory holds two packs."""
-        if self._in_lanes() and all(len(pack.trie) <= self._pack_nodes for pack in part):
-            return cores.spread(work, part)
-        return [work(pack) for pack in part]
-
-    def _in_lanes(self) -> bool:
-        return self._settings.device == "cpu" and not self.why_plain
+    def _scorer_of(self, model: Any) -> Scorer:
+        settings = self._settings
+        return Scorer(model, settings.context, settings.loss.temperature, settings.bfloat16)
 
     def _update(self, loss: float, rate: float) -> float:
         norm = nn.utils.clip_grad_norm_(self.trainable.values(), self._settings.max_grad_norm)

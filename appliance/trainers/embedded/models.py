@@ -8,6 +8,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from appliance.errors import UserError
 from appliance.text import one_line
+from appliance.trainers.embedded.attention import ATTENTION
 
 TRUNK, BRANCH_A, BRANCH_B = [5, 9, 14, 7, 21], [11, 30, 8, 6], [17, 12, 25, 19]
 """Tokens for self-tests: two sequences that share a prefix."""
@@ -46,6 +47,20 @@ def to_bfloat16(model: Any) -> None:
 def is_bfloat16(model: Any) -> bool:
     """Whether its weights were saved so, and lose nothing by it."""
     return all(each.equal(each.bfloat16().to(each.dtype)) for each in model.parameters())
+
+
+def adopt_tree_attention(model: Any, context: int, short_cut: Callable[[], torch.Tensor]) -> str:
+    """Give the model our attention if `short_cut` is exact with it. Otherwise say why it cannot share prefixes."""
+
+    def with_ours() -> torch.Tensor:
+        model.set_attn_implementation(ATTENTION)
+        return short_cut()
+
+    usual = model.config._attn_implementation
+    why = why_not_shared(model, context) or why_not_exact(model, with_ours)
+    if why and model.config._attn_implementation != usual:
+        model.set_attn_implementation(usual)
+    return why
 
 
 def why_not_shared(model: Any, context: int) -> str:

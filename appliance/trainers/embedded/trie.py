@@ -1,4 +1,4 @@
-"""Token sequences with their common prefixes merged. Both the sampler and the optimizer compute on these."""
+"""Token sequences with their common prefixes merged."""
 
 from collections.abc import Sequence
 
@@ -16,23 +16,9 @@ class Trie:
         self.parents: list[int] = []
         self.positions: list[int] = []
         self._children: dict[tuple[int, int], int] = {}
-        self._last_rows: dict[int, npt.NDArray[np.bool_]] = {}
 
     def __len__(self) -> int:
         return len(self.tokens)
-
-    @property
-    def is_chain(self) -> bool:
-        return self.positions[-1] == len(self) - 1
-
-    def match(self, tokens: Sequence[int]) -> list[int]:
-        """The nodes of the longest prefix of `tokens` that is here."""
-        path, node = [], ROOT
-        for token in tokens:
-            if (node := self._children.get((node, token), ROOT)) == ROOT:
-                break
-            path.append(node)
-        return path
 
     def child(self, parent: int, token: int) -> int:
         node = self._children.setdefault((parent, token), len(self))
@@ -46,18 +32,18 @@ class Trie:
         node = ROOT
         return [node := self.child(node, token) for token in tokens]
 
-    def visibility(self, start: int, end: int) -> npt.NDArray[np.bool_]:
-        """For each node from `start` to `end`, which nodes it attends to: itself and its ancestors."""
-        rows = np.zeros((end - start, end), dtype=np.bool_)
-        known = self._last_rows
-        for node, row in enumerate(rows, start):
-            ancestor = node
-            while ancestor != ROOT and ancestor not in known:
-                row[ancestor] = True
-                ancestor = self.parents[ancestor]
-            if ancestor != ROOT:
-                row[: ancestor + 1] = known[ancestor][: ancestor + 1]
-            known[node] = row
-        # The next nodes are nearly always children of these.
-        self._last_rows = {node: rows[node - start].copy() for node in range(max(start, end - 64), end)}
+    def path(self, node: int) -> list[int]:
+        """The nodes from the top down to this one."""
+        nodes = []
+        while node != ROOT:
+            nodes.append(node)
+            node = self.parents[node]
+        return nodes[::-1]
+
+    def visibility(self) -> npt.NDArray[np.bool_]:
+        """For each node, which nodes it attends to: itself and its ancestors."""
+        rows = np.eye(len(self), dtype=np.bool_)
+        for node, parent in enumerate(self.parents):
+            if parent != ROOT:
+                rows[node] |= rows[parent]
         return rows

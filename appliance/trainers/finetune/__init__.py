@@ -1,1 +1,1 @@
-"""Supervised fine-tuning and DPO with TRL, on examples that are tokenized already."""
+"""Supervised fine-tuning with shared prefixes, and DPO with TRL, on examples that are tokenized already."""

@@ -9,20 +9,18 @@ import datasets
 import torch
 import transformers
 from torch.nn.utils.rnn import pad_sequence
-from transformers import AutoTokenizer, PrinterCallback, TrainerCallback
+from transformers import AutoTokenizer, PrinterCallback, TrainerCallback, TrainingArguments
 from trl.trainer.dpo_config import DPOConfig
 from trl.trainer.dpo_trainer import DPOTrainer
-from trl.trainer.sft_config import SFTConfig
-from trl.trainer.sft_trainer import SFTTrainer
 
 from appliance.errors import InfraError
 from appliance.trainers.embedded.exporting import write_trained
 from appliance.trainers.embedded.learner import lora_config
 from appliance.trainers.embedded.models import load_model
 from appliance.trainers.finetune.job import STEP, Job
+from appliance.trainers.finetune.supervised import SupervisedTrainer
 
 _TOKENS_AT_ONCE = 2048
-_IGNORED = -100
 
 
 class _MaskedDPO(DPOTrainer):
@@ -49,6 +47,7 @@ def train(job: Job) -> None:
     transformers.set_seed(job.method.seed)
     trainer = _trainer(job, datasets.Dataset.from_json(job.examples))
     trainer.remove_callback(PrinterCallback)
+    trainer.add_callback(_Reporting())
     saved = [path.parent for path in Path(job.work).glob("checkpoint-*/whole")]
     last = max(saved, key=lambda path: int(path.name.partition("-")[2]), default=None)
     trainer.train(resume_from_checkpoint=last and str(last))
@@ -59,22 +58,15 @@ def train(job: Job) -> None:
 
 
 def _trainer(job: Job, rows: Any) -> Any:
-    method, model = job.method, load_model(job.model, "cpu")
-    widest = max(len(row["examples"]) * len(each["tokens"]) for row in rows for each in row["examples"])
-    sizes = range(1, max(1, _TOKENS_AT_ONCE // widest) + 1)
-    at_once = max(size for size in sizes if not method.batch_size % size)
+    method = job.method
+    bfloat16 = job.cuda and torch.cuda.is_bf16_supported(including_emulation=False)
     settings: dict[str, Any] = {
         "output_dir": job.work,
         "num_train_epochs": method.epochs,
         "learning_rate": method.lr,
         "warmup_steps": 0.05,
-        "per_device_train_batch_size": at_once,
-        "gradient_accumulation_steps": method.batch_size // at_once,
-        "gradient_checkpointing": widest > _TOKENS_AT_ONCE // 2,
         "use_cpu": not job.cuda,
-        "bf16": job.cuda and torch.cuda.is_bf16_supported(including_emulation=False),
         "seed": method.seed,
-        "max_length": None,
         "remove_unused_columns": False,
         "logging_steps": 1,
         "logging_nan_inf_filter": False,
@@ -84,19 +76,34 @@ def _trainer(job: Job, rows: Any) -> Any:
         # The newest may be half written.
         "save_total_limit": 2,
     }
-    parts: dict[str, Any] = {
-        "model": model,
-        "train_dataset": rows,
-        "processing_class": AutoTokenizer.from_pretrained(job.model),
-        "peft_config": lora_config(model, method.lora_rank) if method.lora_rank else None,
-        "callbacks": [_Reporting()],
-    }
-    if method.name == "sft":
-        config = SFTConfig(**settings, dataset_kwargs={"skip_prepare_dataset": True})
-        return SFTTrainer(args=config, data_collator=labelled_batch, **parts)
-    reference = None if method.lora_rank else load_model(job.model, "cpu")
+    if method.name == "dpo":
+        return _dpo_trainer(job, rows, settings | {"bf16": bfloat16})
+    arguments = TrainingArguments(**settings, per_device_train_batch_size=method.batch_size)
+    model = load_model(job.model, "cuda" if job.cuda else "cpu")
+    return SupervisedTrainer(model, arguments, rows, method.lora_rank, bfloat16)
+
+
+def _dpo_trainer(job: Job, rows: Any, settings: dict[str, Any]) -> Any:
+    method, model = job.method, load_model(job.model, "cpu")
+    widest = max(len(row["examples"]) * len(each["tokens"]) for row in rows for each in row["examples"])
+    sizes = range(1, max(1, _TOKENS_AT_ONCE // widest) + 1)
+    at_once = max(size for size in sizes if not method.batch_size % size)
+    config = DPOConfig(
+        **settings,
+        beta=method.beta,
+        per_device_train_batch_size=at_once,
+        gradient_accumulation_steps=method.batch_size // at_once,
+        gradient_checkpointing=widest > _TOKENS_AT_ONCE // 2,
+        max_length=None,
+    )
     return _MaskedDPO(
-        args=DPOConfig(**settings, beta=method.beta), ref_model=reference, data_collator=masked_batch, **parts
+        model=model,
+        args=config,
+        ref_model=None if method.lora_rank else load_model(job.model, "cpu"),
+        train_dataset=rows,
+        data_collator=masked_batch,
+        processing_class=AutoTokenizer.from_pretrained(job.model),
+        peft_config=lora_config(model, method.lora_rank) if method.lora_rank else None,
     )
 
 
@@ -109,9 +116,3 @@ def masked_batch(rows: list[Any]) -> dict[str, Any]:
         "completion_mask": [each["mask"] for each in examples],
     }
     return {name: pad_sequence([*map(torch.tensor, lists)], batch_first=True) for name, lists in columns.items()}
-
-
-def labelled_batch(rows: list[Any]) -> dict[str, Any]:
-    batch = masked_batch(rows)
-    labels = batch["input_ids"].masked_fill(batch.pop("completion_mask") == 0, _IGNORED)
-    return batch | {"labels": labels}

@@ -1,0 +1,1 @@
+"""Demonstrations from gold patches: a scripted expert takes the model's place in a real episode."""

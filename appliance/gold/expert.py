@@ -1,0 +1,137 @@
+"""A whole demonstration: reproduce, search, read, edit, test and submit, with now and then a mistake to recover from.
+
+Only the new text of an edit, and the name of a new file, come from the gold patch.
+"""
+
+import re
+import shlex
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from random import Random
+
+from appliance.gateway.messages import Entry
+from appliance.gold.edits import Edit, misquoted, next_edit, wrong_fix
+from appliance.gold.finding import Finder
+from appliance.gold.knowledge import CannotDemonstrate, Knowledge, Move, Moves
+from appliance.gold.toolsets import Toolset
+from appliance.records import SYMLINK, FileChange
+
+_EXAMPLE = re.compile(r"^```py(?:thon)?\r?\n(.*?)\s*^```", re.MULTILINE | re.DOTALL)
+# A model learns each choice with its odds. Early ones are lopsided, so that a group's episodes share a long prefix.
+_GREPS = {"grep -rnIw": 0.95, "grep -r -n -I -w": 0.05}
+_REPRODUCES, _TESTS = 0.95, 0.9
+_MISTAKES = {"none": 0.65, "misquote": 0.07, "no_change": 0.08, "wrong_fix": 0.2}
+
+
+@dataclass(frozen=True)
+class Fix:
+    """A file before and after the gold patch."""
+
+    before: FileChange
+    after: FileChange
+
+
+@dataclass(frozen=True)
+class Limits:
+    turns_left: Callable[[], int]
+    """With the one that is being written."""
+    fits: Callable[[Entry], bool]
+    """Whether a reply is within the tokens of a turn."""
+
+
+class Expert:
+    def __init__(self, tools: Toolset, limits: Limits, prompt: str, test_command: str, random: Random) -> None:
+        self._tools = tools
+        self._limits = limits
+        self._random = random
+        self._known = Knowledge(prompt)
+        self._finder = Finder(tools, self._known, self._choice(_GREPS))
+        self._check = self._chosen_check(prompt, test_command)
+        self._reproduced = False
+        self._mistake = self._choice(_MISTAKES)
+
+    def moves(self, fixes: Sequence[Fix]) -> Moves[None]:
+        if not fixes:
+            raise CannotDemonstrate("it has no gold patch")
+        if self._check and self._random.random() < _REPRODUCES:
+            self._reproduced = self._tools.command_failed((yield from self._finder.shell(self._check)))
+        for fix in fixes:
+            yield from self._change(fix, is_last=fix is fixes[-1])
+        scripts = [fix.after.path for fix in fixes if fix.after.mode and fix.after.path.endswith(".py")]
+        check = self._check or (scripts and shlex.join(["python", "-m", "py_compile", *scripts]))
+        still_fails = False
+        if check and self._limits.turns_left() > 1 and self._random.random() < _TESTS:
+            still_fails = self._tools.command_failed((yield from self._finder.shell(check)))
+        # The patch is right even then, but a model must not learn to hand in what it has just seen fail.
+        yield Move(self._tools.finish(), learnt=not still_fails)
+
+    def _change(self, fix: Fix, is_last: bool) -> Moves[None]:
+        path, current, wanted = fix.after.path, _text(fix.before), _text(fix.after)
+        if not fix.after.mode:
+            yield from self._finder.list_down_to(path)
+            yield from self._finder.shell(f"rm -- {shlex.quote(path)}")
+            return
+        if not current:
+            self._known.add((yield Move(self._tools.create(path, wanted))), of_file=path)
+            return
+        if current.count("\r\n") == current.count("\n"):
+            # The tools keep a file's line endings themselves.
+            current, wanted = current.replace("\r\n", "\n"), wanted.replace("\r\n", "\n")
+        while current != wanted:
+            edit = self._next_edit(path, current, wanted)
+            yield from self._finder.read_up_to(path, current, edit)
+            learnt = True
+            if is_last and current.replace(edit.old, edit.new) == wanted:
+                current, learnt = yield from self._err(path, current, edit)
+                edit = self._next_edit(path, current, wanted)
+            current = yield from self._edit(path, current, edit.old, edit.new, learnt)
+
+    def _err(self, path: str, current: str, edit: Edit) -> Moves[tuple[str, bool]]:
+        """Make this episode's mistake, if it has one. Returns the file, and whether the mistake came to light."""
+        mistake, self._mistake = self._mistake, "none"
+        spare_turns = self._limits.turns_left() - 2
+        if mistake == "wrong_fix" and self._reproduced and spare_turns >= 2:
+            if wrong := wrong_fix(edit, self._random):
+                current = yield from self._edit(path, current, edit.old, wrong, learnt=False)
+                return current, self._tools.command_failed((yield from self._finder.shell(self._check)))
+        elif mistake in ("misquote", "no_change") and spare_turns >= 1:
+            old = misquoted(edit, current) if mistake == "misquote" else edit.old
+            reply = self._tools.edit(path, old or "", edit.new if mistake == "misquote" else edit.old)
+            if old and self._limits.fits(reply):
+                result = yield Move(reply, learnt=False)
+                if self._tools.was_edited(result):
+                    raise CannotDemonstrate("the agent's tool took an edit that should have failed")
+                self._known.add(result)
+        return current, True
+
+    def _edit(self, path: str, current: str, old: str, new: str, learnt: bool) -> Moves[str]:
+        result = yield Move(self._tools.edit(path, old, new), learnt)
+        if not self._tools.was_edited(result):
+            raise CannotDemonstrate("the agent's tool refused an edit")
+        self._known.add(f"{result}\n{new}", of_file=path)
+        return current.replace(old, new)
+
+    def _next_edit(self, path: str, current: str, wanted: str) -> Edit:
+        edit = next_edit(path, current, wanted)
+        if self._limits.fits(self._tools.edit(path, edit.old, edit.new)):
+            return edit
+        return next_edit(path, current, wanted, whole_functions=False)
+
+    def _chosen_check(self, prompt: str, test_command: str) -> str:
+        """The issue's own example, or else the test command if the agent was told of it."""
+        example = _EXAMPLE.search(prompt)
+        commands = [f"python - <<'EOF'\n{example[1]}\nEOF" if example else "", test_command * (test_command in prompt)]
+        return next((each for each in commands if each and self._limits.fits(self._tools.shell(each))), "")
+
+    def _choice(self, odds: dict[str, float]) -> str:
+        return self._random.choices(list(odds), list(odds.values()))[0]
+
+
+def _text(file: FileChange) -> str:
+    try:
+        text = file.data.decode()
+    except UnicodeDecodeError:
+        raise CannotDemonstrate("its gold patch changes a file that is not UTF-8 text") from None
+    if file.mode == SYMLINK or "\0" in text:
+        raise CannotDemonstrate("its gold patch changes a link or a binary file")
+    return text

@@ -1,0 +1,117 @@
+"""Plays an episode with the expert in the engine's place. The agent, the gateway and the budget are a run's own."""
+
+from array import array
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from random import Random
+
+from appliance.gateway.endpoint.session import NO_TOKENS
+from appliance.gateway.engine import Sampling
+from appliance.gateway.messages import Entry
+from appliance.gateway.session import Budget, Chain, Session
+from appliance.gateway.template import ChatTemplate
+from appliance.gold.expert import Expert, Fix, Limits
+from appliance.gold.knowledge import CannotDemonstrate, Move, Moves
+from appliance.gold.toolsets import toolset_of
+from appliance.records import Ending, Episode, Group, Task, Turn, Verdict
+from appliance.rollout.episode import Player
+
+GAVE_UP = "not_demonstrated"
+"""The flag of an episode that the expert could not finish. Its error says why."""
+_TURN_MARGIN = 2
+
+
+class _GoldSession(Session):
+    def __init__(self, template: ChatTemplate, budget: Budget, on_turn: Callable[[Turn], None]) -> None:
+        super().__init__(NO_TOKENS, template, budget, "", on_turn)
+        self.begin: Callable[[str], Moves[None]] | None = None
+        """Starts the expert on the agent's first prompt."""
+        self.gave_up = ""
+        self._moves: Moves[None] | None = None
+        self._move: Move | None = None
+
+    def limits(self) -> Limits:
+        return Limits(lambda: self.turns_left + 1, self._is_short_enough)
+
+    async def _sample(self, turn: Turn, prompt: "array[int]", sampling: Sampling) -> None:
+        try:
+            self._move = self._next_move(turn)
+            tokens = self.template.reply(self._move.reply)
+            if len(tokens) > self.budget.turn_tokens:
+                raise CannotDemonstrate("a reply would be longer than agent.max_turn_tokens")
+        except CannotDemonstrate as error:
+            self.gave_up = str(error)
+            raise self.limit(Ending.TURN_LIMIT) from None
+        if len(prompt) + len(tokens) > self.budget.context - _TURN_MARGIN:
+            raise self.limit(Ending.CONTEXT_LIMIT)
+        turn.sampled.extend(tokens)
+        turn.logprobs.extend([0.0] * len(tokens))
+        turn.versions.extend([0] * len(tokens))
+        turn.finish = "stop"
+
+    def _next_move(self, turn: Turn) -> Move:
+        said = "\n".join(message.content for message in turn.messages if message.role != "system")
+        if self._moves is None:
+            assert self.begin
+            self._moves = self.begin(said)
+            return next(self._moves)
+        if not any(message.role == "tool" for message in turn.messages):
+            raise CannotDemonstrate("a tool call does not survive the model's tool format")
+        try:
+            return self._moves.send(said)
+        except StopIteration:
+            raise CannotDemonstrate("the agent went on after the last step") from None
+
+    def _keep(self, turn: Turn, chain: Chain) -> None:
+        if self.transcript and self._move and not self._move.learnt:
+            self.transcript.mark_flawed()
+        super()._keep(turn, chain)
+
+    def _is_short_enough(self, reply: Entry) -> bool:
+        return len(self.template.reply(reply)) <= self.budget.turn_tokens
+
+
+@dataclass
+class GoldPlayer(Player):
+    """Plays one episode."""
+
+    _rollout: int = 0
+
+    async def play(self, group: Group, rollout: int, temperature: float) -> None:
+        self._rollout = rollout
+        await super().play(group, rollout, temperature)
+
+    def _session(self, episode: Episode, temperature: float) -> Session:
+        usual = super()._session(episode, temperature)
+        return _GoldSession(self.template, usual.budget, usual._on_turn)
+
+    async def _graded(self, episode: Episode, task: Task, session: Session) -> Verdict:
+        assert isinstance(session, _GoldSession)
+        fixes = await self._fixes(task)
+        tools = toolset_of(self.recipe.agent.name)
+        random = Random(f"{self.recipe.train.seed}/{task.id}/{self._rollout}")
+
+        def begin(prompt: str) -> Moves[None]:
+            return Expert(tools, session.limits(), prompt, task.visible_test_command, random).moves(fixes)
+
+        session.begin = begin
+        verdict = await super()._graded(episode, task, session)
+        if episode.ending == Ending.FINISHED and verdict.reward == 1:
+            return verdict
+        episode.error = session.gave_up or _WHY_NOT.get(episode.ending, "the edits did not pass its tests")
+        return replace(verdict, flags=(*verdict.flags, GAVE_UP))
+
+    async def _fixes(self, task: Task) -> list[Fix]:
+        gold = (await self.grader.reference(task)).gold
+        async with self.grader.runtime.open(task) as sandbox:
+            originals = await sandbox._contents([change.path for change in gold])
+        pairs = zip(originals, gold, strict=True)
+        return [Fix(old, new) for old, new in pairs if (old.data, bool(old.mode)) != (new.data, bool(new.mode))]
+
+
+_WHY_NOT: dict[Ending | None, str] = {
+    Ending.TURN_LIMIT: "it would take more than agent.max_turns",
+    Ending.CONTEXT_LIMIT: "it would not fit into model.context",
+    Ending.TIME_LIMIT: "it took longer than agent.timeout",
+    Ending.AGENT_ERROR: "the agent failed",
+}

@@ -1,0 +1,99 @@
+"""How each agent spells the expert's few actions, and how its tools answer."""
+
+import re
+from typing import Protocol
+
+from appliance.errors import UserError
+from appliance.gateway.messages import Call, Entry
+
+_PI_PAGE_LINES = 40
+
+
+class Toolset(Protocol):
+    def shell(self, command: str) -> Entry: ...
+
+    def read(self, path: str, first_line: int) -> Entry: ...
+
+    def edit(self, path: str, old: str, new: str) -> Entry: ...
+
+    def create(self, path: str, text: str) -> Entry: ...
+
+    def finish(self) -> Entry: ...
+
+    def command_failed(self, result: str) -> bool: ...
+
+    def was_edited(self, result: str) -> bool: ...
+
+    def next_page(self, result: str) -> int | None:
+        """The line from which a read says to go on, if the file has more."""
+
+
+class _Builtin:
+    def shell(self, command: str) -> Entry:
+        return _call("shell", command=command)
+
+    def read(self, path: str, first_line: int) -> Entry:
+        return _call("view", path=path, first_line=first_line)
+
+    def edit(self, path: str, old: str, new: str) -> Entry:
+        # A small model that has just written the old text tends to write it again as the new one.
+        return _call("edit", path=path, new=new, old=old)
+
+    def create(self, path: str, text: str) -> Entry:
+        return _call("edit", path=path, new=text)
+
+    def finish(self) -> Entry:
+        return _call("submit")
+
+    def command_failed(self, result: str) -> bool:
+        return bool(re.search(r"^(Exit status \d+\.|Stopped a.*\.)$", result, re.MULTILINE))
+
+    def was_edited(self, result: str) -> bool:
+        return result.startswith("Edited.")
+
+    def next_page(self, result: str) -> int | None:
+        found = re.search(r"^\[Lines (\d+) to \d+ are not shown\.\]$", result, re.MULTILINE)
+        return int(found[1]) if found else None
+
+
+class _Pi:
+    def shell(self, command: str) -> Entry:
+        return _call("bash", command=command)
+
+    def read(self, path: str, first_line: int) -> Entry:
+        return _call("read", path=path, offset=first_line, limit=_PI_PAGE_LINES)
+
+    def edit(self, path: str, old: str, new: str) -> Entry:
+        return _call("edit", path=path, edits=[{"newText": new, "oldText": old}])
+
+    def create(self, path: str, text: str) -> Entry:
+        return _call("write", path=path, content=text)
+
+    def finish(self) -> Entry:
+        return Entry("assistant", "I have fixed it.")
+
+    def command_failed(self, result: str) -> bool:
+        return bool(re.search(r"^Command (exited with code|timed out)", result, re.MULTILINE))
+
+    def was_edited(self, result: str) -> bool:
+        return result.startswith("Successfully")
+
+    def next_page(self, result: str) -> int | None:
+        found = re.search(r"Use offset=(\d+) to continue\.\]\s*$", result)
+        return int(found[1]) if found else None
+
+
+_TOOLSETS: dict[str, Toolset] = {"builtin": _Builtin(), "pi": _Pi()}
+
+
+def toolset_of(agent: str) -> Toolset:
+    if agent not in _TOOLSETS:
+        raise UserError(
+            f"Gold patches can be demonstrated for the agents {' and '.join(_TOOLSETS)}, and agent.name is {agent!r}.",
+            "Choose one of those, or collect a stronger model's episodes with `appliance gym collect --endpoint`.",
+        )
+    return _TOOLSETS[agent]
+
+
+def _call(name: str, **arguments: object) -> Entry:
+    return Entry("assistant", "", (Call("", name, arguments),))

@@ -1,0 +1,114 @@
+"""Backpropagation through a tree of chunks, exactly, with the activations of only a few chunks alive.
+
+The tree is walked depth first. A chunk attends to its ancestors' keys and values as constants, and its backward pass
+leaves a gradient on them. Once all its descendants are done, a chunk backpropagates its own loss together with those
+gradients. If its activations found no room meanwhile, it computes them again. So memory holds the keys and values of
+one path from the root, and a fixed number of activations, however large the tree is.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from appliance.trainers.embedded import cores
+from appliance.trainers.embedded.attention import Mask, TreeAttention
+from appliance.trainers.embedded.packing import Chunk
+
+KeysAndValues = dict[int, tuple[Tensor, Tensor]]
+"""By layer."""
+Forward = Callable[[Chunk, TreeAttention], Tensor | None]
+"""Runs the model on a chunk, and returns the loss of the tokens that it predicts, if there is one."""
+
+
+@dataclass(frozen=True)
+class _Ancestor:
+    states: KeysAndValues
+    path: slice | list[int]
+    """Those of its nodes that lead to the descendant."""
+
+
+@dataclass
+class _Pass:
+    """One forward pass over a chunk. It is also that pass's attention."""
+
+    chunk: Chunk
+    ancestors: Sequence[_Ancestor]
+    states: KeysAndValues = field(default_factory=dict)
+    loss: Tensor | None = None
+    _mask: Mask | None = None
+
+    def run(self, forward: Forward, with_gradients: bool) -> "_Pass":
+        cores.rebalance()
+        with torch.set_grad_enabled(with_gradients):
+            self.loss = forward(self.chunk, self)
+        self._mask = None
+        return self
+
+    def __call__(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
+        self.states[layer] = key, value
+        if self._mask is None:
+            own = torch.from_numpy(self.chunk.trie.visibility()).to(query.device)
+            self._mask = Mask(torch.cat([own.new_ones(len(own), self.chunk.start), own], dim=1))
+        keys = [each.states[layer][0][:, :, each.path] for each in self.ancestors]
+        values = [each.states[layer][1][:, :, each.path] for each in self.ancestors]
+        return self._mask.attend(query, torch.cat([*keys, key], dim=2), torch.cat([*values, value], dim=2), scale)
+
+    def constants(self, with_gradients: bool) -> KeysAndValues:
+        """Its keys and values, cut off from the pass that made them."""
+        return {
+            layer: (key.detach().requires_grad_(with_gradients), value.detach().requires_grad_(with_gradients))
+            for layer, (key, value) in self.states.items()
+        }
+
+    def backward(self, constants: KeysAndValues) -> None:
+        roots = [] if self.loss is None else [(self.loss, torch.ones_like(self.loss))]
+        for layer, pair in constants.items():
+            for state, constant in zip(self.states[layer], pair, strict=True):
+                if constant.grad is not None and state.requires_grad:
+                    roots.append((state, constant.grad))
+        cores.rebalance()
+        torch.autograd.backward([root for root, _ in roots], [gradient for _, gradient in roots])
+
+
+@dataclass(frozen=True)
+class TreeWalk:
+    forward: Forward
+    with_gradients: bool
+    in_lanes: bool
+
+    def run(self, chunks: Sequence[Chunk], kept_nodes: int) -> None:
+        """`kept_nodes` bounds the activations that are kept for chunks that wait for their descendants."""
+        self._siblings([(chunk, []) for chunk in chunks], kept_nodes)
+
+    def _siblings(self, siblings: Sequence[tuple[Chunk, list[_Ancestor]]], room: int) -> None:
+        if self.in_lanes:
+            share = room // max(1, min(cores.lanes(), len(siblings)))
+            cores.spread(lambda sibling: self._descend(*sibling, share), siblings)
+        else:
+            for sibling in siblings:
+                self._descend(*sibling, room)
+
+    def _descend(self, chunk: Chunk, ancestors: list[_Ancestor], room: int) -> None:
+        """A long sequence is a line of single children, which is followed in a loop to spare the call stack."""
+        waiting: list[tuple[_Pass, KeysAndValues, bool]] = []
+        while True:
+            keeps = self.with_gradients and (not chunk.children or len(chunk.trie) <= room)
+            room -= len(chunk.trie) * keeps
+            made = _Pass(chunk, ancestors).run(self.forward, keeps)
+            constants = made.constants(self.with_gradients) if chunk.children else {}
+            waiting.append((made, constants, keeps))
+            children = [(each, [*ancestors, _Ancestor(constants, _path(chunk, each))]) for each in chunk.children]
+            if len(children) != 1:
+                break
+            chunk, ancestors = children[0]
+        self._siblings(children, room)
+        while waiting and self.with_gradients:
+            made, constants, kept = waiting.pop()
+            (made if kept else _Pass(made.chunk, made.ancestors).run(self.forward, True)).backward(constants)
+
+
+def _path(chunk: Chunk, child: Chunk) -> slice | list[int]:
+    nodes = chunk.trie.path(child.hangs_from)
+    return slice(nodes[0], nodes[-1] + 1) if nodes[-1] - nodes[0] + 1 == len(nodes) else nodes
