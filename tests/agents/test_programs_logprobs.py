@@ -48,8 +48,8 @@ async def engine(real_model):
 def largest_gap(model, episode):
     (segment,) = segments_of(episode.turns)
     learner = Learner(settings_for(model, context=CONTEXT))
-    (pack,) = learner.packed([TrainedSegment(0, 0, 1.0, segment.tokens, segment.loss_mask, segment.logprobs)])
-    pairs = zip(learner.score(pack)[0].tolist(), pack.sampled_logprobs, strict=True)
+    (pack,) = learner.scorer.packs([TrainedSegment(0, 0, 1.0, segment.tokens, segment.loss_mask, segment.logprobs)])
+    pairs = zip(learner.scorer.score(pack).logprobs.tolist(), pack.sampled_logprobs, strict=True)
     gaps = [abs(ours - sampled) for ours, sampled in pairs if sampled != DICTATED]
     print(
         f"{len(episode.turns)} turns, {len(gaps)} of {len(segment.tokens)} tokens sampled, largest gap {max(gaps):.1e}"

@@ -1,17 +1,20 @@
 import copy
 import threading
+import weakref
 from collections import Counter
 
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 from peft.tuners import lora
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from appliance.errors import UserError
-from appliance.trainers.embedded import checkpoints, cores, pack_attention, scoring
+from appliance.trainers.embedded import attention, checkpoints, cores, models, scoring, tree_backward
 from appliance.trainers.embedded.learner import Learner
 from appliance.trainers.embedded.loss import token_losses
-from appliance.trainers.embedded.packing import even_packs
+from appliance.trainers.embedded.packing import packs
 from appliance.trainers.settings import LossSettings
 from appliance.trainers.wire import Order, TrainedSegment
 from tests.support.models import save_tiny_model
@@ -49,7 +52,7 @@ def check_gradients(learner, settings):
         loss = loss + (losses * mask).sum() / trained[each.episode] / 7
     loss.backward()
     with cores.working("optimizer"):
-        learner.backward(learner.packed(SEGMENTS), {}, 7)
+        learner.backward(learner.scorer.packs(SEGMENTS), {}, 7)
     wanted = {name: each.grad for name, each in plain.named_parameters() if each.grad is not None}
     assert max(each.abs().max() for each in wanted.values()) > 1e-3
     ours = {name: each.grad for name, each in learner.trainable.items() if each.grad is not None}
@@ -57,46 +60,84 @@ def check_gradients(learner, settings):
 
 
 @pytest.mark.parametrize("lora_rank", [0, 4])
-def test_gradients_match_plain_transformers(any_model, lora_rank, monkeypatch):
-    monkeypatch.setattr(pack_attention, "_RUN_NODES", 7)
+def test_gradients_match_plain_transformers(any_model, lora_rank):
     settings = settings_for(any_model, lora_rank=lora_rank, loss=LossSettings(temperature=0.8, kl=0.1))
     learner = moved(Learner(settings))
     assert bool(learner.why_plain) == (any_model.name in ("mistral", "granite", "mamba", "qwen3_5_text"))
+    learner.scorer.chunk_nodes, learner.scorer.kept_nodes = 6, 12
     check_gradients(learner, settings)
 
 
-def test_slicing_logits_and_recomputing_activations_change_no_gradient(tiny_model, monkeypatch):
+@pytest.mark.parametrize(("chunk_nodes", "kept_nodes"), [(1, 0), (4, 0), (9, 100), (100, 0)])
+def test_chunks_slices_and_recomputed_activations_change_no_gradient(tiny_model, monkeypatch, chunk_nodes, kept_nodes):
     monkeypatch.setattr(scoring, "_LOGITS_AT_ONCE", 2 * 49152)
     learner = moved(Learner(settings := settings_for(tiny_model)))
-    learner._pack_nodes, learner._kept_nodes = 28, 0
+    learner.scorer.chunk_nodes, learner.scorer.kept_nodes = chunk_nodes, kept_nodes
+    check_gradients(learner, settings)
+
+
+def test_a_model_that_shares_no_prefix_recomputes_a_long_segments_activations(real_model, tmp_path):
+    learner = moved(Learner(settings := settings_for(save_tiny_model(tmp_path, "mistral", real_model))))
+    learner.scorer.kept_nodes = 0
     check_gradients(learner, settings)
     assert learner.model.is_activation_checkpointing
 
 
 @pytest.mark.parametrize("lora_rank", [0, 4])
-def test_packs_in_two_lanes_add_up_to_the_same_gradient(tiny_model, monkeypatch, lora_rank):
+def test_branches_in_two_lanes_add_up_to_the_same_gradient(tiny_model, monkeypatch, lora_rank):
     monkeypatch.setattr(cores, "_CORES", 2)
     settings = settings_for(tiny_model, lora_rank=lora_rank, loss=LossSettings(kl=0.1))
-    learner, threads, real = moved(Learner(settings)), set(), Learner.score
-    learner._pack_nodes = max(len(each.tokens) for each in SEGMENTS)
-    monkeypatch.setattr(Learner, "score", lambda *given: threads.add(threading.get_ident()) or real(*given))
+    learner, threads = moved(Learner(settings)), set()
+    learner.scorer.chunk_nodes = 5
+    learner.model.base_model.register_forward_hook(lambda *_: threads.add(threading.get_ident()))
     check_gradients(learner, settings)
-    assert settings.device != "cpu" or (len(threads) == 2 and threading.get_ident() not in threads)
+    assert settings.device != "cpu" or len(threads - {threading.get_ident()}) == 2
 
 
-def test_a_group_is_split_evenly_between_the_lanes_unless_it_is_mostly_prompt():
-    def sizes(prompt, replies):
-        mask, rows = [0] * prompt + [1] * 51, [[0] * prompt + [n + 1] * 51 for n in range(replies)]
-        segments = [TrainedSegment(0, n, 1.0, row, mask, [0.0] * len(row)) for n, row in enumerate(rows)]
-        found = even_packs(segments, 576)
-        assert sum(len(each.targets) for each in found) == 51 * replies
-        return [len(each.trie) for each in found]
+def test_a_long_prompt_is_computed_once_for_its_group_and_few_activations_are_alive(tiny_model, monkeypatch):
+    prompt = [100 + place % 997 for place in range(3000)]
+    segments = [segment(0, n, n - 3.5, prompt, [n + 3] * 40, [9] * 60, [n + 3] * 41) for n in range(8)]
+    learner, real_run = Learner(settings_for(tiny_model, context=4096)), tree_backward._Pass.run
+    learner.scorer.chunk_nodes, learner.scorer.kept_nodes = 256, 1024
+    passes, alive, most_alive = Counter(), weakref.WeakKeyDictionary(), []
 
-    assert sizes(100, 8) == [300, 300]
-    assert sizes(100, 12) == [400, 400]
-    assert sizes(100, 24) == [400] * 4
-    assert sizes(400, 2) == [500]
-    assert sizes(600, 3) == [650] * 3
+    def run(self, forward, with_gradients):
+        passes[with_gradients] += len(self.chunk.trie)
+        real_run(self, forward, with_gradients)
+        if with_gradients:
+            alive[self] = len(self.chunk.trie)
+        most_alive.append(sum(alive.values()))
+        return self
+
+    monkeypatch.setattr(tree_backward._Pass, "run", run)
+    monkeypatch.setattr(cores, "_CORES", 1)
+    metrics = learner.train(Order("train", 1, tuple(segments), 8))
+    assert metrics["computed_tokens"] == passes[True] == 3000 + 8 * 140
+    assert passes[False] < 3000 - 1024 + 256 and max(most_alive) <= 1024 + 2 * 256
+
+
+@given(st.lists(st.lists(st.integers(0, 2), min_size=2, max_size=30), min_size=1, max_size=12), st.integers(1, 20))
+def test_chunks_are_small_and_predict_each_trained_token_from_its_own_prefix(rows, limit):
+    segments = [TrainedSegment(0, n, 1.0, row, [1] * len(row), [0.0] * len(row)) for n, row in enumerate(rows)]
+    (pack,) = packs(segments, limit)
+    prefixes, sizes = {}, []
+
+    def visit(chunk, before):
+        assert chunk.start == len(before)
+        sizes.append(len(chunk.trie))
+
+        def up_to(node):
+            return before + [chunk.trie.tokens[each] for each in chunk.trie.path(node)]
+
+        prefixes.update({place: up_to(node) for place, node in zip(chunk.places, chunk.nodes, strict=True)})
+        for child in chunk.children:
+            visit(child, up_to(child.hangs_from))
+
+    for chunk in pack.chunks:
+        visit(chunk, [])
+    wanted = [row[:end] for row in sorted(rows) for end in range(1, len(row))]
+    assert [prefixes[place] for place in range(len(wanted))] == wanted
+    assert max(sizes) <= limit and sum(sizes) == len(set(map(tuple, wanted)))
 
 
 def test_a_model_that_makes_its_own_mask_keeps_its_own_attention(tmp_path):
@@ -109,13 +150,13 @@ def test_a_model_that_makes_its_own_mask_keeps_its_own_attention(tmp_path):
 def test_the_real_models_logprobs_match_plain_transformers(real_model):
     learner = Learner(settings := settings_for(real_model))
     plain = AutoModelForCausalLM.from_pretrained(real_model, dtype=torch.float32).to(settings.device)
-    (pack,) = learner.packed(SEGMENTS)
-    assert (learner.model.config._attn_implementation == pack_attention.ATTENTION) == (settings.device == "cpu")
-    assert len(pack.trie) == 32 < sum(len(each.tokens) for each in SEGMENTS) / 3
+    (pack,) = learner.scorer.packs(SEGMENTS)
+    assert learner.model.config._attn_implementation == attention.ATTENTION
+    assert pack.size == 32 < sum(len(each.tokens) for each in SEGMENTS) / 3
     with torch.no_grad():
         in_order = sorted(SEGMENTS, key=lambda each: each.tokens)
         wanted = [plain_logprobs(plain, each.tokens)[[bool(kept) for kept in each.loss_mask[1:]]] for each in in_order]
-        torch.testing.assert_close(learner.score(pack)[0], torch.cat(wanted), atol=1e-4, rtol=0)
+        torch.testing.assert_close(learner.scorer.score(pack).logprobs, torch.cat(wanted), atol=1e-4, rtol=0)
 
 
 @pytest.mark.parametrize(
@@ -172,13 +213,14 @@ def test_the_export_is_a_plain_model_with_the_trained_weights(any_model, tmp_pat
     torch.testing.assert_close(plain_logprobs(exported, PROMPT), ours, atol=1e-4, rtol=0)
 
 
-def test_no_state_leaks_between_the_samples_of_a_recurrent_model(real_model, tmp_path):
+def test_no_state_leaks_between_the_samples_of_a_recurrent_model(real_model, tmp_path, monkeypatch):
     """Field case 21. Packing would be wrong for this model, and both guards know it."""
     learner = Learner(settings_for(save_tiny_model(tmp_path, "qwen3_5_text", real_model)))
-    assert "layers other than" in learner.why_plain and "off by" in scoring.why_packing_is_inexact(learner.model)
+    monkeypatch.setattr(models, "why_not_shared", lambda *_: "")
+    self_tested = scoring.Scorer(models.load_model(str(tmp_path), "cpu"), 256)
+    assert "layers other than" in learner.why_plain and "off by" in self_tested.why_plain
     with torch.no_grad():
-        found = sorted(learner.packed(SEGMENTS), key=lambda pack: [*pack.trie.tokens, pack.targets[-1]])
-        together = torch.cat([learner.score(pack)[0] for pack in found])
+        together = torch.cat([learner.scorer.score(pack).logprobs for pack in learner.scorer.packs(SEGMENTS)])
         in_order = sorted(SEGMENTS, key=lambda each: each.tokens)
         alone = [plain_logprobs(learner.model, each.tokens)[torch.tensor(each.loss_mask[1:]) > 0] for each in in_order]
     torch.testing.assert_close(together, torch.cat(alone), atol=1e-4, rtol=0)
@@ -193,7 +235,7 @@ def test_bfloat16_samples_and_learns_nearly_as_float32(real_model, tmp_path, sta
     assert rough.model.get_input_embeddings().weight.dtype == (torch.bfloat16 if lora_rank else torch.float32)
     gradients = []
     for learner in (exact, rough):
-        learner.backward(learner.packed(SEGMENTS), {}, 7)
+        learner.backward(learner.scorer.packs(SEGMENTS), {}, 7)
         gradients.append(torch.cat([each.grad.flatten() for each in learner.trainable.values()]))
     assert torch.cosine_similarity(*gradients, 0) > 0.99 and not torch.equal(*gradients)
     sampler = start_sampler(settings_for(model, bfloat16=True))

@@ -92,6 +92,7 @@ def plain_loss(model, start, group, groups, train, seen):
 def test_an_option_has_the_loss_and_the_gradients_of_its_formula(tiny_model, tmp_path, words):
     recipe, settings = set_up(tiny_model, tmp_path, words)
     ours, updates = Learner(settings), []
+    ours.scorer.chunk_nodes = 5
     start, plain = (AutoModelForCausalLM.from_pretrained(tiny_model) for _ in range(2))
     groups = played(start, recipe)
 

@@ -55,15 +55,37 @@ def test_logprobs_match_plain_transformers_before_and_after_an_update(any_model,
 
 
 def test_prefixes_are_reused_and_stay_exact_when_the_cache_is_tight(tiny_model, start_sampler, monkeypatch):
-    monkeypatch.setattr(tree_cache, "_MAX_FOREIGN_TOKENS", 10)
+    monkeypatch.setattr(tree_cache, "_REPLY_RESERVE", 6)
+    monkeypatch.setattr(tree_cache, "_GUESSING_BATCH", 8)
     sampler = start_sampler(settings_for(tiny_model))
     first = sample(sampler, [PROMPT] * 6)
     second = sample(sampler, [[*each.prompt, *each.tokens, 9] for each in first])
     assert [each.reused for each in first + second] == [0] + [20] * 5 + [25] * 6
-    sampler._cache._budget_bytes, sampler._cache._batch_tokens = 60 * sampler._cache._token_bytes, 7
+    sampler._cache.capacity, sampler._cache._batch_tokens = 90, 7
     third = sample(sampler, [[*PROMPT[: n % 5], *range(n, n + 20)] for n in range(200, 220)])
     assert_plain(load_model(str(tiny_model), DEVICE), first + second + third)
-    assert sum(map(len, sampler._cache._trees)) < 120
+    assert len(sampler._cache) <= 90
+
+
+def test_long_episodes_keep_their_cache_from_turn_to_turn_and_store_their_prompt_once(tiny_model, start_sampler):
+    sampler = start_sampler(settings_for(tiny_model, context=4096))
+    sampler._cache.capacity = 1500 + 8 * 4 * 260
+    prompts = [list(range(1000, 2500))] * 8
+    for turn in range(4):
+        replies = sample(sampler, prompts, tokens=10)
+        assert not turn or all(len(each.prompt) - each.reused <= 201 for each in replies)
+        prompts = [[*each.prompt, *each.tokens, *range(3000 + 200 * turn, 3200 + 200 * turn)] for each in replies]
+    assert sampler._cache.computed_tokens < 1500 + 8 * 3 * 200 + 8 * 4 * 2 * 10
+    assert_plain(load_model(str(tiny_model), DEVICE), replies[:2])
+
+
+def test_guesses_save_passes_and_change_no_logprob(real_model, start_sampler):
+    sampler, passes = start_sampler(settings_for(real_model)), []
+    sampler._model.base_model.register_forward_hook(lambda *_: passes.append(1))
+    prompt = tokens_of(real_model, "red green blue pink grey " * 6 + "red")
+    (greedy,) = sample(sampler, [prompt], tokens=24, temperature=0)
+    assert greedy.tokens[:5] == prompt[-5:] and len(passes) <= 6
+    assert_plain(load_model(str(real_model), DEVICE), sample(sampler, [prompt] * 4, tokens=12, temperature=1.5))
 
 
 def test_tokens_are_drawn_as_often_as_their_logprobs_say(real_model, start_sampler):
@@ -80,7 +102,6 @@ def test_tokens_are_drawn_as_often_as_their_logprobs_say(real_model, start_sampl
 def test_an_update_aborts_with_partial_tokens_and_a_withdrawn_request_ends(tiny_model, start_sampler):
     sampler = start_sampler(settings_for(tiny_model))
     kept, withdrawn = Request(PROMPT, 10**6), Request(PROMPT, 10**6)
-    sampler._cache._budget_bytes = 1 << 40
     for request in (kept, withdrawn):
         sampler.submit(request)
     until(lambda: withdrawn.tokens, "a first token")
@@ -106,8 +127,8 @@ async def test_through_the_gateway_sampler_and_trainer_agree(real_model, templat
     await engine.close()
     learner = Learner(settings)
     with torch.no_grad():
-        for pack in learner.packed(segments):
-            assert learner.score(pack)[0].tolist() == pytest.approx(pack.sampled_logprobs, abs=1e-4)
+        for pack in learner.scorer.packs(segments):
+            assert learner.scorer.score(pack).logprobs.tolist() == pytest.approx(pack.sampled_logprobs, abs=1e-4)
 
 
 async def test_the_wire_is_sglangs(real_model, start_sampler, serve):

@@ -2,12 +2,21 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 # A CPU is quickest with what its cache holds.
 _CPU_LOGITS_AT_ONCE, _GPU_LOGITS_AT_ONCE = 1 << 19, 1 << 24
+
+
+@dataclass(frozen=True)
+class Ahead:
+    """The rows of logits for a sequence's next tokens. A later row counts only if each token before it was its guess."""
+
+    rows: list[int]
+    guesses: list[int]
 
 
 def draw(

@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from appliance.trainers.embedded.drawing import Ahead
+
 _MAX_SEQUENCES = 8
 
 
@@ -24,7 +26,7 @@ class PlainCache:
         self._device = device
         self._sequences = 0
 
-    def has_room(self, tokens: int) -> bool:
+    def has_room(self, prompt: Sequence[int]) -> bool:
         return self._sequences < _MAX_SEQUENCES
 
     def begin(self, tokens: Sequence[int]) -> Cursor:
@@ -40,7 +42,7 @@ class PlainCache:
     def clear(self) -> None:
         """Nothing outlives a sequence here."""
 
-    def advance(self, cursors: Sequence[Cursor]) -> tuple[Tensor | None, list[int | None]]:
+    def advance(self, cursors: Sequence[Cursor]) -> tuple[Tensor | None, list[Ahead]]:
         logits = []
         for cursor in cursors:
             ids = torch.tensor([cursor.tokens[cursor.computed :]], device=self._device)
@@ -48,4 +50,4 @@ class PlainCache:
             cursor.cache = output.get("cache")
             cursor.computed = 0 if cursor.cache is None else len(cursor.tokens)
             logits.append(output.logits[0, -1])
-        return torch.stack(logits), list(range(len(cursors)))
+        return torch.stack(logits), [Ahead([row], []) for row in range(len(cursors))]

@@ -13,19 +13,18 @@ from tokenizers import Tokenizer
 from torch import Tensor
 
 from appliance.trainers.embedded import cores
-from appliance.trainers.embedded.drawing import draw
+from appliance.trainers.embedded.drawing import Ahead, draw
 from appliance.trainers.embedded.linear import PackedLinear, pack_linears
 from appliance.trainers.embedded.models import (
     BRANCH_A,
     BRANCH_B,
     TRUNK,
+    adopt_tree_attention,
     load_model,
     to_bfloat16,
-    why_not_exact,
-    why_not_shared,
 )
 from appliance.trainers.embedded.plain_cache import PlainCache
-from appliance.trainers.embedded.tree_cache import ATTENTION, TreeCache
+from appliance.trainers.embedded.tree_cache import TreeCache
 from appliance.trainers.settings import TrainerSettings
 
 _MAX_RUNNING = 256
@@ -56,11 +55,13 @@ class Sampler:
         self.vocabulary: int = self._model.get_input_embeddings().num_embeddings
         self.tokenizer = Tokenizer.from_file(str(Path(settings.model) / "tokenizer.json"))
         self.label = "0"
-        self.why_plain = why_not_shared(self._model, settings.context) or self._try_trees(settings)
-        self._cache: Any = PlainCache(self._model, settings.device) if self.why_plain else self._trees(settings)
+        self.why_plain = adopt_tree_attention(self._model, settings.context, self._after_branches)
         if settings.bfloat16:
             to_bfloat16(self._model)
+        self._cache: Any = PlainCache(self._model, settings.device)
         if not self.why_plain:
+            budget = _CPU_CACHE_BYTES if settings.device == "cpu" else torch.cuda.mem_get_info()[1] // 5
+            self._cache = TreeCache(self._model, settings.device, budget)
             pack_linears(self._model)
         self._random = torch.Generator(settings.device).manual_seed(settings.seed)
         self._waiting: deque[Request] = deque()
@@ -118,21 +119,27 @@ class Sampler:
             if request.done.cancelled():
                 self._finish(self._waiting.popleft(), type="abort")
                 continue
-            if not self._cache.has_room(len(request.prompt) + request.max_new_tokens) and self._running:
+            if self._running and not self._cache.has_room(request.prompt):
                 break
             self._running[self._waiting.popleft()] = cursor = self._cache.begin(request.prompt)
             request.reused = cursor.reused
         if not self._running:
             return
-        logits, rows = self._cache.advance(list(self._running.values()))
+        logits, aheads = self._cache.advance(list(self._running.values()))
         alike = defaultdict(list)
-        for request, row in zip(self._running, rows, strict=True):
-            if row is not None:
-                alike[request.temperature, request.top_p, request.top_k].append((row, request))
+        for request, ahead in zip(self._running, aheads, strict=True):
+            if ahead.rows:
+                alike[request.temperature, request.top_p, request.top_k].append((request, ahead))
         for shape, askers in alike.items():
-            drawn = draw(logits, [row for row, _ in askers], self._random, *shape)
-            for (_, request), (token, logprob) in zip(askers, drawn, strict=True):
-                self._accept(request, token, logprob)
+            drawn = iter(draw(logits, [row for _, ahead in askers for row in ahead.rows], self._random, *shape))
+            for request, ahead in askers:
+                self._accept_while_guessed(request, ahead, [next(drawn) for _ in ahead.rows])
+
+    def _accept_while_guessed(self, request: Request, ahead: Ahead, drawn: list[tuple[int, float]]) -> None:
+        for (token, logprob), guess in zip(drawn, [*ahead.guesses, None], strict=True):
+            self._accept(request, token, logprob)
+            if request.finish or token != guess:
+                return
 
     def _accept(self, request: Request, token: int, logprob: float) -> None:
         request.tokens.append(token)
@@ -154,23 +161,15 @@ class Sampler:
         if request.done.set_running_or_notify_cancel():
             request.done.set_result(None)
 
-    def _trees(self, settings: TrainerSettings) -> TreeCache:
-        self._model.set_attn_implementation(ATTENTION)
-        budget = _CPU_CACHE_BYTES if settings.device == "cpu" else torch.cuda.mem_get_info()[1] // 5
-        return TreeCache(self._model, settings.device, budget)
-
-    def _try_trees(self, settings: TrainerSettings) -> str:
-        def short_cut() -> Tensor:
-            cache = self._trees(settings)
-            cursors = [cache.begin(TRUNK + branch[:-1]) for branch in (BRANCH_A, BRANCH_B)]
+    def _after_branches(self) -> Tensor:
+        """The self-test's short cut: two sequences with a common start, and then one more token for each."""
+        cache = TreeCache(self._model, self._model.device.type, _CPU_CACHE_BYTES)
+        branches = (BRANCH_A, BRANCH_B)
+        cursors = [cache.begin(TRUNK + branch[:-1]) for branch in branches]
+        for _ in branches:
             cache.advance(cursors)
-            for cursor, branch in zip(cursors, (BRANCH_A, BRANCH_B), strict=True):
-                cache.append(cursor, branch[-1])
-            logits, _ = cache.advance(cursors)
-            assert logits is not None
-            return logits.log_softmax(-1)
-
-        usual = self._model.config._attn_implementation
-        why = why_not_exact(self._model, short_cut)
-        self._model.set_attn_implementation(usual)
-        return why
+        for cursor, branch in zip(cursors, branches, strict=True):
+            cache.append(cursor, branch[-1])
+        logits, aheads = cache.advance(cursors)
+        assert logits is not None
+        return logits[[ahead.rows[0] for ahead in aheads]].log_softmax(-1)

@@ -29,7 +29,7 @@ class _Ancestor:
     """Those of its nodes that lead to the descendant."""
 
 
-@dataclass
+@dataclass(eq=False)
 class _Pass:
     """One forward pass over a chunk. It is also that pass's attention."""
 

@@ -1,167 +1,226 @@
 """Batched decoding with prefix reuse.
 
-Sequences that start alike share a tree of keys and values. One forward pass computes the new nodes of every tree:
-the linear layers see them as one batch, and attention runs tree by tree.
+All sequences share one tree of keys and values, so each distinct prefix is computed and stored once. One forward pass
+computes the new nodes of many sequences: the linear layers see them as one batch, and attention runs cluster by cluster.
+
+A pass with room to spare also computes guessed tokens. The sampler draws at each of them as it would have anyway, and
+goes on only while it draws the guess, so a guess saves time and changes no probability.
 """
 
-import time
+from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import scaled_dot_product_attention
-from transformers import AttentionInterface
 
 from appliance.trainers.embedded import cores
-from appliance.trainers.embedded.trie import Trie
+from appliance.trainers.embedded.attention import Mask
+from appliance.trainers.embedded.clusters import Cluster, Span, clustered
+from appliance.trainers.embedded.drawing import Ahead
+from appliance.trainers.embedded.guessing import Guesser
+from appliance.trainers.embedded.prefix_tree import PrefixTree
+from appliance.trainers.embedded.trie import ROOT
 
-ATTENTION = "appliance_tree"
-# Attention costs as much for a masked token as for any other, so a sequence leaves a tree that has grown past it.
-_MAX_FOREIGN_TOKENS = 1024
 # Each lane reads all the weights, which does not pay for fewer tokens.
 _MIN_LANE_TOKENS = 24
-
-
-class _Tree(Trie):
-    def __init__(self) -> None:
-        super().__init__()
-        self.computed = 0
-        self.users = 0
-        self.used_at = time.monotonic()
-        self.buffers: dict[tuple[str, int], Tensor] = {}
-
-    def put(self, name: tuple[str, int], start: int, new: Tensor) -> Tensor:
-        """Store `new` for the nodes from `start` on, along the last axis but one. Returns all up to there."""
-        end, buffer = start + new.shape[-2], self.buffers.get(name)
-        if buffer is None or buffer.shape[-2] < end:
-            grown = new.new_empty((*new.shape[:-2], max(end, len(self)) * 5 // 4 + 64, new.shape[-1]))
-            if buffer is not None:
-                grown[..., :start, :] = buffer[..., :start, :]
-            buffer = self.buffers[name] = grown
-        buffer[..., start:end, :] = new
-        return buffer[..., :end, :]
+_GUESSING_BATCH, _MOST_AHEAD = 160, 8
+"""Guesses fill a pass up to so many tokens. A sequence may advance by so many more than one."""
+_REPLY_RESERVE = 64
+"""Room for each running reply. Replies that outgrow it take the cache past its budget for a while."""
+_REMEMBERED_PROMPT = 8
+_HIDDEN = ("hidden", 0)
 
 
 @dataclass
 class Cursor:
-    tree: _Tree
-    node: int
+    tokens: "array[int]"
+    path: "array[int]"
+    prompt_length: int
     reused: int
+    computed: int = 0
+    """So many nodes at the start of the path are known to be computed."""
 
 
-@dataclass
-class _Share:
-    """One tree's part of a forward pass."""
+class _Buffers:
+    """Each layer's keys and values, and the last hidden state, with a row for each slot of the tree."""
 
-    tree: _Tree
-    rows: slice
-    mask: Tensor
+    def __init__(self) -> None:
+        self.rows = 1
+        self.tensors: dict[tuple[str, int], Tensor] = {}
 
+    def resize(self, rows: int) -> None:
+        for name, old in self.tensors.items():
+            self.tensors[name] = old.new_empty((rows, *old.shape[1:]))
+            self.tensors[name][: self.rows] = old
+        self.rows = rows
 
-def _attend(
-    module: Any, query: Tensor, key: Tensor, value: Tensor, mask: None, *, shares: list[_Share], **options: Any
-) -> tuple[Tensor, None]:
-    heads, kv_heads, outputs = query.shape[1], key.shape[1], []
-    for share in shares:
-        keys = share.tree.put(("key", id(module)), share.tree.computed, key[:, :, share.rows])
-        values = share.tree.put(("value", id(module)), share.tree.computed, value[:, :, share.rows])
-        # Heads that share keys are stacked as more queries, which spares copying the keys.
-        queries = query[:, :, share.rows].reshape(1, kv_heads, -1, query.shape[-1])
-        if share.mask.shape[0] != queries.shape[2]:
-            share.mask = share.mask.repeat(heads // kv_heads, 1)
-        output = scaled_dot_product_attention(queries, keys, values, share.mask, scale=options.get("scaling"))
-        outputs.append(output.reshape(1, heads, -1, output.shape[-1]))
-    return torch.cat(outputs, dim=2).transpose(1, 2).contiguous(), None
+    def put(self, name: tuple[str, int], nodes: Tensor, states: Tensor) -> Tensor:
+        if name not in self.tensors:
+            self.tensors.setdefault(name, states.new_empty((self.rows, *states.shape[1:])))
+        return self.tensors[name].index_copy_(0, nodes, states)
 
 
-AttentionInterface.register(ATTENTION, _attend)
+@dataclass(frozen=True)
+class _Attention:
+    """That of one forward pass."""
+
+    buffers: _Buffers
+    new_nodes: Tensor
+    clusters: list[tuple[Tensor, Mask]]
+
+    def __call__(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
+        keys = self.buffers.put(("key", layer), self.new_nodes, key[0].transpose(0, 1))
+        values = self.buffers.put(("value", layer), self.new_nodes, value[0].transpose(0, 1))
+        queries = query.split_with_sizes([len(mask.visible) for _, mask in self.clusters], dim=2)
+        outputs = [
+            mask.attend(asking, _gathered(keys, nodes), _gathered(values, nodes), scale)
+            for asking, (nodes, mask) in zip(queries, self.clusters, strict=True)
+        ]
+        return torch.cat(outputs, dim=2)
+
+
+def _gathered(buffer: Tensor, nodes: Tensor) -> Tensor:
+    return buffer.index_select(0, nodes).transpose(0, 1)[None]
 
 
 class TreeCache:
     def __init__(self, model: Any, device: str, budget_bytes: int) -> None:
         self._model = model
         self._device = device
-        self._budget_bytes = budget_bytes
-        self._token_bytes = 1
-        self._batch_tokens = 512 if device == "cpu" else 4096
-        self._trees: list[_Tree] = []
+        self._batch_tokens = 384 if device == "cpu" else 4096
+        self._guesser = Guesser()
+        self.computed_tokens = 0
+        self.clear()
+        # One token shows how large a token's states are.
+        self.capacity = 1
+        with torch.no_grad():
+            self._forward([Span(np.array([self._tree.child(ROOT, 0)]), 1)])
+        self.capacity = budget_bytes // sum(each[0].nbytes for each in self._buffers.tensors.values())
+        self.clear()
 
-    def has_room(self, tokens: int) -> bool:
-        """Drop idle trees, the least recently used first, until `tokens` more would fit."""
-        excess = sum(map(len, self._trees)) + tokens - self._budget_bytes // self._token_bytes
-        for tree in sorted((each for each in self._trees if not each.users), key=lambda each: each.used_at):
-            if excess > 0:
-                self._trees.remove(tree)
-                excess -= len(tree)
-        return excess <= 0
+    def __len__(self) -> int:
+        return len(self._tree)
+
+    def has_room(self, prompt: Sequence[int]) -> bool:
+        known = self._tree.match(prompt)
+        needed = self._tree.held_with(known) + len(prompt) - len(known)
+        return needed + _REPLY_RESERVE * (self._sequences + 1) <= self.capacity
 
     def begin(self, tokens: Sequence[int]) -> Cursor:
-        matches = [(tree.match(tokens), tree) for tree in self._trees]
-        path, tree = max(matches, key=lambda each: (len(each[0]), -len(each[1])), default=([], _Tree()))
+        path = self._tree.match(tokens)
         reused = len(path)
-        if 2 * len(path) < len(tokens) or len(tree) - len(path) > _MAX_FOREIGN_TOKENS:
-            source, tree = tree, _Tree()
-            self._trees.append(tree)
-            path = [node for node in path if node < source.computed]
-            tree.add(tokens)
-            for name, buffer in source.buffers.items() if path else ():
-                tree.put(name, 0, buffer[..., path, :])
-            tree.computed = reused = len(path)
-        tree.users += 1
-        return Cursor(tree, tree.add(tokens)[-1], reused)
+        self._tree.hold(path)
+        self._make_room(len(tokens) - reused)
+        for token in tokens[reused:]:
+            path.append(self._tree.child(path[-1] if path else ROOT, token))
+        self._tree.hold(path[reused:])
+        self._sequences += 1
+        return Cursor(array("i", tokens), path, len(tokens), reused)
 
     def append(self, cursor: Cursor, token: int) -> None:
-        cursor.node = cursor.tree.child(cursor.node, token)
+        cursor.tokens.append(token)
+        cursor.path.append(self._tree.child(cursor.path[-1], token))
+        self._tree.hold(cursor.path[-1:])
 
     def release(self, cursor: Cursor) -> None:
-        cursor.tree.users -= 1
-        cursor.tree.used_at = time.monotonic()
+        self._tree.release(cursor.path)
+        self._sequences -= 1
+        self._guesser.remember(cursor.tokens[max(0, cursor.prompt_length - _REMEMBERED_PROMPT) :])
 
     def clear(self) -> None:
-        self._trees.clear()
+        """Forget every prefix. No sequence may be running."""
+        self._tree = PrefixTree()
+        self._buffers = _Buffers()
+        self._sequences = 0
 
-    def advance(self, cursors: Sequence[Cursor]) -> tuple[Tensor | None, list[int | None]]:
-        """Compute a batch. Returns logits, and each cursor's row of them, or None if its prompt is not done."""
-        self._forward(list(dict.fromkeys(each.tree for each in cursors if each.node >= each.tree.computed)))
-        rows: dict[tuple[_Tree, int], int] = {}
-        chosen = [rows.setdefault((c.tree, c.node), len(rows)) if c.node < c.tree.computed else None for c in cursors]
+    def advance(self, cursors: Sequence[Cursor]) -> tuple[Tensor | None, list[Ahead]]:
+        """Compute a batch. Returns logits, and each cursor's rows of them. It has none while its prompt is not done."""
+        self._make_room(_GUESSING_BATCH + len(cursors))
+        self._forward(self._spans(cursors))
+        rows: dict[int, int] = {}
+        aheads = []
+        for cursor in cursors:
+            nodes = self._computed_from(cursor.path[-1])
+            guesses = [self._tree.tokens[node] for node in nodes[1:]]
+            aheads.append(Ahead([rows.setdefault(node, len(rows)) for node in nodes], guesses))
         if not rows:
-            return None, chosen
-        hidden = torch.stack([tree.buffers["hidden", 0][node] for tree, node in rows])
-        return self._model.get_output_embeddings()(hidden), chosen
+            return None, aheads
+        return self._model.get_output_embeddings()(self._buffers.tensors[_HIDDEN][list(rows)]), aheads
 
-    def _forward(self, trees: list[_Tree]) -> None:
-        lanes = cores.lanes() if self._device == "cpu" else 1
-        counts: dict[_Tree, int] = {}
-        room = lanes * self._batch_tokens
-        for tree in sorted(trees, key=lambda each: len(each) - each.computed):
-            if count := min(len(tree) - tree.computed, self._batch_tokens, room):
-                counts[tree] = count
+    def _computed_from(self, node: int | None) -> list[int]:
+        """The node, and those that came after it last time or were guessed, as far as they are computed."""
+        nodes: list[int] = []
+        while node is not None and self._tree.computed[node] and len(nodes) <= _MOST_AHEAD:
+            nodes.append(node)
+            node = self._tree.latest_child.get(node)
+        return nodes
+
+    def _make_room(self, nodes: int) -> None:
+        """Looking for what to drop takes a while, so a little more goes at once."""
+        if (excess := len(self._tree) + nodes - self.capacity) > 0:
+            self._tree.evict(excess + self.capacity // 64)
+
+    def _spans(self, cursors: Sequence[Cursor]) -> list[Span]:
+        """What the next pass computes. A sequence whose next node is another's too waits for that one."""
+        computed = self._tree.computed
+        by_next_node: dict[int, Cursor] = {}
+        for cursor in cursors:
+            while cursor.computed < len(cursor.path) and computed[cursor.path[cursor.computed]]:
+                cursor.computed += 1
+            if cursor.computed < len(cursor.path):
+                by_next_node.setdefault(cursor.path[cursor.computed], cursor)
+        counts: list[tuple[Cursor, int]] = []
+        room = self._lanes() * self._batch_tokens
+        for cursor in sorted(by_next_node.values(), key=lambda each: len(each.path) - each.computed):
+            if count := min(len(cursor.path) - cursor.computed, self._batch_tokens, room):
+                counts.append((cursor, count))
                 room -= count
-        parts: list[dict[_Tree, int]] = [{} for _ in range(lanes)]
-        for tree, count in reversed(counts.items()):
-            min(parts, key=lambda each: sum(each.values()))[tree] = count
-        least, total = min(sum(each.values()) for each in parts), sum(counts.values())
-        if total:
-            cores.spread(self._compute, parts if least >= max(_MIN_LANE_TOKENS, total // 3) else [counts])
+        spare = max(0, _GUESSING_BATCH - sum(count for _, count in counts)) // max(1, len(counts))
+        return [self._span(cursor, count, min(spare, _MOST_AHEAD)) for cursor, count in counts]
 
-    def _compute(self, counts: dict[_Tree, int]) -> None:
-        """So many more nodes of each tree, in one pass."""
-        shares: list[_Share] = []
-        tokens: list[int] = []
-        positions: list[int] = []
-        for tree, count in counts.items():
-            start, end = tree.computed, tree.computed + count
-            visible = torch.from_numpy(tree.visibility(start, end)).to(self._device)
-            mask = torch.where(visible, 0.0, -torch.inf).to(self._model.dtype)
-            shares.append(_Share(tree, slice(len(tokens), len(tokens) + count), mask))
-            tokens += tree.tokens[start:end]
-            positions += tree.positions[start:end]
+    def _span(self, cursor: Cursor, count: int, most_guesses: int) -> Span:
+        path = cursor.path[: cursor.computed + count]
+        if most_guesses and len(path) == len(cursor.path):
+            for token in self._guesser.guess(cursor.tokens)[:most_guesses]:
+                path.append(self._tree.child(path[-1], token))
+        return Span(np.array(path), len(path) - cursor.computed)
+
+    def _forward(self, spans: list[Span]) -> None:
+        if self._tree.slots > self._buffers.rows:
+            self._buffers.resize(max(min(2 * self._tree.slots, self.capacity), self._tree.slots * 17 // 16))
+        clusters = clustered(spans)
+        parts: list[list[Cluster]] = [[] for _ in range(self._lanes())]
+        for cluster in sorted(clusters, key=lambda each: -each.queries):
+            min(parts, key=_queries).append(cluster)
+        total = _queries(clusters)
+        if total:
+            even = min(map(_queries, parts)) >= max(_MIN_LANE_TOKENS, total // 3)
+            cores.spread(self._compute, parts if even else [clusters])
+        self.computed_tokens += total
+
+    def _compute(self, clusters: list[Cluster]) -> None:
+        spans = [span for cluster in clusters for span in cluster.spans]
+        nodes = [node for span in spans for node in span.path[-span.count :].tolist()]
+        positions = [place for span in spans for place in range(len(span.path) - span.count, len(span.path))]
+        tokens = [self._tree.tokens[node] for node in nodes]
         ids, position_ids = torch.tensor([[tokens], [positions]], device=self._device)
-        output = self._model.base_model(input_ids=ids, position_ids=position_ids, use_cache=False, shares=shares)
-        for share in shares:
-            tree = share.tree
-            tree.computed = len(tree.put(("hidden", 0), tree.computed, output.last_hidden_state[0, share.rows]))
-        self._token_bytes = sum(each.nbytes // each.shape[-2] for each in tree.buffers.values()) * 5 // 4
+        sights = [cluster.nodes_and_visibility() for cluster in clusters]
+        masks = [(self._tensor(seen), Mask(self._tensor(visible))) for seen, visible in sights]
+        attention = _Attention(self._buffers, torch.tensor(nodes, device=self._device), masks)
+        output = self._model.base_model(input_ids=ids, position_ids=position_ids, use_cache=False, tree=attention)
+        self._buffers.put(_HIDDEN, attention.new_nodes, output.last_hidden_state[0])
+        for node in nodes:
+            self._tree.computed[node] = True
+
+    def _tensor(self, values: Any) -> Tensor:
+        return torch.from_numpy(values).to(self._device)
+
+    def _lanes(self) -> int:
+        return cores.lanes() if self._device == "cpu" else 1
+
+
+def _queries(clusters: Sequence[Cluster]) -> int:
+    return sum(cluster.queries for cluster in clusters)

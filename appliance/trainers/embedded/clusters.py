@@ -1,0 +1,77 @@
+"""Groups the sequences of a forward pass, so that keys which several of them attend to are read once."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+import numpy.typing as npt
+
+Numbers = npt.NDArray[np.int64]
+
+# Costs are in products of one query and one key. A masked product costs as much as any other.
+_KEY_COST, _CLUSTER_COST = 8, 3000
+
+
+@dataclass(frozen=True)
+class Span:
+    """The last `count` nodes of a path from the root, which are to be computed. The nodes before them have been."""
+
+    path: Numbers
+    count: int
+
+
+@dataclass
+class Cluster:
+    """Spans that get their attention in one product, over all the nodes that any of them sees."""
+
+    spans: list[Span] = field(default_factory=list)
+    queries: int = 0
+    keys: int = 0
+    _shared: list[int] = field(default_factory=list)
+    """How many nodes each span's path has in common with the one before it."""
+
+    def add(self, span: Span, shared: int) -> None:
+        self.spans.append(span)
+        self._shared.append(shared)
+        self.queries += span.count
+        self.keys += len(span.path) - shared
+
+    def nodes_and_visibility(self) -> tuple[Numbers, npt.NDArray[np.bool_]]:
+        """The nodes whose keys it reads, and which of them each query sees."""
+        visible = np.zeros((self.queries, self.keys), np.bool_)
+        columns = np.zeros(0, np.int64)
+        row = column = 0
+        for span, shared in zip(self.spans, self._shared, strict=True):
+            length = len(span.path)
+            columns = np.concatenate([columns[:shared], np.arange(column, column + length - shared)])
+            visible[row : row + span.count, columns] = np.tri(span.count, length, length - span.count, np.bool_)
+            row += span.count
+            column += length - shared
+        pieces = [span.path[shared:] for span, shared in zip(self.spans, self._shared, strict=True)]
+        return np.concatenate(pieces), visible
+
+
+def clustered(spans: Sequence[Span]) -> list[Cluster]:
+    """In sorted order, paths with a common prefix are neighbours. Each joins the one before it where that is cheaper."""
+    clusters: list[Cluster] = []
+    for span in sorted(spans, key=lambda each: each.path.tobytes()):
+        if clusters:
+            last = clusters[-1]
+            shared = _shared_length(last.spans[-1].path, span.path)
+            together = _cost(last.queries + span.count, last.keys + len(span.path) - shared)
+            if together <= _cost(last.queries, last.keys) + _cost(span.count, len(span.path)):
+                last.add(span, shared)
+                continue
+        clusters.append(Cluster())
+        clusters[-1].add(span, 0)
+    return clusters
+
+
+def _cost(queries: int, keys: int) -> int:
+    return _CLUSTER_COST + keys * (_KEY_COST + queries)
+
+
+def _shared_length(first: Numbers, second: Numbers) -> int:
+    """Paths in a tree never meet again once they have parted."""
+    length = min(len(first), len(second))
+    return int(np.count_nonzero(first[:length] == second[:length]))
