@@ -1,0 +1,62 @@
+"""The budget that each agent with tools brings: its context, its turns and the tokens of one reply.
+
+A key that a recipe leaves to the agent gets its value here, and stays out of `model_fields_set`. That is how planning
+knows that it may still fit the value to the model. `rewrite` and a user's own class have the schema's defaults.
+"""
+
+from collections.abc import Mapping
+from typing import TypeVar
+
+from appliance.recipe.schema import Recipe, Table
+
+CONTEXT, TURNS, TURN_TOKENS = "model.context", "agent.max_turns", "agent.max_turn_tokens"
+BUDGET_KEYS = (CONTEXT, TURNS, TURN_TOKENS)
+
+_USUAL = {CONTEXT: 32768, TURNS: 50, TURN_TOKENS: 4096}
+_BUDGETS = {
+    "builtin": _USUAL | {CONTEXT: 16384, TURNS: 30},
+    "pi": _USUAL,
+    "codex": _USUAL,
+    "claude_code": _USUAL,
+    "opencode": _USUAL,
+    "mini_swe_agent": _USUAL,
+    # Its first prompt takes over half of the usual context, and it then compacts again and again.
+    "qwen_code": _USUAL | {CONTEXT: 65536},
+    "command": _USUAL,
+}
+_REPLIES_IN_A_CONTEXT = 4
+_T = TypeVar("_T", bound=Table)
+
+
+def agent_budget(agent: str) -> Mapping[str, int]:
+    """The agent's own figures by recipe key. It is empty for an agent that has the schema's defaults."""
+    return _BUDGETS.get(agent, {})
+
+
+def is_left_to_agent(recipe: Recipe, key: str) -> bool:
+    table, _, name = key.partition(".")
+    return name not in getattr(recipe, table).model_fields_set
+
+
+def with_agent_budget(recipe: Recipe, positions: int = 0) -> Recipe:
+    """Fill in the keys that the recipe leaves to its agent, within the model's `positions` if those are known."""
+    own = agent_budget(recipe.agent.name)
+    context = own.get(CONTEXT, recipe.model.context)
+    recipe = with_defaults(recipe, {CONTEXT: min(context, positions or context)})
+    if not own:
+        return recipe
+    turn_tokens = min(own[TURN_TOKENS], recipe.model.context // _REPLIES_IN_A_CONTEXT)
+    return with_defaults(recipe, {TURNS: own[TURNS], TURN_TOKENS: turn_tokens})
+
+
+def with_defaults(recipe: Recipe, values: Mapping[str, object]) -> Recipe:
+    """Give these values to those of their keys that the recipe does not set."""
+    for key, value in values.items():
+        if is_left_to_agent(recipe, key):
+            table, _, name = key.partition(".")
+            recipe = recipe.model_copy(update={table: _with_default(getattr(recipe, table), name, value)})
+    return recipe
+
+
+def _with_default(table: _T, name: str, value: object) -> _T:
+    return table.model_construct(set(table.model_fields_set), **dict(table) | {name: value})
