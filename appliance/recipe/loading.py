@@ -15,6 +15,7 @@ from pydantic import BaseModel, ValidationError
 from appliance.errors import UserError
 from appliance.files import is_hub_id, read_text
 from appliance.home import shipped
+from appliance.recipe.budget import CONTEXT, agent_budget, with_agent_budget
 from appliance.recipe.schema import Recipe, Sandbox, keys
 from appliance.text import did_you_mean, nearest, one_line
 
@@ -54,7 +55,7 @@ def find_recipe(name: str, beside: Path) -> Path:
 
 def load_recipe(name: str, overrides: Sequence[str] = ()) -> Recipe:
     path = find_recipe(name, Path.cwd())
-    return checked(file_settings(path) | word_settings(overrides), str(path))
+    return checked(layered(file_settings(path), word_settings(overrides)), str(path))
 
 
 def dump_recipe(recipe: Recipe) -> str:
@@ -84,7 +85,24 @@ def file_settings(path: Path, children: tuple[Path, ...] = ()) -> Settings:
         except UserError as error:
             raise UserError(f"{path}: extends: {error.cause}", error.fix) from None
         settings = file_settings(parent_path, (*children, path))
-    return settings | {key: _setting(key, value, str(path), path.parent) for key, value in _flattened(document)}
+    own = {key: _setting(key, value, str(path), path.parent) for key, value in _flattened(document)}
+    return layered(settings, own)
+
+
+def layered(below: Settings, above: Settings) -> Settings:
+    """`above` wins. If it changes the agent, the figures that were for the old one and are too small are dropped."""
+    old, new = below.get("agent.name"), above.get("agent.name")
+    if not old or not new or old.value == new.value:
+        return below | above
+    dropped = set()
+    for key, wanted in agent_budget(str(new.value)).items():
+        if key in below and isinstance(value := below[key].value, int) and value < wanted:
+            dropped.add(key)
+    # A shipped recipe's concurrency suits the length of its own episodes. The plan works out another.
+    concurrency = below.get("train.concurrency")
+    if CONTEXT in dropped and concurrency and Path(concurrency.origin).parent == shipped("recipes"):
+        dropped.add("train.concurrency")
+    return {key: setting for key, setting in below.items() if key not in dropped} | above
 
 
 def word_settings(words: Sequence[str]) -> Settings:
@@ -102,7 +120,7 @@ def checked(settings: Settings, recipe_name: str) -> Recipe:
     for key, setting in settings.items():
         table, name = key.split(".")
         tables[table][name] = setting.value
-    return _validated(Recipe, tables, "", settings, recipe_name)
+    return with_agent_budget(_validated(Recipe, tables, "", settings, recipe_name))
 
 
 def sandbox_settings(settings: Settings) -> Sandbox:
