@@ -40,7 +40,7 @@ def evaluate(
     from appliance.supervisor.task_sets import evaluation_tasks
 
     key, progress = secret(KEY_VARIABLE), progress_lines()
-    choice = Choice(*split_words(words or []), step, best, endpoint, model)
+    choice = Choice(*split_words(words or []), step, best, endpoint, model, evaluation=name)
     recipe, run = choice.recipe_and_run()
     chosen_agent(recipe)
     runtime_class(recipe.sandbox.runtime)

@@ -33,15 +33,21 @@ def gateway(
     from appliance.gateway.server import Gateway
     from appliance.gateway.session import Budget
     from appliance.gateway.template import ChatTemplate
+    from appliance.plan.config import Config
+    from appliance.plan.positions import positions_of
     from appliance.provision.model import model_folder
+    from appliance.recipe.budget import with_agent_budget
 
     if not (admin_key := os.environ.get(_KEY, "").strip()):
         raise UserError(f"{_KEY} is not set.", "Set it to a long random secret. Whoever has it can open episodes.")
     if not engine.startswith(("http://", "https://", "unix:")) or "@" in urlsplit(engine.replace("[", "")).netloc:
         raise UserError("--engine is not an address without a password.", "Write it as http://127.0.0.1:30000.")
     recipe = _recipe(words or [])
+    folder = model_folder(recipe.model, progress_lines(), weights=False)
+    if (folder / "config.json").exists():
+        recipe = with_agent_budget(recipe, positions_of(Config.read(folder)))
     model, agent = recipe.model, recipe.agent
-    template = ChatTemplate(model_folder(model, progress_lines(), weights=False), model.tool_format, model.thinking)
+    template = ChatTemplate(folder, model.tool_format, model.thinking)
     tool_format = template.prove_tools()
     budget = Budget(model.context, agent.max_turns, agent.max_turn_tokens, recipe.train.temperature)
 
@@ -73,11 +79,18 @@ def _recipe(words: Sequence[str]) -> "Recipe":
 
     from appliance.cli.recipes import split_words
     from appliance.plan.plan import STARTER
-    from appliance.recipe.loading import STARTER_TASKS, Setting, checked, file_settings, find_recipe, word_settings
+    from appliance.recipe.loading import (
+        STARTER_TASKS,
+        Setting,
+        checked,
+        file_settings,
+        find_recipe,
+        layered,
+        word_settings,
+    )
 
     name, settings = split_words(words)
     given = file_settings(path := find_recipe(name or STARTER, Path.cwd()))
     defaults = {"tasks.source": Setting(STARTER_TASKS, ""), "agent.max_turns": Setting(_NO_LIMIT, "")}
-    return checked(
-        defaults | (given if name else {"model.name": given["model.name"]}) | word_settings(settings), str(path)
-    )
+    below = given if name else {"model.name": given["model.name"]}
+    return checked(defaults | layered(below, word_settings(settings)), str(path))

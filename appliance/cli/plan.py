@@ -39,11 +39,12 @@ def plan(
             "recipe": recipe.model_dump(),
         }
         return show_json(facts | {"context": recipe.model.context, "command": command} | details)
-    train = recipe.train
+    train, agent = recipe.train, recipe.agent
     lines = [
         f"Trainer: {made.trainer}, {_where(made)}",
         f"Work: {train.steps} steps of {train.groups} groups of {train.group_size} episodes",
         f"Context: {recipe.model.context} tokens",
+        f"Agent: {agent.name}, for at most {agent.max_turns} turns of {agent.max_turn_tokens} tokens",
         *(["Memory, as an estimate:", *(f"  {line}" for line in made.estimate)] if made.estimate else []),
         "Set-up:",
         *(f"  {number}. {title}" for number, title in enumerate(made.setup.values(), 1)),

@@ -6,13 +6,26 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from appliance.errors import UserError
+from appliance.evaluation.folder import FACT, description_in, evaluation_folder
 from appliance.evaluation.subject import Subject, checkpoint_subject, endpoint_subject, model_subject
 from appliance.export.checkpoints import chosen_step
 from appliance.gateway.endpoint.client import base_url
 from appliance.progress import Progress
-from appliance.recipe.loading import Setting, Settings, checked, file_settings, find_recipe, word_settings
+from appliance.recipe.loading import (
+    Setting,
+    Settings,
+    checked,
+    file_settings,
+    find_recipe,
+    layered,
+    load_recipe,
+    word_settings,
+)
 from appliance.recipe.schema import RUN_NAME, Recipe
 from appliance.store.folder import RunFolder, all_runs, find_run, run_folder
+from appliance.store.reader import Reader
+from appliance.supervisor.budget import Began, began_with, endpoint_budget, fitted_budget
+from appliance.supervisor.planning import known_model
 from appliance.text import did_you_mean
 
 _MEANT = {"tasks.limit": "eval.limit", "train.temperature": "eval.temperature", "run.name": "--name"}
@@ -28,8 +41,26 @@ class Choice:
     model: str | None = None
     training_tasks: bool = False
     """Whether those are played too, so that the keys which choose them apply."""
+    evaluation: str | None = None
+    """Its --name. One that exists keeps the budget that it began with."""
 
     def recipe_and_run(self) -> tuple[Recipe, RunFolder | None]:
+        """The recipe has the budget that `up` would give it."""
+        recipe, run = self._as_written()
+        began = self._began(run)
+        if self.model:
+            return endpoint_budget(recipe, began), run
+        return fitted_budget(recipe, began, known_model(recipe, run) if run else None), run
+
+    def _began(self, run: RunFolder | None) -> Began:
+        folder = None if self.evaluation is None else evaluation_folder(self.evaluation)
+        if folder and folder.store.exists():
+            with Reader(folder) as reader:
+                if reader.episodes(limit=1):
+                    return description_in(reader.get(FACT), folder).conditions
+        return began_with(load_recipe(str(run.recipe))) if run else {}
+
+    def _as_written(self) -> tuple[Recipe, RunFolder | None]:
         given = word_settings(self.words)
         self._refuse_contradictions(given)
         run, settings = self._run(given), Settings()
@@ -41,7 +72,7 @@ class Choice:
         else:
             raise UserError("Nothing says which tasks to score on.", "Set eval.source, or name a recipe or a run.")
         # What a run holds out is no concern here, so the recipe's checks of that are turned off.
-        settings |= given | {"eval.enabled": Setting(False, "")}
+        settings = layered(settings, given) | {"eval.enabled": Setting(False, "")}
         recipe = checked(settings | ({"model.name": Setting(self.model, "--model")} if self.model else {}), "eval")
         if self.training_tasks:
             return recipe, None if "model.name" in given else run

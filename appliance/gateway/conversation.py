@@ -116,6 +116,8 @@ class Conversation:
         said, stopped_at = up_to_stop(turn.reply, stop)
         whole = turn.finish == "stop"
         reasoning, text = template.reasoning_and_rest(said, whole and bool(tools))
+        if reasoning and not whole:
+            self.session.reasoning_cut_off = True
         calls, malformed = list[Call](), False
         # A reply that was cut off may have been about to make more calls.
         if tools and whole:

@@ -14,7 +14,7 @@ from appliance.gateway.transcript import Transcript
 from appliance.records import Ending, Message, Turn
 
 # SGLang refuses a prompt within six tokens of the window, and stops two tokens short of it.
-_PROMPT_MARGIN, _TOTAL_MARGIN = 6, 2
+PROMPT_MARGIN, _TOTAL_MARGIN = 6, 2
 _MAX_EMPTY_ABORTS = 100
 
 
@@ -67,6 +67,9 @@ class Session:
         self.under_way = 0
         self._segments = 0
         self._finishes: set[str] = set()
+        self.reasoning_cut_off = False
+        """Whether a reply with reasoning in it was cut off."""
+        self.on_first_prompt: Callable[[list[Message]], None] = lambda _: None
 
     @property
     def turns_left(self) -> int:
@@ -75,7 +78,13 @@ class Session:
     @property
     def flags(self) -> tuple[str, ...]:
         names = {"turn_tokens": "turn_cut_off", "malformed_call": "malformed_call"}
-        return tuple(flag for finish, flag in names.items() if finish in self._finishes)
+        flags = tuple(flag for finish, flag in names.items() if finish in self._finishes)
+        return (*flags, "reasoning_cut_off") if self.reasoning_cut_off else flags
+
+    def note_prompt(self, messages: list[Message]) -> None:
+        """Report the episode's first prompt, which a turn shows only once its reply has ended."""
+        if not self.turns and not self.under_way:
+            self.on_first_prompt(messages)
 
     def limit(self, ending: Ending) -> LimitReached:
         self.ending = ending
@@ -93,6 +102,7 @@ class Session:
         """`finished` sees the turn before it is stored, and may change its `reply` and `finish`."""
         if self.turns_left <= 0:
             raise self.limit(Ending.TURN_LIMIT)
+        self.note_prompt(messages)
         if not self._fits(len(chain.tokens) + len(given)):
             raise self.limit(Ending.CONTEXT_LIMIT)
         turn = Turn(0, 0, messages, array("i", given), time.time())
@@ -128,7 +138,7 @@ class Session:
         self.abandoned = False
 
     def _fits(self, tokens: int) -> bool:
-        return tokens < self.budget.context - _PROMPT_MARGIN
+        return tokens < self.budget.context - PROMPT_MARGIN
 
     async def _sample(self, turn: Turn, prompt: "array[int]", sampling: Sampling) -> None:
         room = self.budget.context - _TOTAL_MARGIN - len(prompt)

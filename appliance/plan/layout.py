@@ -8,6 +8,7 @@ from appliance.errors import UserError
 from appliance.machine.detect import Machine
 from appliance.plan.gpus import gpu_notes, split
 from appliance.plan.model import ModelShape
+from appliance.plan.positions import check_positions
 from appliance.plan.serving import MEMORY_FRACTION, Serving, choose_serving
 from appliance.plan.training import Training, choose_training
 from appliance.plan.words import flags_in, number
@@ -77,12 +78,7 @@ def fit(recipe: Recipe, machine: Machine, shape: ModelShape) -> Layout:
 
 def _fit(recipe: Recipe, machine: Machine, shape: ModelShape) -> Layout:
     train, serve = split(recipe, machine)
-    if 0 < shape.sizes.positions < recipe.model.context:
-        raise UserError(
-            f"model.context = {recipe.model.context}, but the model has only {shape.sizes.positions} positions "
-            "(max_position_embeddings).",
-            f"Set model.context to {shape.sizes.positions} or less.",
-        )
+    check_positions(recipe.model.context, shape.sizes.positions)
     tokens, fraction = _from_flags(recipe)
     here = (tuple(machine.by_index),) * 2 if recipe.cluster.train_nodes else (train, serve)
     train_gib, serve_gib = (min(machine.by_index[each].memory_gib for each in side) for side in here)

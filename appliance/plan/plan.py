@@ -8,6 +8,7 @@ from appliance.errors import UserError
 from appliance.machine.detect import Machine
 from appliance.plan.gpus import has_bfloat16
 from appliance.plan.warm_start import warm_start_steps
+from appliance.recipe.budget import TURNS, agent_budget
 from appliance.recipe.schema import Gpus, Recipe
 from appliance.trainers.settings import BridgeSettings, TrainerSettings
 
@@ -120,7 +121,7 @@ def recipe_notes(recipe: Recipe) -> list[str]:
     if recipe.agent.name in ("builtin", *AGENT_PROGRAMS) and recipe.agent.max_turns <= 2:
         notes.append(
             f"{recipe.agent.name} can do little in agent.max_turns = {recipe.agent.max_turns}. "
-            "docs/agents.md suggests limits for agents with tools."
+            f"Its own budget has {agent_budget(recipe.agent.name)[TURNS]}."
         )
     if recipe.agent.name in ("builtin", *AGENT_PROGRAMS) and recipe.model.context < _LEAST_CONTEXT:
         notes.append(

@@ -9,6 +9,7 @@ from appliance.recipe.loading import load_recipe
 from appliance.recipe.schema import Recipe
 from appliance.store.folder import RunFolder
 from appliance.store.reader import Reader
+from appliance.supervisor.budget import began_with, fitted_budget
 from appliance.supervisor.embedded_plan import embedded_plan
 from appliance.supervisor.slime_plan import slime_plan
 
@@ -16,9 +17,11 @@ _WORTH_A_NOTE = 0.9
 
 
 def planned(recipe: Recipe, machine: Machine, folder: RunFolder | None = None) -> Plan:
-    """The run in `folder`, if there is one, keeps its trainer and its model's files. Its concurrency may only fall."""
+    """The run in `folder`, if there is one, keeps its trainer, budget and model. Its concurrency may only fall."""
     earlier = load_recipe(str(folder.recipe)) if folder and folder.recipe.exists() else None
     recipe = settled(recipe, machine, earlier)
+    model = known_model(recipe, folder) if folder else None
+    recipe = fitted_budget(recipe, began_with(earlier) if earlier else {}, model)
     if "concurrency" in recipe.train.model_fields_set:
         return _for_its_trainer(recipe, machine.idle(), folder)
     idle = _for_its_trainer(recipe, machine.idle(), folder)

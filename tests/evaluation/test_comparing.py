@@ -57,6 +57,7 @@ def test_a_run_alone_is_its_first_evaluation_against_its_last(store):
 
 def test_a_small_gain_is_unclear_and_what_differs_is_named(store):
     words = ["agent.name=builtin", "model.context=1024", "eval.temperature=0"]
+    words += ["agent.max_turns=2", "agent.max_turn_tokens=40"]
     evaluation("mine", [1] * 11 + [0] * 18 + [None], *words)
     found = compared(*pair_named("run:0", "mine"))
     assert (found.verdict, found.difference.tasks, found.a.pass_at_1.value) == ("unclear", 29, 10 / 29)

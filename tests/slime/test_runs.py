@@ -194,7 +194,7 @@ async def test_pi_is_trained_on_a_task_in_an_image(
     columns |= {"FAIL_TO_PASS": ["won"], "PASS_TO_PASS": [], "test_command": "test -e won && echo PASSED won"}
     tasks = write_rows(folder, [row(folder, **columns)])
     settings = "run.name=pi model.context=4096 agent.name=pi agent.max_turn_tokens=64 agent.timeout=900"
-    settings += " train.steps=3 train.groups=1 train.lr=1e-5 eval.enabled=false"
+    settings += " agent.max_turns=2 train.steps=3 train.groups=1 train.lr=1e-5 eval.enabled=false"
     appliance("up", "starter", f"model.name={model}", f"tasks.source={tasks}", *SLIME, *settings.split(), "--detach")
     status = finished("pi")
     assert load_recipe(str(run_folder("pi").recipe)).train.trainer == "slime"

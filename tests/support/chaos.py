@@ -52,6 +52,7 @@ class Chaos:
         self.words = [
             *(recipe, f"run.name={self.name}", "agent.name=command", f"agent.folder={folder / 'agent'}"),
             *('agent.command=python -S "$APPLIANCE_AGENT_FOLDER/toss.py"', "agent.max_turn_tokens=1"),
+            *("model.context=128", "agent.max_turns=2"),
             *("train.steps=100000", "train.save_every=2", "train.restarts=1000", f"train.warmup_steps={_WARMUP}"),
             *("eval.every=5", "health.pilot=true", "health.pause=true", "tasks.admission_runs=1", f"train.lr={_LR}"),
         ]

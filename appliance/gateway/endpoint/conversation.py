@@ -66,8 +66,12 @@ class EndpointConversation:
         if not entries or entries[-1].role == "assistant":
             raise BadRequest("The conversation must end with a message from the user or a tool.")
         rows = list(map(self._row, entries))
+        if not self.session.turns:
+            self.session.note_prompt([Message(each.role, _shown(each)) for each in entries])
         answer, finish = await self.session.ask(rows, tools, estimated_tokens(prefill))
         reasoning, text = _reasoning_and_rest(answer.entry)
+        if reasoning and answer.cut_off:
+            self.session.reasoning_cut_off = True
         start = end_of_echo(text, prefill)
         rest, stopped_at = up_to_stop(text[start:], stop)
         finish = "stop" if stopped_at and finish == "turn_tokens" else finish

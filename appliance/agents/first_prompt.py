@@ -1,0 +1,31 @@
+"""How many tokens an agent's first prompt takes before the task has added any."""
+
+from appliance.agents import builtin, rewrite
+from appliance.agents.builtin_tools import TOOLS
+from appliance.gateway.messages import Entry
+from appliance.gateway.template import ChatTemplate
+
+MEASURED_TOKENS = {
+    "rewrite": 20,
+    "builtin": 400,
+    "mini_swe_agent": 1000,
+    "pi": 1430,
+    "claude_code": 3770,
+    "codex": 5370,
+    "opencode": 7590,
+    "qwen_code": 17650,
+}
+"""In SmolLM2's tokens. docs/agent-programs.md says how the programs' were measured."""
+
+_OPENINGS = {
+    "rewrite": ([Entry("system", rewrite._SYSTEM.content), Entry("user", "")], ()),
+    "builtin": ([Entry("system", builtin._SYSTEM.format(root="")), Entry("user", "")], TOOLS),
+}
+COUNTABLE = tuple(_OPENINGS)
+"""The agents whose prompt is ours. A program's is known only once it runs."""
+
+
+def counted_tokens(agent: str, template: ChatTemplate) -> int:
+    """The first prompt of one of `COUNTABLE`, in the model's own template and tokens."""
+    entries, tools = _OPENINGS[agent]
+    return len(template.opening(entries, "", tools))
