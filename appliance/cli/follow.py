@@ -83,6 +83,8 @@ class _Printer:
         for when, key, line in sorted(events):
             if when >= run.started:
                 self._once(key, line)
+        if run.state == "running" and run.activity.startswith("Evaluating"):
+            self._once(("evaluating", run.step), run.activity)
         if run.state == "running" and time.monotonic() - self._said_at > _QUIET_SECONDS:
             self._once(time.monotonic(), f"  {run.activity} ({len(reader.live_episodes())} episodes running)")
 

@@ -15,6 +15,8 @@ _LIMIT_KEYS = {"context_limit": "model.context", "time_limit": "agent.timeout", 
 _OTHER_CALL = re.compile(
     r'\[TOOL_CALLS\]|<\|python_tag\|>|<function|<invoke |<tool_use|tool.calls?.begin|"name"\s*:\s*"\w+",\s*"(arg|param)'
 )
+_ROOM_FOR_A_CALL = {"turn_tokens": 32, "context": 512}
+"""A reply that was cut off after so many tokens had the room to begin a call, by the limit that cut it."""
 
 
 @dataclass
@@ -37,6 +39,8 @@ class Sample:
     """Episodes in which the model never wrote a call that could be read."""
     misspelt: int = 0
     """Those of them in which it tried."""
+    rambling: int = 0
+    """Those of them in which it wrote on until it was cut off, and began no call."""
     replies: int = 0
     malformed: int = 0
     failures: Counter[str] = field(default_factory=Counter)
@@ -66,7 +70,7 @@ def sample_of(db: sqlite3.Connection, groups: Collection[int], turns: bool = Tru
         else:
             rewards[episode["group_id"]].append(episode["reward"])
             _add_scored(sample, episode)
-            last_cut = turns and _add_turns(sample, db, episode["id"]) == "turn_tokens"
+            last_cut = turns and _add_turns(sample, db, episode) == "turn_tokens"
             if masking and (key := limit_key(episode["ending"], ["turn_cut_off"] * last_cut)):
                 unfinished[episode["group_id"]].append(key)
     sample.groups = len(rewards)
@@ -100,12 +104,13 @@ def _add_scored(sample: Sample, episode: sqlite3.Row) -> None:
         sample.cut_off[key] += 1
 
 
-def _add_turns(sample: Sample, db: sqlite3.Connection, episode: int) -> str:
+def _add_turns(sample: Sample, db: sqlite3.Connection, episode: sqlite3.Row) -> str:
     """Returns how the last one ended."""
     query = "SELECT segment, reply, finish, length(given) / 4, length(sampled) / 4 FROM turns WHERE episode = ?"
     lengths, called, tried, whole = Counter[int](), False, False, False
     finish = ""
-    for segment, reply, finish, given, sampled in db.execute(f"{query} ORDER BY number", (episode,)):
+    rambles = cut_calls = 0
+    for segment, reply, finish, given, sampled in db.execute(f"{query} ORDER BY number", (episode["id"],)):
         lengths[segment] += given + sampled
         sample.reply_tokens.append(sampled)
         other = finish == "stop" and OPEN not in reply and bool(_OTHER_CALL.search(reply))
@@ -114,11 +119,17 @@ def _add_turns(sample: Sample, db: sqlite3.Connection, episode: int) -> str:
         called |= finish == "stop" and OPEN in reply
         tried |= finish == "malformed_call" or other
         whole |= finish in ("stop", "malformed_call")
+        if finish in _ROOM_FOR_A_CALL:
+            began_call = OPEN in reply or bool(_OTHER_CALL.search(reply))
+            cut_calls += began_call
+            rambles += not began_call and sampled >= _ROOM_FOR_A_CALL[finish]
     sample.context_tokens.append(max(lengths.values(), default=0))
-    # A model whose every reply was cut off never had the chance.
-    if whole and not called:
+    # A model that was cut off in its calls or its reasoning never had the chance.
+    rambled = rambles > cut_calls and "reasoning_cut_off" not in json.loads(episode["flags"])
+    if (whole or rambled) and not called:
         sample.without_call += 1
         sample.misspelt += tried
+        sample.rambling += rambled
     return finish
 
 

@@ -23,6 +23,10 @@ def is_scheduled(course: Course, step: int) -> bool:
     return bool(course.held_out) and not course.pilot.alone and (not step or bool(every and not step % every))
 
 
+def evaluation_activity(step: int) -> str:
+    return f"Evaluating step {step}" if step else "Evaluating the starting model"
+
+
 async def evaluate(course: Course, scheduler: Scheduler, step: int) -> None:
     store, settings, began = course.store, course.recipe.eval, time.time()
     if not course.held_out:
@@ -32,9 +36,10 @@ async def evaluate(course: Course, scheduler: Scheduler, step: int) -> None:
             store.alert("eval", "No held-out task was admitted, so nothing is evaluated.")
             return
         groups = [store.begin_group("eval", task, 0, step) for task in tasks]
-        async with asyncio.TaskGroup() as playing:
-            for group in groups:
-                playing.create_task(scheduler.play_group(group, settings.samples, settings.temperature))
+        with course.warden.evaluating(evaluation_activity(step)):
+            async with asyncio.TaskGroup() as playing:
+                for group in groups:
+                    playing.create_task(scheduler.play_group(group, settings.samples, settings.temperature))
         if not any(group.scored for group in groups) or all(map(broken_because, groups)):
             for group in groups:
                 store.end_group(group, "failed" if broken_because(group) else "cancelled")

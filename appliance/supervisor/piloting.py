@@ -19,6 +19,7 @@ from appliance.text import one_line, without_credentials
 
 _log = logging.getLogger(__name__)
 _CHECKED_TASKS = 4
+_POLL_SECONDS = 0.2
 
 
 class Pilot:
@@ -53,6 +54,17 @@ class Pilot:
         self._record(cause, sample)
         return cause
 
+    async def first_sign(self) -> None:
+        """Wait for the verdict, or for one mixed group, which already makes it `go`. The first batch bounds this."""
+        query = "SELECT count(*) FROM groups WHERE state = 'ready' AND kind = 'train' AND NOT voided"
+        seen = 0
+        while self.wanted:
+            (ready,) = self._store.db.execute(query).fetchone()
+            if ready != seen and self._sample(turns=self._recipe.train.mask_unfinished).mixed:
+                return
+            seen = ready
+            await asyncio.sleep(_POLL_SECONDS)
+
     def trained(self, seconds: float) -> None:
         if (found := stored_report(self._store.get("pilot"))) and found.train_seconds is None:
             self._store.set(pilot=replace(found, train_seconds=seconds).encoded())
@@ -70,10 +82,10 @@ class Pilot:
         elif sample.failures.total() > sample.episodes:
             self._record(failing_part(sample), sample)
 
-    def _sample(self) -> Sample:
+    def _sample(self, turns: bool = True) -> Sample:
         ours = "(state = 'ready' AND kind = 'train') OR (state = 'failed' AND id >= ?)"
         rows = self._store.db.execute(f"SELECT id FROM groups WHERE NOT voided AND ({ours})", (self._first_group,))
-        return sample_of(self._store.db, [each for (each,) in rows], masking=self._recipe.train.mask_unfinished)
+        return sample_of(self._store.db, [each for (each,) in rows], turns, masking=self._recipe.train.mask_unfinished)
 
     def _record(self, cause: Cause, sample: Sample) -> None:
         self.wanted = False

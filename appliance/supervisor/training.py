@@ -15,7 +15,7 @@ from appliance.rollout.advantages import batch
 from appliance.rollout.episode import Player
 from appliance.supervisor.checkpoints import size_of_next
 from appliance.supervisor.course import Course
-from appliance.supervisor.evaluating import evaluate, is_scheduled
+from appliance.supervisor.evaluating import evaluate, evaluation_activity, is_scheduled
 from appliance.supervisor.link import Hello, TrainerFailure, TrainerLink
 from appliance.supervisor.piloting import as_finding
 from appliance.supervisor.resuming import resumed_scheduler
@@ -169,14 +169,22 @@ class Training:
 
     def _begin_evaluation(self) -> None:
         due = is_scheduled(self._course, self.step)
-        self._evaluation = self._tasks.create_task(
-            evaluate(self._course, self._scheduler, self.step) if due else asyncio.sleep(0)
-        )
+        self._evaluation = self._tasks.create_task(self._evaluate(self.step) if due else asyncio.sleep(0))
+
+    async def _evaluate(self, step: int) -> None:
+        """The first evaluation waits for the pilot, so a hopeless run pauses without it. Step 1's weights wait too."""
+        course = self._course
+        if course.pilot.wanted and not step:
+            # The held-out tasks are admitted meanwhile, once the scheduler has asked for the pilot's.
+            await asyncio.sleep(0)
+            course.gate.expect(course.held_out)
+            await course.pilot.first_sign()
+            await course.steering.clock.going()
+        await evaluate(course, self._scheduler, step)
 
     async def _await_evaluation(self) -> None:
         if not self._evaluation.done():
-            which = f"step {self.step}" if self.step else "the starting model"
-            with self._phase("evaluation", f"Evaluating {which}"):
+            with self._phase("evaluation", evaluation_activity(self.step)):
                 await unless_stopped(asyncio.shield(self._evaluation), self._course.stop)
 
     async def _save_if_possible(self) -> None:

@@ -38,6 +38,7 @@ class Warden:
         self._webhook = webhook
         self._last_seen: dict[str, float] = {}
         self._phase: tuple[str, str, float] | None = None
+        self._evaluation = ""
         self.durations: dict[str, deque[float]] = defaultdict(lambda: deque(maxlen=20))
         """The recent ones of each phase, without pauses."""
         disk.on_low = self.found
@@ -78,14 +79,32 @@ class Warden:
     def phase(self, name: str, activity: str) -> Iterator[None]:
         outer, began = self._phase, self._steering.clock.now()
         self._phase = name, activity, began
-        self._store.set(activity=activity)
+        self._show_activity()
         try:
             yield
         finally:
             self._phase = outer
         self.durations[name].append(self._steering.clock.now() - began)
-        if outer:
-            self._store.set(activity=outer[1])
+        self._show_activity()
+
+    @contextmanager
+    def evaluating(self, activity: str) -> Iterator[None]:
+        """Name an evaluation in the run's activity, beside the phases that go on meanwhile."""
+        self._evaluation = activity
+        self._show_activity()
+        try:
+            yield
+        finally:
+            self._evaluation = ""
+        self._show_activity()
+
+    def _show_activity(self) -> None:
+        if not self._phase:
+            return
+        name, activity, _ = self._phase
+        if self._evaluation and name != "evaluation":
+            activity = f"{self._evaluation}, and {activity[0].lower()}{activity[1:]}"
+        self._store.set(activity=activity)
 
     async def patrol(self) -> None:
         """The rules that cannot wait for a step, which may never come."""

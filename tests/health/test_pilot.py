@@ -1,5 +1,6 @@
 """Each verdict, from real episodes: the built-in agent, sandboxes and grader, and a scripted model. Field case 20."""
 
+import asyncio
 from dataclasses import replace
 from itertools import cycle
 
@@ -11,6 +12,7 @@ from appliance.grading.admission import Admission
 from appliance.grading.grader import Grader
 from appliance.health.pilot import stored_report
 from appliance.recipe.loading import load_recipe
+from appliance.records import Ending, Episode, Task
 from appliance.rollout import episode as episode_module
 from appliance.rollout.episode import Player
 from appliance.store.writer import Writer
@@ -21,6 +23,7 @@ from tests.support.tasks import diff, make_task
 
 SETTINGS = ["agent.name=builtin", "model.context=4096", "agent.max_turn_tokens=200", "agent.max_turns=2"]
 WIN, LOSE = (call("shell", command=f"echo yes >{name}") + call("submit") for name in ("won", "lost"))
+NONSENSE = "the bug is the bug and " * 50
 CHECKS = {"test_command": "test -e won && echo PASSED won", "FAIL_TO_PASS": ["won"], "PASS_TO_PASS": []}
 
 
@@ -59,7 +62,10 @@ async def test_a_policy_that_solves_half_may_go(pilot):
 @pytest.mark.parametrize(
     ("replies", "settings", "verdict", "key"),
     [
-        (["I would rather talk."], [], "never_calls_a_tool", "model.name"),
+        (["I would rather talk."], [], "never_calls_a_tool", "warm_start.demonstrations"),
+        ([NONSENSE], [], "never_calls_a_tool", "warm_start.demonstrations"),
+        ([call("shell", command=NONSENSE)], [], "budget_too_small", "agent.max_turn_tokens"),
+        ([f"<think>{NONSENSE}"], [], "budget_too_small", "agent.max_turn_tokens"),
         (["<tool_call>\n<function=bash>\n</function>\n</tool_call>"], [], "wrong_tool_format", "model.tool_format"),
         (['[TOOL_CALLS][{"name": "bash", "arguments": {}}]'], [], "wrong_tool_format", "model.tool_format"),
         ([WIN], ["agent.max_turn_tokens=2"], "budget_too_small", "agent.max_turn_tokens"),
@@ -91,6 +97,25 @@ async def test_a_broken_sandbox(pilot, runtime, monkeypatch):
     runtime.launcher._program = "/bin/false"
     report = await pilot([WIN])
     assert (report.verdict, report.key, report.episodes) == ("broken_sandbox", "sandbox.runtime", 0)
+
+
+async def test_nonsense_is_blamed_though_some_is_cut_off_in_a_call_and_a_warm_start_is_to_be_raised(pilot):
+    replies = [*[NONSENSE] * 6, *[call("shell", command=NONSENSE)] * 2]
+    report = await pilot(replies, "warm_start.demonstrations=160", "health.pilot_groups=16")
+    assert report.verdict == "never_calls_a_tool" and "In 6 of them it wrote on until it was cut off" in report.evidence
+    assert "not enough" in report.fix and "warm_start.demonstrations = 320" in report.fix
+
+
+async def test_one_mixed_group_releases_the_first_evaluation_before_the_batch_is_whole(tmp_path):
+    store = Writer(tmp_path / "run.sqlite")
+    waiting = asyncio.create_task(Pilot(load_recipe("starter"), store, alone=False).first_sign())
+    for rewards, released in (((0, 0), False), ((0, 1), True)):
+        group = store.begin_group("train", Task("task", ""), 0, 0)
+        for rollout, reward in enumerate(rewards):
+            store.end_episode(Episode(store.begin_episode(group, rollout), [], Ending.FINISHED, reward=reward), None)
+        store.end_group(group, "ready")
+        await asyncio.wait([waiting], timeout=10 if released else 0.5)
+        assert waiting.done() == released
 
 
 async def test_a_few_equal_groups_are_no_verdict(pilot):

@@ -3,10 +3,15 @@
 import json
 import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
+from types import SimpleNamespace
 
 import pytest
 
+from appliance.clock import Clock
 from appliance.store.folder import run_folder
+from appliance.store.reader import Reader
+from appliance.store.writer import Writer
+from appliance.supervisor.warden import Warden
 from tests.support.commands import appliance, as_json, until
 
 ON = ("run.name=r", "health.pilot=true", "health.pause=true")
@@ -22,6 +27,20 @@ class Coin:
         await attempt.chat.reply(Message("user", "Heads or tails?"))
         if attempt.chat._session.budget.turn_tokens > 2 and next(count) % 3:
             await attempt.sandbox.write_text("won", "yes\\n")
+"""
+# It never wins. After the pilot's 16 episodes, one waits for as long as the file `hold` is beside it.
+HELD = """
+import asyncio, itertools, pathlib
+from appliance.agents import Message
+
+count = itertools.count()
+
+class Coin:
+    async def run(self, attempt):
+        waits = next(count) >= 16
+        await attempt.chat.reply(Message("user", "Heads or tails?"))
+        while waits and pathlib.Path(__file__).with_name("hold").exists():
+            await asyncio.sleep(0.1)
 """
 
 
@@ -67,6 +86,30 @@ def test_the_pilot_pauses_a_hopeless_run_and_then_the_rule_does_and_a_changed_re
     assert finished["state"] == "finished" and finished["steps"][-1]["mixed_groups"]
     assert [each["state"] for each in hook[1:]] == ["paused", "paused", "finished"]
     assert not any(b"hunter2" in path.read_bytes() for path in saved.parent.rglob("*") if path.is_file())
+
+
+def test_the_first_evaluation_waits_for_the_pilot_and_is_named_while_it_runs(recipe, tmp_path):
+    (tmp_path / "coin.py").write_text(HELD)
+    (hold := tmp_path / "hold").touch()
+    appliance("up", recipe, *ON, "agent.max_turn_tokens=2", "train.steps=1")
+    with Reader(run_folder("r")) as reader:
+        assert reader.run().state == "paused" and {each.kind for each in reader.episodes(0)} == {"train"}
+        appliance("resume", "--detach")
+        until(lambda: reader.run().activity == "Evaluating the starting model", "the evaluation")
+        assert "Evaluating the starting model" in appliance("status").stdout and not reader.steps()
+        hold.unlink()
+        until(lambda: reader.run().state == "finished", "the end")
+        first = [each for each in reader.episodes(0) if each.kind == "eval" and each.step == 0]
+        assert [each.version for each in first] == [0] * 4
+
+
+def test_an_evaluation_is_named_beside_the_step_that_is_played_meanwhile(tmp_path):
+    store = Writer(tmp_path / "run.sqlite")
+    warden = Warden(None, store, None, SimpleNamespace(clock=Clock()), SimpleNamespace(), None)
+    with warden.phase("play", "Playing episodes for step 1"):
+        with warden.evaluating("Evaluating the starting model"):
+            assert store.get("activity") == "Evaluating the starting model, and playing episodes for step 1"
+        assert store.get("activity") == "Playing episodes for step 1"
 
 
 def test_a_pilots_episodes_are_the_first_steps(recipe, tmp_path):
