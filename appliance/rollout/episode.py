@@ -105,6 +105,7 @@ class Player:
         assert task
         running = self.running[episode.id] = Running(task, self._session(episode, temperature))
         running.session.clock = self.clock
+        running.session.on_first_prompt = partial(self.store.add_prompt, episode.id)
         running.session.transcript = Transcript() if self.transcripts else None
         # By id: the task holds this callback, and a cycle would keep the turns until the next full collection.
         on_open.set(partial(self._opened, episode.id))

@@ -1,12 +1,14 @@
 """The questions that the TUI asks of a store. All but `task_histories` take the same time however long the run is."""
 
 import json
+import sqlite3
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import groupby
 from statistics import fmean
 
+from appliance.records import Message
 from appliance.store.reader import Reader, view_of
 from appliance.store.views import EpisodeView, StepView
 
@@ -119,6 +121,22 @@ class Browser(Reader):
         columns = "number, length(sampled) / 4, ended - began, finish, substr(reply, 1, 200)"
         rows = self.db.execute(f"SELECT {columns} FROM turns WHERE episode = ? ORDER BY number", (episode,))
         return [TurnSummary(*row) for row in rows]
+
+    def has_prompt(self, episode: int) -> bool:
+        return self._prompt_row("1", episode) is not None
+
+    def prompt(self, episode: int) -> list[Message]:
+        """The first prompt of an episode that has no turn. It is empty until the agent has sent one."""
+        row = self._prompt_row("messages", episode)
+        return [Message(**each) for each in json.loads(row[0])] if row else []
+
+    def _prompt_row(self, column: str, episode: int) -> sqlite3.Row | None:
+        # A store that only an older release has written has no such table.
+        if not self.db.execute("SELECT 1 FROM sqlite_master WHERE name = 'prompts'").fetchone():
+            return None
+        query = f"SELECT {column} FROM prompts WHERE episode = ?"
+        row: sqlite3.Row | None = self.db.execute(query, (episode,)).fetchone()
+        return row
 
     def task_histories(self) -> list[TaskHistory]:
         found: dict[str, TaskHistory] = {}

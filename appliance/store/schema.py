@@ -64,6 +64,9 @@ CREATE {where} TABLE events (id INTEGER PRIMARY KEY, time REAL NOT NULL, kind TE
 CREATE {where} TABLE set_aside (task TEXT PRIMARY KEY, reason TEXT NOT NULL, by_operator INTEGER NOT NULL);
 """
 
+# An episode's first prompt, until its first turn holds it. Any writer adds this table, and readers do without it.
+PROMPTS = "CREATE TABLE IF NOT EXISTS prompts (episode INTEGER PRIMARY KEY REFERENCES episodes, messages TEXT NOT NULL)"
+
 
 def connect(path: Path, mode: str) -> sqlite3.Connection:
     """Open an existing store. `mode` is `ro`, `rw` or `ro&immutable=1`."""
@@ -95,7 +98,7 @@ def create(path: Path) -> None:
     partial = path.with_suffix(".partial")
     partial.unlink(missing_ok=True)
     connection = sqlite3.connect(partial)
-    tables = TABLES + _ADDED.format(where="")
+    tables = f"{TABLES} {_ADDED.format(where='')} {PROMPTS};"
     connection.executescript(f"BEGIN; {tables} PRAGMA user_version = {FORMAT}; COMMIT; PRAGMA journal_mode = WAL;")
     connection.close()
     partial.rename(path)

@@ -9,8 +9,8 @@ from pathlib import Path
 from statistics import fmean
 from typing import Concatenate, ParamSpec, TypeVar
 
-from appliance.records import Episode, Group, RunState, Task, Turn, Verdict
-from appliance.store.schema import connect, create
+from appliance.records import Episode, Group, Message, RunState, Task, Turn, Verdict
+from appliance.store.schema import PROMPTS, connect, create
 
 _P = ParamSpec("_P")
 _T = TypeVar("_T")
@@ -39,6 +39,7 @@ class Writer:
             create(path)
         self.db = connect(path, "rw")
         self.db.execute("PRAGMA synchronous = NORMAL")
+        self.db.execute(PROMPTS)
 
     def close(self) -> None:
         self.db.close()
@@ -135,13 +136,18 @@ class Writer:
         assert phase in ("acting", "grading")
         self._write(f"UPDATE episodes SET phase = ?, {phase} = ? WHERE id = ?", phase, time.time(), episode.id)
 
+    def add_prompt(self, episode: int, messages: Sequence[Message]) -> None:
+        self._write("REPLACE INTO prompts VALUES (?, ?)", episode, _encoded(messages))
+
     @_patient
     def add_turn(self, episode: Episode, turn: Turn) -> None:
-        messages = json.dumps([{"role": each.role, "content": _storable(each.content)} for each in turn.messages])
+        messages = _encoded(turn.messages)
         blobs = [each.tobytes() for each in (turn.given, turn.sampled, turn.logprobs, turn.versions)]
         row = (episode.id, turn.number, turn.segment, messages, turn.reply, turn.finish, turn.started, turn.ended)
         with self.db:
             self.db.execute(f"INSERT INTO turns VALUES (NULL{', ?' * 12})", [*map(_storable, row), *blobs])
+            if not turn.number:
+                self.db.execute("DELETE FROM prompts WHERE episode = ?", (episode.id,))
             self.db.execute(
                 "UPDATE episodes SET turns = turns + 1, sampled_tokens = sampled_tokens + ?, version = ? WHERE id = ?",
                 (len(turn.sampled), episode.version, episode.id),
@@ -208,6 +214,10 @@ def process_start(pid: int) -> str | None:
     except (OSError, ValueError):
         return None
     return None if state == b"Z" else f"{boot}/{int(fields[18])}"
+
+
+def _encoded(messages: Sequence[Message]) -> str:
+    return json.dumps([{"role": each.role, "content": _storable(each.content)} for each in messages])
 
 
 def _storable(value: object) -> object:

@@ -6,7 +6,7 @@ from typing import overload
 
 from rich.text import Text
 
-from appliance.records import Turn
+from appliance.records import Message, Turn
 from appliance.store.describe import duration
 from appliance.store.views import BodyView, EpisodeView
 from appliance.tui.widgets.pager import Line, lines_of, plain
@@ -20,10 +20,21 @@ def heading(text: str) -> Line:
     return f"── {text}", "bold cyan"
 
 
-def transcript(turn: Turn) -> list[Line]:
+def _messages(messages: Sequence[Message]) -> list[Line]:
     lines: list[Line] = []
-    for message in turn.messages:
+    for message in messages:
         lines += [heading(message.role), *lines_of(message.content), Text()]
+    return lines
+
+
+def before_first_reply(episode: EpisodeView, prompt: Sequence[Message]) -> list[Line]:
+    """An episode without a turn: its first prompt, if the agent has sent one."""
+    waiting = "Waiting for the model's first reply." if prompt else "Waiting for the first turn."
+    return [*_messages(prompt), ("The model has said nothing." if episode.ending else waiting, "dim")]
+
+
+def transcript(turn: Turn) -> list[Line]:
+    lines = _messages(turn.messages)
     cut = "" if turn.finish == "stop" else f", ended by {turn.finish.replace('_', ' ')}"
     title = f"── model: {len(turn.sampled)} tokens in {duration(turn.ended - turn.started)}{cut}"
     return [*lines, (title, "bold yellow"), *lines_of(turn.reply)]

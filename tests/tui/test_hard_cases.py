@@ -1,5 +1,6 @@
 """Stores that are made for a precise case: hostile text, figures that are no numbers, and rows that come and go."""
 
+import asyncio
 import sqlite3
 import sys
 import time
@@ -12,15 +13,21 @@ from hypothesis import strategies as st
 from textual import events
 from tokenizers import Tokenizer
 
+from appliance.agents.builtin import BuiltinAgent
+from appliance.grading.grader import Grader
 from appliance.machine import usage
+from appliance.recipe.loading import load_recipe
 from appliance.records import Ending, Episode, RunState, Task
+from appliance.rollout.episode import Player
 from appliance.store.browsing import Browser
 from appliance.store.folder import RunFolder
 from appliance.store.pulse import Doing, Pulse
 from appliance.store.writer import Writer
 from appliance.tui.pieces import pieces
 from appliance.tui.widgets.chart import Chart
+from tests.support.engine import END, answer, scripted_engine
 from tests.support.stores import add_group
+from tests.support.tasks import make_task
 from tests.support.viewing import viewing
 
 HOSTILE = "[/x][red]\x1b[2J\x1b]0;title\x07\x1bc\x9b\0\u202e\t漢"
@@ -73,6 +80,32 @@ async def test_an_empty_run_takes_every_key(folder, store, size):
         for tab in "123456780ar":
             assert "RUNNING" in await view.press(f"{tab} left w G enter ! n / z escape escape")
         assert size != (80, 24) or "Nothing to draw yet" in await view.press("1")
+
+
+async def test_a_prompt_is_shown_before_the_first_reply_has_ended(folder, store, runtime, template, tmp_path):
+    replying, task = asyncio.Event(), make_task(tmp_path, problem_statement=f"Fix {HOSTILE}")
+
+    async def script(_request):
+        await replying.wait()
+        return answer([END])
+
+    async with scripted_engine(script) as (engine, _), viewing(folder, (120, 40)) as view:
+        recipe = load_recipe("starter", ["agent.name=builtin", "agent.max_turns=1"])
+        player = Player(recipe, BuiltinAgent, Grader(runtime), engine, template, store)
+        playing = asyncio.create_task(player.play(store.begin_group("eval", task, 0, 0), 0, 1.0))
+        await view.press("3", "1 for the evaluation", "Held-out episode 1, first prompt", f"Fix {SHOWN}")
+        await view.press("enter", "[t transcript]", f"Fix {SHOWN}", "Waiting for the model's first reply")
+        replying.set()
+        await playing
+        await view.sees("turn 1, segment 1")
+    assert not store.db.execute("SELECT * FROM prompts").fetchall()
+
+
+async def test_a_store_without_prompts_shows_its_running_episodes(folder, store):
+    begin(store, "task")
+    store.db.execute("DROP TABLE prompts")
+    async with viewing(folder) as view:
+        await view.press("3", "Waiting for the first turn")
 
 
 async def test_figures_that_are_no_numbers_and_a_silent_supervisor(folder, store):

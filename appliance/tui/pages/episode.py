@@ -69,7 +69,9 @@ class Episode(Page):
             self._turns.select(episode.turns - 1)
         self._turns.display = by_turn = self._view in "tx"
         turn = self._turns.selected.number if by_turn and self._turns.selected else None
-        if (shown := (episode.id, self._view, turn, not by_turn and episode.ending)) != self._shown:
+        prompted = not episode.turns and self.store.has_prompt(episode.id)
+        shown = (episode.id, self._view, turn, turn is None and episode.ending, prompted)
+        if shown != self._shown:
             self._shown = shown
             self._show(turn)
         self._facts.redraw()
@@ -96,9 +98,8 @@ class Episode(Page):
             lines = evidence.diff if self._view == "d" else evidence.tests
             return pager.show(lines(episode, self.store.body(episode.id)), from_top=True)
         if number is None:
-            return pager.show(
-                [("The model has said nothing." if episode.ending else "Waiting for the first turn.", "dim")]
-            )
+            pager.entitle("first prompt")
+            return pager.show(evidence.before_first_reply(episode, self.store.prompt(episode.id)), from_top=True)
         (turn,) = turns_of(self.store.db, episode.id, number)
         pager.entitle(f"turn {number + 1}, segment {turn.segment + 1}")
         if self._view == "t":

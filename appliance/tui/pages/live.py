@@ -14,7 +14,7 @@ from appliance.tui import evidence
 from appliance.tui.page import Keys, Page
 from appliance.tui.pages.episode import Episode
 from appliance.tui.watched import Watched
-from appliance.tui.widgets.pager import Pager
+from appliance.tui.widgets.pager import Line, Pager
 from appliance.tui.widgets.table import Cells, Column, Rows, Table
 from appliance.tui.words import lasted, size, state
 
@@ -36,7 +36,7 @@ class Live(Page):
         super().__init__(watched)
         self._sampled = 0.0
         self._use: dict[int, list[ProcessUse]] = {}
-        self._shown: tuple[int, int] | None = None
+        self._shown: tuple[int, int, bool] | None = None
         rows = Rows[EpisodeView](
             _COLUMNS, self._cells, lambda each: each.id, lambda each: " ".join(map(str, self._cells(each)))
         )
@@ -48,7 +48,8 @@ class Live(Page):
 
     def load(self) -> None:
         running = self.store.live_episodes() if self.watched.run.pid else []
-        self._table.entitle(f"Running: {len(running)}")
+        held_out = sum(each.kind == "eval" for each in running)
+        self._table.entitle(f"Running: {len(running)}" + f", of which {held_out} for the evaluation" * bool(held_out))
         self._table.empty = f"No episode is running. {one_line(self.watched.run.activity)}"
         # The episode under the cursor stays after it has ended, until the cursor leaves it.
         chosen = self._table.selected
@@ -78,14 +79,22 @@ class Live(Page):
 
     def _show_turn(self) -> None:
         chosen = self._table.selected
-        shown = (chosen.id, chosen.turns) if chosen else None
+        shown = (chosen.id, chosen.turns, self.store.has_prompt(chosen.id)) if chosen else None
         reading = self._turn.touched and shown and self._shown and shown[0] == self._shown[0]
         if shown != self._shown and not reading:
             self._shown = shown
-            turns = turns_of(self.store.db, chosen.id, chosen.turns - 1) if chosen else []
-            self._turn.entitle(f"Episode {chosen.id}, turn {chosen.turns}" if chosen and turns else "Newest turn")
-            self._turn.following = bool(turns)
-            self._turn.show(evidence.transcript(turns[0]) if turns else [("None yet.", "dim")], from_top=True)
+            title, lines = self._newest(chosen) if chosen else ("Newest turn", [("None yet.", "dim")])
+            self._turn.entitle(title)
+            self._turn.following = bool(chosen)
+            self._turn.show(lines, from_top=True)
+
+    def _newest(self, episode: EpisodeView) -> tuple[str, list[Line]]:
+        """The title and the lines of the episode's newest turn, or of its prompt while it has no turn."""
+        name = f"{'Held-out episode' if episode.kind == 'eval' else 'Episode'} {episode.id}"
+        if not episode.turns:
+            return f"{name}, first prompt", evidence.before_first_reply(episode, self.store.prompt(episode.id))
+        (turn,) = turns_of(self.store.db, episode.id, episode.turns - 1)
+        return f"{name}, turn {episode.turns}", evidence.transcript(turn)
 
     def _doing(self, episode: EpisodeView) -> Doing:
         pulse = None if episode.ending else self.watched.pulse
