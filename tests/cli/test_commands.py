@@ -43,8 +43,8 @@ def test_a_plan_fits_the_machine_that_doctor_describes_and_changes_nothing(bwrap
     for gpus, used in (([], []), ([{"name": "H100", "memory_gib": 80, "capability": "9.0"}], [0])):
         report["machine"]["gpus"] = gpus
         (tmp_path / "machine.json").write_text(json.dumps(report))
-        plan = as_json("plan", "model.context=300", "--machine", tmp_path / "machine.json")
-        assert (plan["trainer"], plan["gpus"], plan["context"]) == ("embedded", {"train": used, "serve": used}, 300)
+        plan = as_json("plan", "model.context=3000", "--machine", tmp_path / "machine.json")
+        assert (plan["trainer"], plan["gpus"], plan["context"]) == ("embedded", {"train": used, "serve": used}, 3000)
         assert "appliance.trainers.embedded" in plan["command"]
     assert not (tmp_path / "untouched").exists()
 

@@ -45,7 +45,7 @@ def test_megatron_gets_the_same_arguments_as_from_slimes_script(parsed, name):
 
 def test_llama_3_2_gets_its_own_rotary_frequencies_which_slime_alone_does_not_give(cpu_stack, tmp_path):
     model = config_folder(tmp_path, "Llama3.2-3B-Instruct", num_hidden_layers=1, intermediate_size=8, vocab_size=256)
-    words = ["swegym-qwen3.5-4b", f"model.name={model}", "model.context=512"]
+    words = ["swegym-qwen3.5-4b", f"model.name={model}", "model.context=2048"]
     out = tmp_path / "frequencies.json"
     script = [str(HERE / "rotary_frequencies.py"), str(out), *planned_flags(tmp_path, box(count=2), *words)]
     cpu_stack.run("build", script, readable=[HERE], writable=[tmp_path], seconds=600, progress=lambda *_: None)
