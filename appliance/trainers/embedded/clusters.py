@@ -52,7 +52,7 @@ class Cluster:
 
 
 def clustered(spans: Sequence[Span]) -> list[Cluster]:
-    """In sorted order, paths with a common prefix are neighbours. Each joins the one before it where that is cheaper."""
+    """In sorted order, paths with a common prefix are neighbours. Each joins the one before if that is cheaper."""
     clusters: list[Cluster] = []
     for span in sorted(spans, key=lambda each: each.path.tobytes()):
         if clusters:

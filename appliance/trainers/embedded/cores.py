@@ -28,10 +28,13 @@ _this_thread = threading.local()
 @contextmanager
 def working(who: str) -> Iterator[None]:
     _this_thread.who, _busy[who] = who, set()
+    # Attention's gradients are full of numbers too small to matter, and such numbers are many times slower.
+    torch.set_flush_denormal(True)
     try:
         rebalance()
         yield
     finally:
+        torch.set_flush_denormal(False)
         del _busy[who]
 
 
@@ -56,6 +59,7 @@ def spread(work: Callable[[_Item], _Result], items: Sequence[_Item]) -> list[_Re
 
     def lane(number: int) -> None:
         _this_thread.who = who
+        torch.set_flush_denormal(True)
         try:
             while entry := _next_of(waiting):
                 rebalance()

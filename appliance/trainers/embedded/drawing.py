@@ -13,7 +13,7 @@ _CPU_LOGITS_AT_ONCE, _GPU_LOGITS_AT_ONCE = 1 << 19, 1 << 24
 
 @dataclass(frozen=True)
 class Ahead:
-    """The rows of logits for a sequence's next tokens. A later row counts only if each token before it was its guess."""
+    """The rows of logits for a sequence's next tokens. A later row counts only if all before it were guessed."""
 
     rows: list[int]
     guesses: list[int]

@@ -1,7 +1,7 @@
 """Batched decoding with prefix reuse.
 
 All sequences share one tree of keys and values, so each distinct prefix is computed and stored once. One forward pass
-computes the new nodes of many sequences: the linear layers see them as one batch, and attention runs cluster by cluster.
+computes the new nodes of many sequences: the linear layers see them as one batch, and attention runs by cluster.
 
 A pass with room to spare also computes guessed tokens. The sampler draws at each of them as it would have anyway, and
 goes on only while it draws the guess, so a guess saves time and changes no probability.
