@@ -6,7 +6,7 @@ Only the new text of an edit, and the name of a new file, come from the gold pat
 import re
 import shlex
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from random import Random
 
 from appliance.gateway.messages import Entry
@@ -21,6 +21,8 @@ _EXAMPLE = re.compile(r"^```py(?:thon)?\r?\n(.*?)\s*^```", re.MULTILINE | re.DOT
 _GREPS = {"grep -rnIw": 0.95, "grep -r -n -I -w": 0.05}
 _REPRODUCES, _TESTS = 0.95, 0.9
 _MISTAKES = {"none": 0.65, "misquote": 0.07, "no_change": 0.08, "wrong_fix": 0.2}
+_HURRY_TURNS = 2
+"""With so few left, `builtin` asks for the fix and for its submission."""
 
 
 @dataclass(frozen=True)
@@ -48,7 +50,6 @@ class Expert:
         self._finder = Finder(tools, self._known, self._choice(_GREPS))
         self._check = self._chosen_check(prompt, test_command)
         self._reproduced = False
-        self._mistake = self._choice(_MISTAKES)
 
     def moves(self, fixes: Sequence[Fix]) -> Moves[None]:
         if not fixes:
@@ -80,36 +81,45 @@ class Expert:
         while current != wanted:
             edit = self._next_edit(path, current, wanted)
             yield from self._finder.read_up_to(path, current, edit)
-            learnt = True
             if is_last and current.replace(edit.old, edit.new) == wanted:
-                current, learnt = yield from self._err(path, current, edit)
-                edit = self._next_edit(path, current, wanted)
-            current = yield from self._edit(path, current, edit.old, edit.new, learnt)
+                yield from self._last_edit(path, current, wanted, edit)
+                return
+            yield from self._edit(path, edit, Move(self._tools.edit(path, edit.old, edit.new)))
+            current = current.replace(edit.old, edit.new)
 
-    def _err(self, path: str, current: str, edit: Edit) -> Moves[tuple[str, bool]]:
-        """Make this episode's mistake, if it has one. Returns the file, and whether the mistake came to light."""
-        mistake, self._mistake = self._mistake, "none"
-        spare_turns = self._limits.turns_left() - 2
-        if mistake == "wrong_fix" and self._reproduced and spare_turns >= 2:
-            if wrong := wrong_fix(edit, self._random):
-                current = yield from self._edit(path, current, edit.old, wrong, learnt=False)
-                return current, self._tools.command_failed((yield from self._finder.shell(self._check)))
-        elif mistake in ("misquote", "no_change") and spare_turns >= 1:
-            old = misquoted(edit, current) if mistake == "misquote" else edit.old
-            reply = self._tools.edit(path, old or "", edit.new if mistake == "misquote" else edit.old)
-            if old and self._limits.fits(reply):
-                result = yield Move(reply, learnt=False)
-                if self._tools.was_edited(result):
-                    raise CannotDemonstrate("the agent's tool took an edit that should have failed")
-                self._known.add(result)
-        return current, True
+    def _last_edit(self, path: str, current: str, wanted: str, edit: Edit) -> Moves[None]:
+        """It may begin with a mistake, if the turns allow for a recovery."""
+        mistake = self._choice(_MISTAKES)
+        wrong = wrong_fix(edit, self._random)
+        is_needed = True
+        if mistake == "wrong_fix" and wrong and self._reproduced and self._limits.turns_left() > 1 + _HURRY_TURNS:
+            slip = replace(edit, new=wrong)
+            yield from self._edit(path, slip, Move(self._tools.edit(path, slip.old, slip.new), learnt=False))
+            is_needed = self._tools.command_failed((yield from self._finder.shell(self._check)))
+            edit = self._next_edit(path, current.replace(slip.old, slip.new), wanted)
+        elif mistake != "none" and self._limits.turns_left() > 1:
+            old = misquoted(edit, current) if mistake == "misquote" else None
+            yield from self._failed_edit(self._closing(path, old or edit.old, edit.new if old else edit.old))
+        yield from self._edit(path, edit, Move(self._closing(path, edit.old, edit.new), learnt=is_needed))
 
-    def _edit(self, path: str, current: str, old: str, new: str, learnt: bool) -> Moves[str]:
-        result = yield Move(self._tools.edit(path, old, new), learnt)
+    def _closing(self, path: str, old: str, new: str) -> Entry:
+        """Near the end of its turns, an agent hands in its last edit without testing it."""
+        reply = self._tools.edit(path, old, new)
+        hurried = self._tools.and_finish(reply)
+        return hurried if self._limits.turns_left() <= _HURRY_TURNS and self._limits.fits(hurried) else reply
+
+    def _failed_edit(self, reply: Entry) -> Moves[None]:
+        if self._limits.fits(reply):
+            result = yield Move(reply, learnt=False)
+            if self._tools.was_edited(result):
+                raise CannotDemonstrate("the agent's tool took an edit that should have failed")
+            self._known.add(result)
+
+    def _edit(self, path: str, edit: Edit, move: Move) -> Moves[None]:
+        result = yield move
         if not self._tools.was_edited(result):
             raise CannotDemonstrate("the agent's tool refused an edit")
-        self._known.add(f"{result}\n{new}", of_file=path)
-        return current.replace(old, new)
+        self._known.add(f"{result}\n{edit.new}", of_file=path)
 
     def _next_edit(self, path: str, current: str, wanted: str) -> Edit:
         edit = next_edit(path, current, wanted)

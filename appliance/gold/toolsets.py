@@ -20,6 +20,9 @@ class Toolset(Protocol):
 
     def finish(self) -> Entry: ...
 
+    def and_finish(self, edit: Entry) -> Entry:
+        """The edit, in a reply that also ends the episode if the edit works, where the agent allows that."""
+
     def command_failed(self, result: str) -> bool: ...
 
     def was_edited(self, result: str) -> bool: ...
@@ -36,14 +39,16 @@ class _Builtin:
         return _call("view", path=path, first_line=first_line)
 
     def edit(self, path: str, old: str, new: str) -> Entry:
-        # A small model that has just written the old text tends to write it again as the new one.
-        return _call("edit", path=path, new=new, old=old)
+        return _call("edit", path=path, old=old, new=new)
 
     def create(self, path: str, text: str) -> Entry:
         return _call("edit", path=path, new=text)
 
     def finish(self) -> Entry:
         return _call("submit")
+
+    def and_finish(self, edit: Entry) -> Entry:
+        return Entry("assistant", "", edit.calls + self.finish().calls)
 
     def command_failed(self, result: str) -> bool:
         return bool(re.search(r"^(Exit status \d+\.|Stopped a.*\.)$", result, re.MULTILINE))
@@ -64,13 +69,16 @@ class _Pi:
         return _call("read", path=path, offset=first_line, limit=_PI_PAGE_LINES)
 
     def edit(self, path: str, old: str, new: str) -> Entry:
-        return _call("edit", path=path, edits=[{"newText": new, "oldText": old}])
+        return _call("edit", path=path, edits=[{"oldText": old, "newText": new}])
 
     def create(self, path: str, text: str) -> Entry:
         return _call("write", path=path, content=text)
 
     def finish(self) -> Entry:
         return Entry("assistant", "I have fixed it.")
+
+    def and_finish(self, edit: Entry) -> Entry:
+        return edit
 
     def command_failed(self, result: str) -> bool:
         return bool(re.search(r"^Command (exited with code|timed out)", result, re.MULTILINE))

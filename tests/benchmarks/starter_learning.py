@@ -1,6 +1,6 @@
-"""Does the starter recipe learn, and is it the reward that teaches it?
+"""Does a starter recipe learn, and is it the reward that teaches it?
 
-    bash launch.sh benchmark starter_learning [--seeds 0 1] [--only real|shuffled] [key=value ...]
+    bash launch.sh benchmark starter_learning [--recipe NAME] [--seeds 0 1] [--only real|shuffled] [key=value ...]
 
 Each seed is trained twice: as shipped, and with the rewards shuffled inside each group before advantages are computed.
 The control keeps every group's share of successes, and loses which episode earned them. Evaluation is never shuffled.
@@ -39,10 +39,10 @@ def memory(pid):
     return total
 
 
-def measure(kind, seed, settings):
+def measure(recipe, kind, seed, settings):
     folder = run_folder(f"benchmark-{kind}-{seed}-{time.strftime('%H%M%S')}")
     folder.create()
-    folder.recipe.write_text(dump_recipe(load_recipe("starter", [*settings, f"train.seed={seed}"])))
+    folder.recipe.write_text(dump_recipe(load_recipe(recipe, [*settings, f"train.seed={seed}"])))
     process = multiprocessing.Process(target=train, args=(folder, kind == "shuffled", seed))
     process.start()
     peak = 0
@@ -54,7 +54,7 @@ def measure(kind, seed, settings):
         if run.state != "finished":
             raise SystemExit(f"The run {run.name} {run.state}. {run.error}")
         before, after = reader.evals()
-        minutes = (run.ended - reader.setup()[-1].started) / 60
+        minutes = (run.ended - run.started) / 60
     print(
         f"{kind:<9} seed {seed}: {before.rate:.1%} -> {after.rate:.1%} of {after.episodes} episodes, "
         f"{minutes:.1f} minutes, {peak / 2**30:.1f} GiB",
@@ -65,9 +65,10 @@ def measure(kind, seed, settings):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("settings", nargs="*")
+    parser.add_argument("--recipe", default="starter")
     parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1])
     parser.add_argument("--only", choices=["real", "shuffled"])
     arguments = parser.parse_args()
     for seed in arguments.seeds:
         for kind in [arguments.only] if arguments.only else ["real", "shuffled"]:
-            measure(kind, seed, arguments.settings)
+            measure(arguments.recipe, kind, seed, arguments.settings)
