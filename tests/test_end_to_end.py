@@ -6,10 +6,11 @@ import shutil
 import subprocess
 import sys
 import tempfile
+from pathlib import Path
 
 import pytest
 
-from tests.support.commands import ROOT, until
+from tests.support.commands import ROOT, two_sided_recipe, until
 
 SMALL = ["train.groups=4", "train.group_size=4", "eval.limit=3", "eval.samples=2"]
 
@@ -61,6 +62,35 @@ def test_launch_trains_stops_and_resumes(clone):
     assert [(each["step"], each["episodes"]) for each in finished["evals"]] == [(0, 6), (last, 6)]
     assert finished["model"] in done.stdout
     assert run("git", "status", "--porcelain", "--ignored", cwd=clone).stdout == ""
+
+
+def test_launch_demonstrates_warms_up_and_trains_with_tools_across_a_stop(clone, tmp_path, tiny_model):
+    def launch(*words):
+        return run("bash", clone / "launch.sh", *words)
+
+    def status():
+        return json.loads(launch("status", "--json").stdout)
+
+    launch(two_sided_recipe(tmp_path, tiny_model), "run.name=warm", "--detach")
+    state = Path(os.environ["APPLIANCE_HOME"])
+    try:
+        until(lambda: list(state.glob("finetunes/*/checkpoint-*/whole")) or status()["error"], "the fine-tuning", 900)
+    finally:
+        launch("stop")
+    folder = state / "runs/warm/warm_start"
+    assert (status()["state"], status()["error"]) == ("stopped", "") and not (folder / "model").exists()
+    written = (folder / "demonstrations.jsonl").stat().st_mtime_ns
+    rows = [json.loads(line) for line in (folder / "demonstrations.jsonl").read_text().splitlines()]
+    assert sorted(row["task"] for row in rows) == ["heads", "tails"]
+
+    done = launch("resume", "--no-tui")
+    finished = status()
+    assert (folder / "demonstrations.jsonl").stat().st_mtime_ns == written and "Step 1/" not in done.stderr
+    assert "Held-out before the warm start: 0.0% solved (0 of 1 episodes)" in done.stdout
+    assert [each["step"] for each in finished["evals"]] == [0, 2] and finished["evals"][0]["solved"]
+    assert all(step["metrics"]["grad_norm"] and step["metrics"]["logprob_gap"] < 1e-3 for step in finished["steps"])
+    refused = subprocess.run(["bash", clone / "launch.sh", "resume", "warm_start.lr=0.1"], capture_output=True)
+    assert refused.returncode == 2 and b"began with warm_start.lr" in refused.stderr
 
 
 def test_an_installed_package_trains_without_its_checkout(clone, tmp_path, tiny_model):

@@ -8,7 +8,7 @@ import typer
 from appliance.cli.output import say, show
 from appliance.health.pilot import stored_report
 from appliance.records import RunState
-from appliance.store.describe import eval_line, outcome, setup_detail, step_line
+from appliance.store.describe import cold_line, eval_line, outcome, setup_detail, step_line
 from appliance.store.folder import RunFolder
 from appliance.store.reader import Reader
 from appliance.store.views import RunView, SetupView
@@ -67,6 +67,8 @@ class _Printer:
                 self._once(("setup", step.name), step.title)
             if step.state == "running" and step.detail:
                 self._progress(step)
+        if cold := cold_line(run):
+            self._once("cold", cold)
         # The cause of a pause is said last, with the outcome.
         alerts = [each for each in reader.alerts() if each.message != run.paused_for]
         events = [

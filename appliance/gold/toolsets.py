@@ -98,7 +98,8 @@ def toolset_of(agent: str) -> Toolset:
     if agent not in _TOOLSETS:
         raise UserError(
             f"Gold patches can be demonstrated for the agents {' and '.join(_TOOLSETS)}, and agent.name is {agent!r}.",
-            "Choose one of those, or collect a stronger model's episodes with `appliance gym collect --endpoint`.",
+            "Choose one of those, or set warm_start.demonstrations = 0. "
+            "`appliance gym collect --endpoint` gets demonstrations for any agent from a stronger model.",
         )
     return _TOOLSETS[agent]
 

@@ -12,6 +12,8 @@ from appliance.recipe.schema import Recipe
 
 _CACHE_SHARE = 0.2
 _RUNTIME_GIB = 2.0
+_LIVE_TOKENS = 2048
+"""Those whose activations the optimizer holds at once."""
 _CPU_CACHE_GIB = 1.0
 _EPISODES_PER_CORE, _SANDBOX_SHARE, _MOST_SAMPLED = 32, 1 / 16, 256
 
@@ -27,11 +29,15 @@ def embedded_estimate(recipe: Recipe, machine: Machine, folder: Path) -> list[st
     gpu, train, context = machine.gpus[0], recipe.train, recipe.model.context
     width = _width(machine)
     each = 2 * width if train.lora_rank else 20 + 4 * (train.kl > 0)
-    # In float32, PyTorch may have no fused kernel for grouped heads. Then the scores exist, with softmax and gradient.
-    activations = sizes.layers * sizes.hidden + 6 * sizes.ffn + 3 * sizes.heads * context * (width == 4)
+    # The keys and values of one path are held with their gradients, and once more for the chunk at work.
+    states = 3 * 2 * width * sizes.attention_layers * sizes.kv_heads * sizes.head_size * context
+    chunks = width * sizes.layers * (12 * sizes.hidden + 5 * sizes.ffn) * min(context, _LIVE_TOKENS)
+    # A model that shares no prefixes keeps each layer's input instead, and one layer's activations.
+    whole = 4 * (sizes.layers * sizes.hidden + 6 * sizes.ffn) * context
+    episode = states + chunks if sizes.attention_layers == sizes.layers else whole
     terms = {
         f"weights ({sizes.parameters / 1e9:.2f} billion x {each} bytes)": each * sizes.parameters / GIB,
-        f"an episode of {context:,} tokens": 4 * context * activations / GIB,
+        f"an episode of {context:,} tokens": episode / GIB,
         "the sampler's cache": _CACHE_SHARE * gpu.memory_gib,
         "CUDA": _RUNTIME_GIB,
     }

@@ -9,6 +9,7 @@ from appliance.machine.detect import Machine
 from appliance.plan.gpus import has_bfloat16
 from appliance.plan.warm_start import warm_start_steps
 from appliance.recipe.budget import TURNS, agent_budget
+from appliance.recipe.loading import STARTER_TOOLS_TASKS
 from appliance.recipe.schema import Gpus, Recipe
 from appliance.trainers.settings import BridgeSettings, TrainerSettings
 
@@ -123,7 +124,8 @@ def recipe_notes(recipe: Recipe) -> list[str]:
             f"{recipe.agent.name} can do little in agent.max_turns = {recipe.agent.max_turns}. "
             f"Its own budget has {agent_budget(recipe.agent.name)[TURNS]}."
         )
-    if recipe.agent.name in ("builtin", *AGENT_PROGRAMS) and recipe.model.context < _LEAST_CONTEXT:
+    is_short = recipe.model.context < _LEAST_CONTEXT and recipe.tasks.source != STARTER_TOOLS_TASKS
+    if recipe.agent.name in ("builtin", *AGENT_PROGRAMS) and is_short:
         notes.append(
             f"model.context = {recipe.model.context} holds a whole episode with all its tools' output. "
             "On real tasks most will be cut off, and score 0."

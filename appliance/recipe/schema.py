@@ -140,6 +140,7 @@ class Train(Table):
     adam_beta2: float = Field(default=0.99, ge=0, lt=1)
     weight_decay: float = Field(default=0.0, ge=0, le=1)
     lora_rank: int = Field(default=16, ge=0, le=1024)
+    lora_layers: int = Field(default=0, ge=0, le=1024)
     updates_per_step: int = Field(default=1, ge=1, le=4096)
     clip_low: float = Field(default=0.2, gt=0, le=1)
     clip_high: float = Field(default=0.28, gt=0)

@@ -39,6 +39,7 @@ class EmbeddedPlan(Plan):
             seed=train.seed,
             lr=train.lr,
             lora_rank=train.lora_rank,
+            lora_layers=train.lora_layers,
             updates_per_step=train.updates_per_step,
             max_grad_norm=train.max_grad_norm,
             keep_checkpoints=train.keep_checkpoints,

@@ -20,7 +20,7 @@ from appliance.text import printable
 
 _COMMAND = (sys.executable, "-P", "-m", "appliance.supervisor")
 _START_SECONDS, _STOP_SECONDS = 120, 1800
-_FIXED_ONCE_TRAINED = (("model", "name"), ("model", "revision"), ("train", "lora_rank"))
+_FIXED_ONCE_TRAINED = (("model", "name"), ("model", "revision"), ("train", "lora_rank"), ("train", "lora_layers"))
 
 
 def start(folder: RunFolder, recipe: Recipe, only_pilot: bool = False) -> None:

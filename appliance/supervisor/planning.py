@@ -3,6 +3,7 @@
 from dataclasses import replace
 from pathlib import Path
 
+from appliance.gold.toolsets import toolset_of
 from appliance.machine.detect import Machine
 from appliance.plan.plan import Plan, settled, with_train
 from appliance.recipe.loading import load_recipe
@@ -19,6 +20,8 @@ _WORTH_A_NOTE = 0.9
 def planned(recipe: Recipe, machine: Machine, folder: RunFolder | None = None) -> Plan:
     """The run in `folder`, if there is one, keeps its trainer, budget and model. Its concurrency may only fall."""
     earlier = load_recipe(str(folder.recipe)) if folder and folder.recipe.exists() else None
+    if recipe.warm_start.demonstrations:
+        toolset_of(recipe.agent.name)
     recipe = settled(recipe, machine, earlier)
     model = known_model(recipe, folder) if folder else None
     recipe = fitted_budget(recipe, began_with(earlier) if earlier else {}, model)

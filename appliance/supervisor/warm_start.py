@@ -2,6 +2,7 @@
 
 import json
 import sys
+from typing import Any
 
 from appliance.errors import InfraError, UserError
 from appliance.files import write_atomically
@@ -10,23 +11,33 @@ from appliance.provision._commands import CommandFailed, run
 from appliance.recipe.schema import Recipe
 from appliance.sandbox.workspace import remove_tree
 from appliance.store.folder import RunFolder
+from appliance.store.reader import Reader
 from appliance.store.warm_start import WarmStartFolder
 
 _FORMAT = 1
 _SECONDS = 30 * 86400
+_DEPENDS_ON: dict[str, Any] = {
+    "warm_start": True,
+    "model": {"name", "revision", "tool_format", "thinking"},
+    "tasks": {"source", "revision", "split", "include", "exclude", "held_out", "held_out_seed"},
+    "agent": {"name"},
+    "eval": {"source", "revision", "split"},
+}
 
 
 def prepare(recipe: Recipe, run_folder: RunFolder) -> None:
-    """Discard a warm start that the recipe no longer asks for. Checkpoints need theirs, so then it stays."""
+    """Discard a warm start that the recipe no longer describes, unless a score or a checkpoint rests on it."""
     folder = WarmStartFolder(run_folder)
-    if run_folder.checkpoints():
+    with Reader(run_folder) as reader:
+        has_results = bool(run_folder.checkpoints() or reader.evals())
+    if has_results:
         if recipe.warm_start.demonstrations and not folder.model.exists():
             raise UserError(
-                f"The run's checkpoints build on its warm model, which is no longer at {folder.model}.",
+                f"The run builds on its warm model, which is no longer at {folder.model}.",
                 "Put it back there, or start a new run.",
             )
         return
-    wanted = {"format": _FORMAT, **recipe.model_dump(include={"warm_start": True, "model": {"name", "revision"}})}
+    wanted = {"format": _FORMAT, **recipe.model_dump(include=_DEPENDS_ON)}
     if not folder.settings.exists() or json.loads(folder.settings.read_bytes()) != wanted:
         remove_tree(folder.path)
     if recipe.warm_start.demonstrations:

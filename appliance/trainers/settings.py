@@ -51,6 +51,7 @@ class TrainerSettings:
     weight_decay: float = 0.0
     schedule: Schedule = Schedule()
     bfloat16: bool = False
+    lora_layers: int = 0
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,7 @@ from appliance.store.folder import run_folder
 from appliance.store.reader import Reader
 from tests.slime import podman as on_podman
 from tests.slime.options import ON_CPU
-from tests.support.commands import appliance, as_json, coin_recipe, until
+from tests.support.commands import appliance, as_json, coin_recipe, two_sided_recipe, until
 from tests.support.engine import END, answer, scripted_engine, tokens_of
 from tests.support.programs import play
 from tests.support.registry import layer, push
@@ -133,6 +133,14 @@ def test_a_killed_engine_is_started_again_with_its_trainer(box, folder, tiny_mod
         for episode in reader.episodes(0):
             assert episode.reward is None or episode.reward == len(reader.turns(episode.id)[0].reply) % 2
     assert not of_the_stack(box)
+
+
+def test_a_warm_model_is_converted_and_trained_with_its_own_tool_calls(folder, tiny_model):
+    recipe = two_sided_recipe(folder, shutil.copytree(tiny_model, folder / "model"))
+    appliance("up", recipe, "run.name=warm", *SLIME, "train.importance_cap=2", "--detach")
+    status = finished("warm")
+    assert status["cold_eval"]["solved"] == 0 < status["evals"][0]["solved"]
+    assert len(gaps := on_policy_gaps(status)) == 2 and max(gaps) < 1e-4
 
 
 def test_a_flag_that_slime_lacks_stops_the_run_before_any_conversion(folder, tiny_model):

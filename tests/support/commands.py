@@ -62,3 +62,22 @@ def coin_recipe(folder, model, tasks=12):
         "train = {steps = 3, groups = 2, group_size = 4, lr = 1e-2, save_every = 1}\n"
     )
     return folder / "coin.toml"
+
+
+def two_sided_recipe(folder, model):
+    """Two tasks that read alike and want different files, so a model that has learnt both solves half of each."""
+
+    def task(name, side, split, problem):
+        columns = {"patch": diff("", f"{side}\n", "side"), "test_patch": "", "PASS_TO_PASS": []}
+        columns |= {"test_command": f"grep -qE '{name}' side && echo PASSED side", "FAIL_TO_PASS": ["side"]}
+        return row(folder, instance_id=name.replace("|", "-"), split=split, problem_statement=problem, **columns)
+
+    rows = [task(side, side, "train", "Choose a side.") for side in ("heads", "tails")]
+    write_rows(folder, [*rows, task("heads|tails", "heads or tails", "test", "Choose any side.")])
+    (folder / "sides.toml").write_text(
+        f'extends = "starter-tools"\nmodel.name = "{model}"\ntasks.source = "tasks.jsonl"\neval.samples = 8\n'
+        "agent = {max_turns = 3, max_turn_tokens = 64}\n"
+        "warm_start = {demonstrations = 2, epochs = 200, lr = 2e-2, batch_size = 2, lora_rank = 0}\n"
+        "train = {steps = 2, groups = 4, group_size = 8, lr = 1e-5, updates_per_step = 1}\n"
+    )
+    return folder / "sides.toml"

@@ -11,7 +11,7 @@ from peft.tuners import lora
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from appliance.errors import UserError
-from appliance.trainers.embedded import attention, checkpoints, cores, models, scoring, tree_backward
+from appliance.trainers.embedded import attention, checkpoints, cores, exporting, models, scoring, tree_backward
 from appliance.trainers.embedded.learner import Learner
 from appliance.trainers.embedded.loss import token_losses
 from appliance.trainers.embedded.packing import packs
@@ -76,6 +76,19 @@ def test_chunks_slices_and_recomputed_activations_change_no_gradient(tiny_model,
     check_gradients(learner, settings)
 
 
+@pytest.mark.parametrize("kept_nodes", [0, 100])
+def test_lora_on_the_last_layer_backpropagates_no_further_and_is_exported(tiny_model, tmp_path, kept_nodes):
+    learner = moved(Learner(settings := settings_for(tiny_model, tmp_path, lora_layers=1)))
+    assert all(".layers.1." in name for name in learner.trainable)
+    learner.scorer.chunk_nodes, learner.scorer.kept_nodes = 6, kept_nodes
+    traced = set()
+    learner.model.model.layers[0].mlp.register_forward_hook(lambda *given: traced.add(given[-1].requires_grad))
+    check_gradients(learner, settings)
+    assert traced == {False}
+    restored = exporting._restored(tiny_model, checkpoints.save(learner, settings, 1))
+    torch.testing.assert_close(restored.merged_weights(), learner.merged_weights(), check_device=False)
+
+
 def test_a_model_that_shares_no_prefix_recomputes_a_long_segments_activations(real_model, tmp_path):
     learner = moved(Learner(settings := settings_for(save_tiny_model(tmp_path, "mistral", real_model))))
     learner.scorer.kept_nodes = 0
@@ -101,10 +114,10 @@ def test_a_long_prompt_is_computed_once_for_its_group_and_few_activations_are_al
     learner.scorer.chunk_nodes, learner.scorer.kept_nodes = 256, 1024
     passes, alive, most_alive = Counter(), weakref.WeakKeyDictionary(), []
 
-    def run(self, forward, with_gradients):
-        passes[with_gradients] += len(self.chunk.trie)
-        real_run(self, forward, with_gradients)
-        if with_gradients:
+    def run(self, forward, with_gradients, keeps):
+        passes[keeps] += len(self.chunk.trie)
+        real_run(self, forward, with_gradients, keeps)
+        if keeps:
             alive[self] = len(self.chunk.trie)
         most_alive.append(sum(alive.values()))
         return self

@@ -15,7 +15,7 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 from appliance.errors import ApplianceError, InfraError
-from appliance.trainers.embedded.learner import Learner
+from appliance.trainers.embedded.learner import Learner, layer_number
 from appliance.trainers.model_files import check_finite, check_model, copy_other_files, write_model
 from appliance.trainers.settings import TrainerSettings
 from appliance.trainers.tensor_files import Stored, tensors_in
@@ -66,7 +66,8 @@ def _restored(model: Path, checkpoint: Path) -> Learner:
     except (OSError, SafetensorError) as error:
         raise InfraError(f"The checkpoint does not load: {error}.", "Choose another with --step.") from error
     rank = next((len(each) for name, each in weights.items() if ".lora_A." in name), 0)
-    learner = Learner(TrainerSettings(model=str(model), folder="", sockets="", lora_rank=rank))
+    layers = len(set(map(layer_number, weights)))
+    learner = Learner(TrainerSettings(model=str(model), folder="", sockets="", lora_rank=rank, lora_layers=layers))
     shapes = [{name: each.shape for name, each in tensors.items()} for tensors in (weights, learner.trainable)]
     if shapes[0] != shapes[1]:
         raise InfraError(f"The checkpoint does not fit the model in {model}.", "Put the run's own model back there.")

@@ -16,10 +16,10 @@ class Guesser:
         """A finished reply, which other sequences may resemble."""
         self._replies = (self._replies + array("i", tokens).tobytes())[-_WIDTH * _REMEMBERED_TOKENS :]
 
-    def guess(self, tokens: "array[int]") -> list[int]:
-        """As many tokens as matched, since a longer match is a surer one."""
+    def guess(self, tokens: "array[int]", boldly: bool) -> list[int]:
+        """As many tokens as matched, since a longer match is a surer one. The shortest counts only `boldly`."""
         own = tokens.tobytes()
-        for length in _MATCH_LENGTHS:
+        for length in _MATCH_LENGTHS if boldly else _MATCH_LENGTHS[:-1]:
             ending = own[-_WIDTH * length :]
             for text in (own, self._replies):
                 at = text.rfind(ending, 0, len(text) - _WIDTH)

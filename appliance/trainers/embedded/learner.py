@@ -34,7 +34,9 @@ class Learner:
         # Weights that are trained stay in float32, where a small update is not rounded away.
         if (rank := settings.lora_rank) and settings.bfloat16 and is_bfloat16(self.model):
             to_bfloat16(self.model)
-        self._adapted: Any = get_peft_model(self.model, lora_config(self.model, rank)).eval() if rank else None
+        self._adapted: Any = None
+        if rank:
+            self._adapted = get_peft_model(self.model, lora_config(self.model, rank, settings.lora_layers)).eval()
         needs_copy = settings.loss.kl and not self._adapted
         self._reference = self._scorer_of(load_model(settings.model, settings.device)) if needs_copy else self.scorer
         if not settings.bfloat16:
@@ -153,8 +155,8 @@ class Learner:
         return {name: each.cpu().float() if each.dtype == torch.bfloat16 else each for name, each in merged}
 
 
-def lora_config(model: Any, rank: int) -> LoraConfig:
-    """For every linear layer of `model` but its head."""
+def lora_config(model: Any, rank: int, last_layers: int = 0) -> LoraConfig:
+    """For every linear layer of `model` but its head, or for those in so many of its last decoder layers."""
     head = model.get_output_embeddings()
     layers = {
         name: each for name, each in model.named_modules() if type(each) in (nn.Linear, Conv1D) and each is not head
@@ -162,5 +164,13 @@ def lora_config(model: Any, rank: int) -> LoraConfig:
     if "mamba" in model.config.model_type:
         # Mamba's kernels read the other weights directly, past any adapter.
         layers = {name: each for name, each in layers.items() if name.endswith("in_proj")}
+    if last_layers:
+        chosen = sorted(set(map(layer_number, layers)))[-last_layers:]
+        layers = {name: each for name, each in layers.items() if layer_number(name) in chosen}
     transposed = any(isinstance(each, Conv1D) for each in layers.values())
     return LoraConfig(r=rank, lora_alpha=2 * rank, target_modules=list(layers), fan_in_fan_out=transposed)
+
+
+def layer_number(name: str) -> int:
+    """The decoder layer that a module or a weight lies in, or -1."""
+    return next((int(part) for part in name.split(".") if part.isdecimal()), -1)

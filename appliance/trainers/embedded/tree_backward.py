@@ -7,10 +7,12 @@ one path from the root, and a fixed number of activations, however large the tre
 """
 
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import saved_tensors_hooks
 
 from appliance.trainers.embedded import cores
 from appliance.trainers.embedded.attention import Mask, TreeAttention
@@ -39,9 +41,11 @@ class _Pass:
     loss: Tensor | None = None
     _mask: Mask | None = None
 
-    def run(self, forward: Forward, with_gradients: bool) -> "_Pass":
+    def run(self, forward: Forward, with_gradients: bool, keeps: bool) -> "_Pass":
+        """Even a pass that keeps no activations is traced, which shows the states that have trained weights below."""
         cores.rebalance()
-        with torch.set_grad_enabled(with_gradients):
+        saving = nullcontext() if keeps else saved_tensors_hooks(lambda _: None, lambda _: torch.empty(0))
+        with torch.set_grad_enabled(with_gradients), saving:
             self.loss = forward(self.chunk, self)
         self._mask = None
         return self
@@ -55,18 +59,15 @@ class _Pass:
         values = [each.states[layer][1][:, :, each.path] for each in self.ancestors]
         return self._mask.attend(query, torch.cat([*keys, key], dim=2), torch.cat([*values, value], dim=2), scale)
 
-    def constants(self, with_gradients: bool) -> KeysAndValues:
+    def constants(self) -> KeysAndValues:
         """Its keys and values, cut off from the pass that made them."""
-        return {
-            layer: (key.detach().requires_grad_(with_gradients), value.detach().requires_grad_(with_gradients))
-            for layer, (key, value) in self.states.items()
-        }
+        return {layer: (_cut_off(key), _cut_off(value)) for layer, (key, value) in self.states.items()}
 
     def backward(self, constants: KeysAndValues) -> None:
         roots = [] if self.loss is None else [(self.loss, torch.ones_like(self.loss))]
         for layer, pair in constants.items():
             for state, constant in zip(self.states[layer], pair, strict=True):
-                if constant.grad is not None and state.requires_grad:
+                if constant.grad is not None:
                     roots.append((state, constant.grad))
         cores.rebalance()
         torch.autograd.backward([root for root, _ in roots], [gradient for _, gradient in roots])
@@ -96,8 +97,8 @@ class TreeWalk:
         while True:
             keeps = self.with_gradients and (not chunk.children or len(chunk.trie) <= room)
             room -= len(chunk.trie) * keeps
-            made = _Pass(chunk, ancestors).run(self.forward, keeps)
-            constants = made.constants(self.with_gradients) if chunk.children else {}
+            made = _Pass(chunk, ancestors).run(self.forward, self.with_gradients, keeps)
+            constants = made.constants() if chunk.children else {}
             waiting.append((made, constants, keeps))
             children = [(each, [*ancestors, _Ancestor(constants, _path(chunk, each))]) for each in chunk.children]
             if len(children) != 1:
@@ -106,7 +107,13 @@ class TreeWalk:
         self._siblings(children, room)
         while waiting and self.with_gradients:
             made, constants, kept = waiting.pop()
-            (made if kept else _Pass(made.chunk, made.ancestors).run(self.forward, True)).backward(constants)
+            if not kept:
+                made = _Pass(made.chunk, made.ancestors).run(self.forward, with_gradients=True, keeps=True)
+            made.backward(constants)
+
+
+def _cut_off(state: Tensor) -> Tensor:
+    return state.detach().requires_grad_(state.requires_grad)
 
 
 def _path(chunk: Chunk, child: Chunk) -> slice | list[int]:

@@ -179,12 +179,14 @@ class TreeCache:
                 counts.append((cursor, count))
                 room -= count
         spare = max(0, _GUESSING_BATCH - sum(count for _, count in counts)) // max(1, len(counts))
-        return [self._span(cursor, count, min(spare, _MOST_AHEAD)) for cursor, count in counts]
+        return [self._span(cursor, count, spare) for cursor, count in counts]
 
-    def _span(self, cursor: Cursor, count: int, most_guesses: int) -> Span:
+    def _span(self, cursor: Cursor, count: int, room: int) -> Span:
         path = cursor.path[: cursor.computed + count]
-        if most_guesses and len(path) == len(cursor.path):
-            for token in self._guesser.guess(cursor.tokens)[:most_guesses]:
+        if room and len(path) == len(cursor.path):
+            # In a small batch the time goes to reading the weights, and a wrong guess costs next to nothing.
+            guesses = self._guesser.guess(cursor.tokens, boldly=room >= 2 * _MOST_AHEAD)
+            for token in guesses[: min(room, _MOST_AHEAD)]:
                 path.append(self._tree.child(path[-1], token))
         return Span(np.array(path), len(path) - cursor.computed)
 

@@ -139,7 +139,10 @@ class Overview(Page):
         fall = change(step.reward - rewards[step.step - 1]) if step and step.step - 1 in rewards else None
         title = f"Reward {step.reward:.2f} at step {step.step}{f' ({fall})' if fall else ''}" if step else "Reward"
         rates = [f"{rate:.0%}" for rate in held_out.values()]
-        self._curve.entitle(title, f"◆ held-out {' → '.join(rates[:1] + rates[1:][-1:])}" * bool(rates))
+        shown = rates[:1] + rates[1:][-1:]
+        if (cold := watched.run.cold_eval) and cold.episodes:
+            shown.insert(0, f"cold {cold.solved / cold.episodes:.0%}")
+        self._curve.entitle(title, f"◆ held-out {' → '.join(shown)}" * bool(shown))
         self._curve.redraw()
         self._health.redraw()
 
