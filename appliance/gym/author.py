@@ -23,9 +23,9 @@ _FOR_A_BUG = (
     "formatting, and add no comment. Answer with the whole function in one Python code block.\n\n```python\n{}```"
 )
 _FOR_A_STATEMENT = (
-    "Rewrite this failure as the bug report that a user of the library would file: a title, what they ran, what they "
+    "Write the bug report that a user of the library would file for this failure: a title, what they called, what they "
     "expected and what happened. Keep every value exact. Do not mention tests, and do not guess at the cause or the "
-    "fix. Answer with the report alone.\n\n{}"
+    "fix. Write no code block, since the example is added below your text. Answer with the report alone.\n\n{}"
 )
 
 
@@ -51,17 +51,16 @@ class Author:
         return in_one_function("model", "written", site.file, site.name, buggy, site.test_files, self.model)
 
     async def statement(self, symptom: str, secrets: Secrets) -> str:
-        """Empty if what it writes will not do. It sees only the symptom, but it may guess well."""
-        text = await self._asked(_FOR_A_STATEMENT.format(symptom))
+        """The model's report, and then `symptom`. Empty if it will not do: it sees no code, but it may guess well."""
+        reply = await self._asked(_FOR_A_STATEMENT.format(symptom))
+        # Only the proven example may stand as code.
+        report = re.sub(r"(?s)(```|~~~).*?(\1\s*|\Z)", "", reply).strip()
         # A refusal, or a reply that was cut off, does not even say what was called.
         called = re.findall(r"(\w+)\(", symptom) or re.findall(r"\w+", symptom.partition("```python")[2])
-        return (
-            ""
-            if not any(name in text for name in called)
-            or len(text) > _LONGEST_STATEMENT
-            or secrets.told_by(text, symptom)
-            else text
-        )
+        on_topic = any(name in report for name in called)
+        if not on_topic or len(report) > _LONGEST_STATEMENT or secrets.told_by(report, symptom):
+            return ""
+        return f"{report}\n\n{symptom}"
 
     async def _asked(self, request: str) -> str:
         with suppress(BadRequest):

@@ -1,10 +1,14 @@
 """Takes the tests that a bug breaks out of their files, so that the agent finds a suite that misses the bug."""
 
 import ast
+import re
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
 from appliance.gym.source import Function, Source, definitions
+
+_AFTER_AN_EXAMPLE = re.compile(rb"""\s*($|>>>|```|~~~|"{3}|'{3})""")
+_CLOSING_QUOTES = re.compile(rb"""("{3}|'{3})\s*$""")
 
 
 def by_file(tests: Iterable[str], test_files: Sequence[str]) -> dict[str, set[str]]:
@@ -46,3 +50,25 @@ def without(source: Source, functions: Sequence[Function]) -> bytes:
             start = min(start, data.find(b"\n", len(data[:start].rstrip())) + 1)
         data = data[:start] + (b"" if margin is None else data[start : start + margin] + b"pass" + newline) + data[end:]
     return data
+
+
+def without_doctests(data: bytes, first_lines: Iterable[int], in_docstrings: bool) -> bytes:
+    """A file without the examples that begin on these lines. A docstring keeps its quotes."""
+    lines = data.split(b"\n")
+    for start in sorted((number - 1 for number in first_lines), reverse=True):
+        end = start + 1
+        while end < len(lines) and not _AFTER_AN_EXAMPLE.match(lines[end]):
+            if in_docstrings and _closes(lines[end - 1]):
+                break
+            end += 1
+        kept = lines[start].partition(b">>>")[0]
+        if in_docstrings:
+            kept += _closes(lines[end - 1])
+        lines[start:end] = [kept] if kept.strip() else []
+    return b"\n".join(lines)
+
+
+def _closes(line: bytes) -> bytes:
+    """The quotes that end a docstring on this line, or nothing."""
+    found = _CLOSING_QUOTES.search(line)
+    return found[0] if found and line.rpartition(b">>>")[2].count(found[1]) % 2 else b""

@@ -10,7 +10,7 @@ from pathlib import Path
 from appliance.files import MIB
 from appliance.git import git
 from appliance.grading.setup_files import is_mixed, is_setup, named_as_test
-from appliance.gym.bench import Bench, is_test_file
+from appliance.gym.bench import Bench, is_benchmark, is_test_file
 from appliance.gym.candidates import Candidate, Unfit
 from appliance.gym.project import is_secret
 from appliance.gym.source import Source, parsed
@@ -61,7 +61,8 @@ def candidate_of(commit: Commit, folder: Path, bench: Bench) -> Candidate:
         raise Unfit("it changes a file that is not UTF-8")
     setup = [each for each in setup if _fits_a_patch(each) and _fits_a_patch(bench.file(each.path))]
     functions = [name for each in fix if each.path.endswith(".py") for name in _changed(old[each.path], each)]
-    if not (test_files := [each.path for each in tests if each.mode and named_as_test(each.path)]) or not functions:
+    test_files = [each.path for each in tests if each.mode and named_as_test(each.path) and not is_benchmark(each.path)]
+    if not test_files or not functions:
         raise Unfit("its tests do not tell it from its parent")
     return Candidate(commit.name, "history", "commit", functions, setup, fix, test_files, tests)
 

@@ -2,33 +2,39 @@
 
 import asyncio
 import math
+import re
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from appliance.errors import TaskError
 from appliance.grading.admission import Admission
 from appliance.grading.outcomes import PASSED
 from appliance.grading.running import TestRun
 from appliance.gym.author import Author
-from appliance.gym.bench import Bench, tests_with
+from appliance.gym.bench import PYTEST, Bench, tests_with
 from appliance.gym.candidates import Candidate, Unfit
-from appliance.gym.hiding import by_file, functions_named, without
+from appliance.gym.reproducing import Failures, examples_of, prove
 from appliance.gym.source import parsed
-from appliance.gym.statements import Tests, secrets_of, statement
+from appliance.gym.statements import Example, secrets_of, statement
 from appliance.gym.survey import Survey
-from appliance.records import FileChange
-from appliance.sandbox.patches import PatchError, difference
+from appliance.gym.workspace import Workspace, doctest_files, suite_of
+from appliance.sandbox.patches import PatchError
 from appliance.tasks.own_format import OwnFormat
 
 Row = dict[str, Any]
 
 DUPLICATE = "it repeats another task"
 _FEW_TESTS = 20
+_UNDEFINED_NAME = re.compile(r"(?m)^(E +)?(NameError|UnboundLocalError)\b")
 
 
 @dataclass
 class Trials:
+    """Tries the candidates of one project."""
+
     project: str
     out: Path
     bench: Bench
@@ -40,71 +46,89 @@ class Trials:
 
     async def row(self, candidate: Candidate) -> tuple[Row, list[str]]:
         """The row, and what it adds to `seen`. Raises `Unfit`."""
-        command, files = self.bench.command(candidate.test_files), {each.path: each for each in candidate.setup}
-        files |= {each.path: each for each in candidate.new_tests}
-        broken, failing, passing = await self._outcomes(candidate, files, command)
-        tests = self._sources(failing, files, candidate.test_files)
+        workspace = Workspace(self.bench, self.survey, candidate, self._python_files)
+        fix = "".join(line for line in (await _patches(workspace))["patch"].splitlines(True) if line[0] in "+-")
+        if fix in self.seen:
+            raise Unfit(DUPLICATE)
+        failures = await self._failures(candidate)
+        suite = suite_of(self.bench, self._python_files, failures.files)
+        examples = await examples_of(self.bench, candidate, failures, suite)
         secrets = secrets_of(candidate)
-        symptom = statement(broken.result.output, tests, secrets, real=bool(candidate.new_tests))
-        try:
-            patches = await asyncio.to_thread(self._patches, candidate, tests)
-        except (PatchError, OSError):
-            raise Unfit("its files make no patch") from None
-        marks = [symptom, "".join(line for line in patches["patch"].splitlines(True) if line[0] in "+-")]
+        symptom = "\n\n".join(statement(each, secrets) for each in examples)
+        marks = [symptom, fix]
         if not self.seen.isdisjoint(marks):
             raise Unfit(DUPLICATE)
         self.seen.update(marks)
-        row = self._columns(candidate, command) | patches | {"FAIL_TO_PASS": failing, "PASS_TO_PASS": passing}
-        row["problem_statement"] = symptom
-        if reason := (await self.admission.decide(OwnFormat().task(row, self.out))).reason:
+        row = self._columns(candidate, failures.command) | {
+            "problem_statement": symptom,
+            "example": examples[0].script,
+            "FAIL_TO_PASS": failures.failing,
+            "PASS_TO_PASS": failures.passing,
+        }
+        try:
+            await workspace.hide_doctests(self._doctest_files)
+            await workspace.hide_tests(failures.failing)
+            row |= await _patches(workspace)
+            await self._admit(row, workspace, examples)
+        except Unfit:
             self.seen.difference_update(marks)
-            raise Unfit("admission sets it aside", reason)
+            raise
         if self.describer and (written := await self.describer.statement(symptom, secrets)):
             row |= {"problem_statement": written, "statement_by": f"model:{self.describer.model}"}
         return row, marks
 
-    async def _outcomes(
-        self, candidate: Candidate, files: dict[str, FileChange], command: str
-    ) -> tuple[TestRun, list[str], list[str]]:
-        """The run with the bug, the tests that the fix makes pass, and those that pass either way."""
-        broken, good = await self._run(files, command, candidate), self.survey.passing
-        failed, passed = set(tests_with(broken, "failed", "error")), set(tests_with(broken, PASSED))
+    @cached_property
+    def _python_files(self) -> list[str]:
+        return self.bench.python_files()
+
+    @cached_property
+    def _doctest_files(self) -> list[str]:
+        return doctest_files(self.bench)
+
+    async def _admit(self, row: Row, workspace: Workspace, examples: Sequence[Example]) -> None:
+        task = OwnFormat().task(row, self.out)
+        try:
+            await prove(self.bench.runtime, task, workspace.fix, examples)
+        except TaskError as error:
+            raise Unfit("admission sets it aside", error.cause) from None
+        if reason := (await self.admission.decide(task)).reason:
+            raise Unfit("admission sets it aside", reason)
+
+    async def _failures(self, candidate: Candidate) -> Failures:
+        bench = self.bench
+        files = {each.path: each for each in (*candidate.setup, *candidate.new_tests)}
+        changes = list(files.values())
+        command = bench.command(candidate.test_files)
+        # Many bugs loop for ever, so the limit is tight here. Those that are kept get a wide one.
+        seconds = 5 + 3 * self._seconds(candidate)
+        if bench.pytest:
+            broken, parameters = await bench.run_noting_parameters(changes, command, seconds)
+        else:
+            broken, parameters = await bench.run(changes, command, seconds), {}
+        failed = set(tests_with(_finished(broken), "failed", "error"))
+        good = self.survey.passing
         if candidate.new_tests and failed:
-            fixed = await self._run(files | {each.path: each for each in candidate.fix}, command, candidate)
-            good = tests_with(fixed, PASSED)
-        if not (failing := [test for test in good if test in failed]):
+            fixed = files | {each.path: each for each in candidate.fix}
+            good = tests_with(_finished(await bench.run(list(fixed.values()), command, seconds)), PASSED)
+        failing = [test for test in good if test in failed]
+        if not failing:
             raise Unfit("no test sees it" if not broken.result.exit_code else "no test fails before and passes after")
         if len(failing) > max(_FEW_TESTS, len(self.survey.passing) / 2):
             raise Unfit("it breaks most of the tests")
-        return broken, failing, [test for test in good if test in passed]
-
-    async def _run(self, files: dict[str, FileChange], command: str, candidate: Candidate) -> TestRun:
-        # Many bugs loop for ever, so the limit is tight here. Those that are kept get a wide one.
-        run = await self.bench.run(list(files.values()), command, 5 + 3 * self._seconds(candidate))
-        if run.result.limit or run.cut_short:
-            raise Unfit("its tests hang or crash")
-        return run
+        if not candidate.new_tests and _UNDEFINED_NAME.search(broken.result.output):
+            raise Unfit("it only leaves a name undefined")
+        parametrised = {test.partition("::")[0] for test in failing if "[" in test}
+        if parametrised and not bench.pytest:
+            # The user's own command might not find our plug-in.
+            own = replace(bench, pytest=PYTEST).command(parametrised)
+            _, parameters = await bench.run_noting_parameters(changes, own, seconds)
+        passed = set(tests_with(broken, PASSED))
+        return Failures(changes, failing, [test for test in good if test in passed], parameters, command, seconds)
 
     def _seconds(self, candidate: Candidate) -> float:
         times = self.survey.file_seconds
         left_out = sum(times.values()) - sum(times.get(file, 0) for file in candidate.test_files)
         return max(0.0, self.survey.seconds - (left_out if self.bench.pytest else 0))
-
-    def _sources(self, failing: list[str], files: dict[str, FileChange], test_files: Sequence[str]) -> Tests:
-        named = by_file(failing, [*self.survey.file_seconds, *test_files])
-        sources = {path: parsed(files[path].data) if path in files else self.bench.source(path) for path in named}
-        return {path: (source, functions_named(source, named[path])) for path, source in sources.items() if source}
-
-    def _patches(self, candidate: Candidate, tests: Tests) -> Row:
-        start, hidden = {each.path: each for each in candidate.setup}, list(candidate.new_tests)
-        for path, (source, functions) in () if candidate.new_tests else tests.items():
-            hidden.append(whole := self.bench.file(path))
-            start[path] = FileChange(path, whole.mode, without(source, functions))
-        return {
-            "setup_patch": difference(map(self.bench.file, start), start.values()),
-            "patch": difference((start[each.path] for each in candidate.fix), candidate.fix),
-            "test_patch": difference((start[each.path] for each in hidden), hidden),
-        }
 
     def _columns(self, candidate: Candidate, command: str) -> Row:
         task, (first, *others) = self.bench.task, candidate.functions
@@ -130,3 +154,16 @@ class Trials:
             # In training, many tests share each core.
             "test_timeout": 60 * math.ceil(1 + self._seconds(candidate) / 3),
         }
+
+
+def _finished(run: TestRun) -> TestRun:
+    if run.result.limit or run.cut_short:
+        raise Unfit("its tests hang or crash")
+    return run
+
+
+async def _patches(workspace: Workspace) -> dict[str, str]:
+    try:
+        return await asyncio.to_thread(workspace.patches)
+    except (PatchError, OSError):
+        raise Unfit("its files make no patch") from None

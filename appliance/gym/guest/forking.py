@@ -1,0 +1,83 @@
+"""Runs work on one version of the project's files, in a forked process. That is far quicker than a new Python."""
+
+import importlib
+import json
+import os
+import signal
+import sys
+import tempfile
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+Version = dict[str, str | None]
+"""The bytes of each file that differs between versions, as Latin-1. None where the file is absent."""
+
+
+class Checkout:
+    """The repository in the current folder, which can be switched between versions such as `bug` and `fix`."""
+
+    def __init__(self, versions: dict[str, Version]) -> None:
+        self.versions = versions
+        self._current = ""
+        self._root = os.getcwd() + "/"
+        self._tried_imports: set[str] = set()
+        sys.dont_write_bytecode = False
+
+    def run(self, version: str, work: Callable[[], object], seconds: int) -> Any:
+        """Return what `work` returns, through JSON. None if it crashes or hangs."""
+        self._switch(version)
+        with tempfile.TemporaryFile("w+") as channel:
+            child = os.fork()
+            if not child:
+                try:
+                    signal.alarm(seconds)
+                    result = work()
+                    json.dump([result, self._libraries()], channel)
+                    channel.flush()
+                finally:
+                    os._exit(0)
+            os.waitpid(child, 0)
+            channel.seek(0)
+            try:
+                result, libraries = json.load(channel)
+            except ValueError:
+                return None
+        self._preload(libraries)
+        return result
+
+    def _switch(self, version: str) -> None:
+        if version == self._current:
+            return
+        self._current = version
+        # Python tells a stale .pyc by its source's time, so each version has a time of its own.
+        stamp = 1_000_000_000 + list(self.versions).index(version)
+        for name, content in self.versions[version].items():
+            path = Path(name)
+            path.unlink(missing_ok=True)
+            if content is not None:
+                path.parent.mkdir(parents=True, exist_ok=True)
+                path.write_bytes(content.encode("latin-1"))
+                os.utime(path, (stamp, stamp))
+        importlib.invalidate_caches()
+
+    def _libraries(self) -> list[str]:
+        """The loaded modules that are not the project's."""
+        return [name for name, file in _module_files().items() if not file.startswith(self._root)]
+
+    def _preload(self, libraries: list[str]) -> None:
+        """Import them here, so that later children need not. The project's own modules must always load afresh."""
+        new = [name for name in libraries if name not in self._tried_imports and name not in sys.modules]
+        self._tried_imports.update(new)
+        for name in new:
+            with suppress(Exception, SystemExit):
+                importlib.import_module(name)
+        for name, file in _module_files().items() if new else ():
+            if file.startswith(self._root):
+                del sys.modules[name]
+
+
+def _module_files() -> dict[str, str]:
+    files = {name: getattr(module, "__dict__", {}).get("__file__") for name, module in list(sys.modules.items())}
+    return {name: file for name, file in files.items() if isinstance(file, str)}
