@@ -3,15 +3,17 @@
 import os
 import re
 from collections.abc import Sequence
+from contextlib import suppress
+from functools import partial
 
 from appliance.agents.attempt import chosen_agent
 from appliance.cli.output import say
 from appliance.errors import UserError
 from appliance.machine.detect import Machine
-from appliance.plan.defaults import default_recipe
+from appliance.plan.defaults import AUTO_RECIPES, auto_recipe, default_recipe
 from appliance.provision.model import check_model_name
 from appliance.provision.sandbox import runtime_class
-from appliance.recipe.loading import SHIPPED_TASKS, load_recipe, word_settings
+from appliance.recipe.loading import SHIPPED_TASKS, differences, load_recipe, word_settings
 from appliance.recipe.schema import RUN_NAME, Recipe
 from appliance.store.folder import RunFolder, run_folder
 from appliance.supervisor.planning import planned
@@ -35,7 +37,19 @@ def chosen_recipe(words: Sequence[str], machine: Machine) -> tuple[str, Recipe]:
         saved = run_folder(str(run.value)).recipe
         name = str(saved) if saved.exists() else None
     name = name or default_recipe(machine)
-    return name, load_recipe(name, settings)
+    recipe = load_recipe(name, settings, partial(auto_recipe, machine))
+    if recipe.run.name and (saved := run_folder(recipe.run.name).recipe).exists():
+        recipe = _as_first_fitted(name, settings, recipe, load_recipe(str(saved)))
+    return name, recipe
+
+
+def _as_first_fitted(name: str, settings: Sequence[str], recipe: Recipe, saved: Recipe) -> Recipe:
+    """For a run that exists, `extends = "auto"` stays what it was, although the machine may have changed."""
+    fitted = [recipe]
+    for base in AUTO_RECIPES:
+        with suppress(UserError):
+            fitted.append(load_recipe(name, settings, partial(str, base)))
+    return min(fitted, key=lambda each: len(differences(saved, each)))
 
 
 def check(recipe: Recipe) -> list[str]:

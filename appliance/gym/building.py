@@ -1,51 +1,39 @@
-"""`gym build`, from a project to its task file and recipe."""
+"""`gym build`, from projects to their task file and recipe."""
 
 import asyncio
-import itertools
-from collections import Counter
-from collections.abc import Awaitable, Callable, Iterator, Sequence
-from contextlib import AsyncExitStack
-from dataclasses import dataclass, field
-from functools import partial
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AsyncExitStack, contextmanager
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from appliance.errors import SandboxError, UserError, first_cause
+from appliance.errors import UserError
 from appliance.gateway.endpoint.client import Endpoint
 from appliance.grading.admission import Admission
 from appliance.grading.grader import Grader
 from appliance.gym.author import Author
-from appliance.gym.candidates import Candidate, Unfit
-from appliance.gym.folder import GymFolder, gym_folder, opened
-from appliance.gym.injected import injected, sites
-from appliance.gym.journal import Journal, Outcome
-from appliance.gym.mined import candidate_of, commits
+from appliance.gym.filling import Filling, Pace
+from appliance.gym.folder import Conditions, GymFolder, Part, conditions_of, gym_folder, opened
 from appliance.gym.project import Project, copied
-from appliance.gym.recipe import recipe_text
-from appliance.gym.splitting import splits
+from appliance.gym.results import Gym, left_out, write_gym
 from appliance.gym.survey import surveyed
 from appliance.gym.trial import Trials
 from appliance.machine.detect import this_machine
-from appliance.plan.defaults import default_recipe
+from appliance.plan.defaults import auto_recipe
 from appliance.progress import Progress
 from appliance.provision.sandbox import temporary_runtime
 from appliance.recipe.loading import load_recipe
 from appliance.records import Task
 from appliance.sandbox.scratch import scratch_folder
 
-SOURCES = ("history", "model", "injected")
-"""In the order in which they are tried. Each has an equal share of the limit, and the last takes what is left."""
-_GIVE_UP_AFTER = {"history": 40, "model": 20, "injected": 200}
-_MODEL_TRIES_IN_A_FUNCTION = 3
-
-_Lead = tuple[str, Callable[[], Awaitable[Candidate]]]
-"""A name for the journal, and the work of making the candidate, which a resumed build is spared."""
+Tell = Callable[[str], None]
 
 
 @dataclass(frozen=True)
 class Request:
-    where: str
+    projects: Sequence[str]
     out: Path | None
     limit: int
+    """For each project."""
     jobs: int
     sources: Sequence[str]
     install: str | None = None
@@ -56,57 +44,51 @@ class Request:
     model: str = ""
     key: str = field(default="", repr=False)
     describe: bool = False
+    hold_out: Sequence[str] = ()
+    """Further projects, or some of `projects`, by place or by name."""
 
 
-@dataclass(frozen=True)
-class Gym:
-    task_file: str
-    recipe: str
-    tasks: int
-    held_out: int
-    functions: int
-    origins: dict[str, int]
-    kinds: dict[str, int]
-    left_out: dict[str, int]
-    install_command: str
-    test_command: str
-    passing_tests: int
-    notes: list[str]
-
-
-async def build(request: Request, progress: Progress, tell: Callable[[str], None]) -> Gym:
-    # Admission's results then hold for the recipe's runs too.
-    recipe = load_recipe(default_recipe(machine := this_machine()), request.settings)
+async def build(request: Request, progress: Progress, tell: Tell) -> Gym:
     async with AsyncExitStack() as stack:
-        project = await asyncio.to_thread(copied, request.where, stack.enter_context(scratch_folder()), progress)
-        conditions: dict[str, object] = {
-            "the project": project.digest,
-            "--install": request.install,
-            "--test": request.test,
-        }
-        folder = gym_folder(request.out, project, conditions)
+        scratch = stack.enter_context(scratch_folder())
+        projects = await asyncio.to_thread(_copies, request, scratch, progress)
+        folder = gym_folder(request.out, projects)
         author = await _author(request, stack)
-        journal = stack.enter_context(opened(folder, project, conditions))
-        runtime = await stack.enter_async_context(temporary_runtime(recipe.sandbox, progress))
-        task = Task(
-            project.name, "", repo_path=folder.repo, file=folder.tasks, test_command=request.test, keep_install=True
-        )
-        if not (survey := journal.survey):
-            journal.add(survey := await surveyed(runtime, task, request.install, tell))
-        for note in survey.notes:
-            tell(f"Note: {note}")
-        jobs = request.jobs or machine.cpus
-        admission = Admission(Grader(runtime), recipe.sandbox, recipe.tasks.admission_runs, jobs)
-        seen = {mark for each in journal.outcomes.values() for mark in each.marks}
-        describer = author if request.describe else None
-        trials = Trials(project.name, folder.tasks, survey.bench(runtime, task), survey, admission, describer, seen)
-        order = [source for source in SOURCES if source in request.sources]
-        for source in order:
-            others = len(journal.rows()) - len(journal.rows(source))
-            share = request.limit if source == order[-1] else -(-request.limit // len(order))
-            filling = _Filling(source, min(share, request.limit - others), request.limit, journal, trials, tell)
-            await filling.run(_leads(source, project, trials, author), jobs)
-        return _written(folder, journal, request, partial(recipe_text, machine=machine, sandbox=request.settings))
+        parts = stack.enter_context(opened(folder, projects))
+        try:
+            await _fill(request, folder, parts, author, progress, tell)
+        except BaseException:
+            if any(part.journal.rows() for part in parts):
+                gym = write_gym(folder, parts, request.settings)
+                tell(f"The {gym.tasks} tasks so far are in {gym.task_file}, and their recipe is {gym.recipe}.")
+            raise
+        return _finished(request, folder, parts)
+
+
+def _copies(request: Request, scratch: Path, progress: Progress) -> dict[Project, Conditions]:
+    projects: dict[str, Project] = {}
+    held_out = set()
+    for number, where in enumerate([*request.projects, *request.hold_out]):
+        project = projects.get(where) if number >= len(request.projects) else None
+        if not project:
+            (own := scratch / str(number)).mkdir()
+            project = copied(where, own, progress)
+        project = _first_of(project, projects)
+        if number >= len(request.projects):
+            held_out.add(project)
+    if len(held_out) == len(projects):
+        raise UserError("--hold-out leaves no project to train on.", "Name another project too.")
+    return {each: conditions_of(each, request.install, request.test, each in held_out) for each in projects.values()}
+
+
+def _first_of(project: Project, projects: dict[str, Project]) -> Project:
+    """Add a project by its name. One that is given twice, under any name, counts once."""
+    for other in projects.values():
+        if other.digest == project.digest:
+            return other
+    if projects.setdefault(project.name, project) is not project:
+        raise UserError(f"Two different projects are named {project.name}.", "Rename the folder or the archive of one.")
+    return project
 
 
 async def _author(request: Request, stack: AsyncExitStack) -> Author | None:
@@ -118,106 +100,73 @@ async def _author(request: Request, stack: AsyncExitStack) -> Author | None:
     return Author(endpoint, request.model)
 
 
-def _leads(source: str, project: Project, trials: Trials, author: Author | None) -> Iterator[_Lead]:
-    if source == "history":
-        for commit in commits(project.folder) if project.has_history else ():
-            yield commit.name, partial(asyncio.to_thread, candidate_of, commit, project.folder, trials.bench)
-    elif source == "injected":
-        yield from ((each.name, partial(_ready, each)) for each in injected(sites(trials.bench, trials.survey)))
-    elif author:
-        for number, site in itertools.product(range(_MODEL_TRIES_IN_A_FUNCTION), sites(trials.bench, trials.survey)):
-            yield f"{author.model} {number} {site.file.path}::{site.name}", partial(author.bug, site)
+async def _fill(
+    request: Request, folder: GymFolder, parts: Sequence[Part], author: Author | None, progress: Progress, tell: Tell
+) -> None:
+    machine = this_machine()
+    jobs = request.jobs or machine.cpus
+    # Admission's results then hold for the recipe's runs on this machine too.
+    recipe = load_recipe(auto_recipe(machine), request.settings)
+    async with temporary_runtime(recipe.sandbox, progress) as runtime:
+        admission = Admission(Grader(runtime), recipe.sandbox, recipe.tasks.admission_runs, jobs)
+        trials = []
+        # Every project is installed first, so that one that cannot work stops the build early.
+        for part in parts:
+            name = part.project.name
+            task = Task(name, "", repo_path=part.repo, file=folder.tasks, test_command=request.test, keep_install=True)
+            with _about(part, parts, tell) as say:
+                if not (survey := part.journal.survey):
+                    part.journal.add(survey := await surveyed(runtime, task, request.install, say))
+                for note in survey.notes:
+                    say(f"Note: {note}")
+            seen = {mark for each in part.journal.outcomes.values() for mark in each.marks}
+            describer = author if request.describe else None
+            trials.append(Trials(name, folder.tasks, survey.bench(runtime, task), survey, admission, describer, seen))
+        pace = Pace()
+        for number, part in enumerate(parts):
+            later = sum(max(0, request.limit - len(each.journal.rows())) for each in parts[number + 1 :])
+            with _about(part, parts, tell) as say:
+                filling = Filling(part.project, part.journal, trials[number], author, request.limit, later, pace, say)
+                await filling.run(request.sources, jobs)
 
 
-async def _ready(candidate: Candidate) -> Candidate:
-    return candidate
+@contextmanager
+def _about(part: Part, parts: Sequence[Part], tell: Tell) -> Iterator[Tell]:
+    """Among several projects, each message and each error names its own."""
+    prefix = f"{part.project.name}: " if len(parts) > 1 else ""
+    try:
+        yield lambda text: tell(prefix + text)
+    except UserError as error:
+        if not prefix:
+            raise
+        raise UserError(prefix + error.cause, f"{error.fix} Or leave this project out.".strip()) from error
 
 
-@dataclass
-class _Filling:
-    """Tries one source's candidates, several at once, until it has its share or has stopped yielding."""
-
-    source: str
-    share: int
-    limit: int
-    journal: Journal
-    trials: Trials
-    tell: Callable[[str], None]
-
-    async def run(self, leads: Iterator[_Lead], jobs: int) -> None:
-        running: dict[asyncio.Task[None], str] = {}
-        try:
-            async with asyncio.TaskGroup() as tasks:
-                while self._wanted() or running:
-                    if len(running) < min(jobs, self._wanted()) and (lead := next(leads, None)):
-                        if lead[0] not in self.journal.outcomes and lead[0] not in running.values():
-                            running[tasks.create_task(self._try(*lead))] = lead[0]
-                    elif running:
-                        done, _ = await asyncio.wait(running, return_when=asyncio.FIRST_COMPLETED)
-                        running = {task: name for task, name in running.items() if task not in done}
-                    else:
-                        break
-        except ExceptionGroup as errors:
-            raise first_cause(errors) from None
-
-    def _wanted(self) -> int:
-        found = [bool(each.row) for each in self.journal.outcomes.values() if each.origin == self.source]
-        most = _GIVE_UP_AFTER[self.source]
-        return 0 if len(found) >= most and not any(found[-most:]) else max(0, self.share - sum(found))
-
-    async def _try(self, name: str, make: Callable[[], Awaitable[Candidate]]) -> None:
-        try:
-            outcome = Outcome(name, self.source, *await self.trials.row(await make()))
-        except Unfit as unfit:
-            outcome = Outcome(name, self.source, {}, [], *unfit.args)
-        except SandboxError as error:
-            raise SandboxError(error.cause, "The same command goes on where this one stopped.") from error
-        self.journal.add(outcome)
-        news = f"admitted ({outcome.row['bug']})" if outcome.row else f"left out: {outcome.reason}. {outcome.detail}"
-        self.tell(f"{len(self.journal.rows())}/{self.limit} {name} {news}".strip())
-
-
-def _written(folder: GymFolder, journal: Journal, request: Request, recipe: Callable[..., str]) -> Gym:
-    survey, rows = journal.survey, sorted(journal.rows(), key=lambda row: row["instance_id"])
-    assert survey
-    left_out = dict(Counter(each.reason for each in journal.outcomes.values() if each.reason).most_common())
-    if not rows:
-        raise _nothing_found(request, left_out, bool(survey.lines))
-    rows = [row | {"split": split} for row, split in zip(rows, splits([row["functions"] for row in rows]), strict=True)]
-    notes = list(survey.notes)
-    if not folder.write(rows, recipe(folder.tasks, folder.repo, rows)):
-        notes.append(f"You have edited {folder.recipe}, so it stays. The new one is {folder.files / 'recipe.toml'}.")
-    if all(row["split"] == "train" for row in rows):
-        notes.append("No task is held out: too few functions have one. To evaluate all the same, set tasks.held_out.")
-    if len(rows) > request.limit:
+def _finished(request: Request, folder: GymFolder, parts: Sequence[Part]) -> Gym:
+    problems = {part.project.name: _nothing_found(request, part) for part in parts if not part.journal.rows()}
+    trained = [part.project.name for part in parts if not part.held_out]
+    if all(name in problems for name in trained):
+        raise problems[trained[0]]
+    gym = write_gym(folder, parts, request.settings)
+    notes = [f"{name} has no task. {error.cause} {error.fix}" for name, error in problems.items()]
+    if any(each.tasks > request.limit for each in gym.projects):
         notes.append("An earlier build made more tasks than --limit, and they are kept.")
-    if request.describe and (plain := sum(row["statement_by"] == "failure" for row in rows)):
+    plain = sum(row["statement_by"] == "failure" for part in parts for row in part.journal.rows())
+    if request.describe and plain:
         notes.append(f"{plain} statements are the failure's own: they are older, or the model's would not do.")
-    return Gym(
-        str(folder.tasks),
-        str(folder.recipe),
-        len(rows),
-        sum(row["split"] == "test" for row in rows),
-        len({name for row in rows for name in row["functions"]}),
-        dict(Counter(row["origin"] for row in rows)),
-        dict(Counter(row["bug"] for row in rows).most_common()),
-        left_out,
-        survey.install,
-        survey.command,
-        len(survey.passing),
-        notes,
-    )
+    return replace(gym, notes=gym.notes + notes)
 
 
-def _nothing_found(request: Request, left_out: dict[str, int], covered: bool) -> UserError:
-    if "injected" in request.sources and not covered:
+def _nothing_found(request: Request, part: Part) -> UserError:
+    survey = part.journal.survey
+    if "injected" in request.sources and not (survey and survey.lines):
         return UserError(
             "The tests run none of the project's own files, or only a second copy of them.",
             "Remove copies of its files, and have --install install it in place, as `pip install -e .` does. "
             "In --test, turn coverage off.",
         )
-    if left_out:
-        reasons = "; ".join(f"{reason} ({count})" for reason, count in left_out.items())
+    if counts := left_out([part]):
+        reasons = "; ".join(f"{reason} ({count})" for reason, count in counts.items())
         return UserError(
             f"No candidate made a task: {reasons}.", "Add tests that check results, or try other --sources."
         )

@@ -9,6 +9,7 @@ from typing import Any
 
 from appliance.errors import UserError
 from appliance.files import read_text
+from appliance.gym import extras
 
 _FOR_TESTS, _FOR_DEVELOPMENT = r"(unit_?)?test(s|ing)?", r"dev(el|elop|elopment)?"
 _PLUG_INS = {
@@ -28,6 +29,29 @@ def install_commands(repo: Path) -> list[str]:
     return list(dict.fromkeys([lean, full]))
 
 
+def extras_named_in(repo: Path, complaints: Iterable[str]) -> list[str]:
+    """The extras that the project declares, and whose packages the tests complain of lacking."""
+    document = _pyproject(repo)
+    tables = [
+        extras.in_setup_py(_text(repo, "setup.py")),
+        extras.in_setup_cfg(_text(repo, "setup.cfg")),
+        _table(document, "tool", "poetry", "extras"),
+        _table(document, "project", "optional-dependencies"),
+    ]
+    declared = {name: each for table in tables for name, each in table.items() if isinstance(each, list)}
+    return extras.named_in(declared, complaints)
+
+
+def with_extras(command: str, names: list[str]) -> str:
+    """An install command of ours, with further extras. It is unchanged if it does not install the project."""
+
+    def extended(match: re.Match[str]) -> str:
+        present = match[1].split(",") if match[1] else []
+        return f" -e '.[{','.join(dict.fromkeys([*present, *names]))}]'"
+
+    return re.sub(r" -e (?:'\.\[(.*?)\]'|\.)", extended, command, count=1) if names else command
+
+
 def _command(repo: Path, purpose: str, more: list[str]) -> str:
     def named(names: Iterable[str]) -> list[str]:
         return [name for name in dict.fromkeys(names) if re.fullmatch(purpose, name)]
@@ -38,10 +62,10 @@ def _command(repo: Path, purpose: str, more: list[str]) -> str:
     packaged = packaged or (repo / "setup.py").is_file() or "[metadata]" in setup
     words: list[str] = []
     if packaged:
-        extras = [*_table(document, "project", "optional-dependencies"), *_table(poetry, "extras")]
+        declared = [*_table(document, "project", "optional-dependencies"), *_table(poetry, "extras")]
         if "extras_require" in setup:
-            extras += re.findall(r"(?m)(?:^|['\"])(\w+)['\"]?\s*[:=]", setup.partition("extras_require")[2])
-        words += ["-e", f".[{','.join(named(extras))}]".removesuffix("[]")]
+            declared += re.findall(r"(?m)(?:^|['\"])(\w+)['\"]?\s*[:=]", setup.partition("extras_require")[2])
+        words += ["-e", f".[{','.join(named(declared))}]".removesuffix("[]")]
     words += [word for group in named(_table(document, "dependency-groups")) for word in ("--group", group)]
     groups = {name: _table(poetry, "group", name, "dependencies") for name in _table(poetry, "group")}
     groups.setdefault("dev", _table(poetry, "dev-dependencies"))

@@ -1,4 +1,4 @@
-"""The recipe for a new gym: the one that suits this machine, on the new tasks."""
+"""The recipe for a new gym. It says nothing of a machine, and is fitted to the one that loads it."""
 
 import ast
 import math
@@ -10,54 +10,47 @@ from typing import Any
 import tomli_w
 
 from appliance.gym.source import Source, parsed
-from appliance.machine.detect import Machine
-from appliance.plan.defaults import default_recipe
-from appliance.recipe.loading import word_settings
+from appliance.gym.splitting import UNSEEN
+from appliance.recipe.loading import AUTO, SMALL_MACHINE_TABLE, word_settings
 
-# Real functions are far longer than the starter's, and their tests far slower.
-_ON_A_CPU: dict[str, dict[str, object]] = {
-    "model": {"context": 4096},
-    "agent": {"max_turns": 1, "max_turn_tokens": 48},
-    "train": {"groups": 8, "updates_per_step": 2, "concurrency": 16},
-    "eval": {"samples": 2},
-}
-_SHORT_BODY, _ENOUGH_TASKS = 80, {"train": 16, "test": 4}
+_SHORT_TASK = 900
+"""Characters of a task's example and of its function's code together, that a very small model gets."""
+_ENOUGH_TASKS = {"train": 16, "test": 4, UNSEEN: 4}
+
+_HEADER = f'# Written by `appliance gym build`. "{AUTO}" is the shipped recipe that suits the machine that trains.\n'
+_ON_SHORT_TASKS = "\n# Without a large GPU the model is very small, and gets only the short tasks.\n"
 
 
-def recipe_text(out: Path, repo: Path, rows: Sequence[dict[str, Any]], machine: Machine, sandbox: Sequence[str]) -> str:
-    base = default_recipe(machine)
-    tables: dict[str, dict[str, object]] = {"tasks": {"source": f"./{out.name}"}, "eval": {"split": "test"}}
-    comment = "Written by `appliance gym build`."
-    if base == "starter":
-        comment += "\n# Without a large GPU, a very small model is shown the faulty function, and rewrites it."
-        tables = {
-            name: tables.get(name, {}) | _ON_A_CPU.get(name, {})
-            for name in ("model", "tasks", "agent", "train", "eval")
-        }
-        if len(easy := _easiest(repo, rows)) < len(rows):
-            comment += "\n# It gets only the shortest functions. For a stronger model, remove tasks.include."
-            tables["tasks"]["include"] = easy
+def recipe_text(out: Path, rows: Sequence[dict[str, Any]], sandbox: Sequence[str]) -> str:
+    tables: dict[str, object] = {"extends": AUTO, "tasks": {"source": f"./{out.name}"}, "eval": {"split": "test"}}
     if sandbox:
         tables["sandbox"] = {key.partition(".")[2]: each.value for key, each in word_settings(sandbox).items()}
-    return f"# {comment}\n{tomli_w.dumps({'extends': base, **tables})}"
+    text = _HEADER + tomli_w.dumps(tables)
+    short = _short_tasks(out.parent, rows)
+    if len(short) < len(rows):
+        text += _ON_SHORT_TASKS + tomli_w.dumps({SMALL_MACHINE_TABLE: {"tasks": {"include": short}}})
+    return text
 
 
-def _easiest(repo: Path, rows: Sequence[dict[str, Any]]) -> list[str]:
-    """The tasks in short functions, and where those are few, the next shortest."""
+def _short_tasks(folder: Path, rows: Sequence[dict[str, Any]]) -> list[str]:
+    """The ids of the short tasks in one function. Where a split has few, the next shortest are added."""
 
     @cache
-    def source(path: str) -> Source | None:
-        return parsed((repo / path).read_bytes()) if (repo / path).is_file() else None
+    def source(path: Path) -> Source | None:
+        return parsed(path.read_bytes()) if path.is_file() else None
 
     def size(row: dict[str, Any]) -> float:
         path, _, name = row["function"].partition("::")
-        if not (file := source(path)) or not (function := file.functions.get(name)):
+        file = source(folder / row["repo_path"] / path)
+        if not file or name not in file.functions:
             return math.inf
+        function = file.functions[name]
         body = function.body[ast.get_docstring(function) is not None :]
-        return file.end(body[-1]) - file.start(body[0]) if body else math.inf
+        example = row.get("example", row["problem_statement"])
+        return len(example) + file.end(body[-1]) - file.start(body[0]) if body else math.inf
 
     chosen = []
     for split, enough in _ENOUGH_TASKS.items():
-        ranked = sorted((row for row in rows if row["split"] == split and row["function"]), key=size)
-        chosen += ranked[: max(enough, sum(size(row) <= _SHORT_BODY for row in ranked))]
-    return sorted(row["instance_id"] for row in chosen or rows)
+        ranked = sorted((row for row in rows if row["split"] == split), key=size)
+        chosen += ranked[: max(enough, sum(size(row) <= _SHORT_TASK for row in ranked))]
+    return sorted(row["instance_id"] for row in chosen)

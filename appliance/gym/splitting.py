@@ -3,6 +3,8 @@
 import hashlib
 from collections.abc import Sequence
 
+UNSEEN = "unseen"
+"""The split of a project that is held out whole."""
 _HELD_OUT = 0.2
 
 

@@ -1,33 +1,32 @@
 """Installs a project, and finds which of its tests pass reliably and what they cover."""
 
-import json
 import re
 import shlex
 import time
-from collections import defaultdict
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import dataclass, replace
-from pathlib import Path
 
 from appliance.errors import TaskError, UserError
 from appliance.grading.outcomes import PASSED
 from appliance.grading.running import TestRun
 from appliance.grading.setup_files import named_as_test
-from appliance.gym.bench import PYTEST, Bench, is_test_file, tests_with
-from appliance.gym.installing import install_commands
+from appliance.gym.bench import PYTEST, Bench, is_benchmark, is_test_file, tests_with
+from appliance.gym.covering import traced_lines
+from appliance.gym.installing import extras_named_in, install_commands, with_extras
+from appliance.gym.skips import skip_note, skip_reasons
 from appliance.records import Task
-from appliance.sandbox.history import whole
 from appliance.sandbox.runtime import Runtime
 from appliance.text import one_line, printable
 
 _RUNS, _SUITE_SECONDS = 3, 3600
-_TRACING_IS_SLOWER = 4
-_TRACER = Path(__file__).with_name("tracer.py")
 # Coverage would displace our tracer, workers would take more cores, and a shuffled order would not repeat.
-_QUIETED = {"pytest_cov": "--no-cov", "xdist": "-n0", "pytest_randomly": "-p no:randomly"}
+_QUIETED = {
+    "pytest_cov": "--no-cov",
+    "xdist": "-n0",
+    "pytest_randomly": "-p no:randomly",
+    "pytest_benchmark": "--benchmark-skip",
+}
 _PRESENT = "import importlib.util as u, sys; print(*filter(u.find_spec, sys.argv[1:]))"
-_OTHER_FILES = """{ find "$VIRTUAL_ENV" -name '*.py' -type f -print0; find . -name '*.py' -type f -print0; }"""
 _OWN_COMMANDS = "or give --install and --test the commands that work for you."
 
 
@@ -60,14 +59,26 @@ async def surveyed(runtime: Runtime, task: Task, install: str | None, tell: Call
         bench, first, seconds = await _first_run(bench, tell)
         if not re.search("ModuleNotFoundError|fixture '.*' not found|unrecognized arguments", first.result.output):
             break
+    extra_notes = []
+    extras = extras_named_in(task.repo_path, _complaints(first)) if install is None else []
+    if (fuller := with_extras(command, extras)) != command:
+        tell(f"Installing what skipped or failing tests lack: {fuller}")
+        try:
+            with_more = await _installed(Bench(runtime, replace(task, install_command=fuller)))
+            second = await _first_run(with_more, tell)
+            if len(tests_with(second[1], PASSED)) > len(tests_with(first, PASSED)):
+                bench, first, seconds = second
+        except UserError:
+            extra_notes.append(f"`{fuller}` fails, so the tests that need it are left out. --install can replace it.")
     _refuse_unusable(first)
     runs = [first] + [await bench.run([], bench.task.test_command, _SUITE_SECONDS) for _ in range(_RUNS - 1)]
-    passed = [set(tests_with(run, PASSED)) for run in runs]
+    benchmarks = _benchmarks(bench)
+    passed = [{test for test in tests_with(run, PASSED) if test.partition("::")[0] not in benchmarks} for run in runs]
     if not (reliable := set.intersection(*passed)):
         raise UserError(f"No test passes in all of {_RUNS} runs.", "Make the tests repeatable, with fixed seeds.")
     tell(f"Tests that pass in each of {_RUNS} runs: {len(reliable)}. Finding the lines that they cover.")
-    lines, traced, copied = await _traced(bench)
-    notes = _notes(first, set.union(*passed) - reliable, sorted(copied & lines.keys()))
+    lines, traced, copied = await traced_lines(bench, _SUITE_SECONDS)
+    notes = _notes(first, set.union(*passed) - reliable, sorted(copied & lines.keys()), benchmarks)
     # Tracing has stretched the times.
     scale = min(1.0, seconds / (sum(traced.values()) or 1))
     return Survey(
@@ -79,7 +90,7 @@ async def surveyed(runtime: Runtime, task: Task, install: str | None, tell: Call
         seconds,
         {file: each * scale for file, each in traced.items()},
         {path: each for path, each in lines.items() if path not in copied},
-        notes,
+        notes + extra_notes,
     )
 
 
@@ -95,13 +106,26 @@ async def _installed(bench: Bench) -> Bench:
         ) from None
     if bench.task.test_command:
         return bench
-    pytest = " ".join([PYTEST, *(option for name, option in _QUIETED.items() if name in present)])
+    options = [option for name, option in _QUIETED.items() if name in present]
+    options += [shlex.quote(f"--ignore={path}") for path in _benchmarks(bench)]
+    pytest = " ".join([PYTEST, *options])
     return Bench(bench.runtime, replace(bench.task, test_command=pytest), pytest)
+
+
+def _benchmarks(bench: Bench) -> list[str]:
+    """The test files that measure speed. If all are named so, the name means something else."""
+    tests = [path for path in bench.python_files() if named_as_test(path)]
+    return [] if all(map(is_benchmark, tests)) else [*filter(is_benchmark, tests)]
+
+
+def _complaints(run: TestRun) -> list[str]:
+    return [*skip_reasons(run), *re.findall(r"ModuleNotFoundError: No module named '(\w+)", run.result.output)]
 
 
 async def _first_run(bench: Bench, tell: Callable[[str], None]) -> tuple[Bench, TestRun, float]:
     # pytest does not look into files such as tests.py by itself.
     others = [path for path in bench.python_files() if is_test_file(path) and not path.endswith("conftest.py")]
+    others = sorted(set(others) - set(_benchmarks(bench)))
     for command in dict.fromkeys([bench.task.test_command, bench.command([*filter(named_as_test, others)] or others)]):
         tell(f"Testing: {one_line(command, 300)}")
         began = time.monotonic()
@@ -145,7 +169,7 @@ def _first_cause(run: TestRun) -> str:
     return f"The first error is `{one_line(found[1] or found[2])}`." if found else ""
 
 
-def _notes(first: TestRun, flaky: set[str], copied: list[str]) -> list[str]:
+def _notes(first: TestRun, flaky: set[str], copied: list[str], benchmarks: list[str]) -> list[str]:
     failing = [test for test in tests_with(first, "failed", "error") if test not in flaky]
     broken = re.findall(r"(?m)^_* ?ERROR collecting (\S+)", first.result.output)
     fix = f"{_first_cause(first)} To use them, make them pass without a network, {_OWN_COMMANDS}"
@@ -153,40 +177,13 @@ def _notes(first: TestRun, flaky: set[str], copied: list[str]) -> list[str]:
         (failing, "tests that fail already", fix),
         (broken, "test files that do not load", fix),
         (sorted(flaky), "tests that pass only sometimes", ""),
+        (benchmarks, "files of benchmarks", ""),
         (copied, "files of which the sandbox holds a second copy, which would show the fix", ""),
     ]
-    return [
+    notes = [
         f"Left out: {what} ({len(names)}), such as {one_line(names[0])}. {advice}".strip()
         for names, what, advice in kinds
         if names
     ]
-
-
-async def _traced(bench: Bench) -> tuple[dict[str, dict[str, list[int]]], dict[str, float], set[str]]:
-    """The covered lines, each test file's seconds, and the files that exist twice."""
-    files = bench.python_files()
-    async with bench.runtime.open(bench.task) as sandbox:
-        listed = "\0".join([(await sandbox.run("pwd -P")).output.strip(), *filter(is_test_file, files)])
-        folder = await sandbox._side_folder({"appliance_witness.py": _TRACER.read_bytes(), "tests": listed.encode()})
-        side = shlex.quote(folder)
-        await sandbox.run(f"{_OTHER_FILES} | xargs -0 sha256sum >{side}/sums")
-        command = f"export APPLIANCE_WITNESS={side}\n{{ {bench.task.test_command}\n}} >/dev/null 2>&1"
-        await sandbox.run(command, _TRACING_IS_SLOWER * _SUITE_SECONDS)
-        await sandbox.run(f"cat {side}/*.json >{side}/all")
-        reports, sums = [
-            (await whole(sandbox, f"{folder}/{name}")).decode(errors="replace") for name in ("all", "sums")
-        ]
-    lines: dict[str, dict[str, list[int]]] = defaultdict(dict)
-    seconds: dict[str, float] = defaultdict(float)
-    known = set(files)
-    for report in reports.splitlines():
-        with suppress(ValueError):
-            ran, took = json.loads(report)
-            for test in took.keys() & known:
-                seconds[test] += took[test]
-                for path in ran.get(test, {}).keys() & known:
-                    lines[path][test] = sorted({*lines[path].get(test, ()), *ran[test][path]})
-    alike = defaultdict(list)
-    for digest, _, path in (line.partition("  ") for line in sums.splitlines()):
-        alike[digest].append(path.removeprefix("./"))
-    return dict(lines), dict(seconds), {path for paths in alike.values() if paths[1:] for path in paths}
+    skipped = skip_reasons(first)
+    return [*notes, skip_note(skipped)] if skipped else notes

@@ -2,8 +2,9 @@
 
 import math
 
-from appliance.machine.detect import Machine
+from appliance.machine.detect import Machine, this_machine
 from appliance.plan.gpus import strong_gpus
+from appliance.recipe.loading import SMALL_MACHINE_RECIPE
 
 _LEAST_GIB = {
     "swegym-qwen3.5-4b": {2: 139, 4: 79},
@@ -11,6 +12,7 @@ _LEAST_GIB = {
 }
 """The GPU that a recipe needs, by how many train. No model is fetched to choose, so a test checks these figures."""
 _SINGLE_GPU_GIB = 39
+AUTO_RECIPES = (*_LEAST_GIB, "single-gpu", SMALL_MACHINE_RECIPE)
 
 
 def default_recipe(machine: Machine) -> str:
@@ -20,3 +22,9 @@ def default_recipe(machine: Machine) -> str:
         if smallest >= least.get(training, math.inf):
             return name
     return "single-gpu" if machine.gpus and machine.gpus[0].memory_gib >= _SINGLE_GPU_GIB else "starter"
+
+
+def auto_recipe(machine: Machine | None = None) -> str:
+    """What `extends = "auto"` stands for, by default on this machine. It is meant for real code, as in a gym."""
+    name = default_recipe(machine or this_machine())
+    return name if name in AUTO_RECIPES else SMALL_MACHINE_RECIPE

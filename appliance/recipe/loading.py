@@ -3,7 +3,7 @@
 import os
 import re
 import tomllib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from operator import attrgetter
 from pathlib import Path
@@ -21,6 +21,10 @@ from appliance.text import did_you_mean, nearest, one_line
 STARTER_TASKS, STARTER_TOOLS_TASKS = "starter", "starter-tools"
 SHIPPED_TASKS = {STARTER_TASKS: ("train", "test"), STARTER_TOOLS_TASKS: ("train", "validation", "test")}
 """The task sources that are built from our own files, with their splits."""
+AUTO = "auto"
+"""As the value of `extends`, the shipped recipe that suits the machine."""
+SMALL_MACHINE_RECIPE, SMALL_MACHINE_TABLE = "gym-cpu", "without_large_gpu"
+"""What `AUTO` is without a large GPU, and the table of a file's settings that apply only then."""
 _COMMAND_LINE = "the command line"
 _MAX_EXTENDS = 16
 _M = TypeVar("_M", bound=BaseModel)
@@ -33,6 +37,12 @@ class Setting:
 
 
 Settings = dict[str, Setting]
+Auto = Callable[[], str]
+"""Names the recipe that `AUTO` stands for. It is called only for a file that needs it."""
+
+
+def _no_large_gpu() -> str:
+    return SMALL_MACHINE_RECIPE
 
 
 def shipped_recipes() -> list[str]:
@@ -52,9 +62,9 @@ def find_recipe(name: str, beside: Path) -> Path:
     )
 
 
-def load_recipe(name: str, overrides: Sequence[str] = ()) -> Recipe:
+def load_recipe(name: str, overrides: Sequence[str] = (), auto: Auto = _no_large_gpu) -> Recipe:
     path = find_recipe(name, Path.cwd())
-    return checked(file_settings(path) | word_settings(overrides), str(path))
+    return checked(file_settings(path, auto) | word_settings(overrides), str(path))
 
 
 def dump_recipe(recipe: Recipe) -> str:
@@ -66,7 +76,7 @@ def differences(old: Recipe, new: Recipe) -> list[str]:
     return [f"{key}: {_shown(was)} -> {_shown(now)}" for key, (was, now) in pairs.items() if was != now]
 
 
-def file_settings(path: Path, children: tuple[Path, ...] = ()) -> Settings:
+def file_settings(path: Path, auto: Auto = _no_large_gpu, children: tuple[Path, ...] = ()) -> Settings:
     if path in children or len(children) >= _MAX_EXTENDS:
         chain = " -> ".join(each.name for each in (*children, path))
         raise UserError(f"{path}: `extends` loops, or passes {_MAX_EXTENDS} files: {chain}.", "Remove one `extends`.")
@@ -80,11 +90,28 @@ def file_settings(path: Path, children: tuple[Path, ...] = ()) -> Settings:
         if not isinstance(parent, str):
             raise UserError(f"{path}: extends = {_shown(parent)} is not text.", 'Write extends = "starter".')
         try:
-            parent_path = find_recipe(parent, path.parent)
+            # A file of the user's may have had this name before it meant anything.
+            is_auto = parent == AUTO and not _has_own_auto(path)
+            parent_path = find_recipe(auto() if is_auto else parent, path.parent)
         except UserError as error:
             raise UserError(f"{path}: extends: {error.cause}", error.fix) from None
-        settings = file_settings(parent_path, (*children, path))
-    return settings | {key: _setting(key, value, str(path), path.parent) for key, value in _flattened(document)}
+        settings = file_settings(parent_path, auto, (*children, path))
+    conditional = document.pop(SMALL_MACHINE_TABLE, {})
+    if not isinstance(conditional, dict):
+        raise UserError(f"{path}: {SMALL_MACHINE_TABLE} is not a table.", f"Write [{SMALL_MACHINE_TABLE}.tasks].")
+    settings |= _table_settings(document, path)
+    small_machine = _table_settings(conditional, path)
+    return settings | small_machine if small_machine and auto() == SMALL_MACHINE_RECIPE else settings
+
+
+def _has_own_auto(path: Path) -> bool:
+    """Whether a recipe auto.toml lies beside `path`, and is not itself one that extends `AUTO`."""
+    other = path.with_name(f"{AUTO}.toml")
+    return other.is_file() and not re.search(rf"(?m)^extends *= *.{AUTO}. *$", read_text(other, "recipe", limit_mib=1))
+
+
+def _table_settings(document: Mapping[str, object], path: Path) -> Settings:
+    return {key: _setting(key, value, str(path), path.parent) for key, value in _flattened(document)}
 
 
 def word_settings(words: Sequence[str]) -> Settings:

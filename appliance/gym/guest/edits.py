@@ -177,7 +177,9 @@ def _sole_assignments(tree: ast.Module) -> Iterator[tuple[list[ast.stmt], int, s
 
 
 def _reads(tree: ast.Module) -> Counter[str]:
-    reads = Counter(each.id for each in ast.walk(tree) if isinstance(each, ast.Name) and type(each.ctx) is not ast.Store)
+    reads = Counter(
+        each.id for each in ast.walk(tree) if isinstance(each, ast.Name) and type(each.ctx) is not ast.Store
+    )
     reads.update(getattr(each.target, "id", "") for each in ast.walk(tree) if isinstance(each, ast.AugAssign))
     return reads
 
