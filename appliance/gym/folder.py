@@ -16,6 +16,7 @@ from appliance.files import new_folder, write_atomically
 from appliance.gym.journal import Journal
 from appliance.gym.project import Project
 from appliance.home import home
+from appliance.recipe.loading import AUTO
 from appliance.sandbox.workspace import remove_tree
 
 _JOURNAL = "journal.jsonl"
@@ -53,6 +54,17 @@ class GymFolder:
     def places(self) -> list[Path]:
         """The folders that hold a journal. A gym that began with one project has that one at the top."""
         return [path.parent for pattern in (_JOURNAL, f"projects/*/{_JOURNAL}") for path in self.files.glob(pattern)]
+
+    def keep_earlier_recipe(self) -> Path | None:
+        """Copy an unedited recipe that an earlier release fixed to one machine, before `write` replaces it."""
+        last = self.files / "recipe.toml"
+        if not (last.exists() and self.recipe.exists()) or last.read_bytes() != self.recipe.read_bytes():
+            return None
+        copy = self.tasks.with_suffix(".earlier.toml")
+        if f'extends = "{AUTO}"' in last.read_text() or copy.exists():
+            return None
+        write_atomically(copy, last.read_text())
+        return copy
 
     def write(self, rows: Sequence[dict[str, Any]], recipe: str) -> bool:
         """Whether the recipe was written too. One that the user has edited stays."""

@@ -4,7 +4,6 @@ import shlex
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from appliance.grading.outcomes import PASSED
 from appliance.gym.answering import answering, recording
 from appliance.gym.bench import Bench, tests_with
 from appliance.gym.candidates import Candidate, Unfit
@@ -110,14 +109,14 @@ def _drafts(failures: Failures, suite: Suite) -> list[str]:
 
 
 async def _answer_scores(bench: Bench, candidate: Candidate, failures: Failures, shown: Sequence[Example]) -> bool:
-    """Whether the failing tests all pass under a patch that is right for the examples' inputs alone."""
+    """Whether none of the failing tests still fails under a patch that is right for the examples' inputs alone."""
     if any(each.calls is None for each in shown):
         # No such patch can be made, as when a constant is wrong. Some failing test must then remain unshown.
         return len(failures.failing) <= len(shown)
     patch = answering(candidate, [call for each in shown for call in each.calls or ()])
     files = {each.path: each for each in (*failures.files, *patch)}
-    command = bench.command({test.partition("::")[0] for test in failures.failing})
+    command = bench.command({test.partition("[")[0] for test in failures.failing})
     run = await bench.run(list(files.values()), command, 2 * failures.seconds)
     if run.result.limit or run.cut_short:
         raise Unfit("its tests hang or crash")
-    return set(failures.failing) <= set(tests_with(run, PASSED))
+    return set(failures.failing).isdisjoint(tests_with(run, "failed", "error"))

@@ -53,6 +53,8 @@ def write_gym(folder: GymFolder, parts: Sequence[Part], sandbox: Sequence[str]) 
             notes += [f"{name}: {note}" if len(parts) > 1 else note for note in survey.notes]
             tasks = len(part.journal.rows())
             projects.append(ProjectSummary(name, tasks, survey.install, survey.command, len(survey.passing)))
+    if earlier := folder.keep_earlier_recipe():
+        notes.append(f"The recipe now suits the machine that trains. The one from before is {earlier}.")
     if not folder.write(rows, recipe_text(folder.tasks, rows, sandbox)):
         notes.append(f"You have edited {folder.recipe}, so it stays. The new one is {folder.files / 'recipe.toml'}.")
     counts = Counter(row["split"] for row in rows)

@@ -1,6 +1,7 @@
 """A small project with a history, for building gyms from."""
 
 import json
+import re
 import subprocess
 from pathlib import Path
 
@@ -77,13 +78,19 @@ def with_history(folder):
     old = SHAPES.replace('    if width < 0 or height < 0:\n        raise ValueError("negative")\n', "")
     first = TESTS[: TESTS.index("def test_negative")]
     commit(folder := folder / "my project", {"pyproject.toml": PYPROJECT, source: old, tests: first, "OLD": "x\n"})
-    commit(folder, {source: SHAPES.replace("x + 1", "1 + x"), tests: TESTS[: TESTS.index("class")]})
+    # With one check alone, answering the example would score.
+    checks = TESTS.replace("(-1, 3)\n", "(-1, 3)\n    with pytest.raises(ValueError):\n        area(3, -2)\n")
+    commit(folder, {source: SHAPES.replace("x + 1", "1 + x"), tests: checks[: checks.index("class")]})
     (folder / "OLD").unlink()
-    return commit(folder, {source: SHAPES, tests: TESTS, "NEWS": "Negative sizes are refused.\n"})
+    return commit(folder, {source: SHAPES, tests: checks, "NEWS": "Negative sizes are refused.\n"})
 
 
 def rows_of(gym):
     return [json.loads(line) for line in Path(gym["task_file"]).read_text().splitlines()]
+
+
+def example_in(statement):
+    return re.search(r"(?s)```python\n(.*?)\n```", statement)[1]
 
 
 def state_of(folder):

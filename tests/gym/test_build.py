@@ -2,6 +2,8 @@
 
 import json
 import re
+import shlex
+import shutil
 import signal
 import subprocess
 import sys
@@ -10,8 +12,9 @@ from pathlib import Path
 
 import pytest
 
+from appliance.recipe.loading import load_recipe
 from appliance.tasks.loading import load_tasks
-from tests.gym.projects import SHAPES, TESTS, commit, flat, rows_of, state_of, with_history, write
+from tests.gym.projects import SHAPES, TESTS, commit, example_in, flat, rows_of, state_of, with_history, write
 from tests.support.commands import ROOT, appliance, as_json, until
 from tests.support.endpoint import refuses, says, scripted_endpoint
 
@@ -37,7 +40,7 @@ async def test_a_src_project_gives_injected_and_mined_tasks(tmp_path, runtime):
     assert not any(re.search(r"\.py|_clamp|test_|/workspace", row["problem_statement"]) for row in rows)
     (mined,) = [row for row in rows if row["origin"] == "history"]
     assert mined["FAIL_TO_PASS"] == ["tests/test_shapes.py::test_negative"]
-    assert "area(-1, 3)" in mined["problem_statement"] and "DID NOT RAISE" in mined["problem_statement"]
+    assert "area(-1, 3)" in example_in(mined["problem_statement"]) and "DID NOT RAISE" in mined["problem_statement"]
 
     for task in load_tasks(Path(gym["task_file"])):
         async with runtime.open(task) as sandbox:
@@ -49,6 +52,10 @@ async def test_a_src_project_gives_injected_and_mined_tasks(tmp_path, runtime):
                 "git status --short; git log --format=%s; find src tests -type f -printf '%T@\\n' | sort -u | wc -l"
             )
             assert (await sandbox.run(traces)).output.split() == ["Start", "1"]
+            assert (await sandbox.run("python -m pytest -q")).exit_code in (0, 5)
+            reproduce = f"python -c {shlex.quote(example_in(task.problem))}"
+            assert (await sandbox.run(reproduce)).exit_code == 1
+            assert (await sandbox.run(f"printf %s {shlex.quote(task.patch)} | git apply && {reproduce}")).exit_code == 0
 
     task = rows[0]
     (patch := tmp_path / "fix.patch").write_text(task["patch"])
@@ -79,9 +86,60 @@ def test_a_killed_build_goes_on_and_keeps_an_edited_recipe(tmp_path):
     assert "was built when this was different: the project" in appliance(*words, check=False).stderr
 
 
+def test_several_projects_are_written_when_interrupted_and_one_is_held_out(tmp_path):
+    other = flat(tmp_path / "b", NEWS="Another project.\n").rename(tmp_path / "other")
+    out = tmp_path / "t.jsonl"
+    words = ["gym", "build", flat(tmp_path), "sandbox.memory_mib=999", "--out", out, "--jobs", 1, "--limit", 1]
+    command = [sys.executable, "-m", "appliance", *map(str, words), "--hold-out", other]
+    with subprocess.Popen(command, cwd=ROOT, stderr=subprocess.PIPE, text=True) as first:
+        assert " ETA " in next(line for line in first.stderr if " admitted" in line)
+        first.send_signal(signal.SIGTERM)
+        assert "The 1 tasks so far" in first.stderr.read()
+    assert first.returncode == 130 and len(load_tasks(out)) == 1
+    assert load_recipe(str(tmp_path / "t.toml")).sandbox.memory_mib == 999
+
+    gym = as_json(*words, "--hold-out", other)
+    assert [(row["repo"], row["split"]) for row in rows_of(gym)] == [("project", "train"), ("other", "unseen")]
+    assert "has tasks of other, which this command does not name" in appliance(*words, check=False).stderr
+    assert "was different: --hold-out (other)" in appliance(*words, other, check=False).stderr
+
+
+@pytest.mark.parametrize("finished", [True, False])
+def test_a_gym_of_the_first_release_goes_on_with_nothing_lost(tmp_path, finished):
+    """`released/` is what commit 9a425a3 wrote for `flat` with --limit 2, less the project's copy."""
+    released = Path(__file__).with_name("released")
+    gym = shutil.copytree(released, tmp_path / "gym")
+    commit(shutil.copytree(flat(tmp_path), gym / "t.files/repo"), {})
+    (gym / "t.files/lock").touch()
+    before = rows_of({"task_file": gym / "t.jsonl"})
+    assert len(load_tasks(gym / "t.jsonl")) == 2 and load_recipe(str(gym / "t.toml")).agent.name == "rewrite"
+    for name in () if finished else ("t.jsonl", "t.toml", "t.files/recipe.toml"):
+        (gym / name).unlink()
+
+    built = as_json("gym", "build", tmp_path / "project", "--out", gym / "t.jsonl", "--limit", 2 if finished else 3)
+    earlier = [row | {"split": ""} for row in rows_of(built) if "example" not in row]
+    assert earlier == [row | {"split": ""} for row in before] and built["tasks"] == (2 if finished else 3)
+    assert any("An earlier release made 2 of the tasks" in note for note in built["notes"])
+    if finished:
+        assert rows_of(built) == before
+        assert (gym / "t.earlier.toml").read_text() == (released / "t.toml").read_text()
+
+
+def test_skipped_tests_are_counted_and_get_their_extra_and_benchmarks_are_left_out(tmp_path):
+    more = "\n\ndef test_zone():\n    pytest.importorskip('pytz')\n"
+    more += "\n\n@pytest.mark.skip(reason='needs Windows')\ndef test_drive():\n    pass\n"
+    pyproject = '[project]\nname = "shapes"\nversion = "1"\n[tool.setuptools]\npy-modules = ["shapes"]\n'
+    pyproject += '[project.optional-dependencies]\nzones = ["pytz"]\ndocs = ["sphinx"]\n'
+    files = {"test_shapes.py": TESTS + more, "pyproject.toml": pyproject, "test_benchmarks.py": "raise SystemExit\n"}
+    said = appliance("gym", "build", flat(tmp_path, **files), "--sources", "history", check=False).stderr
+    assert "pip install -q -e '.[zones]'" in said and "Skipped tests: 1. Why: needs Windows (1)." in said
+    assert "files of benchmarks (1)" in said and "each of 3 runs: 5." in said
+
+
 def test_unittest_from_a_git_url_with_a_given_command(tmp_path):
     checks = "import unittest\nfrom shapes import area\n\n\nclass Checks(unittest.TestCase):\n"
     checks += "    def test_area(self):\n        self.assertEqual(area(2, 3), 6)\n"
+    checks += "        self.assertEqual(area(5, 7), 35)\n"
     built = {"build/lib/shapes.py": SHAPES, "dist/shapes-1.tar.gz": SHAPES}
     project = commit(
         tmp_path / "p", {"src/shapes.py": SHAPES, "tests/__init__.py": "", "tests/test_all.py": checks} | built
@@ -89,7 +147,8 @@ def test_unittest_from_a_git_url_with_a_given_command(tmp_path):
     gym = as_json("gym", "build", project.as_uri(), "--test", "python -m unittest", "--limit", 1)
     (row,) = rows_of(gym)
     assert (row["FAIL_TO_PASS"], row["test_command"]) == (["tests.test_all.Checks.test_area"], "python -m unittest")
-    assert "self.assertEqual(area(2, 3), 6)" in row["problem_statement"] and "Error" in row["problem_statement"]
+    assert example_in(row["problem_statement"]).startswith("from shapes import area\n")
+    assert "area(2, 3)" in row["example"] and "self" not in row["example"] and "Error" in row["problem_statement"]
     assert "+    pass" in row["setup_patch"] and "No task is held out" in gym["notes"][0]
     assert not any(Path(gym["task_file"]).with_name(row["repo_path"].split("/")[0]).glob("repo/*/shapes-1.*"))
 
@@ -111,7 +170,11 @@ def test_a_model_writes_bugs_and_statements(tmp_path, monkeypatch):
     def script(request):
         asked = request["messages"][0]["content"]
         if "bug report" in asked:
-            return says("`area` is off." if "area(" in asked else "I think _clamp in shapes.py is to blame.")
+            return says(
+                "`area` is off.\n```python\narea()\n```"
+                if "area(" in asked
+                else "I think _clamp in shapes.py is to blame."
+            )
         code = asked.partition("```python\n")[2].replace("width * height", "width + height  # The bug!")
         return says(f"Here it is.\n```python\n{code.replace('min(', 'max(')}")
 
@@ -120,7 +183,9 @@ def test_a_model_writes_bugs_and_statements(tmp_path, monkeypatch):
     with scripted_endpoint(script) as (url, seen):
         gym = as_json(*words, url)
     area, clamp = sorted(rows_of(gym), key=lambda row: row["function"], reverse=True)
-    assert (area["problem_statement"], area["statement_by"], area["bug_by"]) == ("`area` is off.", "model:m", "model:m")
+    assert area["problem_statement"].startswith("`area` is off.\n\nThis should work")
+    assert example_in(area["problem_statement"]) == "from shapes import area\nassert area(2, 3) == 6"
+    assert (area["statement_by"], area["bug_by"]) == ("model:m", "model:m")
     assert "-    return width + height\n" in area["patch"]
     assert clamp["statement_by"] == "failure" and "_clamp" not in clamp["problem_statement"]
     assert gym["left_out"] == {"it repeats another task": 4, "it changes nothing": 3}
@@ -141,6 +206,7 @@ def test_a_model_writes_bugs_and_statements(tmp_path, monkeypatch):
         ({"pyproject.toml": "[project"}, [], "not valid TOML", "Correct it"),
         ({}, ["--out", "project/tasks.jsonl"], "lies in the project", "outside"),
         ({}, ["--out", "mine.jsonl"], "exists already", "another --out"),
+        ({}, ["--hold-out", "project"], "no project to train on", "another project"),
         ({}, ["--describe"], "--endpoint and --model", "Give both"),
     ],
 )

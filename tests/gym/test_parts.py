@@ -1,12 +1,16 @@
+import shlex
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from appliance.gym.installing import install_commands
+from appliance.cli.recipes import chosen_recipe
+from appliance.gym.installing import extras_named_in, install_commands, with_extras
 from appliance.gym.recipe import recipe_text
 from appliance.gym.splitting import splits
 from appliance.machine.detect import Gpu, Machine
-from appliance.recipe.loading import load_recipe
+from appliance.recipe.loading import dump_recipe, load_recipe
+from appliance.store.folder import run_folder
 from tests.gym.projects import write
 
 PROJECT = '[project]\nname = "a"\n'
@@ -47,19 +51,55 @@ def test_no_function_is_on_both_sides_and_training_keeps_some(tasks):
 
 
 @pytest.mark.parametrize(
-    ("gpus", "agent", "included"), [(0, "rewrite", ["0", "2", "3", "4"]), (1, "builtin", []), (8, "pi", [])]
+    ("files", "complaint", "command"),
+    [
+        ({"setup.py": "E = {'y': ['PyYAML>=5'], 'all': ['PyYAML', 'x']}\nsetup(extras_require=E)"}, "no yaml", ".[y]"),
+        ({"setup.cfg": "[metadata]\n[options.extras_require]\ntest = a\ntz = pytz"}, "pytz is absent", ".[test,tz]"),
+        ({"pyproject.toml": f"{PROJECT}optional-dependencies.tz = ['pytz']"}, "needs Windows", "."),
+    ],
 )
-def test_the_recipe_suits_the_machine(tmp_path, gpus, agent, included):
+def test_the_extra_that_a_skipped_test_names_is_added(tmp_path, files, complaint, command):
+    extras = extras_named_in(write(tmp_path, files), [complaint])
+    assert shlex.split(with_extras(install_commands(tmp_path)[0], extras))[-1] == command
+
+
+def machine_with(gpus):
     cards = [Gpu(name="H100", memory_gib=80, capability="9.0")] * gpus
-    machine = Machine(gpus=cards, cpus=64, memory_gib=1024, disk_gib=4096)
+    return Machine(gpus=cards, cpus=64, memory_gib=1024, disk_gib=4096)
+
+
+@pytest.fixture
+def gym_recipe(tmp_path):
     (tmp_path / "a.py").write_text(
-        f"def short():\n    '{'-' * 200}'\n    return 1\ndef long():\n    return '{'-' * 99}'\n"
+        f"def short():\n    '{'-' * 2000}'\n    return 1\ndef long():\n    return '{'-' * 2000}'\n"
     )
     functions = ["a.py::short", "a.py::long", *["a.py::short"] * 3, ""]
-    rows = [{"instance_id": str(n), "function": each, "split": "test"} for n, each in enumerate(functions)]
-    (tmp_path / "r.toml").write_text(
-        recipe_text(tmp_path / "t.jsonl", tmp_path, rows, machine, ["sandbox.memory_mib=999"])
-    )
-    recipe = load_recipe(str(tmp_path / "r.toml"))
+    columns = {"split": "test", "repo_path": ".", "problem_statement": ""}
+    rows = [{"instance_id": str(n), "function": each, **columns} for n, each in enumerate(functions)]
+    (tmp_path / "r.toml").write_text(recipe_text(tmp_path / "t.jsonl", rows, ["sandbox.memory_mib=999"]))
+    return str(tmp_path / "r.toml")
+
+
+@pytest.mark.parametrize(
+    ("gpus", "model", "agent", "included"),
+    [(0, "135M", "builtin", ["0", "2", "3", "4"]), (1, "1.7B", "builtin", []), (8, "4B", "pi", [])],
+)
+def test_one_recipe_suits_each_machine(tmp_path, gym_recipe, gpus, model, agent, included):
+    _, recipe = chosen_recipe([gym_recipe], machine_with(gpus))
+    assert model in recipe.model.name and bool(recipe.warm_start.demonstrations) == (not gpus)
     assert (recipe.agent.name, recipe.tasks.include, recipe.sandbox.memory_mib) == (agent, included, 999)
     assert (recipe.tasks.source, recipe.eval.split) == (str(tmp_path / "t.jsonl"), "test")
+
+
+def test_a_run_keeps_its_recipe_on_another_machine(state, gym_recipe):
+    _, first = chosen_recipe([gym_recipe, "run.name=mine"], machine_with(0))
+    saved = run_folder("mine").recipe
+    saved.parent.mkdir(parents=True)
+    saved.write_text(dump_recipe(first))
+    for words in ([gym_recipe, "run.name=mine"], ["run.name=mine"]):
+        assert chosen_recipe(words, machine_with(8))[1] == first
+
+
+def test_a_file_named_auto_is_still_extended(tmp_path):
+    write(tmp_path, {"auto.toml": 'extends = "starter"\n', "mine.toml": 'extends = "auto"\n'})
+    assert load_recipe(str(tmp_path / "mine.toml")) == load_recipe("starter")
