@@ -152,6 +152,7 @@ def _part(folder: GymFolder, place: Path, project: Project, conditions: Conditio
         with new_folder(repo) as new:
             shutil.copytree(project.copy, new, symlinks=True, dirs_exist_ok=True)
     # A build that found nothing is tried afresh, since its cause may have been put right.
-    if not journal.rows():
+    only_waiting = not changed and journal.survey and journal.survey.lines and not journal.outcomes
+    if not journal.rows() and not only_waiting:
         journal.begin(conditions)
     return Part(project, repo, journal)
