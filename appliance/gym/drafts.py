@@ -70,9 +70,14 @@ class _Writer:
         set_up += [each for name in _SET_UP for each in members if isinstance(each, Function) and each.name == name]
         body = [*(statement for each in set_up for statement in _code(each)), *body]
         automatic = [name for name, each in self._fixtures.items() if "autouse=True" in _decorators(each)]
+        # The test may well do without one that cannot be written out.
+        automatic = [name for name in automatic if all(map(self._is_known, self._in_order([name], [])))]
         for name in reversed(self._in_order([*automatic, *arguments], [])):
             body = self._provided(name, body)
         return body
+
+    def _is_known(self, name: str) -> bool:
+        return name in self._fixtures or name in self._parameters or name in _PYTEST_FIXTURES
 
     def _in_order(self, names: Sequence[str], seen: list[str]) -> list[str]:
         """Each name after the fixtures that it needs."""

@@ -37,6 +37,9 @@ FIXTURES = {
     "test_a.py": """import pytest
 from decimal import Decimal
 CASES = [([Decimal(n)], 3 * n) for n in (4, 50)]
+@pytest.fixture(autouse=True)
+def quiet(capsys):
+    capsys.readouterr()
 @pytest.fixture
 def factor():
     return 3
