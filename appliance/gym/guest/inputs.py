@@ -43,7 +43,7 @@ def _shape(value: Any, depth: int) -> object:
         return [(_shape(key, depth - 1), _shape(each, depth - 1)) for key, each in dict.items(value)]
     for container in (list, tuple, set, frozenset):
         if issubclass(kind, container):
-            return [_shape(each, depth - 1) for each in container.__iter__(value)]  # type: ignore[arg-type]
+            return [_shape(each, depth - 1) for each in container.__iter__(value)]
     if issubclass(kind, type) or kind.__name__ in ("function", "method", "builtin_function_or_method"):
         return getattr(value, "__name__", "")
     if any(base.__name__ == "date" and base.__module__ == "datetime" for base in kind.__mro__):

@@ -41,7 +41,8 @@ class _Writer:
             return "{" + ", ".join(f"{self.code(key)}: {self.code(each)}" for key, each in value.items()) + "}"
         if kind in (list, tuple, set):
             items = "".join(f"{self.code(each)}, " for each in value)
-            return {list: f"[{items}]", tuple: f"({items})", set: f"{{{items}}}" if value else "set()"}[kind]
+            forms = {"list": f"[{items}]", "tuple": f"({items})", "set": f"{{{items}}}" if value else "set()"}
+            return forms[kind.__name__]
         if isinstance(value, enum.Enum):
             return f"{self._name(kind)}.{value.name}"
         try:
