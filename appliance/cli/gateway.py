@@ -78,6 +78,7 @@ def _recipe(words: Sequence[str]) -> "Recipe":
     from pathlib import Path
 
     from appliance.cli.recipes import split_words
+    from appliance.plan.defaults import auto_recipe
     from appliance.plan.plan import STARTER
     from appliance.recipe.loading import (
         STARTER_TASKS,
@@ -90,7 +91,7 @@ def _recipe(words: Sequence[str]) -> "Recipe":
     )
 
     name, settings = split_words(words)
-    given = file_settings(path := find_recipe(name or STARTER, Path.cwd()))
+    given = file_settings(path := find_recipe(name or STARTER, Path.cwd()), auto_recipe)
     defaults = {"tasks.source": Setting(STARTER_TASKS, ""), "agent.max_turns": Setting(_NO_LIMIT, "")}
     below = given if name else {"model.name": given["model.name"]}
     return checked(defaults | layered(below, word_settings(settings)), str(path))

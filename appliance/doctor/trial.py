@@ -15,6 +15,7 @@ from appliance.errors import ApplianceError, InfraError, UserError
 from appliance.export.checkpoints import find_checkpoint
 from appliance.export.exporting import default_folder, export_checkpoint
 from appliance.machine.detect import Machine, this_machine
+from appliance.plan.defaults import auto_recipe
 from appliance.plan.plan import STARTER, Plan, settled, with_train
 from appliance.recipe.loading import load_recipe, word_settings
 from appliance.recipe.schema import Recipe
@@ -55,7 +56,7 @@ class Stage:
 def trial_recipe(name: str | None, settings: Sequence[str]) -> Recipe:
     if fixed := sorted(word_settings(settings).keys() & {*word_settings(_FIXED), "run.name"}):
         raise UserError(f"`doctor --full` sets {fixed[0]} itself.", "Leave it out.")
-    return load_recipe(name or STARTER, [*(() if name else _SMALL), *settings, *_FIXED])
+    return load_recipe(name or STARTER, [*(() if name else _SMALL), *settings, *_FIXED], auto_recipe)
 
 
 @dataclass

@@ -10,6 +10,7 @@ from appliance.evaluation.folder import FACT, description_in, evaluation_folder
 from appliance.evaluation.subject import Subject, checkpoint_subject, endpoint_subject, model_subject
 from appliance.export.checkpoints import chosen_step
 from appliance.gateway.endpoint.client import base_url
+from appliance.plan.defaults import auto_recipe
 from appliance.progress import Progress
 from appliance.recipe.loading import (
     Setting,
@@ -65,7 +66,7 @@ class Choice:
         self._refuse_contradictions(given)
         run, settings = self._run(given), Settings()
         if path := run.recipe if run else self._recipe_file():
-            settings = file_settings(path)
+            settings = file_settings(path, auto_recipe)
         elif source := given.get("eval.source") or given.get("tasks.source"):
             revision = {"eval.revision": given["tasks.revision"]} if "tasks.revision" in given else {}
             settings = {"tasks.source": source, "eval.source": source} | revision

@@ -15,6 +15,7 @@ from optuna.trial import FrozenTrial, TrialState
 from appliance.errors import InfraError, UserError
 from appliance.files import locked, write_atomically
 from appliance.home import home
+from appliance.plan.defaults import auto_recipe
 from appliance.recipe.loading import dump_recipe, find_recipe, load_recipe, shipped_recipes, word_settings
 from appliance.recipe.schema import Recipe
 from appliance.store.folder import RunFolder, run_folder
@@ -77,12 +78,12 @@ class Study:
     def _checked_base(self) -> Recipe:
         if clash := sorted(word_settings(self.words).keys() & {*self.space, "run.name"}):
             raise UserError(f"{clash[0]} is set by the search.", "Remove it from the settings.")
-        base = load_recipe(self.name, self.words)
+        base = load_recipe(self.name, self.words, auto_recipe)
         if not base.eval.enabled:
             raise UserError("A trial's score is its held-out score, and eval.enabled is false.", "Set it to true.")
         for key, each in self.space.items():
             for value in extremes(each):
-                load_recipe(self.name, [*self.words, *words_of({key: value})])
+                load_recipe(self.name, [*self.words, *words_of({key: value})], auto_recipe)
         evaluation_tasks(base)
         return base
 
@@ -124,7 +125,7 @@ class Study:
 
         short = [f"train.steps={self._steps}", "eval.every=0", f"run.name={folder.name}"]
         try:
-            recipe = self.prepared(load_recipe(self.name, [*self.words, *short, *settings]), folder)
+            recipe = self.prepared(load_recipe(self.name, [*self.words, *short, *settings], auto_recipe), folder)
         except UserError as error:
             ending = Ending("failed", reason=error.cause)
         else:
