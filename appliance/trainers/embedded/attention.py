@@ -26,13 +26,33 @@ class Mask:
     _bias: Tensor | None = None
 
     def attend(self, query: Tensor, keys: Tensor, values: Tensor, scale: float | None) -> Tensor:
-        heads, key_heads = query.shape[1], keys.shape[1]
-        # Heads that share keys are stacked as more queries. That spares copying the keys, and every kernel takes it.
-        stacked = query.reshape(1, key_heads, -1, query.shape[-1]).to(values.dtype)
+        stacked = _stacked(query, values)
+        bias = self._bias_for(stacked)
+        output = scaled_dot_product_attention(stacked, keys.to(values.dtype), values, bias, scale=scale)
+        return output.reshape(*query.shape[:-1], -1)
+
+    def _bias_for(self, stacked: Tensor) -> Tensor:
         if self._bias is None or len(self._bias) != stacked.shape[2]:
-            self._bias = torch.where(self.visible, 0.0, -torch.inf).to(values.dtype).repeat(heads // key_heads, 1)
-        output = scaled_dot_product_attention(stacked, keys.to(values.dtype), values, self._bias, scale=scale)
-        return output.reshape(1, heads, -1, output.shape[-1])
+            bias = torch.where(self.visible, 0.0, -torch.inf).to(stacked.dtype)
+            self._bias = bias.repeat(stacked.shape[2] // len(bias), 1)
+        return self._bias
+
+
+def attend_to_part(
+    query: Tensor, keys: Tensor, values: Tensor, mask: Mask | None, scale: float | None
+) -> tuple[Tensor, Tensor]:
+    """Attention over some of a query's keys, and the log of their total weight, by which parts are merged. CPU only."""
+    stacked = _stacked(query, values)
+    bias = mask._bias_for(stacked) if mask else None
+    output, log_weight = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(
+        stacked, keys.to(values.dtype), values, attn_mask=bias, scale=scale
+    )
+    return output.reshape(query.shape), log_weight.reshape(*query.shape[:-1], 1)
+
+
+def _stacked(query: Tensor, values: Tensor) -> Tensor:
+    """Heads that share keys become more queries. That spares copying the keys, and every kernel takes it."""
+    return query.reshape(1, values.shape[1], -1, query.shape[-1]).to(values.dtype)
 
 
 def _attend(

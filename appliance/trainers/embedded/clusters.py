@@ -19,6 +19,9 @@ class Span:
     path: Numbers
     count: int
 
+    def without_first(self, nodes: int) -> "Span":
+        return Span(self.path[nodes:], self.count)
+
 
 @dataclass
 class Cluster:
@@ -49,6 +52,12 @@ class Cluster:
             column += length - shared
         pieces = [span.path[shared:] for span, shared in zip(self.spans, self._shared, strict=True)]
         return np.concatenate(pieces), visible
+
+
+def common_prefix(spans: Sequence[Span]) -> Numbers:
+    """The computed nodes that begin every path, such as those of a system prompt."""
+    first = spans[0].path
+    return first[: min(min(_shared_length(first, span.path), len(span.path) - span.count) for span in spans)]
 
 
 def clustered(spans: Sequence[Span]) -> list[Cluster]:

@@ -17,8 +17,8 @@ import torch
 from torch import Tensor
 
 from appliance.trainers.embedded import cores
-from appliance.trainers.embedded.attention import Mask
-from appliance.trainers.embedded.clusters import Cluster, Span, clustered
+from appliance.trainers.embedded.attention import Mask, attend_to_part
+from appliance.trainers.embedded.clusters import Cluster, Numbers, Span, clustered, common_prefix
 from appliance.trainers.embedded.drawing import Ahead
 from appliance.trainers.embedded.guessing import Guesser
 from appliance.trainers.embedded.prefix_tree import PrefixTree
@@ -26,11 +26,15 @@ from appliance.trainers.embedded.trie import ROOT
 
 # Each lane reads all the weights, which does not pay for fewer tokens.
 _MIN_LANE_TOKENS = 24
-_GUESSING_BATCH, _MOST_AHEAD = 160, 8
+_GUESSING_BATCH, _MOST_AHEAD = 640, 8
 """Guesses fill a pass up to so many tokens. A sequence may advance by so many more than one."""
+_FEW_SEQUENCES = 10
+"""With so few, the time goes to reading the weights, and a wrong guess costs next to nothing."""
 _REPLY_RESERVE = 64
 """Room for each running reply. Replies that outgrow it take the cache past its budget for a while."""
 _REMEMBERED_PROMPT = 8
+_LEAST_COMMON = 128
+"""A shorter prefix of all sequences is not worth an attention of its own."""
 _HIDDEN = ("hidden", 0)
 
 
@@ -69,17 +73,23 @@ class _Attention:
 
     buffers: _Buffers
     new_nodes: Tensor
+    common: Tensor
+    """The nodes that every query sees, if they are attended to apart from the clusters' own."""
     clusters: list[tuple[Tensor, Mask]]
 
     def __call__(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
         keys = self.buffers.put(("key", layer), self.new_nodes, key[0].transpose(0, 1))
         values = self.buffers.put(("value", layer), self.new_nodes, value[0].transpose(0, 1))
         queries = query.split_with_sizes([len(mask.visible) for _, mask in self.clusters], dim=2)
-        outputs = [
-            mask.attend(asking, _gathered(keys, nodes), _gathered(values, nodes), scale)
-            for asking, (nodes, mask) in zip(queries, self.clusters, strict=True)
-        ]
-        return torch.cat(outputs, dim=2)
+        pairs = zip(queries, self.clusters, strict=True)
+        work = ((asking, _gathered(keys, nodes), _gathered(values, nodes), mask) for asking, (nodes, mask) in pairs)
+        if not len(self.common):
+            return torch.cat([mask.attend(q, k, v, scale) for q, k, v, mask in work], dim=2)
+        parts = [attend_to_part(*each, scale) for each in work]
+        own, own_weight = (torch.cat(each, dim=2) for each in zip(*parts, strict=True))
+        common_states = _gathered(keys, self.common), _gathered(values, self.common)
+        common, common_weight = attend_to_part(query, *common_states, None, scale)
+        return own.lerp_(common, (common_weight - own_weight).sigmoid_().to(own.dtype))
 
 
 def _gathered(buffer: Tensor, nodes: Tensor) -> Tensor:
@@ -96,9 +106,13 @@ class TreeCache:
         self.clear()
         # One token shows how large a token's states are.
         self.capacity = 1
+        self._splits_attention = False
         with torch.no_grad():
             self._forward([Span(np.array([self._tree.child(ROOT, 0)]), 1)])
         self.capacity = budget_bytes // sum(each[0].nbytes for each in self._buffers.tensors.values())
+        # The kernel that can merge parts of an attention needs keys and values of one size.
+        head_sizes = {each.shape[-1] for name, each in self._buffers.tensors.items() if name != _HIDDEN}
+        self._splits_attention = device == "cpu" and len(head_sizes) == 1
         self.clear()
 
     def __len__(self) -> int:
@@ -179,39 +193,40 @@ class TreeCache:
                 counts.append((cursor, count))
                 room -= count
         spare = max(0, _GUESSING_BATCH - sum(count for _, count in counts)) // max(1, len(counts))
-        return [self._span(cursor, count, spare) for cursor, count in counts]
+        boldly = len(counts) <= _FEW_SEQUENCES
+        return [self._span(cursor, count, min(spare, _MOST_AHEAD), boldly) for cursor, count in counts]
 
-    def _span(self, cursor: Cursor, count: int, room: int) -> Span:
+    def _span(self, cursor: Cursor, count: int, most_guesses: int, boldly: bool) -> Span:
         path = cursor.path[: cursor.computed + count]
-        if room and len(path) == len(cursor.path):
-            # In a small batch the time goes to reading the weights, and a wrong guess costs next to nothing.
-            guesses = self._guesser.guess(cursor.tokens, boldly=room >= 2 * _MOST_AHEAD)
-            for token in guesses[: min(room, _MOST_AHEAD)]:
+        if most_guesses and len(path) == len(cursor.path):
+            for token in self._guesser.guess(cursor.tokens, boldly)[:most_guesses]:
                 path.append(self._tree.child(path[-1], token))
         return Span(np.array(path), len(path) - cursor.computed)
 
     def _forward(self, spans: list[Span]) -> None:
         if self._tree.slots > self._buffers.rows:
             self._buffers.resize(max(min(2 * self._tree.slots, self.capacity), self._tree.slots * 17 // 16))
-        clusters = clustered(spans)
+        common = common_prefix(spans) if self._splits_attention and len(spans) > 1 else np.zeros(0, np.int64)
+        common = common if len(common) >= _LEAST_COMMON else common[:0]
+        clusters = clustered([span.without_first(len(common)) for span in spans])
         parts: list[list[Cluster]] = [[] for _ in range(self._lanes())]
         for cluster in sorted(clusters, key=lambda each: -each.queries):
             min(parts, key=_queries).append(cluster)
         total = _queries(clusters)
         if total:
             even = min(map(_queries, parts)) >= max(_MIN_LANE_TOKENS, total // 3)
-            cores.spread(self._compute, parts if even else [clusters])
+            cores.spread(lambda part: self._compute(part, common), parts if even else [clusters])
         self.computed_tokens += total
 
-    def _compute(self, clusters: list[Cluster]) -> None:
+    def _compute(self, clusters: list[Cluster], common: Numbers) -> None:
         spans = [span for cluster in clusters for span in cluster.spans]
         nodes = [node for span in spans for node in span.path[-span.count :].tolist()]
-        positions = [place for span in spans for place in range(len(span.path) - span.count, len(span.path))]
+        positions = [len(common) + len(span.path) - back for span in spans for back in range(span.count, 0, -1)]
         tokens = [self._tree.tokens[node] for node in nodes]
         ids, position_ids = torch.tensor([[tokens], [positions]], device=self._device)
         sights = [cluster.nodes_and_visibility() for cluster in clusters]
         masks = [(self._tensor(seen), Mask(self._tensor(visible))) for seen, visible in sights]
-        attention = _Attention(self._buffers, torch.tensor(nodes, device=self._device), masks)
+        attention = _Attention(self._buffers, torch.tensor(nodes, device=self._device), self._tensor(common), masks)
         output = self._model.base_model(input_ids=ids, position_ids=position_ids, use_cache=False, tree=attention)
         self._buffers.put(_HIDDEN, attention.new_nodes, output.last_hidden_state[0])
         for node in nodes:
