@@ -142,6 +142,7 @@ def _finetune(data: Path, words: list[str], method: "Method", out: Path, as_json
         return show_json(tuned)
     kept = [word for word in split_words(words)[1] if not word.startswith(("model.name=", "model.revision="))]
     kept += ["model.revision="] * bool(recipe.model.revision)
+    kept += ["warm_start.demonstrations=0"] * bool(recipe.warm_start.demonstrations)
     show(f"The model is in {tuned.model}")
     return show(f"Go on with GRPO: `appliance up {shlex.join([name, *kept, f'model.name={tuned.model}'])}`")
 

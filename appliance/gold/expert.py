@@ -14,7 +14,7 @@ from appliance.gold.edits import Edit, misquoted, next_edit, wrong_fix
 from appliance.gold.finding import Finder
 from appliance.gold.knowledge import CannotDemonstrate, Knowledge, Move, Moves
 from appliance.gold.toolsets import Toolset
-from appliance.records import SYMLINK, FileChange
+from appliance.records import SYMLINK, FileChange, Task
 
 _EXAMPLE = re.compile(r"^```py(?:thon)?\r?\n(.*?)\s*^```", re.MULTILINE | re.DOTALL)
 # A model learns each choice with its odds. Early ones are lopsided, so that a group's episodes share a long prefix.
@@ -34,6 +34,21 @@ class Fix:
 
 
 @dataclass(frozen=True)
+class Check:
+    """A command that may show the bug, and the text of the prompt that it is made from."""
+
+    command: str
+    shown: str
+
+
+def checks_of(task: Task) -> list[Check]:
+    """The statement's own example, and the task's visible tests."""
+    example = _EXAMPLE.search(task.problem)
+    checks = [Check(f"python - <<'EOF'\n{example[1]}\nEOF", example[1])] if example else []
+    return checks + [Check(task.visible_test_command, task.visible_test_command)] * bool(task.visible_test_command)
+
+
+@dataclass(frozen=True)
 class Limits:
     turns_left: Callable[[], int]
     """With the one that is being written."""
@@ -42,13 +57,14 @@ class Limits:
 
 
 class Expert:
-    def __init__(self, tools: Toolset, limits: Limits, prompt: str, test_command: str, random: Random) -> None:
+    def __init__(self, tools: Toolset, limits: Limits, prompt: str, check: Check | None, random: Random) -> None:
+        """`check` passes after the gold patch."""
         self._tools = tools
         self._limits = limits
         self._random = random
         self._known = Knowledge(prompt)
         self._finder = Finder(tools, self._known, self._choice(_GREPS))
-        self._check = self._chosen_check(prompt, test_command)
+        self._check = check.command if check and self._can_run(check) else ""
         self._reproduced = False
 
     def moves(self, fixes: Sequence[Fix]) -> Moves[None]:
@@ -73,7 +89,7 @@ class Expert:
             yield from self._finder.shell(f"rm -- {shlex.quote(path)}")
             return
         if not current:
-            self._known.add((yield Move(self._tools.create(path, wanted))), of_file=path)
+            self._known.add((yield Move(self._tools.create(path, wanted))))
             return
         if current.count("\r\n") == current.count("\n"):
             # The tools keep a file's line endings themselves.
@@ -119,7 +135,8 @@ class Expert:
         result = yield move
         if not self._tools.was_edited(result):
             raise CannotDemonstrate("the agent's tool refused an edit")
-        self._known.add(f"{result}\n{edit.new}", of_file=path)
+        self._known.add(result)
+        self._known.add_edit(path, edit)
 
     def _next_edit(self, path: str, current: str, wanted: str) -> Edit:
         edit = next_edit(path, current, wanted)
@@ -127,11 +144,8 @@ class Expert:
             return edit
         return next_edit(path, current, wanted, whole_functions=False)
 
-    def _chosen_check(self, prompt: str, test_command: str) -> str:
-        """The issue's own example, or else the test command if the agent was told of it."""
-        example = _EXAMPLE.search(prompt)
-        commands = [f"python - <<'EOF'\n{example[1]}\nEOF" if example else "", test_command * (test_command in prompt)]
-        return next((each for each in commands if each and self._limits.fits(self._tools.shell(each))), "")
+    def _can_run(self, check: Check) -> bool:
+        return check.shown in self._known.prompt and self._limits.fits(self._tools.shell(check.command))
 
     def _choice(self, odds: dict[str, float]) -> str:
         return self._random.choices(list(odds), list(odds.values()))[0]

@@ -31,35 +31,36 @@ class Finder:
         """Search and read until the lines that `edit` replaces in the file have been shown."""
         found = definitions(path, text)
         around = enclosing(found, edit.first_line, edit.last_line)
-        if self.known.has_read(path, edit.old):
+        if self.known.has_read(path, edit):
             return
         line: int | None = None
         if not (around and self.known.has_word(around[0].name)):
             line = yield from self._follow_a_lead(path, text, found, edit)
-        if around and self.known.has_word(around[0].name) and not self.known.has_read(path, edit.old):
+        if around and self.known.has_word(around[0].name) and not self.known.has_read(path, edit):
             line = yield from self._search(f"{around[0].keyword} {around[0].name}", path, edit)
-        if self.known.has_read(path, edit.old):
+        if self.known.has_read(path, edit):
             return
         yield from self.list_down_to(path)
         if around and not _is_near(line, edit) and around[0].first_line > (line or 1) and not _is_near(1, edit):
             outline = yield from self.shell(f"grep -nE '^ *(async def|def|class) ' {shlex.quote(path)}")
             line = _last_before(re.findall(r"^(\d+):", outline, re.MULTILINE), edit) or line
         page: int | None = line or 1
-        while not self.known.has_read(path, edit.old):
+        while not self.known.has_read(path, edit):
             if page is None or page > edit.last_line:
                 raise CannotDemonstrate("the agent's tools do not show the lines to change")
-            page = yield from self._read(path, page)
+            page = yield from self._read(path, text, page)
 
     def list_down_to(self, path: str) -> Moves[None]:
         """List folders until the path's name has been shown."""
         parts = path.split("/")
-        for depth in range(len(parts)):
-            if not self.known.has_word(path) and not self.known.has_word(parts[depth]):
-                flags = " -A" if parts[depth].startswith(".") else ""
-                folder = f" {shlex.quote('/'.join(parts[:depth]))}" if depth else ""
-                yield from self.shell(f"ls{flags}{folder}")
-                if not self.known.has_word(parts[depth]):
-                    raise CannotDemonstrate("no listing shows the file to change")
+        for depth, name in enumerate(parts):
+            folder = "/".join(parts[:depth])
+            if any(self.known.has_path("/".join(parts[:end])) for end in range(depth + 1, len(parts) + 1)):
+                continue
+            words = ["ls", *["-A"] * name.startswith("."), *[folder] * bool(folder)]
+            self.known.add_listing(folder, (yield from self.shell(shlex.join(words))))
+            if not self.known.has_path("/".join(parts[: depth + 1])):
+                raise CannotDemonstrate("no listing shows the file to change")
 
     def _follow_a_lead(self, path: str, text: str, found: list[Definition], edit: Edit) -> Moves[int | None]:
         """Search for a name of the issue that the file has. Returns the last line before the edit that this shows."""
@@ -73,7 +74,7 @@ class Finder:
             result = yield from self.shell(self._command(f"def {caller.name}"))
             page = caller.first_line if str(caller.first_line) in _hits(result, path) else None
             while page and page <= caller.last_line and not self.known.has_word(around[0].name):
-                page = yield from self._read(path, page)
+                page = yield from self._read(path, text, page)
             return None
         if owner := next((each for each in around if each.name in words), None):
             return (yield from self._search(f"{owner.keyword} {owner.name}", path, edit))
@@ -90,10 +91,12 @@ class Finder:
         defines = in_python and " " in pattern
         return f'{self.grep} "{pattern}"' if defines else f'{self.grep} "{pattern}" | head -n 30'
 
-    def _read(self, path: str, first_line: int) -> Moves[int | None]:
+    def _read(self, path: str, text: str, first_line: int) -> Moves[int | None]:
+        """Returns the line at which the next page begins."""
         result = yield Move(self.tools.read(path, first_line))
-        self.known.add(result, of_file=path)
-        return self.tools.next_page(result)
+        next_page = self.tools.next_page(result)
+        self.known.add_page(path, range(first_line, next_page or text.count("\n") + 2), result)
+        return next_page
 
 
 def _hits(result: str, path: str) -> list[str]:

@@ -1,11 +1,14 @@
 """The expert's moves, and its record of what the episode has shown it."""
 
+import posixpath
 import re
+from collections import defaultdict
 from collections.abc import Generator
 from dataclasses import dataclass
 from typing import TypeVar
 
 from appliance.gateway.messages import Entry
+from appliance.gold.edits import Edit
 
 _T = TypeVar("_T")
 
@@ -31,15 +34,37 @@ class Knowledge:
     def __init__(self, prompt: str) -> None:
         self.prompt = prompt
         self._text = prompt
-        self._read: dict[str, str] = {}
+        self._listed: set[str] = set()
+        self._read_text: dict[str, str] = defaultdict(str)
+        self._read_lines: dict[str, set[int]] = defaultdict(set)
 
-    def add(self, result: str, of_file: str = "") -> None:
+    def add(self, result: str) -> None:
         self._text += f"\n{result}"
-        if of_file:
-            self._read[of_file] = f"{self._read.get(of_file, '')}\n{result}"
+
+    def add_listing(self, folder: str, result: str) -> None:
+        self._listed.update(posixpath.join(folder, name) for name in result.split("\n"))
+
+    def add_page(self, path: str, lines: range, result: str) -> None:
+        self.add(result)
+        self._read_text[path] += f"\n{result}"
+        self._read_lines[path].update(lines)
+
+    def add_edit(self, path: str, edit: Edit) -> None:
+        """The lines after it move, and the expert knows those that it has written."""
+        growth = edit.new.count("\n") - edit.old.count("\n")
+        moved = {line + growth if line > edit.last_line else line for line in self._read_lines[path]}
+        self._read_lines[path] = moved | set(range(edit.first_line, edit.last_line + growth + 1))
+        self._read_text[path] += f"\n{edit.new}"
 
     def has_word(self, word: str) -> bool:
         return bool(re.search(rf"(?<!\w){re.escape(word)}(?!\w)", self._text))
 
-    def has_read(self, path: str, text: str) -> bool:
-        return path in self._read and all(line.rstrip() in self._read[path] for line in text.split("\n"))
+    def has_path(self, path: str) -> bool:
+        """Whether it was listed, or shown from the top of the repository on."""
+        written = rf"(?<![\w./-])(\./)?{re.escape(path)}" + ("(?![\\w-])" if "." in path else "/")
+        return path in self._listed or bool(re.search(written, self._text))
+
+    def has_read(self, path: str, edit: Edit) -> bool:
+        """The text is looked for too, since a tool may clip what it shows."""
+        in_view = self._read_lines[path].issuperset(range(edit.first_line, edit.last_line + 1))
+        return in_view and all(line.rstrip() in self._read_text[path] for line in edit.old.split("\n"))

@@ -10,7 +10,7 @@ from appliance.gateway.engine import Sampling
 from appliance.gateway.messages import Entry
 from appliance.gateway.session import Budget, Chain, Session
 from appliance.gateway.template import ChatTemplate
-from appliance.gold.expert import Expert, Fix, Limits
+from appliance.gold.expert import Check, Expert, Fix, Limits, checks_of
 from appliance.gold.knowledge import CannotDemonstrate, Move, Moves
 from appliance.gold.toolsets import toolset_of
 from appliance.records import Ending, Episode, Group, Task, Turn, Verdict
@@ -19,6 +19,7 @@ from appliance.rollout.episode import Player
 GAVE_UP = "not_demonstrated"
 """The flag of an episode that the expert could not finish. Its error says why."""
 _TURN_MARGIN = 2
+_CHECK_SECONDS = 60
 
 
 class _GoldSession(Session):
@@ -87,12 +88,12 @@ class GoldPlayer(Player):
 
     async def _graded(self, episode: Episode, task: Task, session: Session) -> Verdict:
         assert isinstance(session, _GoldSession)
-        fixes = await self._fixes(task)
+        fixes, check = await self._studied(task)
         tools = toolset_of(self.recipe.agent.name)
         random = Random(f"{self.recipe.train.seed}/{task.id}/{self._rollout}")
 
         def begin(prompt: str) -> Moves[None]:
-            return Expert(tools, session.limits(), prompt, task.visible_test_command, random).moves(fixes)
+            return Expert(tools, session.limits(), prompt, check, random).moves(fixes)
 
         session.begin = begin
         verdict = await super()._graded(episode, task, session)
@@ -101,12 +102,20 @@ class GoldPlayer(Player):
         episode.error = session.gave_up or _WHY_NOT.get(episode.ending, "the edits did not pass its tests")
         return replace(verdict, flags=(*verdict.flags, GAVE_UP))
 
-    async def _fixes(self, task: Task) -> list[Fix]:
+    async def _studied(self, task: Task) -> tuple[list[Fix], Check | None]:
+        """What the gold patch changes, and a check that passes with it. An issue's example is often only a fragment."""
         gold = (await self.grader.reference(task)).gold
         async with self.grader.runtime.open(task) as sandbox:
             originals = await sandbox._contents([change.path for change in gold])
+            await sandbox._apply(gold)
+            check = None
+            for candidate in checks_of(task):
+                if not (await sandbox.run(candidate.command, _CHECK_SECONDS)).exit_code:
+                    check = candidate
+                    break
         pairs = zip(originals, gold, strict=True)
-        return [Fix(old, new) for old, new in pairs if (old.data, bool(old.mode)) != (new.data, bool(new.mode))]
+        fixes = [Fix(old, new) for old, new in pairs if (old.data, bool(old.mode)) != (new.data, bool(new.mode))]
+        return fixes, check
 
 
 _WHY_NOT: dict[Ending | None, str] = {

@@ -14,10 +14,13 @@ from appliance.tasks.overlap import overlaps
 
 def demonstrable_tasks(recipe: Recipe) -> tuple[list[Task], list[str]]:
     """The training tasks that repeat no held-out one, whether or not the recipe evaluates, and notes on them."""
-    unlimited = recipe.model_copy(update={"eval": recipe.eval.model_copy(update={"enabled": False, "limit": 0})})
+    # Without a recipe, the one source is also `eval.source`, where every row of an unlabelled file would count.
+    other_source = "" if recipe.eval.source == recipe.tasks.source else recipe.eval.source
+    settings = recipe.eval.model_copy(update={"enabled": False, "limit": 0, "source": other_source})
+    unlimited = recipe.model_copy(update={"eval": settings})
     sets = task_sets(unlimited)
     held_out: list[Task] = []
-    if recipe.eval.source:
+    if other_source:
         held_out, _ = evaluation_tasks(unlimited)
     else:
         # A source need not have the split `eval.split`.

@@ -26,7 +26,7 @@ from appliance.sandbox.scratch import scratch_folder
 from appliance.sandbox.workspace import remove_tree
 from appliance.supervisor.claims import claimed_gpus
 from appliance.supervisor.embedded_plan import trainer_variables
-from appliance.trainers.finetune.job import STEP, Job, Method
+from appliance.trainers.finetune.job import NOTE, STEP, Job, Method
 
 _SECONDS = 30 * 86400
 
@@ -83,7 +83,7 @@ def _train(command: list[str | Path], variables: dict[str, str], tell: Callable[
 
     def report(line: str) -> None:
         nonlocal said
-        if line.startswith(STEP) and line != said:
+        if line.startswith((STEP, NOTE)) and line != said:
             tell(said := line)
 
     try:

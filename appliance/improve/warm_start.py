@@ -7,7 +7,7 @@ import asyncio
 import json
 import signal
 import sys
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 
 from appliance.errors import ApplianceError, InfraError, UserError
@@ -52,11 +52,13 @@ def _demonstrate(recipe: Recipe, folder: WarmStartFolder) -> Json:
     return {"demonstrations": collected.demonstrations, "notes": notes}
 
 
-def _evaluate_cold(recipe: Recipe, _: WarmStartFolder) -> Json:
+def _evaluate_cold(recipe: Recipe, folder: WarmStartFolder) -> Json:
     """One episode for each task, since a model that needs a warm start solves next to none."""
     if not (tasks := task_sets(recipe).held_out):
         return {"notes": []}
-    evaluation = Evaluation(_with_samples(recipe, 1), model_subject(recipe.model, _say), tasks, _say, _say)
+    # The label names the evaluation, which no other run may share.
+    subject = replace(model_subject(recipe.model, _say), label=f"{folder.path.parent.name}-cold")
+    evaluation = Evaluation(_with_samples(recipe, 1), subject, tasks, _say, _say)
     result = _played(evaluation, [])
     return {"score": asdict(ColdEvalView(result.solved, result.episodes, result.name)), "notes": []}
 

@@ -18,10 +18,10 @@ _FORMAT = 1
 _SECONDS = 30 * 86400
 _DEPENDS_ON: dict[str, Any] = {
     "warm_start": True,
-    "model": {"name", "revision", "tool_format", "thinking"},
-    "tasks": {"source", "revision", "split", "include", "exclude", "held_out", "held_out_seed"},
-    "agent": {"name"},
-    "eval": {"source", "revision", "split"},
+    "model": True,
+    "tasks": {"source", "revision", "split", "include", "exclude", "held_out", "held_out_seed", "limit"},
+    "agent": {"name", "max_turns", "max_turn_tokens", "skill"},
+    "eval": {"source", "revision", "split", "limit", "temperature"},
 }
 
 

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from appliance.recipe.loading import load_recipe
 from tests.support.commands import appliance, as_json
 from tests.support.tasks import diff, write_rows
 
@@ -92,6 +93,24 @@ def test_a_patch_of_several_files_is_played_from_a_statement_that_names_nothing(
         assert_uses_only_what_was_shown(each)
     commands = [arguments.get("command", "") for _, arguments, *_ in steps(demonstrations[-1])]
     assert {"ls", "ls docs", "ls docs/notes", "ls stats", "rm -- junk.txt"} <= set(commands)
+
+
+def test_lookalikes_do_not_count_as_seen_and_a_broken_example_is_not_run(tmp_path):
+    """The last function's line is part of earlier ones, and the statement has the words of the deleted file's path."""
+    buggy = CORE.replace("return a * b", "return x + 1")
+    patch = diff(buggy, CORE.replace("a * b", "a / b").replace("len(numbers)", "len(list(numbers))"), "stats/core.py")
+    patch += diff("Old\r\nOlder\r\n", "", "docs/notes/news.txt")
+    problem = "The docs and notes in news.txt say:\n```python\n>>> average([1, 2, 6])\n3\n```"
+    row = task(tmp_path, "lookalike", problem_statement=problem, patch=patch)
+    (tmp_path / "repo/stats/core.py").write_text(buggy)
+    words = [f"tasks.source={write_rows(tmp_path, [row])}", f"model.name={load_recipe('starter').model.name}"]
+    appliance("gym", "collect", *words, "agent.name=builtin", "--gold", "--out", tmp_path / "gold.jsonl")
+    calls = list(steps(json.loads((tmp_path / "gold.jsonl").read_text())))
+    commands = [arguments.get("command", "") for _, arguments, *_ in calls]
+    assert not any(">>>" in each for each in commands) and calls[-1][0] == "submit" and calls[-1][2]
+    assert commands.index("ls docs/notes") < commands.index("rm -- docs/notes/news.txt")
+    last_shown = [shown for name, _, _, shown, _ in calls if name == "edit"][-1]
+    assert "|def _divided(a, b):" in last_shown
 
 
 def test_what_cannot_be_demonstrated_is_counted_with_its_cause(tmp_path):

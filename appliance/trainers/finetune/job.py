@@ -4,6 +4,8 @@ from dataclasses import dataclass
 
 STEP = "Step "
 """Begins each line of progress."""
+NOTE = "Note: "
+"""Begins each other line that the user should see."""
 
 
 @dataclass(frozen=True)

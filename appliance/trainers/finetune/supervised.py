@@ -11,6 +11,7 @@ from appliance.trainers.embedded import cores
 from appliance.trainers.embedded.learner import lora_config
 from appliance.trainers.embedded.linear import speed_up_frozen_linears
 from appliance.trainers.embedded.scoring import Scorer
+from appliance.trainers.finetune.job import NOTE
 from appliance.trainers.wire import TrainedSegment
 
 
@@ -21,7 +22,7 @@ class SupervisedTrainer(Trainer):
         longest = max(len(each["tokens"]) for row in rows for each in row["examples"])
         self._scorer = Scorer(model, longest, bfloat16=bfloat16)
         if self._scorer.why_plain:
-            print(f"Training shares no prefixes with this model, and is slower: {self._scorer.why_plain}.")
+            print(f"\n{NOTE}This model can share no prefixes, and is slower: {self._scorer.why_plain}.", flush=True)
         trained = get_peft_model(model, lora_config(model, lora_rank)) if lora_rank else model
         if not bfloat16:
             speed_up_frozen_linears(model)
