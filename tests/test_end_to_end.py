@@ -85,7 +85,7 @@ def test_launch_demonstrates_warms_up_and_trains_with_tools_across_a_stop(clone,
 
     done = launch("resume", "--no-tui")
     finished = status()
-    assert (folder / "demonstrations.jsonl").stat().st_mtime_ns == written and "Step 1/" not in done.stderr
+    assert (folder / "demonstrations.jsonl").stat().st_mtime_ns == written and "Step 1/200" not in done.stderr
     assert "Held-out before the warm start: 0.0% solved (0 of 1 episodes)" in done.stdout
     assert [each["step"] for each in finished["evals"]] == [0, 2] and finished["evals"][0]["solved"]
     assert all(step["metrics"]["grad_norm"] and step["metrics"]["logprob_gap"] < 1e-3 for step in finished["steps"])

@@ -67,7 +67,7 @@ def collect(
     recipe, run = choice.recipe_and_run()
     refuse_foreign(out := out.absolute(), place := home() / "collections")
     subject = gold_subject(recipe, progress) if gold else choice.subject(recipe, run, progress)
-    tasks, notes = demonstrable_tasks(recipe)
+    tasks, notes = demonstrable_tasks(recipe, gold)
     evaluation = Evaluation(recipe, subject, tasks, progress, say, key, place)
     found = write_demonstrations(resumably(evaluation.run(None, notes)), out)
     if as_json:

@@ -111,6 +111,7 @@ class Evaluation:
             agent = await self._agent(runtime, stack)
             served = served or await self._served(folder, store, stack)
             store.set(state=RunState.RUNNING, activity="Evaluating")
+            self.progress(f"Playing {sum(map(len, missing.values()))} episodes")
 
             def player() -> Player:
                 made = served.player(agent, grader)

@@ -12,8 +12,11 @@ from appliance.supervisor.task_sets import evaluation_tasks, task_sets
 from appliance.tasks.overlap import overlaps
 
 
-def demonstrable_tasks(recipe: Recipe) -> tuple[list[Task], list[str]]:
-    """The training tasks that repeat no held-out one, whether or not the recipe evaluates, and notes on them."""
+def demonstrable_tasks(recipe: Recipe, gold: bool) -> tuple[list[Task], list[str]]:
+    """The training tasks that are not held out, whether or not the recipe evaluates, and notes on them.
+
+    A `gold` patch would give a held-out task's answer away, so then its twins under other ids are left out too.
+    """
     # Without a recipe, the one source is also `eval.source`, where every row of an unlabelled file would count.
     other_source = "" if recipe.eval.source == recipe.tasks.source else recipe.eval.source
     settings = recipe.eval.model_copy(update={"enabled": False, "limit": 0, "source": other_source})
@@ -26,7 +29,8 @@ def demonstrable_tasks(recipe: Recipe) -> tuple[list[Task], list[str]]:
         # A source need not have the split `eval.split`.
         with suppress(UserError):
             held_out, _ = evaluation_tasks(unlimited)
-    repeats = {each.task for each in overlaps(held_out, sets.train) if each.same != "repository and commit"}
+    signs = ("id", "problem statement", "fix") if gold else ("id",)
+    repeats = {each.task for each in overlaps(held_out, sets.train) if each.same in signs}
     if len(repeats) == len(sets.train):
         raise UserError(
             f"All the tasks of tasks.split = {recipe.tasks.split!r} are held out, and those are never demonstrated.",

@@ -32,7 +32,7 @@ _MOST_SAMPLES = 1024
 
 def _demonstrate(recipe: Recipe, folder: WarmStartFolder) -> Json:
     count = recipe.warm_start.demonstrations
-    tasks, notes = demonstrable_tasks(recipe)
+    tasks, notes = demonstrable_tasks(recipe, gold=True)
     tasks = varied(tasks, count, recipe.train.seed)
     recipe = _with_samples(recipe, min(round(count / len(tasks)), _MOST_SAMPLES))
     evaluation = Evaluation(recipe, gold_subject(recipe, _say), tasks, _say, _say, transcripts_in=folder.path)

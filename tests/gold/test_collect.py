@@ -12,7 +12,7 @@ from tests.support.tasks import diff, write_rows
 
 pytestmark = pytest.mark.usefixtures("state", "bwrap")
 PADDING = "".join(f"def spare_{n}(x):\n    return x + {n}\n\n\n" for n in range(40))
-CORE = f"{PADDING}def average(numbers):\n    return _divided(sum(numbers), len(numbers))\n\n\n{PADDING}"
+CORE = f"{PADDING}def average(numbers):\n    return _divided(sum(numbers), len(numbers))\n\n\n{PADDING * 3}"
 CORE += "def _divided(a, b):\n    return a * b\n"
 EXAMPLE = "This fails:\n```python\nfrom stats.core import average\nassert average([1, 2, 6]) == 3\n```"
 HIDDEN = "from stats.core import average\nassert average([2, 4]) == 3\nprint('PASSED average')\n"

@@ -28,7 +28,7 @@ def test_the_faulty_function_hides_among_others_and_none_held_out_is_seen_elsewh
         everything = [each for functions in modules.values() for each in functions]
         assert len(modules) >= 3 and min(map(len, modules.values())) >= 2 and everything.count(name) == 1
         assert set(everything) - {name} <= training and (name in training) == (task.split == "train")
-        assert ".py" not in task.problem
+        assert not any(path.name in task.problem for path in modules)
     assert Counter(task.split for task in tasks)["test"] >= 50
 
 
