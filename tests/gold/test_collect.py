@@ -13,11 +13,11 @@ from tests.support.tasks import diff, write_rows
 pytestmark = pytest.mark.usefixtures("state", "bwrap")
 PADDING = "".join(f"def spare_{n}(x):\n    return x + {n}\n\n\n" for n in range(40))
 CORE = f"{PADDING}def average(numbers):\n    return _divided(sum(numbers), len(numbers))\n\n\n{PADDING * 3}"
-CORE += "def _divided(a, b):\n    return a * b\n"
+CORE += "def _divided(a, b):\n    return a + b\n"
 EXAMPLE = "This fails:\n```python\nfrom stats.core import average\nassert average([1, 2, 6]) == 3\n```"
 HIDDEN = "from stats.core import average\nassert average([2, 4]) == 3\nprint('PASSED average')\n"
 FILES = {"stats/core.py": CORE, "stats/__init__.py": "", "docs/notes/news.txt": "Old\r\nOlder\r\n", "junk.txt": "x\n"}
-FIX = diff(CORE, CORE.replace("a * b", "a / b"), "stats/core.py")
+FIX = diff(CORE, CORE.replace("a + b", "a / b"), "stats/core.py")
 CHORES = diff("Old\r\nOlder\r\n", "New\r\nOld\r\nOlder\r\n", "docs/notes/news.txt") + diff("x\n", "", "junk.txt")
 CHORES += diff("", "A = 1\n", "stats/added.py")
 
@@ -97,8 +97,8 @@ def test_a_patch_of_several_files_is_played_from_a_statement_that_names_nothing(
 
 def test_lookalikes_do_not_count_as_seen_and_a_broken_example_is_not_run(tmp_path):
     """The last function's line is part of earlier ones, and the statement has the words of the deleted file's path."""
-    buggy = CORE.replace("return a * b", "return x + 1")
-    patch = diff(buggy, CORE.replace("a * b", "a / b").replace("len(numbers)", "len(list(numbers))"), "stats/core.py")
+    buggy = CORE.replace("return a + b", "return x + 1")
+    patch = diff(buggy, CORE.replace("a + b", "a / b").replace("len(numbers)", "len(list(numbers))"), "stats/core.py")
     patch += diff("Old\r\nOlder\r\n", "", "docs/notes/news.txt")
     problem = "The docs and notes in news.txt say:\n```python\n>>> average([1, 2, 6])\n3\n```"
     row = task(tmp_path, "lookalike", problem_statement=problem, patch=patch)
@@ -123,7 +123,7 @@ def test_what_cannot_be_demonstrated_is_counted_with_its_cause(tmp_path):
 
 
 def test_held_out_tasks_and_their_twins_are_never_demonstrated(tmp_path):
-    other = diff(CORE, CORE.replace("a * b", "a / (b or 1)"), "stats/core.py")
+    other = diff(CORE, CORE.replace("a + b", "a / (b or 1)"), "stats/core.py")
     rows = [task(tmp_path, "held", split="test"), task(tmp_path, "twin", problem_statement="`average` is off.")]
     rows.append(task(tmp_path, "other", problem_statement="See `_divided`.", patch=other))
     _, demonstrations = collect(tmp_path, rows)
