@@ -124,7 +124,7 @@ def test_a_data_set_cannot_name_a_folder_of_this_machine(hub, tmp_path):
     assert "has a repo_path" in appliance("tasks", "show", "org/set", check=False).stderr
 
 
-def test_a_plan_asks_the_hub_nothing(hub):
-    plan = as_json("plan", "starter", "tasks.source=org/set", "eval.source=org/gated")
+def test_a_plan_asks_the_hub_nothing_about_tasks(hub, real_model):
+    plan = as_json("plan", "starter", f"model.name={real_model}", "tasks.source=org/set", "eval.source=org/gated")
     assert plan["recipe"]["tasks"]["source"] == "org/set" and not hub.asked
     assert "org/set is no local path, so it is read from the hub." in plan["notes"]
