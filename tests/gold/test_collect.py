@@ -58,6 +58,8 @@ def steps(demonstration):
 
 
 def assert_uses_only_what_was_shown(demonstration):
+    """The text of its own earlier edits counts too, since pi does not show it again."""
+    written = ""
     for name, arguments, weight, shown, _ in steps(demonstration):
         creates = name == "write" or (name == "edit" and arguments.keys() == {"path", "new"})
         used = [] if creates else arguments.get("path", "").split("/")
@@ -66,7 +68,8 @@ def assert_uses_only_what_was_shown(demonstration):
             assert re.search(rf"\b{line}(:| to | to continue)", shown), arguments
         if weight:
             used += (arguments.get("old") or arguments.get("edits", [{}])[0].get("oldText", "")).splitlines()
-        assert all(each in shown for each in used), arguments
+        assert all(each in shown or each in written for each in used), arguments
+        written += arguments.get("edits", [{}])[0].get("newText", "")
 
 
 def test_builtin_follows_the_trail_varies_and_recovers_from_masked_mistakes(tmp_path):
