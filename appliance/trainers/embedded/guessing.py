@@ -3,7 +3,7 @@
 from array import array
 from collections.abc import Sequence
 
-_MATCH_LENGTHS = (8, 4, 2)
+_MATCH_LENGTHS = (16, 8, 4, 2)
 _REMEMBERED_TOKENS = 4096
 _WIDTH = array("i").itemsize
 

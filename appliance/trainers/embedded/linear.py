@@ -1,32 +1,38 @@
-"""Frozen linear layers through oneDNN, with weights laid out once.
+"""Frozen linear layers on a CPU, through the library that is quicker there, with weights laid out once.
 
-PyTorch's default on a CPU lays the weight out again for every product, and is slow on AMD processors.
+PyTorch's default, MKL, is the quicker on Intel's processors. On AMD's it is slow, and oneDNN takes its place.
 """
 
 import platform
+from pathlib import Path
 from typing import Any
 
 import torch
 from peft.tuners import lora
 from torch import Tensor, nn
 
+_ONEDNN = (
+    platform.machine() == "x86_64"
+    and torch.backends.mkldnn.is_available()
+    and b"GenuineIntel" not in Path("/proc/cpuinfo").read_bytes()
+)
+
 
 def usable(weight: Tensor) -> bool:
-    return (
-        weight.is_cpu
-        and weight.dtype == torch.float32
-        and platform.machine() == "x86_64"
-        and torch.backends.mkldnn.is_available()
-    )
+    return weight.is_cpu and weight.dtype == torch.float32
 
 
 def _packed(weight: Tensor, rows: int) -> Any:
-    return torch.ops.mkldnn._reorder_linear_weight(weight.detach().contiguous(), rows)
+    if _ONEDNN:
+        return torch.ops.mkldnn._reorder_linear_weight(weight.detach().contiguous(), rows)
+    return weight.detach().t().contiguous().t()
 
 
-def _product(inputs: Tensor, packed: Any) -> Tensor:
-    result: Tensor = torch.ops.mkldnn._linear_pointwise(inputs, packed, None, "none", [], "")
-    return result
+def _product(inputs: Tensor, weight: Any) -> Tensor:
+    if _ONEDNN:
+        result: Tensor = torch.ops.mkldnn._linear_pointwise(inputs, weight, None, "none", [], "")
+        return result
+    return nn.functional.linear(inputs, weight)
 
 
 class PackedLinear(nn.Module):
@@ -50,6 +56,9 @@ def pack_linears(model: nn.Module) -> None:
         for name, child in module.named_children():
             if type(child) is nn.Linear and usable(child.weight):
                 setattr(module, name, PackedLinear(child))
+    # The weights that are left would keep the model's whole file mapped, and resident.
+    for weight in model.parameters():
+        weight.data = weight.data.clone() if weight.is_cpu else weight.data
 
 
 class _FrozenProduct(torch.autograd.Function):

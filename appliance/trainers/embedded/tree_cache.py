@@ -26,7 +26,7 @@ from appliance.trainers.embedded.trie import ROOT
 
 # Each lane reads all the weights, which does not pay for fewer tokens.
 _MIN_LANE_TOKENS = 24
-_GUESSING_BATCH, _MOST_AHEAD = 640, 8
+_GUESSING_BATCH, _MOST_AHEAD = 640, 16
 """Guesses fill a pass up to so many tokens. A sequence may advance by so many more than one."""
 _FEW_SEQUENCES = 10
 """With so few, the time goes to reading the weights, and a wrong guess costs next to nothing."""
