@@ -165,7 +165,7 @@ def _no_tests(why: str) -> UserError:
 
 
 def _first_cause(run: TestRun) -> str:
-    found = re.search(r"(?m)^E  +(.+)|^(\w+(?:Error|Exception)\b.*)", run.result.output)
+    found = re.search(r"(?m)^E  +(.+)|^(\w+(?:Error|Exception)\b(?! while importing).*)", run.result.output)
     return f"The first error is `{one_line(found[1] or found[2])}`." if found else ""
 
 
