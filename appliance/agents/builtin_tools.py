@@ -92,10 +92,10 @@ class Tools:
             raise ToolError(f"There is no file {path}. Leave old out to create it.")
         if before.count("\r\n") == before.count("\n") > 0:
             old, new = (each.replace("\r\n", "\n").replace("\n", "\r\n") for each in (old, new))
-        if old == new:
-            raise ToolError("old and new are the same.")
         if (at := before.find(old)) < 0 or before.find(old, at + 1) >= 0:
             raise ToolError(self._why_not(before, old))
+        if old == new:
+            raise ToolError("old and new are the same.")
         after = before.replace(old, new)
         await self.sandbox.write_text(self._relative(path), after)
         first = before.count("\n", 0, at) + 1

@@ -80,9 +80,9 @@ def next_edit(path: str, current: str, wanted: str, whole_functions: bool = True
 
 
 def misquoted(edit: Edit, current: str) -> str | None:
-    """`old` as someone might misremember it, so that it is not in the file."""
-    slips = (re.sub(r" ([-+*/<>=%]+) ", r"\1", edit.old), edit.old.replace(", ", ","), edit.old.replace("(", "( ", 1))
-    return next((each for each in slips if each not in current), None)
+    """`old` as a model misremembers it, so that it is not in the file. Most often that is the code as it should be."""
+    respaced = re.sub(r" ([-+*/<>=%]+) ", r"\1", edit.old)
+    return next((each for each in (edit.new, respaced, edit.old.replace("(", "( ", 1)) if each not in current), None)
 
 
 def wrong_fix(edit: Edit, random: Random) -> str | None:

@@ -20,7 +20,9 @@ _EXAMPLE = re.compile(r"^```py(?:thon)?\r?\n(.*?)\s*^```", re.MULTILINE | re.DOT
 # A model learns each choice with its odds. Early ones are lopsided, so that a group's episodes share a long prefix.
 _GREPS = {"grep -rnIw": 0.95, "grep -r -n -I -w": 0.05}
 _REPRODUCES, _TESTS = 0.95, 0.9
-_MISTAKES = {"none": 0.65, "misquote": 0.07, "no_change": 0.08, "wrong_fix": 0.2}
+_MISTAKES = {"none": 0.65, "misquote": 0.08, "no_change": 0.07, "wrong_fix": 0.2}
+_AMPLE_TURNS = 8
+"""With fewer, none is spent on reproducing what the statement already reports."""
 _HURRY_TURNS = 2
 """With so few left, `builtin` asks for the fix and for its submission."""
 
@@ -65,13 +67,13 @@ class Expert:
         self._known = Knowledge(prompt)
         self._finder = Finder(tools, self._known, self._choice(_GREPS))
         self._check = check.command if check and self._can_run(check) else ""
-        self._reproduced = False
+        self._check_shows_bug = bool(self._check)
 
     def moves(self, fixes: Sequence[Fix]) -> Moves[None]:
         if not fixes:
             raise CannotDemonstrate("it has no gold patch")
-        if self._check and self._random.random() < _REPRODUCES:
-            self._reproduced = self._tools.command_failed((yield from self._finder.shell(self._check)))
+        if self._check and self._limits.turns_left() >= _AMPLE_TURNS and self._random.random() < _REPRODUCES:
+            self._check_shows_bug = self._tools.command_failed((yield from self._finder.shell(self._check)))
         for fix in fixes:
             yield from self._change(fix, is_last=fix is fixes[-1])
         scripts = [fix.after.path for fix in fixes if fix.after.mode and fix.after.path.endswith(".py")]
@@ -108,12 +110,14 @@ class Expert:
         mistake = self._choice(_MISTAKES)
         wrong = wrong_fix(edit, self._random)
         is_needed = True
-        if mistake == "wrong_fix" and wrong and self._reproduced and self._limits.turns_left() > 1 + _HURRY_TURNS:
+        can_test = self._check_shows_bug and self._limits.turns_left() > 1 + _HURRY_TURNS
+        if mistake == "wrong_fix" and wrong and can_test:
             slip = replace(edit, new=wrong)
             yield from self._edit(path, slip, Move(self._tools.edit(path, slip.old, slip.new), learnt=False))
             is_needed = self._tools.command_failed((yield from self._finder.shell(self._check)))
             edit = self._next_edit(path, current.replace(slip.old, slip.new), wanted)
         elif mistake != "none" and self._limits.turns_left() > 1:
+            mistake = self._random.choice(("misquote", "no_change")) if mistake == "wrong_fix" else mistake
             old = misquoted(edit, current) if mistake == "misquote" else None
             yield from self._failed_edit(self._closing(path, old or edit.old, edit.new if old else edit.old))
         yield from self._edit(path, edit, Move(self._closing(path, edit.old, edit.new), learnt=is_needed))

@@ -25,6 +25,7 @@ from appliance.store.folder import RunFolder
 from appliance.store.views import ColdEvalView
 from appliance.store.warm_start import WarmStartFolder
 from appliance.supervisor.task_sets import task_sets
+from appliance.tasks.selection import limited
 from appliance.trainers.finetune.job import Method
 
 _MOST_SAMPLES = 1024
@@ -54,7 +55,7 @@ def _demonstrate(recipe: Recipe, folder: WarmStartFolder) -> Json:
 
 def _evaluate_cold(recipe: Recipe, folder: WarmStartFolder) -> Json:
     """One episode for each task, since a model that needs a warm start solves next to none."""
-    if not (tasks := task_sets(recipe).held_out):
+    if not (tasks := limited(task_sets(recipe).held_out, recipe.warm_start.cold_tasks)):
         return {"notes": []}
     # The label names the evaluation, which no other run may share.
     subject = replace(model_subject(recipe.model, _say), label=f"{folder.path.parent.name}-cold")

@@ -166,6 +166,7 @@ class WarmStart(Table):
     lr: float = Field(default=3e-4, gt=0, le=1)
     batch_size: int = Field(default=8, ge=1, le=65536)
     lora_rank: int = Field(default=16, ge=0, le=1024)
+    cold_tasks: CountOrZero = 0
 
 
 class Eval(Table):

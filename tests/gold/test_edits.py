@@ -31,5 +31,6 @@ def test_a_short_function_is_written_anew_and_a_long_one_is_patched():
 
 def test_mistakes_are_near_the_right_edit_and_differ_from_it():
     edit = next_edit("maths.py", BUGGY, FIXED)
-    assert misquoted(edit, BUGGY) == edit.old.replace(" / ", "/")
+    assert misquoted(edit, BUGGY) == edit.new
+    assert misquoted(edit, BUGGY + edit.new) == edit.old.replace(" / ", "/")
     assert wrong_fix(edit, Random(0)) == edit.new.replace("/", "*")
