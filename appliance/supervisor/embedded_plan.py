@@ -56,6 +56,7 @@ class EmbeddedPlan(Plan):
             weight_decay=train.weight_decay,
             schedule=Schedule(train.steps, train.warmup_steps, train.lr_decay),
             bfloat16=self.precision == "bfloat16",
+            on_policy=not train.max_staleness,
         )
         return Launch(self.command(folder), trainer_variables(self.machine.cpus), settings)
 

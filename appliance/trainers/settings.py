@@ -52,6 +52,8 @@ class TrainerSettings:
     schedule: Schedule = Schedule()
     bfloat16: bool = False
     lora_layers: int = 0
+    on_policy: bool = False
+    """Whether sampling waits for each update, so that the sampler has no use for its cache during training."""
 
 
 @dataclass(frozen=True)

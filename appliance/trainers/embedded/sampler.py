@@ -92,6 +92,13 @@ class Sampler:
             # A resumed run must not repeat the random numbers of its first steps.
             self._random.manual_seed((self._random.initial_seed() * 1_000_003 + step) % 2**63)
 
+        return self._between_ticks(update)
+
+    def free_cache(self) -> Future[None]:
+        """Give the cache's memory back, unless a request is using it."""
+        return self._between_ticks(lambda: None if self._running else self._cache.clear())
+
+    def _between_ticks(self, update: Callable[[], None]) -> Future[None]:
         self._updates.append((update, done := Future[None]()))
         self._work.set()
         return done

@@ -17,7 +17,7 @@ from appliance.trainers.embedded.tree_backward import TreeWalk
 from appliance.trainers.wire import TrainedSegment
 
 _LOGITS_AT_ONCE = 1 << 25
-_CPU_NODES, _GPU_NODES = (256, 1024), (1024, 1024)
+_CPU_NODES, _GPU_NODES = (256, 1280), (1024, 1024)
 """The tokens of a chunk, and those whose activations are kept besides."""
 
 LossOf = Callable[[Tensor, Tensor], Tensor]

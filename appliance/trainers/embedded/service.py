@@ -51,6 +51,8 @@ def _follow_orders(
     supervisor.hello(engine, step, sampler.label, notes)
     while (order := supervisor.poll()).kind != "stop":
         if order.kind == "train":
+            if settings.on_policy:
+                sampler.free_cache().result(_UPDATE_SECONDS)
             supervisor.trained(order.step, learner.train(order))
             while not supervisor.may_update(order.step):
                 continue
