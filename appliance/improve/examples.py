@@ -49,7 +49,8 @@ class Examples:
                 yield examples
         if not kept:
             why = ", ".join(f"{count} {reason}" for reason, count in self.left_out.items()) or "it is empty"
-            fix = f"Raise model.context, which is {self.context}." if self.left_out[_TOO_LONG] else "Give it some rows."
+            more_room = f"Raise model.context, up to the model's positions. A row may now have {self.context} tokens."
+            fix = more_room if self.left_out[_TOO_LONG] else "Give it some rows."
             raise UserError(f"{file} has no row to train on: {why}.", fix)
 
     def _example(self, chat: Chat) -> Example | None:

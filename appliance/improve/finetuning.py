@@ -17,6 +17,8 @@ from appliance.gateway.template import ChatTemplate
 from appliance.home import home
 from appliance.improve.examples import Examples
 from appliance.machine.detect import this_machine
+from appliance.plan.config import Config
+from appliance.plan.positions import positions_of
 from appliance.progress import Progress
 from appliance.provision._commands import CommandFailed, run
 from appliance.provision.model import model_folder
@@ -45,9 +47,9 @@ def finetune(
     data: Path, model: Model, method: Method, out: Path, progress: Progress, tell: Callable[[str], None]
 ) -> Tuned:
     refuse_taken(out := out.resolve())
-    reader = Examples(
-        ChatTemplate(model_folder(model, progress, weights=False), model.tool_format, model.thinking), model.context
-    )
+    described = model_folder(model, progress, weights=False)
+    context = min(model.context, positions_of(Config.read(described)) or model.context)
+    reader = Examples(ChatTemplate(described, model.tool_format, model.thinking), context)
     with ExitStack() as stack:
         scratch, key, count, trained = stack.enter_context(scratch_folder()), hashlib.sha256(), 0, 0
         with (scratch / "examples.jsonl").open("wb") as file:

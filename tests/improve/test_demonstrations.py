@@ -1,6 +1,7 @@
 """Collecting, and fine-tuning a real, tiny model with real TRL."""
 
 import json
+import shutil
 import signal
 import subprocess
 import sys
@@ -73,6 +74,15 @@ def test_solved_episodes_become_chats_and_dpo_prefers_them(collected, tiny_model
     assert tuned["losses"][0] == pytest.approx(0.6931, abs=1e-3) and tuned["losses"][-1] < 0.5
     before, after = ([each.sum() for each in logprobs(model, data, True)] for model in (tiny_model, tmp_path / "dpo"))
     assert after[0] - after[1] > before[0] - before[1] + 1
+
+
+def test_no_row_is_trained_past_the_positions_of_the_model(tiny_model, tmp_path):
+    model = shutil.copytree(tiny_model, tmp_path / "model")
+    config = json.loads((model / "config.json").read_text())
+    (model / "config.json").write_text(json.dumps(config | {"max_position_embeddings": 64}))
+    (data := tmp_path / "long.jsonl").write_text(json.dumps({"instruction": "a " * 100, "output": "4"}))
+    done = appliance("gym", "sft", data, "starter", f"model.name={model}", "--out", tmp_path / "warm", check=False)
+    assert done.returncode == 2 and "may now have 64 tokens" in done.stderr
 
 
 def test_sft_learns_the_replies_survives_a_stop_and_grpo_goes_on_from_it(tiny_model, tmp_path, state):
