@@ -42,6 +42,9 @@ def build(
     sources: Annotated[
         str, typer.Option(metavar="LIST", help="Of history, injected and model. Default: all; model needs --endpoint.")
     ] = "",
+    easy: Annotated[
+        bool, typer.Option("--easy", help="Inject only one-token bugs into short functions, for training on a CPU.")
+    ] = False,
     endpoint: Endpoint = None,
     model: EndpointModel = None,
     describe: Annotated[bool, typer.Option("--describe", help="The model writes the problem statements.")] = False,
@@ -63,6 +66,9 @@ def build(
         raise UserError(f"--sources has no source {one_line(wrong[0])!r}.", "Choose from history, injected and model.")
     if (endpoint is None) == bool(model) or (not model and (describe or "model" in named)):
         raise UserError("A model needs both --endpoint and --model.", "Give both, with the name that the server knows.")
+    if easy and set(named) - {"injected"}:
+        raise UserError("--easy makes only injected bugs.", "Leave --sources out.")
+    named = ["injected"] if easy else named
     chosen = named or [name for name in SOURCES if model or name != "model"]
     url, key = base_url(endpoint) if endpoint is not None else "", secret(KEY_VARIABLE)
     request = building.Request(
@@ -79,6 +85,7 @@ def build(
         model=model or "",
         key=key,
         describe=describe,
+        easy=easy,
     )
     (show_json if as_json else _show)(resumably(building.build(request, progress_lines(), say)))
 

@@ -46,6 +46,7 @@ class Request:
     describe: bool = False
     hold_out: Sequence[str] = ()
     """Further projects, or some of `projects`, by place or by name."""
+    easy: bool = False
 
 
 async def build(request: Request, progress: Progress, tell: Tell) -> Gym:
@@ -126,7 +127,9 @@ async def _fill(
         for number, part in enumerate(parts):
             later = sum(max(0, request.limit - len(each.journal.rows())) for each in parts[number + 1 :])
             with _about(part, parts, tell) as say:
-                filling = Filling(part.project, part.journal, trials[number], author, request.limit, later, pace, say)
+                filling = Filling(
+                    part.project, part.journal, trials[number], author, request.limit, later, pace, say, request.easy
+                )
                 await filling.run(request.sources, jobs)
 
 
@@ -173,4 +176,6 @@ def _nothing_found(request: Request, part: Part) -> UserError:
     if "injected" not in request.sources:
         cause = "There is no candidate. A commit has to change both code and tests, and a shallow clone has few."
         return UserError(cause, "Give a full clone, or add `injected` to --sources.")
+    if request.easy:
+        return UserError("No test calls a short function in which an easy bug could be put.", "Leave --easy out.")
     return UserError("The tests run no function in which a bug could be put.", "Add tests of the project's functions.")

@@ -9,9 +9,10 @@ from dataclasses import dataclass
 from functools import partial
 
 from appliance.errors import SandboxError, first_cause
+from appliance.gym import easy
 from appliance.gym.author import Author
 from appliance.gym.candidates import Candidate, Unfit
-from appliance.gym.injected import injected, sites
+from appliance.gym.injected import easy_sites, injected, sites
 from appliance.gym.journal import Journal, Outcome
 from appliance.gym.mined import candidate_of, commits
 from appliance.gym.project import Project
@@ -53,6 +54,7 @@ class Filling:
     """How many tasks the projects after this one still need."""
     pace: Pace
     tell: Callable[[str], None]
+    only_easy: bool
 
     async def run(self, sources: Sequence[str], jobs: int) -> None:
         order = [source for source in SOURCES if source in sources]
@@ -85,7 +87,8 @@ class Filling:
             for commit in commits(folder) if self.project.has_history else ():
                 yield commit.name, partial(asyncio.to_thread, candidate_of, commit, folder, bench)
         elif source == "injected":
-            yield from ((each.name, partial(_ready, each)) for each in injected(sites(bench, survey)))
+            made = injected(easy_sites(bench, survey), easy.KINDS) if self.only_easy else injected(sites(bench, survey))
+            yield from ((each.name, partial(_ready, each)) for each in made)
         elif self.author:
             for number, site in itertools.product(range(_MODEL_TRIES_IN_A_FUNCTION), sites(bench, survey)):
                 yield f"{self.author.model} {number} {site.file.path}::{site.name}", partial(self.author.bug, site)

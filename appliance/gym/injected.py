@@ -1,14 +1,16 @@
 """Where bugs can go, and an order of injected ones that spreads them over functions and kinds."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from random import Random
 
-from appliance.gym.bench import Bench
+from appliance.gym.bench import Bench, is_test_file
 from appliance.gym.candidates import Candidate, Unfit, in_one_function
+from appliance.gym.easy import is_called_in, is_short
 from appliance.gym.injector import Bug, bugs
+from appliance.gym.mutations import MUTATIONS
 from appliance.gym.source import Function, Source, parsed
 from appliance.gym.survey import Survey
 from appliance.records import FileChange
@@ -51,13 +53,21 @@ def sites(bench: Bench, survey: Survey) -> list[Site]:
     return found
 
 
-def injected(places: list[Site]) -> Iterator[Candidate]:
+def easy_sites(bench: Bench, survey: Survey) -> list[Site]:
+    """Short functions that a test calls by name, so that an example probably will."""
+    tests = b"".join(bench.file(path).data for path in bench.python_files() if is_test_file(path))
+    text = tests.decode(errors="replace")
+    short = [site for site in sites(bench, survey) if is_short(site.source, site.function)]
+    return [site for site in short if is_called_in(text, site.function)]
+
+
+def injected(places: list[Site], kinds: Collection[str] = tuple(MUTATIONS)) -> Iterator[Candidate]:
     """Round by round, one bug for each function, of the kind that has been used least."""
     used, left = Counter[str](), dict[int, list[Bug]]()
     for _ in range(_TRIES_IN_A_FUNCTION):
         for number, site in enumerate(places):
             if number not in left:
-                left[number] = [bug for bug in bugs(site.source, site.function) if _runs(bug, site)]
+                left[number] = [bug for bug in bugs(site.source, site.function, kinds) if _runs(bug, site)]
                 Random(site.name).shuffle(left[number])
             if not left[number]:
                 continue

@@ -63,6 +63,17 @@ async def test_a_src_project_gives_injected_and_mined_tasks(tmp_path, runtime):
     assert as_json("plan", gym["recipe"])["trainer"] == "embedded"
 
 
+def test_easy_bugs_are_one_token_in_a_function_that_a_test_calls(tmp_path):
+    tests = {"test_absent.py": "import absent_module\n"}
+    done = appliance(
+        "gym", "build", flat(tmp_path, **tests), "--easy", "--limit", 3, "--out", tmp_path / "g/t.jsonl", "--json"
+    )
+    gym = json.loads(done.stdout)
+    assert gym["tasks"] == 3 and set(gym["kinds"]) <= {"operator", "variable", "off_by_one", "constant", "negation"}
+    assert {row["function"] for row in rows_of(gym)} <= {"shapes.py::area", "shapes.py::fit"}
+    assert "No module named 'absent_module'" in done.stdout + done.stderr
+
+
 def test_a_killed_build_goes_on_and_keeps_an_edited_recipe(tmp_path):
     project = flat(
         tmp_path, **{"shapes.py": SHAPES.replace("\n", "\r\n"), "test_shapes.py": TESTS.replace("\n", "\r\n")}
@@ -207,6 +218,7 @@ def test_a_model_writes_bugs_and_statements(tmp_path, monkeypatch):
         ({}, ["--out", "project/tasks.jsonl"], "lies in the project", "outside"),
         ({}, ["--out", "mine.jsonl"], "exists already", "another --out"),
         ({}, ["--hold-out", "project"], "no project to train on", "another project"),
+        ({}, ["--easy", "--sources", "history"], "only injected bugs", "Leave --sources out"),
         ({}, ["--describe"], "--endpoint and --model", "Give both"),
     ],
 )

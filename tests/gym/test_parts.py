@@ -74,7 +74,7 @@ def gym_recipe(tmp_path):
         f"def short():\n    '{'-' * 2000}'\n    return 1\ndef long():\n    return '{'-' * 2000}'\n"
     )
     functions = ["a.py::short", "a.py::long", *["a.py::short"] * 3, ""]
-    columns = {"split": "test", "repo_path": ".", "problem_statement": ""}
+    columns = {"split": "test", "repo_path": ".", "problem_statement": "", "bug": "operator"}
     rows = [{"instance_id": str(n), "function": each, **columns} for n, each in enumerate(functions)]
     (tmp_path / "r.toml").write_text(recipe_text(tmp_path / "t.jsonl", rows, ["sandbox.memory_mib=999"]))
     return str(tmp_path / "r.toml")
@@ -89,6 +89,18 @@ def test_one_recipe_suits_each_machine(tmp_path, gym_recipe, gpus, model, agent,
     assert model in recipe.model.name and bool(recipe.warm_start.demonstrations) == (not gpus)
     assert (recipe.agent.name, recipe.tasks.include, recipe.sandbox.memory_mib) == (agent, included, 999)
     assert (recipe.tasks.source, recipe.eval.split) == (str(tmp_path / "t.jsonl"), "test")
+
+
+def test_a_small_machine_gets_every_easy_task_and_no_other(tmp_path):
+    (tmp_path / "a.py").write_text(f"def short():\n    return 1\ndef long():\n    return '{'-' * 300}'\n")
+    easy = {"split": "test", "repo_path": ".", "problem_statement": "", "bug": "operator"}
+    easy |= {"function": "a.py::short", "example": "short()"}
+    hard = [{"bug": "dropped_guard"}, {"example": "caller()"}, {"function": "a.py::long", "example": "long()"}]
+    rows = [easy | {"instance_id": f"hard-{n}"} | each for n, each in enumerate(hard)]
+    rows += [easy | {"instance_id": f"easy-{n}"} for n in range(6)]
+    (tmp_path / "r.toml").write_text(recipe_text(tmp_path / "t.jsonl", rows, []))
+    _, recipe = chosen_recipe([str(tmp_path / "r.toml")], machine_with(0))
+    assert recipe.tasks.include == [f"easy-{n}" for n in range(6)]
 
 
 def test_a_run_keeps_its_recipe_on_another_machine(state, gym_recipe):
