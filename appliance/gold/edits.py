@@ -9,11 +9,16 @@ from dataclasses import dataclass
 from random import Random
 
 _SHORT_FUNCTION = 240
-"""A function of up to so many characters is written anew, and not patched."""
+"""A function of up to so many characters is written anew, and not patched. So is such a body after a long docstring.
+
+A small model finds a wrong token more easily while it writes the code out than by choosing its line first.
+"""
 _NEAR_LINES = 2
 _SLIPS = {"+": "-", "-": "+", "*": "+", "/": "*", "//": "/", "%": "//", "<": ">", ">": "<", "<=": ">", ">=": "<"}
 _SLIPS |= {"==": "!=", "!=": "==", "and": "or", "or": "and", "True": "False", "False": "True", "min": "max"}
 _TOKEN = re.compile(r"\w+|[<>=!]=|//|\*\*|\S")
+
+_Defining = ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef
 
 
 @dataclass(frozen=True)
@@ -24,6 +29,8 @@ class Definition:
     name: str
     first_line: int
     last_line: int
+    code_line: int
+    """Where its body begins, after any docstring."""
 
 
 @dataclass(frozen=True)
@@ -43,11 +50,13 @@ def definitions(path: str, text: str) -> list[Definition]:
             nodes = ast.walk(ast.parse(text if path.endswith(".py") else ""))
     except (SyntaxError, ValueError, RecursionError):
         return []
-    return [
-        Definition("class" if isinstance(node, ast.ClassDef) else "def", node.name, node.lineno, node.end_lineno or 0)
-        for node in nodes
-        if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef)
-    ]
+    return [_definition(node) for node in nodes if isinstance(node, _Defining)]
+
+
+def _definition(node: _Defining) -> Definition:
+    keyword = "class" if isinstance(node, ast.ClassDef) else "def"
+    code = node.body[ast.get_docstring(node) is not None :] or node.body
+    return Definition(keyword, node.name, node.lineno, node.end_lineno or 0, code[0].lineno)
 
 
 def enclosing(found: list[Definition], first_line: int, last_line: int) -> list[Definition]:
@@ -61,10 +70,12 @@ def next_edit(path: str, current: str, wanted: str, whole_functions: bool = True
     start, end, replacement = _first_hunk(old_lines, new_lines)
     first, last = start, end
     around = enclosing(definitions(path, current), min(start + 1, end), end) if whole_functions else []
-    if around and around[0].keyword == "def" and around[0].first_line <= start + 1:
+    if around and around[0].keyword == "def":
         function = around[0]
-        if len("".join(old_lines[function.first_line - 1 : function.last_line])) <= _SHORT_FUNCTION:
-            first, last = function.first_line - 1, function.last_line
+        for top in (function.first_line - 1, function.code_line - 1):
+            if top <= start and len("".join(old_lines[top : function.last_line])) <= _SHORT_FUNCTION:
+                first, last = top, function.last_line
+                break
     while True:
         old = "".join(old_lines[first:last])
         new = "".join([*old_lines[first:start], *replacement, *old_lines[end:last]])

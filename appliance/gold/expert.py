@@ -18,7 +18,6 @@ from appliance.records import SYMLINK, FileChange, Task
 
 _EXAMPLE = re.compile(r"^```py(?:thon)?\r?\n(.*?)\s*^```", re.MULTILINE | re.DOTALL)
 # A model learns each choice with its odds. Early ones are lopsided, so that a group's episodes share a long prefix.
-_GREPS = {"grep -rnIw": 0.95, "grep -r -n -I -w": 0.05}
 _REPRODUCES, _TESTS = 0.95, 0.9
 _MISTAKES = {"none": 0.65, "misquote": 0.08, "no_change": 0.07, "wrong_fix": 0.2}
 _AMPLE_TURNS = 8
@@ -65,7 +64,7 @@ class Expert:
         self._limits = limits
         self._random = random
         self._known = Knowledge(prompt)
-        self._finder = Finder(tools, self._known, self._choice(_GREPS))
+        self._finder = Finder(tools, self._known)
         self._check = check.command if check and self._can_run(check) else ""
         self._check_shows_bug = bool(self._check)
 

@@ -19,8 +19,6 @@ _NEAR_LINES = 60
 class Finder:
     tools: Toolset
     known: Knowledge
-    grep: str
-    """The search command, without its pattern and place."""
 
     def shell(self, command: str) -> Moves[str]:
         result = yield Move(self.tools.shell(command))
@@ -89,7 +87,8 @@ class Finder:
 
     def _command(self, pattern: str, in_python: bool = True) -> str:
         defines = in_python and " " in pattern
-        return f'{self.grep} "{pattern}"' if defines else f'{self.grep} "{pattern}" | head -n 30'
+        command = f'grep -rnIw "{pattern}"'
+        return command if defines else f"{command} | head -n 30"
 
     def _read(self, path: str, text: str, first_line: int) -> Moves[int | None]:
         """Returns the line at which the next page begins."""

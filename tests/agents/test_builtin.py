@@ -51,6 +51,7 @@ async def test_it_looks_fixes_checks_and_submits(play, runtime, tmp_path):
     ("call", "expected"),
     [
         (("edit", {"path": "maths.py", "old": "\treturn 1", "new": ""}), "closest text is:\n7|    return 1"),
+        (("edit", {"path": "maths.py", "old": "return 99", "new": "return 99"}), "old is not in the file"),
         (("edit", {"path": "maths.py", "old": "return", "new": ""}), "more than once; see lines 3, 7"),
         (("edit", {"path": "maths.py", "new": "all gone"}), "exists"),
         (("edit", {"path": "../etc/passwd", "new": ""}), "path of a file in /workspace"),
@@ -66,7 +67,7 @@ async def test_it_looks_fixes_checks_and_submits(play, runtime, tmp_path):
         ('<tool_call>{"name": "shell", "arguments": {"command": "rm maths.py', "malformed, and nothing was run"),
         ("All done!", "call submit"),
     ],
-    ids=range(12),
+    ids=range(13),
 )
 async def test_a_mistake_changes_nothing_and_is_explained(play, call, expected):
     said, _, changes = await play(call, SUBMIT)

@@ -27,6 +27,11 @@ def test_a_short_function_is_written_anew_and_a_long_one_is_patched():
     buggy, fixed = (text.replace("The mean.", "Words. " * 40) for text in (BUGGY, FIXED))
     edit = next_edit("maths.py", buggy, fixed)
     assert (edit.old, edit.new) == ("return sum(numbers) / 2", "return sum(numbers) / len(numbers)")
+    for lines, first_line in ((2, 3), (40, 43)):
+        longer = (
+            text.replace("    return sum", "    prepare()\n" * lines + "    return sum") for text in (buggy, fixed)
+        )
+        assert next_edit("maths.py", *longer).first_line == first_line
 
 
 def test_mistakes_are_near_the_right_edit_and_differ_from_it():
