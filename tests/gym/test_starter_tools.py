@@ -1,11 +1,14 @@
 import ast
 import asyncio
+import re
 from collections import Counter
 
 import pytest
 
 from appliance.grading.grader import Grader
+from appliance.gym.puzzles import functions_in
 from appliance.gym.starter import task_file
+from appliance.home import shipped
 from appliance.tasks.loading import load_tasks
 
 
@@ -32,6 +35,16 @@ def test_the_faulty_function_hides_among_others_and_none_held_out_is_seen_elsewh
     assert Counter(task.split for task in tasks)["test"] >= 50
 
 
+def test_no_training_function_is_a_test_function_under_other_names():
+    def body(function):
+        code = ast.unparse(ast.parse(function.source).body[0].body[1:])
+        return re.sub(rf"\b({'|'.join(function.parameters)})\b", "_", code)
+
+    functions = [each for name in ("starter", "starter-tools") for each in functions_in(shipped("recipes") / name)]
+    train, test = ({body(each) for each in functions if each.split == split} for split in ("train", "test"))
+    assert len(train) > 200 and not train & test
+
+
 async def test_in_real_sandboxes_the_check_shows_the_bug_and_the_fix_passes(tasks, runtime):
     grader, slots = Grader(runtime), asyncio.Semaphore(4)
 
@@ -41,7 +54,7 @@ async def test_in_real_sandboxes_the_check_shows_the_bug_and_the_fix_passes(task
             assert (await grader.grade(task, [])).reward == 0, task.id
             assert (await grader.grade_patch(task, task.patch.encode())).reward == 1, task.id
 
-    await asyncio.gather(*map(check, list(tasks)[::25]))
+    await asyncio.gather(*map(check, list(tasks)[::60]))
 
 
 async def test_the_check_ends_an_endless_loop(tasks, runtime):

@@ -1,4 +1,5 @@
 import asyncio
+import platform
 import tempfile
 from collections import Counter
 
@@ -10,7 +11,7 @@ from appliance.gateway.chat import Chat
 from appliance.gateway.engine import Engine
 from appliance.gateway.session import Budget, Session
 from appliance.records import Message, segments_of
-from appliance.trainers.embedded import tree_cache
+from appliance.trainers.embedded import linear, tree_cache
 from appliance.trainers.embedded.learner import Learner
 from appliance.trainers.embedded.models import load_model
 from appliance.trainers.embedded.sampler import Request
@@ -52,6 +53,29 @@ def test_logprobs_match_plain_transformers_before_and_after_an_update(any_model,
         assert_plain(learner.model, first + sample(sampler, [[*each.prompt, *each.tokens, 9, 9] for each in first]))
         learner.train(Order("train", step, tuple(SEGMENTS), 5))
         sampler.load(learner.changed_weights(), step).result(60)
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="Only x86-64 has both libraries.")
+def test_both_matrix_libraries_sample_and_train_alike(tiny_model, start_sampler, monkeypatch):
+    norms = []
+    for onednn in (False, True):
+        monkeypatch.setattr(linear, "_ONEDNN", onednn)
+        settings = settings_for(tiny_model, lora_rank=4)
+        assert_plain(load_model(str(tiny_model), DEVICE), sample(start_sampler(settings), [PROMPT]))
+        norms.append(Learner(settings).train(Order("train", 1, tuple(SEGMENTS), 5))["grad_norm"])
+    assert norms[0] == pytest.approx(norms[1], rel=1e-4)
+
+
+def test_the_cache_is_freed_only_while_no_request_uses_it(tiny_model, start_sampler):
+    sampler = start_sampler(settings_for(tiny_model))
+    sampler.submit(running := Request(PROMPT, 100_000))
+    until(lambda: running.tokens, "a token")
+    sampler.free_cache().result(60)
+    assert sample(sampler, [PROMPT])[0].reused
+    running.done.cancel()
+    until(lambda: running.finish, "the request to end")
+    sampler.free_cache().result(60)
+    assert not sample(sampler, [PROMPT])[0].reused
 
 
 def test_prefixes_are_reused_and_stay_exact_when_the_cache_is_tight(tiny_model, start_sampler, monkeypatch):
