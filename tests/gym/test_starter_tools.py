@@ -17,6 +17,10 @@ def tasks(state):
     return load_tasks(task_file("starter-tools"))
 
 
+def functions():
+    return [each for name in ("starter", "starter-tools") for each in functions_in(shipped("recipes") / name)]
+
+
 def defined(task):
     """The names of each module's functions, by its path."""
     modules = [path for path in task.repo_path.glob("*/*.py") if path.name != "__init__.py"]
@@ -25,10 +29,10 @@ def defined(task):
 
 def test_the_faulty_function_hides_among_others_and_none_held_out_is_seen_elsewhere(tasks):
     names = {task: task.function.partition("::")[2] for task in tasks}
-    training = {name for task, name in names.items() if task.split == "train"}
+    training = {each.name for each in functions() if each.split == "train"}
     for task, name in names.items():
         modules = defined(task)
-        everything = [each for functions in modules.values() for each in functions]
+        everything = [each for module in modules.values() for each in module]
         assert len(modules) >= 3 and min(map(len, modules.values())) >= 2 and everything.count(name) == 1
         assert set(everything) - {name} <= training and (name in training) == (task.split == "train")
         assert not any(path.name in task.problem for path in modules)
@@ -40,8 +44,7 @@ def test_no_training_function_is_a_test_function_under_other_names():
         code = ast.unparse(ast.parse(function.source).body[0].body[1:])
         return re.sub(rf"\b({'|'.join(function.parameters)})\b", "_", code)
 
-    functions = [each for name in ("starter", "starter-tools") for each in functions_in(shipped("recipes") / name)]
-    train, test = ({body(each) for each in functions if each.split == split} for split in ("train", "test"))
+    train, test = ({body(each) for each in functions() if each.split == split} for split in ("train", "test"))
     assert len(train) > 200 and not train & test
 
 
