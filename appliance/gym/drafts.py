@@ -3,7 +3,7 @@
 import ast
 import builtins
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from copy import deepcopy
 
 from appliance.gym.plain import OWNERS, Plain
@@ -18,7 +18,7 @@ _PYTEST_FIXTURES = {
     "tmp_path": "import pathlib, tempfile\ntmp_path = pathlib.Path(tempfile.mkdtemp())",
     "monkeypatch": "import pytest\nmonkeypatch = pytest.MonkeyPatch()",
 }
-_ONLY_FOR_THE_RUNNER = re.compile(r"(^|\.)(mark\.|skip|expectedFailure|staticmethod|classmethod)")
+_ONLY_FOR_THE_RUNNER = re.compile(r"(^|\.)(mark\.|skip|xfail|parametrize|filterwarnings)")
 
 
 def draft(top_level: Sequence[ast.stmt], name: str, parameters: Parameters) -> str:
@@ -27,7 +27,7 @@ def draft(top_level: Sequence[ast.stmt], name: str, parameters: Parameters) -> s
     members = [member for each in _lineage(top_level, owner.rpartition(".")[2]) for member in each.body]
     functions = {each.name: each for each in (*top_level, *members) if isinstance(each, Function)}
     try:
-        body = _Writer(functions, parameters).body(functions[function], members)
+        body = _Writer(functions, parameters, _marks(top_level)).body(functions[function], members)
     except LookupError:
         return ""
     is_async = isinstance(functions[function], ast.AsyncFunctionDef)
@@ -50,8 +50,9 @@ def draft(top_level: Sequence[ast.stmt], name: str, parameters: Parameters) -> s
 class _Writer:
     """Puts a test's body after its set-up, and inside its fixtures. Raises `LookupError` for an unknown fixture."""
 
-    def __init__(self, functions: Mapping[str, Function], parameters: Parameters) -> None:
+    def __init__(self, functions: Mapping[str, Function], parameters: Parameters, marks: Collection[str]) -> None:
         self._functions = functions
+        self._marks = marks
         self._parameters = parameters
         self._fixtures = {_fixture_name(each): each for each in functions.values() if _fixture_name(each)}
 
@@ -62,8 +63,7 @@ class _Writer:
             text = ast.unparse(decorator)
             if "usefixtures" in text:
                 arguments += re.findall(r"'(\w+)'", text)
-            elif not _ONLY_FOR_THE_RUNNER.search(text.partition("(")[0]):
-                # Those of mock and freezegun are context managers too.
+            elif self._is_context_manager(decorator):
                 mock = ast.Name(arguments.pop(0), ast.Store()) if _passes_a_mock(decorator) else None
                 body = [ast.With([ast.withitem(deepcopy(decorator), mock)], body, lineno=0)]
         set_up = [self._functions[name] for name in _MODULE_SET_UP if name in self._functions]
@@ -75,6 +75,11 @@ class _Writer:
         for name in reversed(self._in_order([*automatic, *arguments], [])):
             body = self._provided(name, body)
         return body
+
+    def _is_context_manager(self, decorator: ast.expr) -> bool:
+        """The decorators of mock and freezegun are. A mark is not, nor is a bare name such as `@needs_numpy`."""
+        called = ast.unparse(decorator.func) if isinstance(decorator, ast.Call) else ""
+        return bool(called) and called not in self._marks and not _ONLY_FOR_THE_RUNNER.search(called)
 
     def _is_known(self, name: str) -> bool:
         return name in self._fixtures or name in self._parameters or name in _PYTEST_FIXTURES
@@ -104,6 +109,13 @@ class _Writer:
             code = ast.unparse(ast.Module(body, [])).replace("request.param", f"({self._parameters[name][0]})")
             body = ast.parse(code).body
         return body if _continue_at_result(body, name, rest) else [*body, *rest]
+
+
+def _marks(top_level: Sequence[ast.stmt]) -> set[str]:
+    """A test file's own names for marks, as in `cases = pytest.mark.parametrize`."""
+    assignments = [each for each in top_level if isinstance(each, ast.Assign)]
+    marks = [each for each in assignments if _ONLY_FOR_THE_RUNNER.search(ast.unparse(each.value).partition("(")[0])]
+    return {name for each in marks for name in _bound(each)}
 
 
 def _continue_at_result(block: list[ast.stmt], name: str, rest: list[ast.stmt]) -> bool:

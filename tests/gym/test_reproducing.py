@@ -93,6 +93,21 @@ async def test_parameters_and_fixtures_become_values(runtime, tmp_path):
     assert row["problem_statement"].endswith("It fails with `AssertionError`. The left side is `Decimal('7')`.")
 
 
+async def test_marks_under_other_names_are_left_out(runtime, tmp_path):
+    test = """import pytest
+from marks import quick
+from scales import Scale
+cases = pytest.mark.parametrize
+@quick
+@cases("value", [4, 5])
+def test_of(value):
+    assert Scale(3).of(value) == 3 * value
+"""
+    files = {"marks.py": "import pytest\nquick = pytest.mark.skipif(False, reason='slow')\n", "test_a.py": test}
+    row = await row_for(runtime, tmp_path, files, ["test_a.py::test_of[4]", "test_a.py::test_of[5]"])
+    assert row["example"].startswith("from scales import Scale\n") and "pytest" not in row["example"]
+
+
 async def test_an_inherited_test_stands_alone_and_is_hidden(runtime, tmp_path):
     row = await row_for(runtime, tmp_path, INHERITED, ["tests/test_a.py::TestScale::test_of"])
     assert "self" not in row["example"] and "check(4)" in row["example"] and "for " not in row["example"]
