@@ -29,6 +29,8 @@ class Candidate:
     """Those of a commit. Without any, the tests that the bug breaks are hidden."""
     author: str = ""
     """The model that wrote the bug."""
+    example_calls: str = ""
+    """For an easy task, the name of the faulty function. The example must then be short, and call it."""
 
 
 def in_one_function(

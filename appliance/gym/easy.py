@@ -20,10 +20,14 @@ def is_short(source: Source, function: Function) -> bool:
     return code_length(source, function) <= _LONGEST_CODE and len(source.of(function)) <= _LONGEST_FUNCTION
 
 
-def is_called_in(text: str, function: Function) -> bool:
-    return bool(re.search(rf"\b{re.escape(function.name)}\(", text))
+def is_called_in(text: str, name: str) -> bool:
+    return bool(re.search(rf"\b{re.escape(name)}\(", text))
+
+
+def leads_to(example: str, name: str) -> bool:
+    """Whether the example is short, and calls the function of this name."""
+    return len(example) <= _LONGEST_EXAMPLE and is_called_in(example, name)
 
 
 def is_easy(kind: str, example: str, source: Source, function: Function) -> bool:
-    leads_there = len(example) <= _LONGEST_EXAMPLE and is_called_in(example, function)
-    return kind in KINDS and leads_there and is_short(source, function)
+    return kind in KINDS and leads_to(example, function.name) and is_short(source, function)

@@ -9,10 +9,9 @@ from dataclasses import dataclass
 from functools import partial
 
 from appliance.errors import SandboxError, first_cause
-from appliance.gym import easy
 from appliance.gym.author import Author
 from appliance.gym.candidates import Candidate, Unfit
-from appliance.gym.injected import easy_sites, injected, sites
+from appliance.gym.injected import easy_injected, injected, sites
 from appliance.gym.journal import Journal, Outcome
 from appliance.gym.mined import candidate_of, commits
 from appliance.gym.project import Project
@@ -87,7 +86,7 @@ class Filling:
             for commit in commits(folder) if self.project.has_history else ():
                 yield commit.name, partial(asyncio.to_thread, candidate_of, commit, folder, bench)
         elif source == "injected":
-            made = injected(easy_sites(bench, survey), easy.KINDS) if self.only_easy else injected(sites(bench, survey))
+            made = easy_injected(bench, survey) if self.only_easy else injected(sites(bench, survey))
             yield from ((each.name, partial(_ready, each)) for each in made)
         elif self.author:
             for number, site in itertools.product(range(_MODEL_TRIES_IN_A_FUNCTION), sites(bench, survey)):

@@ -1,14 +1,15 @@
 """Where bugs can go, and an order of injected ones that spreads them over functions and kinds."""
 
+import re
 from collections import Counter
 from collections.abc import Collection, Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from random import Random
 
 from appliance.gym.bench import Bench, is_test_file
 from appliance.gym.candidates import Candidate, Unfit, in_one_function
-from appliance.gym.easy import is_called_in, is_short
+from appliance.gym.easy import KINDS, is_called_in, is_short
 from appliance.gym.injector import Bug, bugs
 from appliance.gym.mutations import MUTATIONS
 from appliance.gym.source import Function, Source, parsed
@@ -53,12 +54,17 @@ def sites(bench: Bench, survey: Survey) -> list[Site]:
     return found
 
 
-def easy_sites(bench: Bench, survey: Survey) -> list[Site]:
+def _easy_sites(bench: Bench, survey: Survey) -> list[Site]:
     """Short functions that a test calls by name, so that an example probably will."""
     tests = b"".join(bench.file(path).data for path in bench.python_files() if is_test_file(path))
     text = tests.decode(errors="replace")
     short = [site for site in sites(bench, survey) if is_short(site.source, site.function)]
-    return [site for site in short if is_called_in(text, site.function)]
+    return [site for site in short if is_called_in(text, site.function.name)]
+
+
+def easy_injected(bench: Bench, survey: Survey) -> Iterator[Candidate]:
+    for candidate in injected(_easy_sites(bench, survey), KINDS):
+        yield replace(candidate, example_calls=re.split(r"::|\.", candidate.functions[0])[-1])
 
 
 def injected(places: list[Site], kinds: Collection[str] = tuple(MUTATIONS)) -> Iterator[Candidate]:

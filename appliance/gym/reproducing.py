@@ -3,11 +3,13 @@
 import shlex
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from itertools import islice
 
 from appliance.gym.answering import answering, recording
 from appliance.gym.bench import Bench, tests_with
 from appliance.gym.candidates import Candidate, Unfit
 from appliance.gym.drafts import Parameters, draft
+from appliance.gym.easy import is_called_in, leads_to
 from appliance.gym.hiding import by_file
 from appliance.gym.statements import Example, secrets_of, statement
 from appliance.gym.suite import Suite
@@ -18,6 +20,7 @@ _MOST_DRAFTS, _MOST_REDUCED, _MOST_SHOWN = 12, 4, 3
 _SHORT_ENOUGH, _LONGEST = 300, 1200
 """Characters of a script."""
 _PROOF_SECONDS = 60
+_NOT_EASY = "no short example calls its function"
 
 
 @dataclass(frozen=True)
@@ -72,14 +75,17 @@ async def _reduced(bench: Bench, candidate: Candidate, failures: Failures, suite
     }
     secrets = secrets_of(candidate)
     examples: dict[str, Example] = {}
-    reason = "no test of it can be made to stand alone"
-    for script in _drafts(failures, suite)[:_MOST_REDUCED]:
+    drafts = _drafts(failures, suite, candidate.example_calls)
+    reason = _NOT_EASY if candidate.example_calls and not drafts else "no test of it can be made to stand alone"
+    for script in drafts[:_MOST_REDUCED]:
         answer = await bench.ask_guest(candidate.setup, versions, "example", draft=script)
         if not answer:
             continue
         example = Example(**answer)
         if len(example.script) > _LONGEST:
             reason = "its example is too long"
+        elif candidate.example_calls and not leads_to(example.script, candidate.example_calls):
+            reason = _NOT_EASY
         elif not statement(example, secrets):
             reason = "its symptom would give it away"
         else:
@@ -91,8 +97,11 @@ async def _reduced(bench: Bench, candidate: Candidate, failures: Failures, suite
     return sorted(examples.values(), key=lambda each: len(each.script))
 
 
-def _drafts(failures: Failures, suite: Suite) -> list[str]:
-    """One for each failing test function, of its shortest case. The shortest come first."""
+def _drafts(failures: Failures, suite: Suite, calling: str) -> list[str]:
+    """One for each failing test function, of its shortest case. The shortest come first.
+
+    With `calling`, only those that call the function of that name.
+    """
     cases: dict[tuple[str, str], Parameters] = {}
     for test in sorted(failures.failing, key=lambda each: len(repr(failures.parameters.get(each, "")))):
         if "[" not in test or test in failures.parameters:
@@ -103,9 +112,9 @@ def _drafts(failures: Failures, suite: Suite) -> list[str]:
         functions = suite.definitions(*test)[1]
         return sum((each.end_lineno or 0) - each.lineno for each in functions)
 
-    tests = sorted(cases, key=lines)[:_MOST_DRAFTS]
-    scripts = [draft(suite.top_level(path), name, cases[path, name]) for path, name in tests]
-    return sorted(dict.fromkeys(filter(None, scripts)), key=len)
+    scripts = (draft(suite.top_level(path), name, cases[path, name]) for path, name in sorted(cases, key=lines))
+    usable = (each for each in scripts if each and (not calling or is_called_in(each, calling)))
+    return sorted(dict.fromkeys(islice(usable, _MOST_DRAFTS)), key=len)
 
 
 async def _answer_scores(bench: Bench, candidate: Candidate, failures: Failures, shown: Sequence[Example]) -> bool:

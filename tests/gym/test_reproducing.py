@@ -71,7 +71,7 @@ class TestScale(Checks, unittest.TestCase):
 ONE_CHECK = "from scales import Scale\ndef test_of():\n    assert Scale(3).of(4) == 12\n"
 
 
-async def row_for(runtime, folder, files, passing):
+async def row_for(runtime, folder, files, passing, example_calls=""):
     """The row of the bug that adds in the place of multiplying. Its task runs only the first test's file."""
     repo = write(folder / "repo", {"scales.py": CODE} | files)
     bench = Bench(runtime, Task("p", "", repo_path=repo, test_command=PYTEST), PYTEST)
@@ -79,6 +79,7 @@ async def row_for(runtime, folder, files, passing):
     buggy = Source(CODE.replace("value * self", "value + self"))
     test_files = [passing[0].partition("::")[0]]
     candidate = in_one_function("injected", "operator", bench.file("scales.py"), "Scale.of", buggy, test_files)
+    candidate = replace(candidate, example_calls=example_calls)
     admission = Admission(Grader(runtime), Sandbox(), 0, 1)
     return (await Trials("p", folder / "t.jsonl", bench, survey, admission, None).row(candidate))[0]
 
@@ -106,6 +107,18 @@ def test_of(value):
     files = {"marks.py": "import pytest\nquick = pytest.mark.skipif(False, reason='slow')\n", "test_a.py": test}
     row = await row_for(runtime, tmp_path, files, ["test_a.py::test_of[4]", "test_a.py::test_of[5]"])
     assert row["example"].startswith("from scales import Scale\n") and "pytest" not in row["example"]
+
+
+async def test_an_easy_tasks_example_calls_the_faulty_function(runtime, tmp_path):
+    files = {
+        "triple.py": "from scales import Scale\ndef f(x):\n    return Scale(3).of(x)\n",
+        "test_a.py": "from triple import f\ndef test_f():\n    assert f(5) == 15\n    assert f(6) == 18\n",
+    }
+    with pytest.raises(Unfit, match="no short example calls its function"):
+        await row_for(runtime, tmp_path / "indirect", files, ["test_a.py::test_f"], "of")
+    files["test_a.py"] += ONE_CHECK
+    row = await row_for(runtime, tmp_path / "both", files, ["test_a.py::test_f", "test_a.py::test_of"], "of")
+    assert row["example"] == "from scales import Scale\nassert Scale(3).of(4) == 12"
 
 
 async def test_an_inherited_test_stands_alone_and_is_hidden(runtime, tmp_path):
