@@ -9,13 +9,13 @@ from appliance.machine.detect import Machine
 from appliance.plan.gpus import has_bfloat16
 from appliance.plan.warm_start import warm_start_steps
 from appliance.recipe.budget import TURNS, agent_budget
-from appliance.recipe.loading import STARTER_TOOLS_TASKS
 from appliance.recipe.schema import Gpus, Recipe
 from appliance.trainers.settings import BridgeSettings, TrainerSettings
 
 STARTER = "starter"
 AGENT_PROGRAMS = ("qwen_code", "claude_code", "codex", "opencode", "pi", "mini_swe_agent", "command")
 _LEAST_CONTEXT, _LEAST_REPLY, _LEAST_THINKING = 8192, 16, 1024
+_FEW_TURNS = 4
 
 
 @dataclass(frozen=True)
@@ -124,8 +124,11 @@ def recipe_notes(recipe: Recipe) -> list[str]:
             f"{recipe.agent.name} can do little in agent.max_turns = {recipe.agent.max_turns}. "
             f"Its own budget has {agent_budget(recipe.agent.name)[TURNS]}."
         )
-    is_short = recipe.model.context < _LEAST_CONTEXT and recipe.tasks.source != STARTER_TOOLS_TASKS
-    if recipe.agent.name in ("builtin", *AGENT_PROGRAMS) and is_short:
+    # `builtin` cuts each result to a ninth of the context, so a few turns always fit.
+    may_overflow = recipe.agent.name in AGENT_PROGRAMS or (
+        recipe.agent.name == "builtin" and recipe.agent.max_turns > _FEW_TURNS
+    )
+    if may_overflow and recipe.model.context < _LEAST_CONTEXT:
         notes.append(
             f"model.context = {recipe.model.context} holds a whole episode with all its tools' output. "
             "On real tasks most will be cut off, and score 0."

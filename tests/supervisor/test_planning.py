@@ -73,6 +73,15 @@ def test_slime_spans_nodes_only_on_a_network_that_is_said_to_be_private():
     assert not open_ports(load_recipe("starter", ["cluster.address=auto"]))
 
 
+@pytest.mark.parametrize(
+    ("settings", "warns"),
+    [([], False), (["agent.max_turns=30"], True), (["agent.name=pi", "model.context=4096"], True)],
+)
+def test_a_short_context_is_noted_only_where_episodes_may_outgrow_it(settings, warns):
+    notes = recipe_notes(load_recipe("gym-cpu", settings))
+    assert any("most will be cut off" in note for note in notes) == warns
+
+
 async def test_the_refusal_comes_before_any_set_up(tmp_path, state):
     words = [f"model.name={config_folder(tmp_path, 'Qwen3-235B-A22B-Instruct-2507')}"]
     plan = planned(load_recipe(CLUSTER_RECIPE, words), box())
