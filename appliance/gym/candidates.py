@@ -2,6 +2,7 @@
 
 import ast
 import hashlib
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -31,6 +32,11 @@ class Candidate:
     """The model that wrote the bug."""
     example_calls: str = ""
     """For an easy task, the name of the faulty function. The example must then be short, and call it."""
+
+    @property
+    def function_names(self) -> list[str]:
+        """Those of `functions`, without their files and classes."""
+        return [name for each in self.functions if (name := re.split(r"::|\.", each)[-1])]
 
 
 def in_one_function(

@@ -1,6 +1,5 @@
 """Where bugs can go, and an order of injected ones that spreads them over functions and kinds."""
 
-import re
 from collections import Counter
 from collections.abc import Collection, Iterator
 from contextlib import suppress
@@ -64,7 +63,7 @@ def _easy_sites(bench: Bench, survey: Survey) -> list[Site]:
 
 def easy_injected(bench: Bench, survey: Survey) -> Iterator[Candidate]:
     for candidate in injected(_easy_sites(bench, survey), KINDS):
-        yield replace(candidate, example_calls=re.split(r"::|\.", candidate.functions[0])[-1])
+        yield replace(candidate, example_calls=candidate.function_names[0])
 
 
 def injected(places: list[Site], kinds: Collection[str] = tuple(MUTATIONS)) -> Iterator[Candidate]:

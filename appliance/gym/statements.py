@@ -56,7 +56,7 @@ def secrets_of(candidate: Candidate) -> Secrets:
             for line in changed
             if len(line) >= _TELLING_LINE and line[0] not in "@>" and not line.startswith("def ")
         ],
-        [name for each in candidate.functions if (name := re.split(r"::|\.", each)[-1])],
+        candidate.function_names,
     )
 
 
