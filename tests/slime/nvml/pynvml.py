@@ -1,6 +1,7 @@
 """Ahead of the real module on the import path, this makes the machine seem to have idle H100s."""
 
 import os
+import sys
 from types import SimpleNamespace
 
 
@@ -8,12 +9,17 @@ class NVMLError(Exception):
     pass
 
 
+def _count():
+    """The warm start runs outside the stack, where nothing answers CUDA's calls. So it sees no GPU."""
+    return 0 if "appliance.improve.warm_start" in sys.orig_argv else int(os.environ["SEEMING_GPUS"])
+
+
 _ANSWERS = {
     "nvmlInit": lambda: None,
     "nvmlShutdown": lambda: None,
     "nvmlSystemGetDriverVersion": lambda: "580.65.06",
     "nvmlSystemGetCudaDriverVersion": lambda: 13000,
-    "nvmlDeviceGetCount": lambda: int(os.environ["SEEMING_GPUS"]),
+    "nvmlDeviceGetCount": _count,
     "nvmlDeviceGetHandleByIndex": lambda index: index,
     "nvmlDeviceGetUUID": lambda index: f"GPU-{index:08d}",
     "nvmlDeviceGetName": lambda _: "NVIDIA H100 80GB HBM3",
