@@ -94,7 +94,9 @@ def _show(gym: "Gym") -> None:
     def listed(counts: dict[str, int]) -> str:
         return ", ".join(f"{name}: {count}" for name, count in counts.items())
 
-    show(f"Admitted: {gym.tasks} tasks in {gym.functions} functions ({listed(gym.origins)}). Held out: {gym.held_out}.")
+    show(f"Admitted: {gym.tasks} tasks in {gym.functions} functions ({listed(gym.origins)}).")
+    splits = {"train": gym.tasks - gym.held_out - gym.unseen, "test": gym.held_out, "unseen": gym.unseen}
+    show(f"By split: {listed(splits)}.")
     if len(gym.projects) > 1:
         show(f"By project: {listed({each.name: each.tasks for each in gym.projects})}.")
     if gym.left_out:

@@ -13,6 +13,7 @@ from appliance.gateway.template import ChatTemplate
 from appliance.gold.expert import Check, Expert, Fix, Limits, checks_of
 from appliance.gold.knowledge import CannotDemonstrate, Move, Moves
 from appliance.gold.toolsets import toolset_of
+from appliance.recipe.schema import Recipe
 from appliance.records import Ending, Episode, Group, Task, Turn, Verdict
 from appliance.rollout.episode import Player
 
@@ -39,7 +40,8 @@ class _GoldSession(Session):
             self._move = self._next_move(turn)
             tokens = self.template.reply(self._move.reply)
             if len(tokens) > self.budget.turn_tokens:
-                raise CannotDemonstrate("a reply would be longer than agent.max_turn_tokens")
+                limit = self.budget.turn_tokens
+                raise CannotDemonstrate(f"a reply would be longer than agent.max_turn_tokens = {limit}")
         except CannotDemonstrate as error:
             self.gave_up = str(error)
             raise self.limit(Ending.TURN_LIMIT) from None
@@ -99,7 +101,7 @@ class GoldPlayer(Player):
         verdict = await super()._graded(episode, task, session)
         if episode.ending == Ending.FINISHED and verdict.reward == 1:
             return verdict
-        episode.error = session.gave_up or _WHY_NOT.get(episode.ending, "the edits did not pass its tests")
+        episode.error = session.gave_up or _why_not(episode.ending, self.recipe)
         return replace(verdict, flags=(*verdict.flags, GAVE_UP))
 
     async def _studied(self, task: Task) -> tuple[list[Fix], Check | None]:
@@ -118,9 +120,11 @@ class GoldPlayer(Player):
         return fixes, check
 
 
-_WHY_NOT: dict[Ending | None, str] = {
-    Ending.TURN_LIMIT: "it would take more than agent.max_turns",
-    Ending.CONTEXT_LIMIT: "it would not fit into model.context",
-    Ending.TIME_LIMIT: "it took longer than agent.timeout",
-    Ending.AGENT_ERROR: "the agent failed",
-}
+def _why_not(ending: Ending | None, recipe: Recipe) -> str:
+    causes: dict[Ending | None, str] = {
+        Ending.TURN_LIMIT: f"it would take more than agent.max_turns = {recipe.agent.max_turns}",
+        Ending.CONTEXT_LIMIT: f"it would not fit into model.context = {recipe.model.context}",
+        Ending.TIME_LIMIT: f"it took longer than agent.timeout = {recipe.agent.timeout:g}",
+        Ending.AGENT_ERROR: "the agent failed",
+    }
+    return causes.get(ending, "the edits did not pass its tests")

@@ -170,9 +170,8 @@ def _nothing_found(request: Request, part: Part) -> UserError:
         )
     if counts := left_out([part]):
         reasons = "; ".join(f"{reason} ({count})" for reason, count in counts.items())
-        return UserError(
-            f"No candidate made a task: {reasons}.", "Add tests that check results, or try other --sources."
-        )
+        other_bugs = "leave --easy out" if request.easy else "try other --sources"
+        return UserError(f"No candidate made a task: {reasons}.", f"Add tests that check results, or {other_bugs}.")
     if "injected" not in request.sources:
         cause = "There is no candidate. A commit has to change both code and tests, and a shallow clone has few."
         return UserError(cause, "Give a full clone, or add `injected` to --sources.")

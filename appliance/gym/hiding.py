@@ -8,6 +8,7 @@ from collections.abc import Iterable, Sequence
 from appliance.gym.source import Function, Source, definitions
 
 _AFTER_AN_EXAMPLE = re.compile(rb"""\s*($|>>>|```|~~~|"{3}|'{3})""")
+_ENDS_A_PARAGRAPH = re.compile(rb"""\s*("{3}|'{3})?\s*$""")
 _CLOSING_QUOTES = re.compile(rb"""("{3}|'{3})\s*$""")
 
 
@@ -65,6 +66,9 @@ def without_doctests(data: bytes, first_lines: Iterable[int], in_docstrings: boo
         if in_docstrings:
             kept += _closes(lines[end - 1])
         lines[start:end] = [kept] if kept.strip() else []
+        # A gap in the text would show where the bug was noticed.
+        if 0 < start < len(lines) and not lines[start - 1].strip() and _ENDS_A_PARAGRAPH.match(lines[start]):
+            del lines[start - 1]
     return b"\n".join(lines)
 
 

@@ -45,9 +45,11 @@ def copied(where: str, scratch: Path, progress: Progress) -> Project:
     elif _URL.fullmatch(where):
         folder = _cloned(where, scratch / "clone", progress)
     else:
-        cause = f"{one_line(without_credentials(where))!r} is neither a folder nor a git URL."
+        cause = f"{one_line(without_credentials(where))!r} is no folder, archive or git URL."
         raise UserError(
-            cause, "Give the top folder of a Python project, or its address, such as https://HOST/NAME.git."
+            cause,
+            "Give the top folder of a Python project, its source distribution as a .tar.gz file, "
+            "or its address, such as https://HOST/NAME.git.",
         )
     progress("Copying the project")
     (copy := scratch / "repo").mkdir()

@@ -4,13 +4,14 @@ import math
 from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 import tomli_w
 
-from appliance.gym.easy import code_length, is_easy
+from appliance.gym.easy import code_length, is_called_in, is_easy
 from appliance.gym.source import Source, parsed
 from appliance.gym.splitting import UNSEEN
+from appliance.gym.trial import Row
 from appliance.recipe.loading import AUTO, SMALL_MACHINE_TABLE, word_settings
 
 _ENOUGH_TASKS = {"train": 16, "test": 4, UNSEEN: 4}
@@ -21,7 +22,16 @@ _ON_EASY_TASKS = (
 )
 
 
-def recipe_text(out: Path, rows: Sequence[dict[str, Any]], sandbox: Sequence[str]) -> str:
+class _Difficulty(NamedTuple):
+    """Easier tasks sort first."""
+
+    is_hard: bool
+    is_indirect: bool
+    """The example does not call the faulty function, so an agent needs further turns to find it."""
+    length: float
+
+
+def recipe_text(out: Path, rows: Sequence[Row], sandbox: Sequence[str]) -> str:
     tables: dict[str, object] = {"extends": AUTO, "tasks": {"source": f"./{out.name}"}, "eval": {"split": "test"}}
     if sandbox:
         tables["sandbox"] = {key.partition(".")[2]: each.value for key, each in word_settings(sandbox).items()}
@@ -32,26 +42,46 @@ def recipe_text(out: Path, rows: Sequence[dict[str, Any]], sandbox: Sequence[str
     return text
 
 
-def _easiest_tasks(folder: Path, rows: Sequence[dict[str, Any]]) -> list[str]:
-    """The ids of the easy tasks. Where a split has few, the shortest of the others are added."""
+def few_easy_tasks(out: Path, rows: Sequence[Row]) -> str:
+    """A note for a gym whose recipe has to give a small model hard training tasks, or else nothing."""
+    ranked = _ranked(out.parent, rows, "train")
+    easy = sum(not difficulty.is_hard for difficulty, _ in ranked)
+    if easy >= min(len(ranked), _ENOUGH_TASKS["train"]):
+        return ""
+    return (
+        f"Only {easy} of the {len(ranked)} training tasks are easy enough for the model that trains without a large "
+        "GPU. To train on such a machine, build with --easy and another --out."
+    )
+
+
+def _easiest_tasks(folder: Path, rows: Sequence[Row]) -> list[str]:
+    """The ids of the easy tasks. Where a split has few, the easiest of the others are added."""
+    chosen = []
+    for split, enough in _ENOUGH_TASKS.items():
+        ranked = _ranked(folder, rows, split)
+        easy = sum(not difficulty.is_hard for difficulty, _ in ranked)
+        chosen += [task for _, task in ranked[: max(enough, easy)]]
+    return sorted(chosen)
+
+
+def _ranked(folder: Path, rows: Sequence[Row], split: str) -> list[tuple[_Difficulty, str]]:
+    """The ids of a split's tasks, with the easiest first."""
 
     @cache
     def source(path: Path) -> Source | None:
         return parsed(path.read_bytes()) if path.is_file() else None
 
-    def difficulty(row: dict[str, Any]) -> tuple[bool, float]:
-        """Whether it is hard, and its length."""
+    def difficulty(row: Row) -> _Difficulty:
         path, _, name = row["function"].partition("::")
         file = source(folder / row["repo_path"] / path)
         if not file or name not in file.functions:
-            return True, math.inf
+            return _Difficulty(is_hard=True, is_indirect=True, length=math.inf)
         function = file.functions[name]
         example = row.get("example", row["problem_statement"])
-        return not is_easy(row["bug"], example, file, function), len(example) + code_length(file, function)
+        return _Difficulty(
+            is_hard=not is_easy(row["bug"], example, file, function),
+            is_indirect=not is_called_in(example, function.name),
+            length=len(example) + code_length(file, function),
+        )
 
-    chosen = []
-    for split, enough in _ENOUGH_TASKS.items():
-        ranked = sorted((difficulty(row), row["instance_id"]) for row in rows if row["split"] == split)
-        easy = sum(not hard for (hard, _), _ in ranked)
-        chosen += [task for _, task in ranked[: max(enough, easy)]]
-    return sorted(chosen)
+    return sorted((difficulty(row), row["instance_id"]) for row in rows if row["split"] == split)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from appliance.gym.folder import GymFolder, Part
-from appliance.gym.recipe import recipe_text
+from appliance.gym.recipe import few_easy_tasks, recipe_text
 from appliance.gym.splitting import UNSEEN, splits
 from appliance.gym.trial import Row
 
@@ -65,6 +65,8 @@ def write_gym(folder: GymFolder, parts: Sequence[Part], sandbox: Sequence[str]) 
             f"An earlier release made {unproven} of the tasks. They are kept as they are, so their examples may not "
             "run. To have every example proven, build with another --out."
         )
+    if advice := few_easy_tasks(folder.tasks, rows):
+        notes.append(advice)
     return Gym(
         task_file=str(folder.tasks),
         recipe=str(folder.recipe),

@@ -6,6 +6,7 @@ from contextlib import suppress
 from random import Random
 
 from appliance.errors import UserError
+from appliance.gym.splitting import UNSEEN
 from appliance.recipe.schema import Recipe
 from appliance.records import Task
 from appliance.supervisor.task_sets import evaluation_tasks, task_sets
@@ -31,7 +32,7 @@ def demonstrable_tasks(recipe: Recipe, gold: bool) -> tuple[list[Task], list[str
             held_out, _ = evaluation_tasks(unlimited)
     signs = ("id", "problem statement", "fix") if gold else ("id",)
     repeats = {each.task for each in overlaps(held_out, sets.train) if each.same in signs}
-    if len(repeats) == len(sets.train):
+    if len(repeats) == len(sets.train) or all(task.split == UNSEEN for task in sets.train):
         raise UserError(
             f"All the tasks of tasks.split = {recipe.tasks.split!r} are held out, and those are never demonstrated.",
             "Set tasks.split to the training tasks, or let the recipe's [eval] table name others.",

@@ -71,7 +71,10 @@ def write_demonstrations(result: Result, out: Path) -> Collected:
         write_atomically(path, b"".join(encoded(line) + b"\n" for line in lines).decode())
         Path(result.folder, f"wrote-{_digest(path)}").touch()
     counts = (len(rows), len(pairs), result.solved, result.episodes, result.unscored)
-    notes = [f"Episodes that are no demonstration, because {why}: {count}." for why, count in given_up.most_common()]
+    notes = [
+        f"In {count} of {result.episodes} episodes there is no demonstration, because {why}."
+        for why, count in given_up.most_common()
+    ]
     return Collected(str(out), str(pairs_file(out)), *counts, result.folder, [*result.notes, *notes])
 
 

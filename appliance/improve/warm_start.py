@@ -45,7 +45,8 @@ def _demonstrate(recipe: Recipe, folder: WarmStartFolder) -> Json:
         kind = InfraError if result.errors else UserError
         raise kind(
             " ".join([f"None of {len(tasks)} tasks could be demonstrated.", *notes, *reasons]),
-            f"Change what that names. `appliance episodes {result.folder}` shows the attempts.",
+            "Raise the limit that this names, or correct the tasks. "
+            f"`appliance episodes {result.folder}` shows the attempts.",
         )
     if reasons:
         missed = len(result.errors) + len(result.set_aside)

@@ -27,6 +27,7 @@ AUTO = "auto"
 SMALL_MACHINE_RECIPE, SMALL_MACHINE_TABLE = "gym-cpu", "without_large_gpu"
 """What `AUTO` is without a large GPU, and the table of a file's settings that apply only then."""
 _COMMAND_LINE = "the command line"
+_TASK_FILES = (".jsonl", ".parquet")
 _MAX_EXTENDS = 16
 _M = TypeVar("_M", bound=BaseModel)
 
@@ -81,6 +82,10 @@ def file_settings(path: Path, auto: Auto = _no_large_gpu, children: tuple[Path, 
     if path in children or len(children) >= _MAX_EXTENDS:
         chain = " -> ".join(each.name for each in (*children, path))
         raise UserError(f"{path}: `extends` loops, or passes {_MAX_EXTENDS} files: {chain}.", "Remove one `extends`.")
+    if path.suffix in _TASK_FILES:
+        beside = path.with_suffix(".toml")
+        fix = f"Give {beside}." if beside.is_file() else f"Give a recipe, and then tasks.source={path}."
+        raise UserError(f"{path} is a task file, and a recipe is needed here.", fix)
     try:
         document = tomllib.loads(read_text(path, "recipe", limit_mib=1))
     except (ValueError, RecursionError) as error:

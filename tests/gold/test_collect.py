@@ -122,7 +122,8 @@ def test_what_cannot_be_demonstrated_is_counted_with_its_cause(tmp_path):
     found, demonstrations = collect(tmp_path, rows, "agent.max_turns=10")
     assert [each["task"] for each in demonstrations] == ["fine"]
     notes = " ".join(found["notes"])
-    assert "longer than agent.max_turn_tokens" in notes and "more than agent.max_turns" in notes
+    assert "longer than agent.max_turn_tokens" in notes and "In 1 of 3 episodes" in notes
+    assert "more than agent.max_turns = 10." in notes
 
 
 def test_held_out_tasks_and_their_twins_are_never_demonstrated(tmp_path):
@@ -135,3 +136,13 @@ def test_held_out_tasks_and_their_twins_are_never_demonstrated(tmp_path):
     for wrong, said in [("tasks.split=test", "never demonstrated"), ("agent.name=codex", "builtin and pi")]:
         done = appliance(*words, wrong, "model.context=8192", check=False)
         assert done.returncode == 2 and said in done.stderr
+
+
+def test_a_project_that_a_gym_holds_out_is_never_demonstrated(tmp_path):
+    rows = [
+        task(tmp_path, "new", split="unseen"),
+        task(tmp_path, "held", split="test", problem_statement="?", patch=""),
+    ]
+    words = ["gym", "collect", "starter-tools", "--gold", "--out", tmp_path / "no.jsonl", "tasks.split=unseen"]
+    done = appliance(*words, f"tasks.source={write_rows(tmp_path, rows)}", check=False)
+    assert done.returncode == 2 and "'unseen' are held out" in done.stderr

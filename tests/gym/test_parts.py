@@ -5,8 +5,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from appliance.cli.recipes import chosen_recipe
+from appliance.errors import UserError
 from appliance.gym.installing import extras_named_in, install_commands, with_extras
-from appliance.gym.recipe import recipe_text
+from appliance.gym.recipe import few_easy_tasks, recipe_text
 from appliance.gym.splitting import splits
 from appliance.machine.detect import Gpu, Machine
 from appliance.recipe.loading import dump_recipe, load_recipe
@@ -101,6 +102,26 @@ def test_a_small_machine_gets_every_easy_task_and_no_other(tmp_path):
     (tmp_path / "r.toml").write_text(recipe_text(tmp_path / "t.jsonl", rows, []))
     _, recipe = chosen_recipe([str(tmp_path / "r.toml")], machine_with(0))
     assert recipe.tasks.include == [f"easy-{n}" for n in range(6)]
+
+
+def test_too_few_easy_tasks_are_named_and_filled_up_with_those_that_the_example_calls(tmp_path):
+    (tmp_path / "a.py").write_text(f"def short():\n    return 1\ndef long():\n    return '{'-' * 300}'\n")
+    easy = {"split": "train", "repo_path": ".", "problem_statement": "", "bug": "operator"}
+    easy |= {"instance_id": "easy", "function": "a.py::short", "example": "short()"}
+    rows = [easy, easy | {"instance_id": "indirect", "example": "caller()"}]
+    rows += [easy | {"instance_id": f"long-{n}", "function": "a.py::long", "example": "long()"} for n in range(15)]
+    (tmp_path / "r.toml").write_text(recipe_text(tmp_path / "t.jsonl", rows, []))
+    _, recipe = chosen_recipe([str(tmp_path / "r.toml")], machine_with(0))
+    assert {row["instance_id"] for row in rows} - set(recipe.tasks.include) == {"indirect"}
+    assert "Only 1 of the 17 training tasks" in few_easy_tasks(tmp_path / "t.jsonl", rows)
+    assert not few_easy_tasks(tmp_path / "t.jsonl", [easy])
+
+
+def test_a_task_file_in_the_place_of_its_recipe_is_answered_with_the_recipe(tmp_path, gym_recipe):
+    (tmp_path / "r.jsonl").write_text("{}\n")
+    with pytest.raises(UserError, match="is a task file") as refusal:
+        chosen_recipe([str(tmp_path / "r.jsonl")], machine_with(0))
+    assert gym_recipe in refusal.value.fix
 
 
 def test_a_run_keeps_its_recipe_on_another_machine(state, gym_recipe):

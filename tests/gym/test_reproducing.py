@@ -172,3 +172,18 @@ async def test_nothing_that_fails_stays_in_the_agents_copy(runtime, tmp_path):
 def test_a_docstring_keeps_its_quotes(before, after):
     line = before[: before.index(">>>")].count("\n") + 1
     assert without_doctests(before.encode(), [line], in_docstrings=True).decode() == after
+
+
+@pytest.mark.parametrize(
+    ("before", "after"),
+    [
+        ('"""Text.\n\n>>> f()\n1\n>>> f()\n1\n"""\n', '"""Text.\n"""\n'),
+        ('"""Text.\n\n>>> f()\n1\n\n>>> f()\n1"""\n', '"""Text.\n"""\n'),
+        ("Text.\r\n\r\n>>> f()\r\n1\r\n\r\nMore.\r\n", "Text.\r\n\r\nMore.\r\n"),
+        ("Text.\n\n>>> f()\n1\n", "Text.\n"),
+        ("Text.\n\n>>> f()\n1\n>>> g()\n2\n", "Text.\n\n>>> g()\n2\n"),
+    ],
+)
+def test_a_doctest_leaves_no_gap(before, after):
+    lines = [number for number, line in enumerate(before.splitlines(), 1) if line == ">>> f()"]
+    assert without_doctests(before.encode(), lines, in_docstrings=before[0] == '"').decode() == after
