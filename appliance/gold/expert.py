@@ -115,11 +115,17 @@ class Expert:
             yield from self._edit(path, slip, Move(self._tools.edit(path, slip.old, slip.new), learnt=False))
             is_needed = self._tools.command_failed((yield from self._finder.shell(self._check)))
             edit = self._next_edit(path, current.replace(slip.old, slip.new), wanted)
-        elif mistake != "none" and self._limits.turns_left() > 1:
+        elif mistake != "none" and self._limits.turns_left() > self._turns_to_finish(path, edit):
             mistake = self._random.choice(("misquote", "no_change")) if mistake == "wrong_fix" else mistake
             old = misquoted(edit, current) if mistake == "misquote" else None
             yield from self._failed_edit(self._closing(path, old or edit.old, edit.new if old else edit.old))
         yield from self._edit(path, edit, Move(self._closing(path, edit.old, edit.new), learnt=is_needed))
+
+    def _turns_to_finish(self, path: str, edit: Edit) -> int:
+        """The fewest that the last edit and the end of the episode take."""
+        reply = self._tools.edit(path, edit.old, edit.new)
+        hurried = self._tools.and_finish(reply)
+        return 1 if hurried != reply and self._limits.fits(hurried) else 2
 
     def _closing(self, path: str, old: str, new: str) -> Entry:
         """Near the end of its turns, an agent hands in its last edit without testing it."""

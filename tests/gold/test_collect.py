@@ -116,6 +116,13 @@ def test_lookalikes_do_not_count_as_seen_and_a_broken_example_is_not_run(tmp_pat
     assert "|def _divided(a, b):" in last_shown
 
 
+@pytest.mark.parametrize(("agent", "turns"), [("builtin", 5), ("pi", 6)])
+def test_no_mistake_is_made_without_a_turn_to_recover(tmp_path, agent, turns):
+    words = [f"agent.name={agent}", f"agent.max_turns={turns}"]
+    found, demonstrations = collect(tmp_path, [task(tmp_path, "mean")], *words, samples=4)
+    assert demonstrations and not any("no demonstration" in note for note in found["notes"])
+
+
 def test_what_cannot_be_demonstrated_is_counted_with_its_cause(tmp_path):
     long = FIX + diff("", "word " * 400 + "\n", "long.txt")
     rows = [task(tmp_path, "fine"), task(tmp_path, "long", patch=long), task(tmp_path, "chores", patch=FIX + CHORES)]
