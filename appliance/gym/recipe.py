@@ -77,7 +77,7 @@ def _ranked(folder: Path, rows: Sequence[Row], split: str) -> list[tuple[_Diffic
         if not file or name not in file.functions:
             return _Difficulty(is_hard=True, is_indirect=True, length=math.inf)
         function = file.functions[name]
-        example = row.get("example", row["problem_statement"])
+        example: str = row.get("example") or row["problem_statement"]
         return _Difficulty(
             is_hard=not is_easy(row["bug"], example, file, function),
             is_indirect=not is_called_in(example, function.name),
