@@ -49,8 +49,8 @@ def few_easy_tasks(out: Path, rows: Sequence[Row]) -> str:
     if easy >= min(len(ranked), _ENOUGH_TASKS["train"]):
         return ""
     return (
-        f"Only {easy} of the {len(ranked)} training tasks are easy enough for the model that trains without a large "
-        "GPU. To train on such a machine, build with --easy and another --out."
+        f"Easy training tasks: {easy} of {len(ranked)}. Without a large GPU the recipe adds harder ones, from which "
+        "its small model learns little. For such a machine, build with --easy and another --out."
     )
 
 

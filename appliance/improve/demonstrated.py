@@ -32,10 +32,12 @@ def demonstrable_tasks(recipe: Recipe, gold: bool) -> tuple[list[Task], list[str
             held_out, _ = evaluation_tasks(unlimited)
     signs = ("id", "problem statement", "fix") if gold else ("id",)
     repeats = {each.task for each in overlaps(held_out, sets.train) if each.same in signs}
-    if len(repeats) == len(sets.train) or all(task.split == UNSEEN for task in sets.train):
+    is_unseen = all(task.split == UNSEEN for task in sets.train)
+    if is_unseen or len(repeats) == len(sets.train):
+        otherwise = "" if is_unseen else ", or let the recipe's [eval] table name others"
         raise UserError(
             f"All the tasks of tasks.split = {recipe.tasks.split!r} are held out, and those are never demonstrated.",
-            "Set tasks.split to the training tasks, or let the recipe's [eval] table name others.",
+            f"Set tasks.split to the training tasks{otherwise}.",
         )
     notes = [f"{len(repeats)} training tasks repeat a held-out one, and are not demonstrated."] if repeats else []
     return [task for task in sets.train if task.id not in repeats], [*sets.notes, *notes]

@@ -113,7 +113,7 @@ def test_too_few_easy_tasks_are_named_and_filled_up_with_those_that_the_example_
     (tmp_path / "r.toml").write_text(recipe_text(tmp_path / "t.jsonl", rows, []))
     _, recipe = chosen_recipe([str(tmp_path / "r.toml")], machine_with(0))
     assert {row["instance_id"] for row in rows} - set(recipe.tasks.include) == {"indirect"}
-    assert "Only 1 of the 17 training tasks" in few_easy_tasks(tmp_path / "t.jsonl", rows)
+    assert "Easy training tasks: 1 of 17." in few_easy_tasks(tmp_path / "t.jsonl", rows)
     assert not few_easy_tasks(tmp_path / "t.jsonl", [easy])
 
 
