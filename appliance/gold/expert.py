@@ -122,16 +122,19 @@ class Expert:
         yield from self._edit(path, edit, Move(self._closing(path, edit.old, edit.new), learnt=is_needed))
 
     def _turns_to_finish(self, path: str, edit: Edit) -> int:
-        """The fewest that the last edit and the end of the episode take."""
-        reply = self._tools.edit(path, edit.old, edit.new)
-        hurried = self._tools.and_finish(reply)
-        return 1 if hurried != reply and self._limits.fits(hurried) else 2
+        """The fewest turns that the last edit and the end of the episode take."""
+        return 1 if self._with_submission(self._tools.edit(path, edit.old, edit.new)) else 2
 
     def _closing(self, path: str, old: str, new: str) -> Entry:
         """Near the end of its turns, an agent hands in its last edit without testing it."""
         reply = self._tools.edit(path, old, new)
-        hurried = self._tools.and_finish(reply)
-        return hurried if self._limits.turns_left() <= _HURRY_TURNS and self._limits.fits(hurried) else reply
+        hurried = self._with_submission(reply)
+        return hurried if hurried and self._limits.turns_left() <= _HURRY_TURNS else reply
+
+    def _with_submission(self, edit: Entry) -> Entry | None:
+        """The edit in a reply that also ends the episode, if the agent and its budget allow that."""
+        both = self._tools.and_finish(edit)
+        return both if both != edit and self._limits.fits(both) else None
 
     def _failed_edit(self, reply: Entry) -> Moves[None]:
         if self._limits.fits(reply):
