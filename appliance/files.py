@@ -46,6 +46,14 @@ def read_text(path: Path, what: str, limit_mib: int) -> str:
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
+def read_patch(path: Path) -> bytes:
+    """A patch is bytes, since the files that it changes may be in any encoding. A byte order mark is an editor's."""
+    data = read_bytes(path, "patch", limit_mib=64)
+    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return data.decode("utf-16", errors="replace").encode()
+    return data.removeprefix(codecs.BOM_UTF8)
+
+
 def write_atomically(path: Path, text: str) -> None:
     partial = path.with_name(f".{path.name}.{os.getpid()}")
     with partial.open("w", encoding="utf-8") as file:

@@ -89,10 +89,10 @@ def grade(
     """Grade one patch in a fresh sandbox. Exits 0 whatever the reward."""
     import asyncio
 
+    from appliance.files import read_patch
     from appliance.grading.grader import Grader
     from appliance.provision.images import runtime_for
     from appliance.records import Verdict
-    from appliance.sandbox.patches import read_patch
 
     limits, task, text = (
         only_sandbox_settings(settings or []),

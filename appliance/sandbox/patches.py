@@ -1,14 +1,12 @@
 """Converting between patch text and file contents. Git does most of the work, on copies, outside any repository."""
 
 import asyncio
-import codecs
 import os
 import tempfile
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
-from appliance.files import read_bytes
 from appliance.git import git
 from appliance.records import EXECUTABLE, REGULAR, SYMLINK, FileChange
 from appliance.sandbox.client import Sandbox, inside
@@ -18,14 +16,6 @@ from appliance.text import one_line
 
 class PatchError(Exception):
     """The text is not a patch, or does not fit the files."""
-
-
-def read_patch(path: Path) -> bytes:
-    """A patch is bytes, since the files that it changes may be in any encoding. A byte order mark is an editor's."""
-    data = read_bytes(path, "patch", limit_mib=64)
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return data.decode("utf-16", errors="replace").encode()
-    return data.removeprefix(codecs.BOM_UTF8)
 
 
 async def changes_of(sandbox: Sandbox, patch: bytes, reverse: bool = False) -> list[FileChange]:
