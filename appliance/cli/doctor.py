@@ -54,7 +54,8 @@ def _full(words: list[str], as_json: bool) -> int:
     stages = [replace(stage, detail=without_secrets(stage.detail)) for stage in trial.stages]
     if as_json:
         machine = trial.machine.model_dump() if trial.machine else None
-        show_json({"machine": machine, "checks": trial.checks, "run": folder.name, "stages": stages, "report": report})
+        checks = [replace(each, detail=without_secrets(each.detail)) for each in trial.checks]
+        show_json({"machine": machine, "checks": checks, "run": folder.name, "stages": stages, "report": report})
     else:
         show("\n".join([*map(str, stages), f"The report is in {report}. Read it before you share it."]))
     results = {stage.result for stage in stages}

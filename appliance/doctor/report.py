@@ -1,22 +1,22 @@
 """A trial as a Markdown file that can be attached to a bug report."""
 
 import json
-import os
 import re
 import shlex
 from collections.abc import Iterator
 from pathlib import Path
 from textwrap import dedent
 
-from appliance.doctor.secrets import without_secrets
+from appliance.doctor.secrets import REMOVED, without_secrets
 from appliance.doctor.trial import Trial
+from appliance.doctor.variables import HARMLESS, reported_variables
 from appliance.files import MIB, write_atomically
 from appliance.recipe.loading import dump_recipe
+from appliance.recipe.schema import Recipe
 from appliance.store.reader import Reader
 from appliance.text import printable
 from appliance.versions import versions
 
-_VARIABLES = ("APPLIANCE_", "CUDA_", "HF_", "NCCL_", "NVTE_", "PYTORCH_", "SGLANG_", "LD_LIBRARY_PATH", "TMPDIR")
 _LOG_LINES, _LINE_LENGTH = 200, 2000
 
 
@@ -41,19 +41,26 @@ def _sections(trial: Trial) -> Iterator[tuple[str, str]]:
         # What was found in Slime's stack comes early in the log, before the lines that are kept.
         yield "Stack", "".join(re.findall(r" The stack:\n((?:  .*\n)+)", _end_of(log))[-1:])
     yield "Machine", trial.machine.model_dump_json() if trial.machine else ""
-    names = sorted(name for name in os.environ if name.startswith(_VARIABLES) or name.lower().endswith("_proxy"))
-    yield "Environment", "\n".join(f"{name}={os.environ[name]}" for name in names)
+    variables = reported_variables().items()
+    yield "Environment", "\n".join(f"{name}={value if name in HARMLESS else REMOVED}" for name, value in variables)
     if plan := trial.plan:
         gpus = f"Trainer: {plan.trainer}. Training GPUs: {list(plan.train_gpus)}. Serving: {list(plan.serve_gpus)}."
         command = shlex.join(plan.command(trial.folder.path))
         yield "Plan", "\n".join([gpus, *plan.setup.values(), *plan.estimate, *plan.notes, command])
-    yield "Recipe", dump_recipe(trial.plan.recipe if trial.plan else trial.recipe)
+    yield "Recipe", dump_recipe(_without_command(trial.plan.recipe if trial.plan else trial.recipe))
     if trial.folder.store.exists():
         with Reader(trial.folder) as reader:
             yield "Steps", "\n".join(f"{step.step}: {json.dumps(step.metrics)}" for step in reader.steps())
             yield "Notes", "\n".join(alert.message for alert in reader.alerts())
     for path in sorted(trial.folder.path.glob("*.log")):
         yield path.name, _end_of(path)
+
+
+def _without_command(recipe: Recipe) -> Recipe:
+    """The recipe without `agent.command`, which is free shell text and may hold a key in any form."""
+    if not recipe.agent.command:
+        return recipe
+    return recipe.model_copy(update={"agent": recipe.agent.model_copy(update={"command": REMOVED})})
 
 
 def _end_of(path: Path) -> str:

@@ -58,3 +58,29 @@ def test_a_report_keeps_the_stack_s_versions_and_cuts_no_secret_in_half(tmp_path
     report = write_report(trial).read_text()
     assert "    torch 2.11.0\n    sglang 0.5.15\n" in report and report.count("noise") == 199
     assert "got [removed]" in report and SECRET not in report
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "logged"),
+    [
+        ("APPLIANCE_WEBHOOK", "https://chat.example/api/hooks/12/{}", "Max retries with url: /api/hooks/12/{}"),
+        ("APPLIANCE_CONDA_FORGE", "https://conda.example/t/{}/main", "GET https://conda.example/t/{}/main/a.conda"),
+        ("HF_SOMETHING_NEW", "licence-{}", "refused licence-{}"),
+        ("https_proxy", "{}@proxy.example:3128", "no route to {}@proxy.example:3128"),
+    ],
+)
+def test_a_report_shows_only_the_values_that_are_known_to_be_harmless(tmp_path, monkeypatch, name, value, logged):
+    monkeypatch.setenv(name, value.format(SECRET))
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "2,3")
+    trial = Trial(trial_recipe(None, []), RunFolder(tmp_path), print)
+    trial.folder.log("trainer").write_text(logged.format(SECRET))
+    report = write_report(trial).read_text()
+    assert f"{name}=[removed]\n" in report and "CUDA_VISIBLE_DEVICES=2,3\n" in report and SECRET not in report
+
+
+def test_a_report_has_no_secret_of_the_recipe_or_of_an_address_in_a_log(tmp_path):
+    words = ["agent.name=command", f"agent.command=agent -k {SECRET}", f"sandbox.swerex=https://rex.example/{SECRET}"]
+    trial = Trial(trial_recipe(None, words), RunFolder(tmp_path), print)
+    trial.folder.log("trainer").write_text(f"Cannot fetch https://cdn.example:8443/file?ticket={SECRET}.")
+    report = write_report(trial).read_text()
+    assert "https://cdn.example:8443/[removed]." in report and "rex.example" in report and SECRET not in report
