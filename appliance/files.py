@@ -1,6 +1,5 @@
 """Reading users' files, and writing ours so that an interruption leaves nothing half done."""
 
-import codecs
 import fcntl
 import os
 import re
@@ -13,12 +12,29 @@ from pathlib import Path
 from appliance.errors import InfraError, UserError
 
 MIB = 1 << 20
-DATA_SUFFIXES = (".jsonl", ".ndjson", ".json", ".parquet")
+_DATA_SUFFIXES = (".jsonl", ".ndjson", ".json", ".parquet")
+_TABLE_SUFFIXES = (".csv", ".tsv")
+_PACKED_SUFFIX = re.compile(r"(?i)\.(?:gz|gzip|zst|zstd)$")
+
+
+def unpacked_name(name: str) -> str:
+    """A file's name without the suffix of gzip or zstd."""
+    return _PACKED_SUFFIX.sub("", name)
+
+
+def is_table(name: str) -> bool:
+    """Whether a file's name is that of a CSV or TSV file."""
+    return unpacked_name(name).lower().endswith(_TABLE_SUFFIXES)
+
+
+def is_data_file(name: str) -> bool:
+    """Whether a file's name is that of a form in which rows are read."""
+    return unpacked_name(name).lower().endswith(_DATA_SUFFIXES + _TABLE_SUFFIXES)
 
 
 def is_hub_id(source: str, folder: Path) -> bool:
     """Whether a task source names a hub data set. A path in `folder`, or what looks like a file's name, does not."""
-    shaped = re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", source, re.ASCII) and not source.lower().endswith(DATA_SUFFIXES)
+    shaped = re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", source, re.ASCII) and not is_data_file(source)
     return bool(shaped) and not os.path.lexists(folder / source)
 
 
@@ -36,22 +52,29 @@ def read_bytes(path: Path, what: str, limit_mib: int) -> bytes:
 
 def read_text(path: Path, what: str, limit_mib: int) -> str:
     """The text of a file as editors save it: with or without a byte order mark, and with any line ending."""
-    data = read_bytes(path, what, limit_mib)
-    encoding = "utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
-    try:
-        text = data.decode(encoding)
-    except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        raise UserError(f"{path}, line {line}: the {what} is not UTF-8 text.", "Save it as UTF-8.") from error
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+    return _decoded(path, what, limit_mib, "strict").replace("\r\n", "\n").replace("\r", "\n")
 
 
 def read_patch(path: Path) -> bytes:
-    """A patch is bytes, since the files that it changes may be in any encoding. A byte order mark is an editor's."""
-    data = read_bytes(path, "patch", limit_mib=64)
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return data.decode("utf-16", errors="replace").encode()
-    return data.removeprefix(codecs.BOM_UTF8)
+    """A patch as bytes, since the files that it changes may be in any encoding. A byte order mark is an editor's."""
+    return _decoded(path, "patch", 64, "surrogateescape").encode(errors="surrogateescape")
+
+
+def not_text(path: Path, what: str, error: UnicodeDecodeError, lines_before: int = 0) -> UserError:
+    """The error that names the line on which decoding failed."""
+    before = error.object[: error.start].decode(error.encoding, "replace")
+    line = lines_before + len(re.findall(r"\r\n?|\n", before)) + 1
+    return UserError(f"{path}, line {line}: the {what} is not {error.encoding.upper()} text.", "Save it as UTF-8.")
+
+
+def _decoded(path: Path, what: str, limit_mib: int, errors: str) -> str:
+    # Imported late: launch.sh uses this module before any package is installed.
+    import webencodings
+
+    try:
+        return str(webencodings.decode(read_bytes(path, what, limit_mib), webencodings.UTF8, errors)[0])
+    except UnicodeDecodeError as error:
+        raise not_text(path, what, error) from None
 
 
 def write_atomically(path: Path, text: str) -> None:

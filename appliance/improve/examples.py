@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from appliance.errors import UserError
+from appliance.files import is_table
 from appliance.gateway.history import as_shown
 from appliance.gateway.messages import BadRequest
 from appliance.gateway.template import ChatTemplate
@@ -27,6 +28,8 @@ class Examples:
 
     def read(self, file: Path, pairs: bool) -> Iterator[list[Example]]:
         """For each usable row, its example, or the chosen and the rejected one."""
+        if is_table(file.name):
+            raise UserError(f"{file} is CSV, in which messages cannot be told from text.", "Save it as JSON Lines.")
         kept = 0
         for place, row in read_rows(file):
             try:

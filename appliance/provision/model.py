@@ -7,6 +7,7 @@ from typing import Any
 
 from appliance.errors import InfraError, UserError
 from appliance.files import MIB
+from appliance.hub_errors import refusal_status
 from appliance.progress import Progress
 from appliance.recipe.schema import Model
 from appliance.text import one_line, without_credentials
@@ -61,9 +62,11 @@ def _download(model: Model, patterns: list[str], progress: Progress) -> Path:
     except Exception as error:
         if isinstance(error, InterruptedError):
             raise
-        if isinstance(error, errors.HfHubHTTPError) and error.response.status_code in (401, 403, 404):
-            cause = f"The hub refuses the model {model.name!r} (HTTP {error.response.status_code})."
-            raise UserError(cause, "Check model.name. For a private model, set HF_TOKEN.") from error
+        if status := refusal_status(error):
+            cause = f"The hub refuses the model {model.name!r} (HTTP {status})."
+            raise UserError(
+                cause, "Check model.name. For a private or gated model, set HF_TOKEN to a token that may read it."
+            ) from error
         raise InfraError(
             f"Cannot download {model.name}: {one_line(without_credentials(str(error)), 400)}",
             "Check model.name, the network and the free disk space. HF_ENDPOINT names a mirror.",

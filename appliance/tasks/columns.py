@@ -7,16 +7,27 @@ from contextlib import suppress
 from operator import itemgetter
 from sys import intern
 
-import orjson
-
 from appliance.errors import UserError
 from appliance.tasks.rows import Row
+from appliance.tasks.spellings import check_whole, structure, whole_number_as_text
 from appliance.text import one_line
 
 # The makers' parsers took pytest's progress, such as [100%], for a test.
 _PSEUDO_ID = re.compile(r"(?:\[\s*\d*%?\]?)?")
 _CONTROL = re.compile(r"[\x00-\x1f]")
 _IMAGE = re.compile(r"[A-Za-z0-9][\w.:/@-]{0,500}", re.ASCII)
+# The shell's `[` is followed by a space.
+_SPELT_LIST = re.compile(r"""\[(?:\s*\]|['"\n].*\])\s*""", re.DOTALL)
+_MAY_BE_NUMBERS = ("instance_id", "label", "split")
+
+
+class OtherLanguage(UserError):
+    """A row whose project is not in Python. Data sets hold thousands, so they are counted together."""
+
+    def __init__(self, language: str = "") -> None:
+        self.language = one_line(language).lower() or "unnamed"
+        what = f"its language is {self.language}" if language else "it is not a Python task"
+        super().__init__(f"{what}, and only Python is supported.")
 
 
 class TestIds:
@@ -43,7 +54,7 @@ class TestIds:
     def _listed(self, row: Row, column: str) -> tuple[str, ...]:
         if row.get(column) is None:
             raise UserError(f"{column} is missing.")
-        tests = _decoded(row, column)
+        tests = listed(row[column], column)
         if isinstance(tests, list):
             with suppress(KeyError, TypeError):
                 return _looked_up(self._known, tests)
@@ -59,12 +70,25 @@ def _looked_up(known: dict[str, str], keys: Sequence[str]) -> tuple[str, ...]:
     return itemgetter(*keys)(known) if len(keys) > 1 else tuple(known[key] for key in keys)
 
 
+def listed(value: object, column: str) -> object:
+    """The list that a string spells, which is empty for a blank string. Other values stay as they are."""
+    if not isinstance(value, str):
+        return value
+    found = structure(value, column) if value and not value.isspace() else []
+    if isinstance(found, list) and "..." in value:
+        check_whole(found, column)
+    return found
+
+
 def text(row: Row, *columns: str) -> str:
     """The first of the columns that is not empty."""
     for column in columns:
         value = row.get(column)
         if value is not None and not isinstance(value, str):
-            raise UserError(f"{column} is not text.")
+            if column in _MAY_BE_NUMBERS:
+                value = whole_number_as_text(value)
+            if not isinstance(value, str):
+                raise UserError(f"{column} is not text.")
         if value:
             return value
     return ""
@@ -77,9 +101,11 @@ def required(row: Row, column: str) -> str:
 
 
 def table(row: Row, *path: str) -> Row:
-    """The object at a path of columns, any of which may be JSON inside a string. Empty if there is none."""
+    """The object at a path of columns, any of which may be spelt in a string. Empty if there is none."""
     for column in path:
-        found = _decoded(row, column) if row.get(column) else {}
+        found = row.get(column) or {}
+        if isinstance(found, str):
+            found = structure(found, column)
         if not isinstance(found, dict):
             raise UserError(f"{column} is not an object.")
         row = found
@@ -89,10 +115,12 @@ def table(row: Row, *path: str) -> Row:
 def lines(row: Row, column: str) -> list[str]:
     """Shell commands, which come as one string or as a list."""
     value = row.get(column) or []
-    listed: list[object] = value if isinstance(value, list) else [value]
-    if not all(each is None or isinstance(each, str) for each in listed):
+    if isinstance(value, str) and _SPELT_LIST.fullmatch(value):
+        value = listed(value, column)
+    commands: list[object] = value if isinstance(value, list) else [value]
+    if not all(each is None or isinstance(each, str) for each in commands):
         raise UserError(f"{column} is neither text nor a list of commands.")
-    return [each for each in listed if isinstance(each, str) and each.strip()]
+    return [each for each in commands if isinstance(each, str) and each.strip()]
 
 
 def checked_id(task_id: str) -> str:
@@ -116,11 +144,3 @@ def checked_workdir(workdir: str) -> str:
 def checked_commands(commands: Iterable[str]) -> None:
     if any("\0" in command for command in commands):
         raise UserError("a command holds a NUL character.")
-
-
-def _decoded(row: Row, column: str) -> object:
-    value = row.get(column)
-    try:
-        return orjson.loads(value) if isinstance(value, str) else value
-    except orjson.JSONDecodeError as error:
-        raise UserError(f"{column} is not valid JSON ({error.msg}).") from None

@@ -1,19 +1,24 @@
 """Harbor's task folders."""
 
 import os
+import re
 import tomllib
 from pathlib import Path
 
 from pydantic import BaseModel, Field, ValidationError
 
 from appliance.errors import UserError
-from appliance.files import read_text
+from appliance.files import read_bytes, read_text
 from appliance.records import Judge, Task
 from appliance.tasks.columns import checked_commands, checked_id, checked_image, checked_workdir
 from appliance.tasks.shell import exports, script
 from appliance.text import one_line
 
 _COMPOSE_FILES = ("docker-compose.yaml", "docker-compose.yml", "compose.yaml", "compose.yml")
+_HERE_DOCUMENT = re.compile(r"""<<-? *['"]?(\w+)['"]?[^\n]*\n.*?^\t*\1$""", re.DOTALL | re.MULTILINE)
+# Not indented, so it is not inside a condition, and with no `||` to fall back on.
+_DOWNLOAD = re.compile(r"(?!\s|#|if |\[|test |!|.*\|\|)(?:.*?&& *)?(?:curl|wget|git clone) [^|;&]*?https?://([\w.-]+)")
+_THIS_MACHINE = re.compile(r"localhost|sandbox|127(?:\.\d+){3}|0\.0\.0\.0")
 
 
 class _Environment(BaseModel):
@@ -23,6 +28,14 @@ class _Environment(BaseModel):
     gpus: int = 0
     env: dict[str, str] = {}
     mcp_servers: list[object] = []
+    tpu: object = None
+    healthcheck: object = None
+    network_mode: str = "public"
+    allow_internet: bool = True
+
+
+class _Agent(BaseModel):
+    user: str | int = "root"
 
 
 class _Verifier(BaseModel):
@@ -30,10 +43,13 @@ class _Verifier(BaseModel):
     env: dict[str, str] = {}
     environment_mode: str = "shared"
     environment: object = None
+    user: str | int = "root"
+    network_mode: str = ""
 
 
 class _Config(BaseModel):
     environment: _Environment = _Environment()
+    agent: _Agent = _Agent()
     verifier: _Verifier = _Verifier()
     steps: list[object] = []
 
@@ -46,6 +62,7 @@ def harbor_task(folder: Path) -> Task:
     folder = Path(os.path.abspath(folder))
     config = _config(folder / "task.toml")
     _refuse_unsupported(folder, config)
+    _refuse_online_tests(folder, config)
     if not (problem := read_text(folder / "instruction.md", "instruction", limit_mib=4).strip()):
         raise UserError("instruction.md is empty.")
     task = Task(
@@ -82,7 +99,10 @@ def _refuse_unsupported(folder: Path, config: _Config) -> None:
         "Docker Compose tasks": any(os.path.exists(folder / "environment" / name) for name in _COMPOSE_FILES),
         "tasks with a separate verifier": verifier.environment_mode == "separate" or verifier.environment is not None,
         "tasks with MCP servers": environment.mcp_servers,
-        "tasks that need a GPU": environment.gpus,
+        "tasks that need a GPU or a TPU": environment.gpus or environment.tpu is not None,
+        "tasks with a healthcheck, which waits for a service that is not started here,": environment.healthcheck
+        is not None,
+        "tasks for a user other than root": {str(config.agent.user), str(verifier.user)} - {"root", "0"},
         "tasks for a system other than Linux": environment.os.lower() != "linux",
         "tasks that read the host's variables": any("${" in each for each in (environment.env | verifier.env).values()),
     }
@@ -95,3 +115,31 @@ def _refuse_unsupported(folder: Path, config: _Config) -> None:
         )
     if not os.path.isfile(folder / "tests/test.sh"):
         raise UserError("tests/test.sh is missing.")
+
+
+def _refuse_online_tests(folder: Path, config: _Config) -> None:
+    """Refuse tests that are known to need the network. A public environment is Harbor's default, and shows nothing."""
+    environment, verifier = config.environment, config.verifier
+    mode = verifier.network_mode or (environment.network_mode if environment.allow_internet else "no-network")
+    if mode == "no-network":
+        return
+    if verifier.network_mode or mode == "allowlist":
+        need = f"its tests ask for the network (network_mode = {one_line(mode)!r})"
+    elif host := _download_host(folder / "tests/test.sh"):
+        need = f"tests/test.sh downloads from {one_line(host)}"
+    else:
+        return
+    raise UserError(
+        f"{need}, and sandboxes are offline. "
+        'Put what the tests need into the image, and set network_mode = "no-network" under [verifier].'
+    )
+
+
+def _download_host(test_script: Path) -> str:
+    """The first other machine from which the script always downloads, if there is one."""
+    source = read_bytes(test_script, "test script", limit_mib=64).decode(errors="replace").replace("\r\n", "\n")
+    for line in _HERE_DOCUMENT.sub("", source).replace("\\\n", " ").split("\n"):
+        found = _DOWNLOAD.match(line)
+        if found and not _THIS_MACHINE.fullmatch(found[1]):
+            return found[1]
+    return ""

@@ -6,8 +6,9 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from appliance.errors import InfraError, UserError
+from appliance.hub_errors import refusal_status
 from appliance.tasks.layout import split_files
-from appliance.tasks.rows import check_size
+from appliance.tasks.streams import check_size
 from appliance.text import one_line, without_credentials
 
 
@@ -54,9 +55,8 @@ class HubFiles:
         except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
             raise UserError(f"{not_local}, and the hub has no data set {name!r}.", check_name) from error
         except Exception as error:
-            refusal = error if isinstance(error, errors.HfHubHTTPError) else error.__cause__
-            if isinstance(refusal, errors.HfHubHTTPError) and refusal.response.status_code in (401, 403, 404):
-                cause = f"{not_local}, and the hub refuses the data set {name!r} (HTTP {refusal.response.status_code})."
+            if status := refusal_status(error):
+                cause = f"{not_local}, and the hub refuses the data set {name!r} (HTTP {status})."
                 raise UserError(cause, check_name) from error
             raise InfraError(
                 f"{not_local}, and the data set {name} is not in the cache and cannot be downloaded: "

@@ -7,7 +7,8 @@ from pathlib import Path, PurePosixPath
 from pydantic import BaseModel, ValidationError
 
 from appliance.errors import UserError
-from appliance.files import DATA_SUFFIXES, read_text
+from appliance.files import is_data_file, is_table, read_text, unpacked_name
+from appliance.tasks.spellings import split_name
 from appliance.text import one_line
 
 UNNAMED = ""
@@ -42,16 +43,40 @@ def split_files(names: Sequence[str], readme: Path) -> dict[str, list[str]]:
     folder = PurePosixPath(config.data_dir)
     inside = sorted(name for name in names if _is_data(name) and PurePosixPath(name).is_relative_to(folder))
     if not config.data_files:
-        return _by_name(inside, folder)
+        return _without_card(inside, folder)
     return {
-        split: [name for name in inside if any(_matches(name, str(folder / each)) for each in patterns)]
+        split: _preferred([name for name in inside if any(_matches(name, str(folder / each)) for each in patterns)])
         for split, patterns in _patterns(config).items()
     }
 
 
+def _preferred(names: list[str]) -> list[str]:
+    """The files without their compressed copies, and without CSV if there is any other form.
+
+    A CSV file beside JSON or Parquet is more likely a copy or a table of results than more tasks.
+    """
+    present = set(names)
+    originals = [name for name in names if unpacked_name(name) == name or unpacked_name(name) not in present]
+    return [name for name in originals if not is_table(name)] or originals
+
+
+def _without_card(names: list[str], folder: PurePosixPath) -> dict[str, list[str]]:
+    splits = _by_name(_preferred(names), folder)
+    if UNNAMED in splits:
+        return splits
+    # A table that bears just the name of a split is that split, unless other files hold it.
+    tables = [name for name in names if is_table(name) and _SPLIT_WORD.fullmatch(_stem(name))]
+    folders = {PurePosixPath(name).parent for files in splits.values() for name in files}
+    return _by_name(_preferred([name for name in tables if PurePosixPath(name).parent in folders]), folder) | splits
+
+
+def _stem(name: str) -> str:
+    return split_name(PurePosixPath(unpacked_name(name)).stem)
+
+
 def _is_data(name: str) -> bool:
     hidden = name.startswith(".") or "/." in name
-    return name.lower().endswith(DATA_SUFFIXES) and not hidden and name.rpartition("/")[2] not in _NOT_DATA
+    return is_data_file(name) and not hidden and name.rpartition("/")[2] not in _NOT_DATA
 
 
 def _default_config(readme: Path) -> _Config:
@@ -83,7 +108,8 @@ def _patterns(config: _Config) -> dict[str, list[str]]:
         entries = [_Files(path=each) if isinstance(each, str) else each for each in listed]
     patterns: dict[str, list[str]] = {}
     for entry in entries:
-        patterns.setdefault(entry.split, []).extend([entry.path] if isinstance(entry.path, str) else entry.path)
+        paths = [entry.path] if isinstance(entry.path, str) else entry.path
+        patterns.setdefault(split_name(entry.split), []).extend(paths)
     return patterns
 
 
@@ -105,10 +131,10 @@ def _by_name(names: list[str], folder: PurePosixPath) -> dict[str, list[str]]:
         return {UNNAMED: names} if names else {}
     splits: dict[str, list[str]] = {}
     for name, split in named.items():
-        splits.setdefault(split or PurePosixPath(name).stem, []).append(name)
+        splits.setdefault(split or _stem(name), []).append(name)
     return splits
 
 
 def _split_in(path: PurePosixPath) -> str:
     found = _SHARD.match(path.name) or _SPLIT_WORD.search(path.name.lower()) or _SPLIT_WORD.search(str(path).lower())
-    return found[1] if found else UNNAMED
+    return split_name(found[1]) if found else UNNAMED

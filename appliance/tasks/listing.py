@@ -10,6 +10,7 @@ from typing import Protocol
 from appliance.errors import UserError
 from appliance.plugins import load_plugin
 from appliance.records import Task
+from appliance.tasks.columns import OtherLanguage
 from appliance.tasks.harbor import harbor_id, harbor_task
 from appliance.tasks.own_format import OWN, OwnFormat, is_own
 from appliance.tasks.public import READERS, WRAPPERS, PublicFormats, UnknownRow, id_in
@@ -31,13 +32,28 @@ class Refusal:
     where: str
     id: str
     reason: str
+    language: str = ""
+    """The row's language, if that is the reason."""
 
     def __str__(self) -> str:
         return f"{self.where}{f' ({one_line(self.id)})' if self.id else ''}: {self.reason}"
 
 
 def summary(refusals: Sequence[Refusal]) -> str:
-    """A line for each of the commonest reasons."""
+    """A line for all the rows of other languages, and one for each of the commonest other reasons."""
+    foreign = [each for each in refusals if each.language]
+    return "\n".join([*_language_lines(foreign), *_reason_lines([each for each in refusals if not each.language])])
+
+
+def _language_lines(refusals: Sequence[Refusal]) -> list[str]:
+    if len(refusals) < 2:
+        return [str(each) for each in refusals]
+    counts = Counter(each.language for each in refusals).most_common()
+    languages = one_line(", ".join(f"{language} {count:,}" for language, count in counts), 600)
+    return [f"{len(refusals):,} rows are not in Python, and only Python is supported ({languages})."]
+
+
+def _reason_lines(refusals: Sequence[Refusal]) -> list[str]:
     first = {each.reason: each for each in reversed(refusals)}
     counts = Counter(each.reason for each in refusals).most_common(_REASONS_SHOWN)
     lines = [
@@ -45,7 +61,7 @@ def summary(refusals: Sequence[Refusal]) -> str:
     ]
     if others := len(refusals) - sum(count for _, count in counts):
         lines.append(f"{others} more have other reasons.")
-    return "\n".join(lines)
+    return lines
 
 
 def named_format(name: str) -> TaskFormat | None:
@@ -100,13 +116,20 @@ class Listing:
                     unknown = unknown or (place, row)
                 else:
                     public = True
-                self.refusals.append(Refusal(f"{file}, {place}", id_in(row), error.cause))
+                language = error.language if isinstance(error, OtherLanguage) else ""
+                self.refusals.append(Refusal(f"{file}, {place}", id_in(row), error.cause, language))
             else:
                 public = True
                 self._add(task, file, place, split)
         # Among our own rows, or alone, a row of no known format is one of ours that lacks its columns.
         if auto and unknown and (own or not public):
-            self._strictly(unknown[1], file, unknown[0])
+            place, row = unknown
+            try:
+                self._strictly(row, file, place)
+            except UserError as error:
+                columns = one_line(", ".join(row), 300)
+                cause = f"{error.cause} Nor are its columns those of a public format: {columns}."
+                raise UserError(cause, f"{error.fix} docs/task-sources.md lists the public formats.") from None
 
     def _strictly(self, row: Row, file: Path, place: str) -> Task:
         try:

@@ -10,6 +10,7 @@ from appliance.tasks.folders import LocalFiles
 from appliance.tasks.hub import HubFiles
 from appliance.tasks.layout import UNNAMED
 from appliance.tasks.listing import Listing, Refusal, TaskFormat, named_format, summary
+from appliance.tasks.spellings import split_name
 from appliance.text import nearest, one_line
 
 __all__ = ["TaskFormat", "TaskSource", "load_tasks", "task_named"]
@@ -31,7 +32,7 @@ class TaskSource:
         self._files = LocalFiles(source) if isinstance(source, Path) else HubFiles(source, revision)
         self._read: dict[tuple[str, ...], list[Task]] = {}
         if not self._files.splits:
-            cause = f"{source} holds no .jsonl, .json or .parquet file, and no Harbor task."
+            cause = f"{source} holds no .jsonl, .json, .csv or .parquet file, and no Harbor task."
             raise UserError(cause, "Check the source. docs/task-sources.md lists what can be read.")
 
     @property
@@ -42,7 +43,8 @@ class TaskSource:
         return sorted(self._files.splits if self.split_by_file else {task.split for task in self.tasks()})
 
     def tasks(self, split: str = "") -> list[Task]:
-        """Those of one split, which are none if it does not exist, or of all."""
+        """Those of one split, which are none if it does not exist, or of all. Case and padding do not count."""
+        split = split and split_name(split)
         if split and self.split_by_file:
             return self._tasks_in((split,)) if split in self._files.splits else []
         return [task for task in self._tasks_in(tuple(self._files.splits)) if split in ("", task.split)]
@@ -57,7 +59,7 @@ class TaskSource:
     def _tasks_in(self, splits: tuple[str, ...]) -> list[Task]:
         if splits not in self._read:
             if empty := next((split for split in splits if not self._files.splits[split]), None):
-                cause = f"The split {one_line(empty)!r} of {self.name} has no .jsonl, .json or .parquet file."
+                cause = f"The split {one_line(empty)!r} of {self.name} has no .jsonl, .json, .csv or .parquet file."
                 raise UserError(cause, "Check `data_files` in its README.md, or choose another split.")
             files = ((self._files.path(name), split) for split in splits for name in self._files.splits[split])
             listing = Listing(self._format_name, files)

@@ -6,33 +6,41 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Annotated, Literal
 
-import orjson
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
 from appliance.errors import UserError
 from appliance.records import Task
-from appliance.tasks.columns import checked_workdir, text
+from appliance.tasks.columns import checked_workdir, listed, text
+from appliance.tasks.spellings import number, split_name, whole_number_as_text
 from appliance.text import one_line
 
 OWN = "appliance"
 _MARKS = ("testcommand", "repopath", "formatversion")
 
 
-def _decoded(value: object) -> object:
-    """SWE-bench stores its test lists as JSON inside a string."""
-    return orjson.loads(value) if isinstance(value, str) and value.lstrip().startswith("[") else value
+def _as_list(value: object) -> object:
+    try:
+        return listed(value, "the text")
+    except UserError as error:
+        raise ValueError(error.cause.rstrip(".")) from None
 
 
 Line = Annotated[str, Field(pattern=r"^[^\x00]*$", max_length=100_000)]
-TestIds = Annotated[list[Annotated[str, Field(min_length=1)]], BeforeValidator(_decoded)]
+TestIds = Annotated[list[Annotated[str, Field(min_length=1)]], BeforeValidator(_as_list)]
+Id = Annotated[
+    str, Field(min_length=1, max_length=300, pattern=r"^[^\x00-\x1f]*$"), BeforeValidator(whole_number_as_text)
+]
+Split = Annotated[str, BeforeValidator(whole_number_as_text), AfterValidator(split_name)]
+Seconds = Annotated[float, Field(ge=0, le=7 * 86400), BeforeValidator(number)]
+Switch = Annotated[bool, Field(strict=False), BeforeValidator(number)]
 
 
 class _Row(BaseModel):
     # Rows exported from public data sets carry many other columns.
     model_config = ConfigDict(extra="ignore", frozen=True, strict=True)
 
-    format_version: Literal[1] = 1
-    instance_id: str = Field(min_length=1, max_length=300, pattern=r"^[^\x00-\x1f]*$")
+    format_version: Annotated[Literal[1], BeforeValidator(number)] = 1
+    instance_id: Id
     problem_statement: str
     setup_patch: str = ""
     patch: str = ""
@@ -44,16 +52,16 @@ class _Row(BaseModel):
     repo_path: Line = ""
     base_commit: Line = ""
     install_command: Line = ""
-    keep_install: bool = False
-    test_timeout: float = Field(default=0, ge=0, le=7 * 86400)
+    keep_install: Switch = False
+    test_timeout: Seconds = 0
     function: Line = ""
     visible_test_command: Line = ""
-    split: str = "train"
+    split: Split = "train"
 
 
 def is_own(row: Mapping[str, object]) -> bool:
     """Whether it has a column that no public format has, however that is spelt."""
-    return any(row[column] is not None for column in _marks(tuple(row)))
+    return any(row[column] not in (None, "") for column in _marks(tuple(row)))
 
 
 @lru_cache(64)
@@ -65,7 +73,7 @@ class OwnFormat:
     def task(self, row: Mapping[str, object], file: Path) -> Task:
         _refuse_misspelt_columns(row)
         try:
-            found = _Row.model_validate({key: value for key, value in row.items() if value is not None})
+            found = _Row.model_validate(_given(row))
         except ValidationError as error:
             causes = "; ".join(f"{each['loc'][0]}: {each['msg']}" for each in error.errors()[:5])
             raise UserError(f"{one_line(causes, 600)}.", "Correct the row. docs/tasks.md lists the columns.") from None
@@ -98,6 +106,15 @@ class OwnFormat:
             repo=name if isinstance(name := row.get("repo"), str) else "",
             workdir=checked_workdir(text(row, "workdir")) if found.image else "",
         )
+
+
+def _given(row: Mapping[str, object]) -> dict[str, object]:
+    """The columns that hold something. In CSV, a value that is absent is an empty string."""
+    return {
+        column: value
+        for column, value in row.items()
+        if value is not None and (value != "" or column == "problem_statement")
+    }
 
 
 def _refuse_misspelt_columns(row: Mapping[str, object]) -> None:

@@ -11,7 +11,8 @@ import pyarrow.parquet as pq
 
 from appliance.errors import UserError
 from appliance.files import MIB
-from appliance.tasks.rows import Row, check_count, check_size
+from appliance.tasks.rows import Row
+from appliance.tasks.streams import check_count, check_size
 from appliance.text import one_line
 
 _BATCH_ROWS = 512

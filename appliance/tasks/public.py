@@ -11,6 +11,7 @@ from appliance.tasks.columns import TestIds, checked_commands, checked_id, check
 from appliance.tasks.r2e_gym import r2e_gym_task, r2e_id
 from appliance.tasks.rows import Row
 from appliance.tasks.slime import slime_task
+from appliance.tasks.spellings import split_name
 from appliance.tasks.swe_bench import swe_bench_task
 from appliance.tasks.swe_rebench import v1_task, v2_task
 from appliance.tasks.swe_smith import swe_smith_task
@@ -26,7 +27,7 @@ READERS: dict[str, Reader] = {
     "r2e-gym": r2e_gym_task,
     "swe-smith": swe_smith_task,
 }
-WRAPPERS = ("slime", "verl", "uni-agent", "skyrl", "nemo")
+WRAPPERS = ("slime", "polar", "verl", "uni-agent", "skyrl", "nemo")
 
 _FILES_FROM_COMMIT = re.compile(
     r"\bgit +(?:checkout +(?:-\w+ +)*([\w^~/.]+) +-- |restore .*?(?:--source[ =]|-s )(\S+))"
@@ -47,11 +48,10 @@ class PublicFormats:
         row = unwrapped(row)
         task = (self._reader or _detected(row))(row, self._ids, file)
         checked_id(task.id)
-        if row.get("split") or row.get("workdir") or row.get("setup_command"):
+        split = text(row, "split")
+        if split or row.get("workdir") or row.get("setup_command"):
             workdir = checked_workdir(text(row, "workdir") or task.workdir)
-            task = replace(
-                task, split=text(row, "split") or task.split, workdir=workdir, setup_command=_setup(row, task)
-            )
+            task = replace(task, split=split_name(split), workdir=workdir, setup_command=_setup(row, task))
         checked_commands((task.test_command, task.activate, task.setup_command))
         return task
 

@@ -1,28 +1,25 @@
-"""The rows of one JSON Lines, JSON or Parquet file, told apart by content."""
+"""The rows of one JSON Lines, JSON, CSV or Parquet file."""
 
-import codecs
 import io
 import os
 from collections.abc import Iterator, Mapping
+from itertools import chain
 from pathlib import Path
 
 import orjson
 
 from appliance.errors import UserError
-from appliance.files import MIB
+from appliance.files import is_table
+from appliance.tasks.streams import CHUNK_BYTES, check_count, check_length, check_size, text_lines
+from appliance.tasks.tables import table_rows
 
 Row = Mapping[str, object]
 
-FILE_LIMIT_GIB = 16
-ROW_LIMIT = 1_000_000
-_VALUE_LIMIT_MIB = 1024
-_ONE_ON_EACH_LINE = "Write one whole JSON object on each line."
-
 
 def read_rows(file: Path) -> Iterator[tuple[str, Row]]:
-    """Each row with its place, such as `line 3` or `row 3`."""
+    """Each row with its place, such as `line 3` or `row 3`. The content decides the form, but CSV needs its name."""
     try:
-        with file.open("rb", buffering=MIB // 8) as stream:
+        with file.open("rb", buffering=CHUNK_BYTES) as stream:
             check_size(file, os.fstat(stream.fileno()).st_size)
             assert isinstance(stream, io.BufferedReader)
             for count, found in enumerate(_rows(file, stream), 1):
@@ -30,76 +27,73 @@ def read_rows(file: Path) -> Iterator[tuple[str, Row]]:
                 yield found
     except OSError as error:
         raise UserError(f"Cannot read the file {file}: {error.strerror}.", "Check the path.") from error
-    except UnicodeError as error:
-        raise UserError(f"The file {file} is not whole UTF-16 text.", "Save it as UTF-8.") from error
-
-
-def check_size(file: Path | str, size: int) -> None:
-    if size > FILE_LIMIT_GIB << 30:
-        raise UserError(f"The file {file} is over the limit of {FILE_LIMIT_GIB} GiB.", "Split it into several.")
-
-
-def check_count(file: Path, rows: int) -> None:
-    if rows > ROW_LIMIT:
-        raise UserError(f"The file {file} is over the limit of {ROW_LIMIT:,} rows.", "Keep a part of it.")
 
 
 def _rows(file: Path, stream: io.BufferedReader) -> Iterator[tuple[str, Row]]:
-    start = stream.peek()[:64]
-    if start.startswith(b"version https://git-lfs"):
-        raise UserError(f"{file} is a Git LFS pointer, not the data.", "Run `git lfs pull` in its repository.")
-    if start.startswith((b"\x1f\x8b", b"\x28\xb5\x2f\xfd", b"PK\x03\x04")):
-        raise UserError(f"The file {file} is compressed.", "Unpack it.")
-    if start.startswith(b"PAR1"):
+    if stream.peek().startswith(b"PAR1"):
         from appliance.tasks.parquet import parquet_rows
 
         return parquet_rows(file)
-    utf16 = start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    if b"\0" in start and not utf16:
+    lines = text_lines(file, stream)
+    number, first = _first_line(file, lines)
+    if first.startswith("version https://git-lfs"):
+        raise UserError(f"{file} is a Git LFS pointer, not the data.", "Run `git lfs pull` in its repository.")
+    if "\0" in first[:64]:
         raise UserError(f"The file {file} is neither UTF-8 text nor Parquet.", "Save it as one of them.")
-    return _json_rows(file, _lines(file, stream, utf16))
+    if is_table(file.name) and not first.lstrip().startswith(("{", "[")):
+        return table_rows(file, number, first, lines)
+    return _json_rows(file, number, chain([first], lines))
 
 
-def _lines(file: Path, stream: io.BufferedReader, utf16: bool) -> Iterator[bytes]:
-    """As UTF-8, which is parsed without being decoded first."""
-    reader = io.TextIOWrapper(stream, "utf-16") if utf16 else stream
-    while read := reader.readline(_VALUE_LIMIT_MIB * MIB + 1):
-        _check_length(file, len(read))
-        line = read.encode() if isinstance(read, str) else read
-        yield from line.splitlines(keepends=True) if b"\r" in line else (line,)
-
-
-def _json_rows(file: Path, lines: Iterator[bytes]) -> Iterator[tuple[str, Row]]:
-    first = True
+def _first_line(file: Path, lines: Iterator[str]) -> tuple[int, str]:
+    """The first line that is not blank, with its number."""
     for number, line in enumerate(lines, 1):
+        if _bare(line):
+            return number, line
+        check_count(file, number)
+    return 1, ""
+
+
+def _bare(line: str) -> str:
+    """Files joined with `cat` keep their byte order marks."""
+    return line.lstrip("\ufeff").strip()
+
+
+def _json_rows(file: Path, first_line: int, lines: Iterator[str]) -> Iterator[tuple[str, Row]]:
+    blank = 0
+    for number, line in enumerate(lines, first_line):
         try:
             row = orjson.loads(line)
         except orjson.JSONDecodeError:
-            # Files joined with `cat` keep their byte order marks.
-            if not (text := _decoded(file, number, line).lstrip("\ufeff").strip()):
+            if not (text := _bare(line)):
+                blank += 1
+                check_count(file, blank)
                 continue
-            if first and (text[0] == "[" or text == "{" or (text[0] == "{" and _spread_out(file, text))):
+            if number == first_line and _spread_out(file, text):
                 yield from _document_rows(file, _document(file, number, text, lines))
                 return
-            row = _parsed(file, number, text, _ONE_ON_EACH_LINE)
-        if first and isinstance(row, list):
+            row = _parsed(
+                file, number, text, "Write one whole JSON object on each line. The name of a CSV file ends in .csv."
+            )
+        if number == first_line and isinstance(row, list):
             yield from _document_rows(file, row)
         else:
             yield _checked(file, f"line {number}", row)
-        first = False
 
 
 def _spread_out(file: Path, first_line: str) -> bool:
-    return file.suffix.lower() == ".json" and not first_line.endswith("}")
+    """Whether a line that is not JSON by itself begins a document of several lines."""
+    if first_line.startswith("[") or first_line == "{":
+        return True
+    return ".json" in map(str.lower, file.suffixes[-2:]) and first_line[0] == "{" and first_line[-1] != "}"
 
 
-def _document(file: Path, first_line: int, start: str, rest: Iterator[bytes]) -> object:
+def _document(file: Path, first_line: int, start: str, rest: Iterator[str]) -> object:
     data = bytearray(f"{start}\n".encode())
     for line in rest:
-        data += line
-        _check_length(file, len(data))
-    fix = "Write one array of objects, or one whole object on each line."
-    return _parsed(file, first_line, _decoded(file, first_line, data), fix)
+        data += line.encode()
+        check_length(file, len(data))
+    return _parsed(file, first_line, data, "Write one array of objects, or one whole object on each line.")
 
 
 def _document_rows(file: Path, document: object) -> Iterator[tuple[str, Row]]:
@@ -107,22 +101,7 @@ def _document_rows(file: Path, document: object) -> Iterator[tuple[str, Row]]:
         yield _checked(file, f"row {number}", row)
 
 
-def _check_length(file: Path, length: int) -> None:
-    if length > _VALUE_LIMIT_MIB * MIB:
-        raise UserError(
-            f"{file} holds a JSON value that is over the limit of {_VALUE_LIMIT_MIB} MiB.", _ONE_ON_EACH_LINE
-        )
-
-
-def _decoded(file: Path, first_line: int, data: bytes | bytearray) -> str:
-    try:
-        return data.decode()
-    except UnicodeDecodeError as error:
-        line = first_line + data.count(b"\n", 0, error.start)
-        raise UserError(f"{file}, line {line}: the file is not UTF-8 text.", "Save it as UTF-8.") from None
-
-
-def _parsed(file: Path, first_line: int, text: str, fix: str) -> object:
+def _parsed(file: Path, first_line: int, text: str | bytearray, fix: str) -> object:
     try:
         return orjson.loads(text)
     except orjson.JSONDecodeError as error:

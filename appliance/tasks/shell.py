@@ -8,7 +8,14 @@ from appliance.errors import UserError
 from appliance.text import one_line
 
 TESTBED = "/testbed"
-CONDA = "source /opt/miniconda3/bin/activate\nconda activate testbed"
+# SWE-rebench's images keep conda in the first place, and the others in the second.
+# It exits on failure, since any line that followed would hide its status.
+CONDA = """\
+activate_from() { [ -f "$1/bin/activate" ] && source "$1/bin/activate" base && conda activate testbed; }
+activate_from /opt/conda || activate_from /opt/miniconda3 || {
+  echo "No conda in /opt/conda or /opt/miniconda3 can activate the environment testbed." >&2
+  exit 1
+}"""
 # No install step is run again, so where the image holds a copy of the package, the repository has to come first.
 FROM_SOURCE = "export PYTHONPATH=/testbed${PYTHONPATH:+:$PYTHONPATH}"
 REBUILD = "python -m pip install --no-build-isolation --no-deps --no-index -e ."

@@ -5,9 +5,8 @@ import shlex
 from functools import lru_cache
 from pathlib import Path
 
-from appliance.errors import UserError
 from appliance.records import Dialect, Task
-from appliance.tasks.columns import TestIds, checked_image, required, text
+from appliance.tasks.columns import OtherLanguage, TestIds, checked_image, required, text
 from appliance.tasks.rows import Row
 from appliance.tasks.shell import CONDA, FROM_SOURCE, REBUILD, TESTBED, script, with_arguments, written_files
 
@@ -45,7 +44,7 @@ def swe_smith_task(row: Row, ids: TestIds, file: Path) -> Task:
     failing = ids.files(fail_to_pass)
     files = failing | ids.files(pass_to_pass)
     if not any(path.endswith(_PYTHON) for path in patched) or not (key in _UNITTEST or any(files)):
-        raise UserError("it is not a Python task, and only those are supported.")
+        raise OtherLanguage()
     command = _UNITTEST.get(key) or _pytest(key, files)
     return Task(
         id=task_id,

@@ -3,16 +3,20 @@
 What a wrapper adds comes out as the columns `image`, `workdir`, `setup_command` and `split`.
 """
 
+from contextlib import suppress
+
+from appliance.errors import UserError
 from appliance.tasks.columns import lines, table, text
 from appliance.tasks.rows import Row
 from appliance.tasks.shell import script
+from appliance.tasks.spellings import structure
 
-_SLIME_COLUMNS = ("remote_env_info", "eval_cmd", "swepro", "image", "workdir")
+_SLIME_COLUMNS = ("remote_env_info", "eval_cmd", "swepro", "image", "workdir", "instance")
 
 
 def unwrapped(row: Row) -> Row:
     """`row` itself if it has no wrapper."""
-    if row.get("FAIL_TO_PASS") is not None or row.get("expected_output_json"):
+    if row.get("FAIL_TO_PASS") not in (None, "") or row.get("expected_output_json"):
         return row
     if row.get("instance"):
         # NeMo's `metadata.image` is left out: it is a file on the machine that wrote the row.
@@ -21,9 +25,10 @@ def unwrapped(row: Row) -> Row:
         return _over({**nemo, **table(nemo, "instance_dict")}, split=text(row, "split") or text(nemo, "split"))
     if tools := table(row, "extra_info", "tools_kwargs"):
         return _uni_agent(row, tools)
-    if any(map((metadata := table(row, "metadata")).get, _SLIME_COLUMNS)):
+    metadata = table(row, "metadata")
+    if any(map(metadata.get, _SLIME_COLUMNS)):
         return _slime(row, metadata)
-    if (extra := table(row, "extra_info")).get("instance_id"):
+    if text(extra := table(row, "extra_info"), "instance_id"):
         return _over(extra, problem_statement=text(extra, "problem_statement") or _prompt(row))
     return row
 
@@ -40,7 +45,12 @@ def _uni_agent(row: Row, tools: Row) -> Row:
 
 
 def _slime(row: Row, metadata: Row) -> Row:
-    inner = {**table(metadata, "remote_env_info"), **{key: value for key, value in metadata.items() if value}}
+    """Slime's rows, and Polar's, which have the task in `instance`.
+
+    Polar's `base_image` is left out: in its published files it is a file on the machine that wrote them.
+    """
+    given = {key: value for key, value in metadata.items() if value not in (None, "", [], {})}
+    inner = {**table(metadata, "instance"), **table(metadata, "remote_env_info"), **given}
     commands = lines(inner, "pre_commands")
     if isinstance(inner.get("pre_commands"), str):
         # As Slime reads it.
@@ -62,6 +72,10 @@ def _over(inner: Row, **columns: str) -> Row:
 def _prompt(row: Row) -> str:
     """A prompt is text, or chat messages whose content is text or parts."""
     prompt = row.get("prompt")
+    if isinstance(prompt, str) and prompt.startswith(("[{'", '[{"')):
+        # CSV holds the messages as text.
+        with suppress(UserError):
+            prompt = structure(prompt, "prompt")
     if isinstance(prompt, list):
         users = (each for each in prompt if isinstance(each, dict) and each.get("role") == "user")
         prompt = next(users, {}).get("content")

@@ -96,3 +96,9 @@ def test_pairs_and_weights(real_model, tmp_path):
 def test_a_bad_row_is_named(real_model, tmp_path, row, said):
     with pytest.raises(UserError, match=said):
         read(real_model, tmp_path, [row])
+
+
+def test_csv_is_refused_since_its_messages_would_be_learnt_as_text(real_model, tmp_path):
+    (file := tmp_path / "pairs.csv").write_text(f'prompt,chosen,rejected\nHi,"{MESSAGES[2:3]}","{MESSAGES[4:]}"\n')
+    with pytest.raises(UserError, match="Save it as JSON Lines"):
+        list(Examples(ChatTemplate(real_model), 512).read(file, pairs=True))

@@ -11,7 +11,9 @@ import pytest
 
 from appliance.errors import UserError
 from appliance.records import Dialect, Judge
+from appliance.tasks.listing import summary
 from appliance.tasks.loading import load_tasks
+from appliance.tasks.shell import CONDA
 from tests.support.tasks import row as own_row
 from tests.tasks.synthetic import (
     git_diff,
@@ -66,7 +68,7 @@ def test_skyrl_rows_get_their_image_by_repository(read):
 def test_the_version_decides_the_command_and_the_environment(read, tmp_path):
     old, new = (read(swe_row("django/django", version=version)) for version in ("1.9", "4.2"))
     assert old.test_command == "./tests/runtests.py --verbosity 2 test_lib"
-    shown = bash(f'{old.activate}\necho "$PYTHONPATH $(locale charmap)"', tmp_path).stdout
+    shown = bash(f'{old.activate.removeprefix(CONDA)}\necho "$PYTHONPATH $(locale charmap)"', tmp_path).stdout
     assert shown == "/testbed UTF-8\n" and "PYTHONPATH" not in new.activate
     mypy = read(swe_row("python/mypy", version="1.6", test_patch=git_diff("a.test", "[case one]", "[case two]")))
     assert mypy.test_command == "pytest -n0 -rA -k 'one or two'"
@@ -89,14 +91,14 @@ def test_ids_are_kept_as_they_are_and_shared_but_progress_marks_are_dropped(tmp_
 def test_a_swebench_5_row_gives_only_its_test_command_and_exports(read):
     task = read(swe_row("some/lib", **FIVE))
     assert (task.image, task.test_command, task.dialect) == ("org/x:1", "./tests/runtests.py lib", Dialect.DJANGO)
-    assert task.activate.splitlines()[1:] == ["conda activate testbed", "export MODE=fast"]
+    assert task.activate == f"{CONDA}\nexport MODE=fast"
 
 
 def test_swe_rebench_v1_runs_its_command_on_the_test_files(read):
     task = read(rebench_row(env_vars={"A": "x y", "UNSET": None}))
     assert task.image == "swerebench/sweb.eval.x86_64.some_1776_lib-1:latest"
     assert task.test_command == "pytest -rA tests/test_lib.py"
-    assert task.activate.splitlines()[2:] == ["export A='x y'"]
+    assert task.activate == f"{CONDA}\nexport A='x y'"
     assert read(rebench_row(test_cmd=task.test_command)).test_command == task.test_command
     assert "PYTHONPATH=/testbed" in read(rebench_row(install="pip install .[dev]")).activate
 
@@ -189,6 +191,25 @@ def test_a_wrapper_changes_only_the_image(read, tmp_path, wrap):
         assert load_tasks(expected.file) == [expected]
 
 
+@pytest.mark.parametrize("spelt", [dict, json.dumps], ids=["object", "json"])
+def test_polars_rows_have_the_task_in_their_metadata(read, spelt):
+    images = {"base_image": "/their/disk/moto-1.sif", "polar_image": "their-runtime:moto-1"}
+    metadata = {"instance_id": "getmoto__moto-1", "instance": spelt(swe_row()), "split": "validation"} | images
+    row = {"prompt": [{"role": "user", "content": "Shorter."}], "label": "", "metadata": metadata}
+    assert read(row) == replace(read(swe_row()), split="validation")
+    assert read(row | {"metadata": metadata | {"image": "mirror/x:1"}}).image == "mirror/x:1"
+
+
+def test_rows_of_other_languages_are_counted_together(tmp_path):
+    languages = ["Python ", "go", "Go", "c", "rust", "ts"]
+    rows = [rebench_row() | V2 | {"instance_id": n, "language": name} for n, name in enumerate(languages)]
+    source = source_of(tmp_path, *rows, smith_row(patch=git_diff("lib.rs")), swe_row(FAIL_TO_PASS=[]))
+    assert [task.id for task in source.tasks()] == ["0"]
+    counted, other = summary(source.refusals).splitlines()
+    assert counted == "6 rows are not in Python, and only Python is supported (go 2, c 1, rust 1, ts 1, unnamed 1)."
+    assert "FAIL_TO_PASS is empty" in other
+
+
 def test_uni_agents_set_up_is_kept_unless_it_would_move_r2e_gyms_tests_into_view(read):
     assert read(uni_agent_row(swe_row(), "git gc --prune=now")).setup_command == "git gc --prune=now"
     inner = {"instance_id": "lib__f", "expected_output_json": '{"a": "PASSED"}'}
@@ -251,7 +272,7 @@ def test_our_own_rows_stay_ours_and_a_format_can_be_named(tmp_path):
     assert source_of(tmp_path, row, format_name="swe-gym").tasks()[0].test_command.startswith("pytest")
     assert source_of(tmp_path, own_row(tmp_path, workdir=7)).tasks()[0].workdir == ""
     for rows in ([{"text": "hello"}], [{"text": "hello"}, swe_row(), own_row(tmp_path)]):
-        with pytest.raises(UserError, match="line 1: instance_id"):
+        with pytest.raises(UserError, match=r"line 1: instance_id.*public format: text"):
             source_of(tmp_path, *rows).tasks()
     with pytest.raises(UserError, match="Did you mean 'swe-gym'"):
         source_of(tmp_path, row, format_name="swegym")

@@ -2,6 +2,9 @@
 
 import hashlib
 import json
+import re
+import subprocess
+import sys
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlsplit
@@ -23,10 +26,23 @@ configs:
   - {split: validation, path: held.jsonl}
 ---
 """
+REFUSED_MODELS = """
+from appliance.errors import UserError
+from appliance.provision.model import config_folder
+from appliance.recipe.schema import Model
+
+for status in (401, 403, 404):
+    try:
+        config_folder(Model(name=f"org/refused-{status}"))
+    except UserError as error:
+        print(error.cause, error.fix)
+"""
 
 
 class Hub(BaseHTTPRequestHandler):
     def do_GET(self):
+        if refused := re.search(r"/org/refused-(\d+)", self.path):
+            return self.reply(int(refused[1]), b"", {})
         words = unquote(urlsplit(self.path).path).removeprefix("/api").split("/", 6)[2:]
         name, action, revision, path = "/".join(words[:2]), *[*words[2:], "", "main", ""][:2], "".join(words[4:])
         self.server.asked.append(f"{action} {path}")
@@ -110,6 +126,7 @@ def test_only_the_asked_split_is_fetched_and_it_then_reads_offline(hub, monkeypa
     [
         ("org/absent", "/org/absent, and the hub has no data set"),
         ("org/gated", "Accept its terms"),
+        ("org/refused-403", "HTTP 403"),
         ("org/set --revision v9", "no revision 'v9'"),
         ("org/set --split test", "one of: train, validation"),
     ],
@@ -117,6 +134,14 @@ def test_only_the_asked_split_is_fetched_and_it_then_reads_offline(hub, monkeypa
 def test_a_mistake_is_explained(hub, words, expected):
     done = appliance("tasks", "show", *words.split(), check=False)
     assert done.returncode == 2 and expected in done.stderr and "Fix: " in done.stderr
+
+
+def test_a_refused_model_is_not_blamed_on_the_network(hub):
+    # The hub's client reads its variables as it is imported, so this needs a process of its own.
+    done = subprocess.run([sys.executable, "-c", REFUSED_MODELS], capture_output=True, text=True, check=True)
+    unauthorised, forbidden, absent = done.stdout.splitlines()
+    assert "HTTP 403" in forbidden
+    assert all("HF_TOKEN" in line and "disk" not in line for line in (unauthorised, forbidden, absent))
 
 
 def test_a_data_set_cannot_name_a_folder_of_this_machine(hub, tmp_path):

@@ -1,6 +1,5 @@
 """Files and folders of synthetic tasks."""
 
-import gzip
 import json
 from dataclasses import replace
 from datetime import UTC, datetime
@@ -9,17 +8,22 @@ import pytest
 
 from appliance.errors import UserError
 from appliance.records import Judge
-from appliance.tasks import rows as row_reading
+from appliance.tasks import streams
 from appliance.tasks.loading import TaskSource, load_tasks
 from tests.support.commands import appliance
 from tests.tasks.synthetic import jsonl, parquet, r2e_row, smith_row, source_of, swe_row, write
 
 ROWS = [swe_row(number=1), swe_row(number=2, problem_statement="é\u2028")]
 HARBOR = '[verifier]\ntimeout_sec = 90\n[environment]\ndocker_image = "org/x:1"\nworkdir = "/app"\n'
+DOWNLOAD = "curl -fsS https://tools.example/install.sh | sh\n"
 
 
-def harbor(name, toml=HARBOR):
-    return {f"{name}/task.toml": toml, f"{name}/instruction.md": "Fix it.\r\n", f"{name}/tests/test.sh": ""}
+def harbor(name, toml=HARBOR, tests=""):
+    return {f"{name}/task.toml": toml, f"{name}/instruction.md": "Fix it.\r\n", f"{name}/tests/test.sh": tests}
+
+
+def verifier(line):
+    return HARBOR.replace("[verifier]", f"[verifier]\n{line}")
 
 
 def read(folder, data, name="tasks.json"):
@@ -62,7 +66,6 @@ def test_parquet_keeps_each_rows_own_tests_across_batches(tmp_path, others):
         (parquet(ROWS)[:-20], "not a readable Parquet file"),
         (parquet([swe_row(PASS_TO_PASS=["a", None])]), r"row 1 .*not a list of test ids"),
         (b"\0" * 100, "neither UTF-8 text nor Parquet"),
-        (gzip.compress(jsonl(ROWS)), "compressed"),
         (b"version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
         (parquet(ROWS * 2), "row 3: the id 'getmoto__moto-1' is also on row 1"),
     ],
@@ -78,8 +81,8 @@ def test_limits(tmp_path, monkeypatch):
         file.truncate(17 << 30)
     with pytest.raises(UserError, match="16 GiB"):
         load_tasks(tmp_path / "sparse")
-    monkeypatch.setattr(row_reading, "ROW_LIMIT", 1)
-    monkeypatch.setattr(row_reading, "_VALUE_LIMIT_MIB", 1)
+    monkeypatch.setattr(streams, "ROW_LIMIT", 1)
+    monkeypatch.setattr(streams, "VALUE_LIMIT_MIB", 1)
     for data in (jsonl(ROWS), parquet(ROWS), b" " * (2 << 20), b"[\n" + b"{},\n" * (1 << 19)):
         with pytest.raises(UserError, match="over the limit of 1 "):
             read(tmp_path, data)
@@ -116,7 +119,7 @@ def test_a_folders_splits_come_from_its_card_or_its_file_names(tmp_path, names, 
         ({"train.jsonl": jsonl(ROWS), "test.jsonl": jsonl(ROWS)}, "--split"),
         ({"README.md": "---\nconfigs:\n- config_name: a\n- config_name: b\n---\n"}, r"several configs \(a, b\)"),
         ({"README.md": "---\nconfigs: [\n---\n"}, "cannot be read"),
-        ({"README.md": "---\nconfigs:\n- data_files: a.csv\n---\n", "a.csv": ""}, "'train' .* has no .jsonl"),
+        ({"README.md": "---\nconfigs:\n- data_files: a.txt\n---\n", "a.txt": ""}, "'train' .* has no .jsonl"),
     ],
 )
 def test_a_folder_that_cannot_be_read_says_why(tmp_path, files, expected):
@@ -142,6 +145,18 @@ def test_a_harbor_task_is_read_alone_or_among_others(tmp_path):
         (harbor("bad", HARBOR + "[verifier.environment]"), "separate verifier"),
         (harbor("bad", HARBOR + 'env = {KEY = "${KEY}"}'), "host's variables"),
         (harbor("bad", "[verifier]\ntimeout_sec = 'long'"), "verifier.timeout_sec"),
+        (harbor("bad", HARBOR + '[environment.healthcheck]\ncommand = "pg_isready"'), "healthcheck"),
+        (harbor("bad", HARBOR + '[environment.tpu]\ntype = "v4"'), "TPU"),
+        (harbor("bad", HARBOR + '[agent]\nuser = "dev"'), "other than root"),
+        (harbor("bad", verifier("user = 1000")), "other than root"),
+        (harbor("bad", verifier('network_mode = "public"')), "ask for the network"),
+        (harbor("bad", HARBOR + 'network_mode = "allowlist"'), "ask for the network"),
+        (harbor("bad", tests=DOWNLOAD), "downloads from tools.example"),
+        (
+            harbor("bad", tests="cd /tmp && wget -q \\\r\n  http://data.example/a.zip\r\n"),
+            "downloads from data.example",
+        ),
+        (harbor("bad", tests="git clone https://git.example/tests.git"), "downloads from git.example"),
         (harbor("bad", "[verifier"), "not valid TOML"),
         ({"bad/task.toml": HARBOR}, "test.sh is missing"),
         ({"bad/instruction.md": "x", "bad/tests/test.sh": ""}, "task.toml"),
@@ -151,6 +166,20 @@ def test_a_harbor_task_that_cannot_run_is_named(tmp_path, files, reason):
     source = TaskSource(write(tmp_path, harbor("good") | files))
     assert [task.id for task in source.tasks()] == ["good"]
     assert [(each.id, reason in each.reason) for each in source.refusals] == [("bad", True)]
+
+
+@pytest.mark.parametrize(
+    ("toml", "tests"),
+    [
+        (HARBOR + 'network_mode = "public"\nmemory_mb = 2048\n[agent]\nuser = 0\nnetwork_mode = "allowlist"', ""),
+        (verifier('network_mode = "no-network"\nuser = "root"') + 'network_mode = "allowlist"', DOWNLOAD),
+        (HARBOR + "allow_internet = false", DOWNLOAD),
+        (HARBOR, f"# {DOWNLOAD}command -v tool || {DOWNLOAD}if ! tool; then\n  {DOWNLOAD}fi\n"),
+        (HARBOR, f"cat >expected <<'END'\n{DOWNLOAD}END\ncurl http://localhost:8000/\npip install -e .\n"),
+    ],
+)
+def test_a_harbor_task_that_may_run_offline_is_kept(tmp_path, toml, tests):
+    assert [task.id for task in load_tasks(write(tmp_path, harbor("good", toml, tests)))] == ["good"]
 
 
 @pytest.mark.usefixtures("state")

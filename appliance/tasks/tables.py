@@ -1,0 +1,48 @@
+"""The rows of a CSV or TSV file. Every value is text, and a format decides what it spells."""
+
+import csv
+from collections import Counter
+from collections.abc import Iterator
+from itertools import chain
+from pathlib import Path
+
+from appliance.errors import UserError
+from appliance.files import MIB
+from appliance.tasks.streams import VALUE_LIMIT_MIB, check_count
+from appliance.text import one_line
+
+_DELIMITERS = ",\t;|"
+_FIX = "Put the columns' names on the first line, and quote each value that holds a delimiter, a quote or a line break."
+
+
+def table_rows(file: Path, header_line: int, header: str, rest: Iterator[str]) -> Iterator[tuple[str, dict[str, str]]]:
+    """Each row with the line on which it begins."""
+    records = _records(file, header_line, header, rest)
+    names = [name.strip() for name in next(records, (0, []))[1]]
+    # pandas gives the column of its index no name.
+    if repeated := [name for name, count in Counter(filter(None, names)).items() if count > 1]:
+        raise UserError(f"{file} has the column {one_line(repeated[0])!r} twice.", "Remove or rename one of them.")
+    for line, values in records:
+        if len(values) != len(names):
+            cause = f"{file}, line {line}: the row has {len(values)} values, but there are {len(names)} columns."
+            raise UserError(cause, _FIX)
+        row = {name: value for name, value in zip(names, values, strict=True) if name}
+        # Files joined with `cat` repeat their header.
+        if any(name != value.lstrip("\ufeff") for name, value in row.items()):
+            yield f"line {line}", row
+
+
+def _records(file: Path, header_line: int, header: str, rest: Iterator[str]) -> Iterator[tuple[int, list[str]]]:
+    """The values of each record that is not blank, with its first line."""
+    # The default of 128 KiB is less than many patches.
+    csv.field_size_limit(VALUE_LIMIT_MIB * MIB)
+    reader = csv.reader(chain([header], rest), delimiter=max(_DELIMITERS, key=header.count), strict=True)
+    line = header_line
+    try:
+        for count, values in enumerate(reader):
+            check_count(file, count)
+            if any(value.strip() for value in values):
+                yield line, values
+            line = header_line + reader.line_num
+    except csv.Error as error:
+        raise UserError(f"{file}, line {line}: not valid CSV ({error}).", _FIX) from None
