@@ -5,6 +5,7 @@ import base64
 import itertools
 import os
 import sys
+import time
 from collections.abc import AsyncIterator, Awaitable
 from contextlib import asynccontextmanager, closing, suppress
 from pathlib import Path
@@ -19,6 +20,10 @@ TOKEN_VARIABLE = "APPLIANCE_SWEREX_TOKEN"
 _CHUNK, _UNCONFIRMED = 1 << 20, 1 << 14
 _QUICK_SECONDS, _SLOW_SECONDS, _ALIVE_SECONDS = 0.002, 0.05, 30
 _ANSWER_SECONDS, _FIRST_RETRY_SECONDS, _LAST_RETRY_SECONDS = 60, 30, 1800
+_PAUSES = (0.1, 0.4, 1.5, 3.0, 5.0)
+"""The seconds between the tries of one request. They cover a tunnel that reconnects."""
+_GIVE_UP_SECONDS = 90
+"""No try begins later than this, since by then the run has taken the machine for lost."""
 _STOP_SECONDS = 10
 """The supervisor gives us 30 s to end, in which a rented machine must also be given back."""
 _MODAL: dict[str, Any] = {
@@ -27,6 +32,15 @@ _MODAL: dict[str, Any] = {
     "deployment_timeout": 24 * 3600.0,
     "modal_sandbox_kwargs": {"cpu": 8.0, "memory": 32 * 1024},
 }
+
+
+class _BadAnswer(SandboxError):
+    """A request failed in a way that may pass."""
+
+    def __init__(self, cause: str, sent: bool = True) -> None:
+        super().__init__(cause)
+        self.sent = sent
+        """Whether the server may have carried the request out."""
 
 
 class _Server:
@@ -38,6 +52,7 @@ class _Server:
         self._numbers = itertools.count()
         self._read = self._confirmed = 0
         self._pause = _QUICK_SECONDS
+        self._accepted = self._lost = False
         self.spoke = False
         """Whether the station has said anything."""
 
@@ -91,17 +106,39 @@ class _Server:
         return str((await self._post("execute", command=command, timeout=30, check=True))["stdout"])
 
     async def _post(self, route: str, **body: object) -> Any:
+        """The answer to a request, which is tried again where that cannot make anything happen twice.
+
+        Reading changes nothing. The station takes each numbered file once, however often it is written.
+        A command is sent again only if it never left this machine.
+        """
+        pauses = iter(() if self._lost else _PAUSES)
+        deadline = time.monotonic() + _GIVE_UP_SECONDS
+        while True:
+            try:
+                return await self._post_once(route, body)
+            except _BadAnswer as error:
+                pause = next(pauses, None) if time.monotonic() < deadline else None
+                if pause is None or (route == "execute" and error.sent):
+                    self._lost = pause is None
+                    raise
+            await asyncio.sleep(pause)
+
+    async def _post_once(self, route: str, body: dict[str, object]) -> Any:
         try:
             async with self._http.post(f"{self._url}/{route}", json=body, allow_redirects=False) as response:
                 if response.status == 200:
+                    self._accepted = True
                     return await response.json()
                 said = one_line(await response.text(errors="replace"), 300)
         except (aiohttp.ClientError, TimeoutError, ValueError) as error:
-            raise SandboxError(f"The SWE-ReX server does not answer: {error or 'it timed out'}") from None
-        # SWE-ReX 1.4 answers a wrong token with 500.
-        if response.status in (401, 403, 500) or "API Key" in said:
+            cause = f"The SWE-ReX server does not answer: {str(error) or 'it timed out'}"
+            raise _BadAnswer(cause, sent=not isinstance(error, aiohttp.ClientConnectorError)) from None
+        # SWE-ReX 1.4 answers a wrong token with 500. Once it has taken the token, a 500 is a tunnel's.
+        if response.status in (401, 403) or "API Key" in said or (response.status == 500 and not self._accepted):
             raise SandboxError(f"The server refuses us ({response.status}). Check {TOKEN_VARIABLE}.")
-        raise SandboxError(f"The server answered /{route} with {response.status}: {said}")
+        cause = f"The server answered /{route} with {response.status}: {said}"
+        # With 511 SWE-ReX itself reports that it tried and failed.
+        raise SandboxError(cause) if response.status == 511 else _BadAnswer(cause)
 
 
 @asynccontextmanager
