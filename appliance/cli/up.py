@@ -67,7 +67,7 @@ def _start(folder: "RunFolder", recipe: "Recipe", no_tui: bool, detach: bool) ->
     from appliance.supervisor.launching import (
         ask_to_stop,
         last_recipe,
-        refuse_another_model,
+        refuse_unfit_resume,
         secrets_given,
         start,
         wait_for_end,
@@ -90,7 +90,7 @@ def _start(folder: "RunFolder", recipe: "Recipe", no_tui: bool, detach: bool) ->
         news = f"Resumed the run {folder.name}." + "".join(f"\n  {change}" for change in changes)
         paused = run.state == "paused" and not changes
         if run.state == "paused" and changes and run.pid:
-            refuse_another_model(folder, recipe)
+            refuse_unfit_resume(folder, recipe)
             say("Stopping the paused run, to start it with the changes.")
             ask_to_stop(run.pid)
             with Reader(folder) as reader:

@@ -1,21 +1,29 @@
 """Whether one score is really above another, task by task."""
 
-import json
 import re
 from dataclasses import dataclass
 from pathlib import Path
 
 from appliance.errors import UserError
-from appliance.evaluation.conditions import Conditions, differing, flattened, recipe_conditions
 from appliance.evaluation.folder import FACT, all_evaluations, description_in, evaluation_folder
+from appliance.evaluation.migration import without_older_digests
 from appliance.evaluation.results import missing_samples, task_counts
 from appliance.evaluation.statistics import Count, Estimate, gain, pass_at
 from appliance.recipe.loading import load_recipe
 from appliance.store.folder import RunFolder, all_runs, find_run
-from appliance.store.reader import Reader
+from appliance.store.reader import Reader, task_digests_of
+from appliance.supervisor.conditions import (
+    AGENT_CODE,
+    SKILL,
+    TASKS,
+    Conditions,
+    incomparable,
+    recipe_conditions,
+    recorded_conditions,
+)
+from appliance.supervisor.task_digests import TaskDigests
 from appliance.text import did_you_mean, one_line
 
-_EXPECTED_TO_DIFFER = ("the model", "eval.samples", "tasks.admission_runs")
 _BUDGET = ("agent.max_turns", "agent.max_turn_tokens", "agent.timeout", "model.context")
 
 
@@ -25,6 +33,8 @@ class Scores:
     counts: dict[str, Count]
     unscored: int
     conditions: Conditions
+    digests: TaskDigests
+    """It is empty if an older release stored the scores."""
 
 
 @dataclass(frozen=True)
@@ -59,8 +69,14 @@ def pair_named(first: str, second: str | None) -> tuple[Scores, Scores]:
 
 
 def compared(a: Scores, b: Scores) -> Comparison:
-    if not (shared := sorted(a.counts.keys() & b.counts.keys())):
-        raise UserError(f"{a.name} and {b.name} have no scored task in common.", "Evaluate both on the same tasks.")
+    """B against A, on the tasks that both have scored with the same content."""
+    same_ids = a.counts.keys() & b.counts.keys()
+    edited = sorted(task for task in same_ids if a.digests and b.digests and a.digests[task] != b.digests[task])
+    if not (shared := sorted(same_ids.difference(edited))):
+        cause = f"{a.name} and {b.name} have no scored task in common."
+        if edited:
+            cause += f" The {len(edited)} with the same id differ in content, so their scores do not compare."
+        raise UserError(cause, "Evaluate both on the same tasks, with `appliance eval`.")
     pairs = {task: (a.counts[task], b.counts[task]) for task in shared}
     difference = gain(pairs.values())
     changes = {task: gain([pair]).value for task, pair in pairs.items()}
@@ -71,22 +87,31 @@ def compared(a: Scores, b: Scores) -> Comparison:
         "better" if difference.low > 0 else "worse" if difference.high < 0 else "unclear",
         [task for task, change in changes.items() if change > 0],
         [task for task, change in changes.items() if change < 0],
-        _warnings(a, b, len(shared)),
+        _warnings(a, b, len(shared), edited),
     )
 
 
-def _warnings(a: Scores, b: Scores, shared: int) -> list[str]:
-    found, keys = [], [key for key in differing(a.conditions, b.conditions) if key not in _EXPECTED_TO_DIFFER]
-    if shared < max(len(a.counts), len(b.counts)):
+def _warnings(a: Scores, b: Scores, shared: int, edited: list[str]) -> list[str]:
+    found = []
+    if bool(a.digests) == bool(b.digests):
+        keys = incomparable(a.conditions, b.conditions)
+    else:
+        keys = incomparable(without_older_digests(a.conditions), without_older_digests(b.conditions))
+    if edited:
+        found.append(
+            f"The tasks differ: {len(edited)} have the same id and other content, such as {one_line(edited[0])}. "
+            f"Only the {shared} that are the same count."
+        )
+    elif shared < max(len(a.counts), len(b.counts)):
         found.append(
             f"The tasks differ: {a.name} has {len(a.counts)} and {b.name} has {len(b.counts)}. "
             f"Only the {shared} that they share count."
         )
-    elif "the tasks" in keys:
+    elif TASKS in keys and not a.digests:
         found.append("The tasks differ: those with scores have the same ids, but their sources were not the same.")
-    if "the agent's code" in keys and "agent.name" not in keys:
+    if AGENT_CODE in keys and "agent.name" not in keys:
         found.append("The agent differs: its code has changed.")
-    if "the skill" in keys and "agent.skill" not in keys:
+    if SKILL in keys and "agent.skill" not in keys:
         found.append("The agent differs: its skill file has changed.")
     for key in (each for each in keys if "." in each):
         kind = "budget" if key in _BUDGET else "temperature" if key == "eval.temperature" else key.partition(".")[0]
@@ -116,7 +141,9 @@ def _scores(folder: RunFolder, step: int | None) -> Scores:
         if (fact := reader.get(FACT)) and step is None:
             description = description_in(fact, folder)
             unscored = sum(map(len, missing_samples(reader.db, description).values()))
-            return Scores(folder.name, task_counts(reader.db), unscored, description.conditions)
+            return Scores(
+                folder.name, task_counts(reader.db), unscored, description.conditions, task_digests_of(reader.db, 0)
+            )
         if not (evals := {each.step: each for each in reader.evals()}):
             raise UserError(f"The run {folder.name} has no evaluation.", f"Make one: `appliance eval {folder.name}`.")
         if (step := max(evals) if step is None else step) not in evals:
@@ -124,8 +151,8 @@ def _scores(folder: RunFolder, step: int | None) -> Scores:
                 f"The run {folder.name} has no evaluation of step {step}.",
                 f"Choose one of {', '.join(map(str, evals))}, or use `appliance eval {folder.name} --step {step}`.",
             )
-        stored = reader.get(f"eval_conditions/{step}")
-        conditions = (
-            flattened(json.loads(str(stored))) if stored else recipe_conditions(load_recipe(str(folder.recipe)))
+        conditions = recorded_conditions(reader.db, step) or recipe_conditions(load_recipe(str(folder.recipe)))
+        counts = task_counts(reader.db, step)
+        return Scores(
+            f"{folder.name}:{step}", counts, evals[step].unscored, conditions, task_digests_of(reader.db, step)
         )
-        return Scores(f"{folder.name}:{step}", task_counts(reader.db, step), evals[step].unscored, conditions)

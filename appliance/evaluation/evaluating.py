@@ -12,13 +12,21 @@ from appliance.agents.attempt import Agent, chosen_agent
 from appliance.agents.programs.folder import program_folder
 from appliance.agents.programs.program import Program
 from appliance.agents.programs.runner import Runner, program_runner, showing
-from appliance.errors import ApplianceError, InfraError, UserError, first_cause
-from appliance.evaluation.conditions import conditions_of
-from appliance.evaluation.folder import Description, default_name, described, evaluation_folder, opened
+from appliance.errors import InfraError, UserError, first_cause
+from appliance.evaluation.folder import (
+    Description,
+    default_folder,
+    described,
+    evaluation_folder,
+    evaluations_home,
+    opened,
+)
+from appliance.evaluation.migration import upgraded
 from appliance.evaluation.playing import Playing, admitted
 from appliance.evaluation.results import Result, missing_samples, result_of, set_aside
 from appliance.evaluation.serving import Served, served_endpoint, served_gold, served_weights
 from appliance.evaluation.subject import Subject
+from appliance.evaluation.trained import Trained, leave_out, trained_among
 from appliance.files import write_atomically
 from appliance.grading.admission import Admission
 from appliance.grading.grader import Grader
@@ -26,7 +34,6 @@ from appliance.plan.plan import recipe_notes
 from appliance.progress import Progress
 from appliance.provision.images import runtime_for
 from appliance.provision.sandbox import cores_of
-from appliance.recipe.loading import load_recipe
 from appliance.recipe.schema import Recipe
 from appliance.records import RunState, Task
 from appliance.rollout.episode import Player
@@ -34,9 +41,9 @@ from appliance.sandbox.runtime import Runtime
 from appliance.sandbox.scratch import scratch_folder
 from appliance.store.folder import RunFolder
 from appliance.store.writer import Writer
+from appliance.supervisor.conditions import MODEL, score_conditions
 from appliance.supervisor.disk import Disk
-from appliance.supervisor.task_sets import task_sets
-from appliance.tasks.overlap import Overlap, overlap_notes, overlaps
+from appliance.supervisor.task_digests import task_digests
 
 
 @dataclass
@@ -52,20 +59,28 @@ class Evaluation:
     _unchecked: dict[str, str] = field(default_factory=dict)
 
     async def run(self, name: str | None, notes: Sequence[str]) -> Result:
-        conditions = conditions_of(self.recipe, self.subject, self.tasks)
+        run = None if self.transcripts_in else self.subject.run
+        trained = trained_among(self.tasks, self.recipe, run) if run else Trained()
+        digests = task_digests(self.tasks)
+        conditions = score_conditions(self.recipe, digests) | {MODEL: self.subject.identity}
         description = described(self.subject, conditions, self.tasks, self.recipe.eval.samples)
-        folder = evaluation_folder(default_name(description) if name is None else name)
-        folder = RunFolder(self.transcripts_in / folder.name) if self.transcripts_in else folder
-        with opened(folder, description) as store:
-            overlap, more = self._overlap()
-            notes = [*recipe_notes(self.recipe), *notes, *more]
+        upgrade = partial(upgraded, conditions, self.recipe, self.tasks)
+        place = self.transcripts_in or evaluations_home()
+        if name is None:
+            folder = default_folder(place, description, upgrade)
+        else:
+            folder = RunFolder(place / evaluation_folder(name).name)
+        with opened(folder, description, digests, upgrade) as store:
+            leave_out(store, trained.left_out)
+            tasks = [task for task in self.tasks if task.id not in trained.left_out]
+            notes = [*recipe_notes(self.recipe), *notes, *trained.notes]
             store.begin_run({}, 0)
             lacking = sum(map(len, missing_samples(store.db, description).values()))
             self.tell(
-                f"Scoring {self.subject.label} on {len(self.tasks)} tasks as {folder.name}: {lacking} episodes to play."
+                f"Scoring {self.subject.label} on {len(tasks)} tasks as {folder.name}: {lacking} episodes to play."
             )
             try:
-                await self._play(folder, store, description)
+                await self._play(tasks, folder, store, description)
             except asyncio.CancelledError:
                 store.end_run(RunState.STOPPED)
                 raise
@@ -75,24 +90,14 @@ class Evaluation:
                 raise cause from cause.__cause__
             finally:
                 # Whatever the ending, what has a score can be used.
-                result = result_of(store.db, folder, description, self._unchecked, overlap, notes)
+                result = result_of(store.db, folder, description, self._unchecked, trained.overlap, notes)
                 write_atomically(folder.path / "result.json", json.dumps(asdict(result), indent=2))
             store.end_run(RunState.FINISHED)
             return result
 
-    def _overlap(self) -> tuple[list[Overlap], list[str]]:
-        if self.transcripts_in or not (run := self.subject.run):
-            return [], []
-        try:
-            recipe = load_recipe(str(run.recipe), ["eval.enabled=false"])
-            found = overlaps(task_sets(recipe).train, self.tasks)
-        except ApplianceError as error:
-            return [], [f"Overlap with the training tasks of {run.name} is not checked. {error.cause}"]
-        return found, overlap_notes(found)
-
-    async def _play(self, folder: RunFolder, store: Writer, description: Description) -> None:
+    async def _play(self, tasks: list[Task], folder: RunFolder, store: Writer, description: Description) -> None:
         recipe, aside, missing = self.recipe, set_aside(store.db), missing_samples(store.db, description)
-        if not (open_tasks := [task for task in self.tasks if task.id in missing or task.id in aside]):
+        if not (open_tasks := [task for task in tasks if task.id in missing or task.id in aside]):
             return
         async with AsyncExitStack() as stack:
             # An endpoint is quick to ask, and weights are slow to load.
@@ -112,9 +117,12 @@ class Evaluation:
             served = served or await self._served(folder, store, stack)
             store.set(state=RunState.RUNNING, activity="Evaluating")
             self.progress(f"Playing {sum(map(len, missing.values()))} episodes")
+            # Each episode has a player of its own. They share a stock, which holds sandboxes back if memory is short.
+            stock = served.player(agent, grader).stock
 
             def player() -> Player:
                 made = served.player(agent, grader)
+                made.stock = stock
                 made.transcripts = folder.path / "transcripts" if self.transcripts_in else None
                 return made
 
@@ -127,8 +135,8 @@ class Evaluation:
                 self.tell,
                 self._unchecked,
             )
-            async with asyncio.TaskGroup() as tasks:
-                watching = tasks.create_task(served.failure())
+            async with asyncio.TaskGroup() as work:
+                watching = work.create_task(served.failure())
                 await playing.run({task: missing[task.id] for task in open_tasks if task.id in missing})
                 watching.cancel()
 

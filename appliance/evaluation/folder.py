@@ -3,23 +3,30 @@
 import fcntl
 import json
 import re
-from collections.abc import Iterator, Sequence
-from contextlib import closing, contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing, contextmanager, suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from appliance.errors import UserError
-from appliance.evaluation.conditions import Conditions, differing
-from appliance.evaluation.subject import Subject, digest
+from appliance.evaluation.subject import Subject
 from appliance.home import home
 from appliance.recipe.schema import RUN_NAME
 from appliance.records import Task
+from appliance.store.damage import explaining_damage, refuse_damaged, stored_json
+from appliance.store.digests import digest
 from appliance.store.folder import RunFolder
+from appliance.store.reader import Reader, task_digests_of
 from appliance.store.writer import Writer
+from appliance.supervisor.conditions import Conditions, differing
+from appliance.supervisor.task_digests import TaskDigests
 from appliance.text import one_line
 
 FORMAT = 1
 FACT = "evaluation"
+
+Upgrade = Callable[[Conditions, Sequence[str]], Conditions]
+"""Puts an older release's conditions into today's terms, given the ids of their tasks."""
 
 
 @dataclass(frozen=True)
@@ -38,45 +45,72 @@ def described(subject: Subject, conditions: Conditions, tasks: Sequence[Task], s
 
 
 def description_in(fact: object, folder: RunFolder) -> Description:
-    found = json.loads(str(fact))
+    found = stored_json(str(fact))
     if found["format"] > FORMAT:
         raise UserError(f"The evaluation {folder.path} comes from a newer release.", "Upgrade the appliance.")
     return Description(**found)
 
 
+def evaluations_home() -> Path:
+    return home() / "evals"
+
+
 def evaluation_folder(name: str) -> RunFolder:
     if not re.fullmatch(RUN_NAME, name):
         raise UserError(f"{one_line(name)!r} is no name for an evaluation.", "Use letters, digits, '.', '_' and '-'.")
-    return RunFolder(home() / "evals" / name)
+    return RunFolder(evaluations_home() / name)
 
 
 def all_evaluations() -> list[str]:
-    return sorted(store.parent.name for store in (home() / "evals").glob("*/run.sqlite"))
+    return sorted(store.parent.name for store in evaluations_home().glob("*/run.sqlite"))
 
 
-def default_name(description: Description) -> str:
-    """The same conditions give the same name, which is how a command finds its own earlier work."""
+def default_folder(place: Path, description: Description, upgrade: Upgrade) -> RunFolder:
+    """The folder in `place` of an evaluation without a name. It is that of earlier work under the same conditions."""
     stem = re.sub(r"[^A-Za-z0-9._-]+", "-", Path(description.model).name)[-60:].strip("._-") or "model"
-    return f"{stem}-{digest(sorted(description.conditions.items()))[:8]}"
+    own = RunFolder(place / f"{stem}-{digest(sorted(description.conditions.items()))[:8]}")
+    if own.store.exists():
+        return own
+    # An earlier release gave the same conditions another digest.
+    for store in sorted(place.glob(f"{stem}-{'[0-9a-f]' * 8}/run.sqlite")):
+        with suppress(UserError), Reader(RunFolder(store.parent)) as reader:
+            if _changed_conditions(reader, description, upgrade) == []:
+                return reader.folder
+    return own
 
 
 @contextmanager
-def opened(folder: RunFolder, description: Description) -> Iterator[Writer]:
+def opened(folder: RunFolder, description: Description, tasks: TaskDigests, upgrade: Upgrade) -> Iterator[Writer]:
+    """The evaluation's store, locked. It is refused if it has episodes from other conditions."""
     folder.create()
     with folder.lock.open("a") as lock:
         try:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             raise UserError(f"The evaluation {folder.name} is already running.", "Wait for it to end.") from None
-        with closing(Writer(folder.store)) as store:
-            earlier = store.get(FACT)
-            begun = earlier and store.db.execute("SELECT 1 FROM episodes").fetchone()
-            if begun and (keys := differing(description_in(earlier, folder).conditions, description.conditions)):
+        refuse_damaged(folder.store)
+        with explaining_damage(folder.store), closing(Writer(folder.store)) as store:
+            with Reader(folder) as reader:
+                changed = _changed_conditions(reader, description, upgrade)
+            if changed:
                 raise UserError(
-                    f"The evaluation {folder.name} began under other conditions: {', '.join(keys)}.",
+                    f"The evaluation {folder.name} began under other conditions: {', '.join(changed)}.",
                     "Give the same command as before, or another --name.",
                 )
-            for task in () if begun else store.db.execute("SELECT task FROM set_aside").fetchall():
-                store.set_aside(task[0], "")
+            if changed is None:
+                for (task,) in store.db.execute("SELECT task FROM set_aside").fetchall():
+                    store.set_aside(task, "")
             store.set(**{FACT: json.dumps(asdict(description))})
+            store.set_task_digests(0, tasks)
             yield store
+
+
+def _changed_conditions(reader: Reader, description: Description, upgrade: Upgrade) -> list[str] | None:
+    """The conditions in which a stored evaluation differs from `description`, or None if it has played nothing."""
+    if not ((fact := reader.get(FACT)) and reader.episodes(limit=1)):
+        return None
+    stored = description_in(fact, reader.folder)
+    changed = differing(stored.conditions, description.conditions)
+    if changed and not task_digests_of(reader.db, 0):
+        return differing(upgrade(stored.conditions, stored.tasks), description.conditions)
+    return changed

@@ -7,11 +7,11 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from appliance.evaluation.conditions import Conditions
 from appliance.evaluation.folder import FORMAT, Description
 from appliance.evaluation.statistics import Count, Estimate, pass_at
 from appliance.files import write_atomically
 from appliance.store.folder import RunFolder
+from appliance.supervisor.conditions import Conditions
 from appliance.tasks.overlap import Overlap
 
 _EPISODES = "episodes e JOIN groups g ON g.id = group_id"
@@ -47,7 +47,8 @@ class Result:
 
 
 def missing_samples(db: sqlite3.Connection, description: Description) -> dict[str, list[int]]:
-    scored = {tuple(row) for row in db.execute(f"SELECT task, rollout FROM {_EPISODES} WHERE reward IS NOT NULL")}
+    query = f"SELECT task, rollout FROM {_EPISODES} WHERE reward IS NOT NULL AND NOT voided"
+    scored = {tuple(row) for row in db.execute(query)}
     samples = range(description.samples)
     lacking = {task: [each for each in samples if (task, each) not in scored] for task in description.tasks}
     aside = set_aside(db)
@@ -68,7 +69,8 @@ def task_counts(db: sqlite3.Connection, step: int | None = None) -> dict[str, Co
 def write_predictions(db: sqlite3.Connection, folder: RunFolder, description: Description) -> list[Path]:
     """SWE-bench takes one patch for each task, so each sample has a file."""
     query = (
-        f"SELECT task, patch FROM {_EPISODES} JOIN bodies ON episode = e.id WHERE reward IS NOT NULL AND rollout = ?"
+        f"SELECT task, patch FROM {_EPISODES} JOIN bodies ON episode = e.id "
+        "WHERE reward IS NOT NULL AND NOT voided AND rollout = ?"
     )
     (place := folder.path / "predictions").mkdir(exist_ok=True)
     paths = [place / f"sample-{sample + 1}.jsonl" for sample in range(description.samples)]
@@ -92,7 +94,7 @@ def result_of(
 ) -> Result:
     counts, missing = task_counts(db), missing_samples(db, description)
     sizes = sorted({description.samples, *(2**power for power in range(description.samples.bit_length()))})
-    scored = db.execute("SELECT ending, flags FROM episodes WHERE reward IS NOT NULL").fetchall()
+    scored = db.execute(f"SELECT ending, flags FROM {_EPISODES} WHERE reward IS NOT NULL AND NOT voided").fetchall()
     failed = f"SELECT task, error FROM {_EPISODES} JOIN bodies ON episode = e.id WHERE ending = 'infra_error'"
     errors = defaultdict(
         lambda: "It was not played.", dict(db.execute(f"{failed} ORDER BY e.id").fetchall()) | {**unchecked}

@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Callable, Coroutine
 from contextlib import AsyncExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from appliance.agents.attempt import Agent, uses_tools
@@ -54,7 +54,7 @@ async def served_weights(
     plan = embedded_plan(recipe.model_copy(update={"train": Train(trainer="embedded", seed=seed)}), this_machine())
     await asyncio.to_thread(trainer_python, plan.cuda, progress)
     progress("Loading the model")
-    link = await stack.enter_async_context(running_trainer(plan, model, folder))
+    link = await stack.enter_async_context(running_trainer(replace(plan, serve_only=True), model, folder))
 
     def ours(error: InfraError) -> InfraError:
         return InfraError(

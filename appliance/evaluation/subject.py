@@ -1,6 +1,5 @@
 """What is scored: a model, a run's checkpoint, an endpoint, or the expert that plays gold patches."""
 
-import hashlib
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,6 +11,7 @@ from appliance.home import PACKAGE
 from appliance.progress import Progress
 from appliance.provision.model import model_folder
 from appliance.recipe.schema import Model, Recipe
+from appliance.store.digests import digest
 from appliance.store.folder import RunFolder
 
 
@@ -22,7 +22,7 @@ class Subject:
     """Changes whenever the weights may have."""
     weights: Path | None = None
     run: RunFolder | None = None
-    """The run that trained it."""
+    """The run that trained it, or that began with it."""
     step: int = 0
     url: str = ""
     gold: bool = False
@@ -37,7 +37,7 @@ def model_subject(model: Model, progress: Progress) -> Subject:
 def checkpoint_subject(run: RunFolder, step: int | None) -> Subject:
     if step == 0:
         folder = original_model(run)
-        return Subject(f"{run.name}:0", files_digest(folder.iterdir()), folder)
+        return Subject(f"{run.name}:0", files_digest(folder.iterdir()), folder, run)
     found = find_checkpoint(run, step)
     return Subject(f"{run.name}:{found.step}", files_digest(found.path.rglob("*")), run=run, step=found.step)
 
@@ -58,7 +58,3 @@ def files_digest(paths: Iterable[Path]) -> str:
     """By names, sizes and times, since weights are too large to read."""
     facts = sorted((path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in paths if path.is_file())
     return digest(facts)
-
-
-def digest(value: object) -> str:
-    return hashlib.sha256(repr(value).encode()).hexdigest()[:16]

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from appliance.errors import UserError
 from appliance.files import read_text
-from appliance.store.folder import RunFolder
+from appliance.store.folder import RunFolder, step_of
 
 _FORMAT = 1
 
@@ -33,13 +33,13 @@ def chosen_step(folder: RunFolder, step: int | None, best: bool) -> int | None:
             f"The run {folder.name} has no best checkpoint.",
             "Leave out --best. One is kept only when the run evaluates trained weights.",
         )
-    return _step_of(path)
+    return step_of(path)
 
 
 def find_checkpoint(folder: RunFolder, step: int | None) -> Checkpoint:
     """That of `step`, or else the newest. The best one counts, though retention has removed its original."""
     paths = [*filter(None, [folder.best()]), *(folder.path / "checkpoints").glob("step-" + "[0-9]" * 8)]
-    kept = {_step_of(path): path for path in sorted(paths, key=_step_of)}
+    kept = {step_of(path): path for path in sorted(paths, key=step_of)}
     if not kept:
         raise UserError(
             f"The run {folder.name} has no checkpoint yet.",
@@ -68,7 +68,3 @@ def held(checkpoint: Checkpoint, place: Path) -> Checkpoint:
     except OSError:
         return checkpoint  # Some file systems have no hard links.
     return replace(checkpoint, path=place)
-
-
-def _step_of(path: Path) -> int:
-    return int(path.name.removeprefix("step-"))

@@ -15,6 +15,7 @@ from appliance.progress import Progress
 from appliance.provision._commands import run
 from appliance.provision.trainer_env import trainer_python, trainer_ready
 from appliance.recipe.loading import load_recipe
+from appliance.store.base_model import refuse_other_weights
 from appliance.store.folder import RunFolder
 from appliance.store.reader import Reader
 from appliance.trainers.model_files import check_model, write_model
@@ -50,6 +51,7 @@ def export_checkpoint(folder: RunFolder, step: int | None, out: Path, progress: 
 
 
 def original_model(folder: RunFolder) -> Path:
+    """The folder of the model that the run builds on, once it is known to hold the same weights."""
     with Reader(folder) as reader:
         found = reader.get("model_folder")
     if not (isinstance(found, str) and any(Path(found).glob("*.safetensors"))):
@@ -57,6 +59,7 @@ def original_model(folder: RunFolder) -> Path:
             f"The model that the run {folder.name} began with is no longer at {found}.",
             "Put it back there: an export takes the tokenizer and the untrained tensors from it.",
         )
+    refuse_other_weights(folder, Path(found))
     return Path(found)
 
 

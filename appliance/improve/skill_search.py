@@ -15,12 +15,12 @@ from gepa.core.adapter import EvaluationBatch
 from appliance.agents.skill import skill_text
 from appliance.errors import InfraError, UserError
 from appliance.evaluation.results import Result
-from appliance.evaluation.subject import digest
 from appliance.files import write_atomically
 from appliance.gateway.endpoint.client import Endpoint
 from appliance.gateway.messages import BadRequest
 from appliance.improve.played import Played, episodes_of
 from appliance.records import Task
+from appliance.store.digests import digest
 from appliance.text import printable
 
 _SKILL, _MINIBATCH, _REPLY_TOKENS = "skill", 3, 8192

@@ -9,16 +9,20 @@ from typing import Any
 from appliance.agents.skill import SKILL_FILE, read_skill, skill_text
 from appliance.errors import UserError
 from appliance.evaluation.comparing import Comparison, compared, pair_named
-from appliance.evaluation.conditions import conditions_of
 from appliance.evaluation.evaluating import Evaluation
+from appliance.evaluation.migration import older_conditions
 from appliance.evaluation.results import Result
-from appliance.evaluation.subject import Subject, digest
+from appliance.evaluation.subject import Subject
 from appliance.files import locked, read_bytes, write_atomically
 from appliance.home import home
 from appliance.improve.skill_search import Reflector, Search, refuse_unscored
 from appliance.progress import Progress
 from appliance.recipe.schema import Recipe
 from appliance.records import Task
+from appliance.store.digests import digest
+from appliance.supervisor.conditions import MODEL, score_conditions
+from appliance.supervisor.held_out import repeats
+from appliance.supervisor.task_digests import task_digests
 from appliance.supervisor.task_sets import evaluation_tasks, task_sets
 
 _NAME = r"[a-z0-9]+(-[a-z0-9]+)*"
@@ -51,8 +55,8 @@ class SkillJob:
         train, (held_out, _) = task_sets(recipe).train, evaluation_tasks(recipe)
         if shared := {task.id for task in train} & {task.id for task in held_out}:
             raise UserError(f"{min(shared)} is both searched on and held out.", "Set eval.split or tasks.held_out.")
-        conditions = conditions_of(_with(recipe, recipe.agent.skill, 1), self.subject, train)
-        folder = home() / "skills" / digest((conditions, self.reflector, validation, recipe.train.seed))
+        held_out = self._without_repeats(train, held_out)
+        folder = self._folder(train, validation)
         _refuse_unfit(out)
         self.wait_for(self.reflector.answer(None))
 
@@ -76,6 +80,24 @@ class SkillJob:
             (folder / f"wrote-{digest(text.encode())}").touch()
             write_atomically(out / SKILL_FILE, text)
             return Skill(str(out / SKILL_FILE), *facts, compared(*pair_named(*scored)), str(folder))
+
+    def _without_repeats(self, train: Sequence[Task], held_out: Sequence[Task]) -> list[Task]:
+        repeated = {each.task for each in repeats(train, (), held_out)}
+        if len(repeated) == len(held_out):
+            raise UserError("Every held-out task repeats one that is searched on.", "Set eval.source to other tasks.")
+        if repeated:
+            self.tell(f"Note: {len(repeated)} held-out tasks repeat one that is searched on, and are not scored.")
+        return [task for task in held_out if task.id not in repeated]
+
+    def _folder(self, train: Sequence[Task], validation: int) -> Path:
+        """The same search has the same folder, also if an older release began it."""
+        recipe = _with(self.recipe, self.recipe.agent.skill, 1)
+        today = score_conditions(recipe, task_digests(train)) | {MODEL: self.subject.identity}
+        folder, older = (
+            home() / "skills" / digest((conditions, self.reflector, validation, recipe.train.seed))
+            for conditions in (today, older_conditions(today, recipe, train))
+        )
+        return older if older.exists() else folder
 
     def _scored(self, skill: str, tasks: Sequence[Task]) -> str:
         recipe = _with(self.recipe, skill, self.recipe.eval.samples)

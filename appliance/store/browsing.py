@@ -9,7 +9,9 @@ from itertools import groupby
 from statistics import fmean
 
 from appliance.records import Message
+from appliance.store.damage import stored_json
 from appliance.store.reader import Reader, view_of
+from appliance.store.schema import has_table
 from appliance.store.views import EpisodeView, StepView
 
 OUTCOMES = ("solved", "tests failed", "no patch", "bad tool call", "hit a limit", "agent error", "infra error")
@@ -128,11 +130,10 @@ class Browser(Reader):
     def prompt(self, episode: int) -> list[Message]:
         """The first prompt of an episode that has no turn. It is empty until the agent has sent one."""
         row = self._prompt_row("messages", episode)
-        return [Message(**each) for each in json.loads(row[0])] if row else []
+        return [Message(**each) for each in stored_json(row[0])] if row else []
 
     def _prompt_row(self, column: str, episode: int) -> sqlite3.Row | None:
-        # A store that only an older release has written has no such table.
-        if not self.db.execute("SELECT 1 FROM sqlite_master WHERE name = 'prompts'").fetchone():
+        if not has_table(self.db, "prompts"):
             return None
         query = f"SELECT {column} FROM prompts WHERE episode = ?"
         row: sqlite3.Row | None = self.db.execute(query, (episode,)).fetchone()

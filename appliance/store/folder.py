@@ -53,12 +53,20 @@ class RunFolder:
         """The oldest first."""
         return sorted((self.path / "checkpoints").glob(_STEP_FOLDER))
 
+    def checkpoint(self, step: int) -> Path:
+        """Where the checkpoint of `step` lies, if it is kept."""
+        return self.path / "checkpoints" / f"step-{step:08d}"
+
     def best(self) -> Path | None:
         """The checkpoint that scored highest on the held-out tasks."""
         return max((self.path / "best").glob(_STEP_FOLDER), default=None)
 
     def log(self, process: str) -> Path:
         return self.path / f"{process}.log"
+
+
+def step_of(checkpoint: Path) -> int:
+    return int(checkpoint.name.removeprefix("step-"))
 
 
 def run_folder(name: str) -> RunFolder:

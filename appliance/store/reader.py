@@ -1,6 +1,5 @@
 """Reading a run, live or ended. A reader never blocks the supervisor."""
 
-import json
 import sqlite3
 from array import array
 from collections import defaultdict
@@ -8,8 +7,9 @@ from dataclasses import fields
 from typing import Any, Self, TypeVar
 
 from appliance.records import Message, RunState, Turn
-from appliance.store.folder import RunFolder
-from appliance.store.schema import connect
+from appliance.store.damage import explained, stored_json
+from appliance.store.folder import RunFolder, step_of
+from appliance.store.schema import connect, has_table
 from appliance.store.views import (
     AlertView,
     BodyView,
@@ -36,8 +36,10 @@ class Reader:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *error: object) -> None:
+    def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
         self.db.close()
+        if explanation := explained(error, self.folder.store):
+            raise explanation from error
 
     def run(self) -> RunView:
         facts = self._facts()
@@ -71,8 +73,8 @@ class Reader:
             failed_groups=self.db.execute(lost, ("failed",)).fetchone()[0],
             paused_for=facts.get("paused_for", "") if state == RunState.PAUSED else "",
             pause_means=facts.get("pause_means", "") if state == RunState.PAUSED else "",
-            best_step=int(best.name.removeprefix("step-")) if (best := self.folder.best()) else None,
-            cold_eval=ColdEvalView(**json.loads(facts["cold_eval"])) if facts.get("cold_eval") else None,
+            best_step=step_of(best) if (best := self.folder.best()) else None,
+            cold_eval=ColdEvalView(**stored_json(facts["cold_eval"])) if facts.get("cold_eval") else None,
         )
 
     def losses(self) -> LossesView:
@@ -140,7 +142,7 @@ def turns_of(db: sqlite3.Connection, episode_id: int, number: int | None = None)
         Turn(
             number=row["number"],
             segment=row["segment"],
-            messages=[Message(**each) for each in json.loads(row["messages"])],
+            messages=[Message(**each) for each in stored_json(row["messages"])],
             given=array("i", row["given"]),
             started=row["began"],
             sampled=array("i", row["sampled"]),
@@ -154,7 +156,14 @@ def turns_of(db: sqlite3.Connection, episode_id: int, number: int | None = None)
     ]
 
 
+def task_digests_of(db: sqlite3.Connection, step: int) -> dict[str, str]:
+    """The digest of each task that `step` was evaluated on. An older release recorded none."""
+    if not has_table(db, "task_digests"):
+        return {}
+    return dict(db.execute("SELECT task, digest FROM task_digests WHERE step = ?", (step,)).fetchall())
+
+
 def view_of(kind: type[_View], row: sqlite3.Row, **given: Any) -> _View:
     names = [each.name for each in fields(kind) if each.name not in given]
-    values: dict[str, Any] = {name: json.loads(row[name]) if name in _JSON_COLUMNS else row[name] for name in names}
+    values: dict[str, Any] = {name: stored_json(row[name]) if name in _JSON_COLUMNS else row[name] for name in names}
     return kind(**values | given)

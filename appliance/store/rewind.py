@@ -1,10 +1,10 @@
 """Bringing a store back to the step that a trainer restored. What came after stays viewable, but is voided."""
 
-import json
 import sqlite3
 from collections.abc import Iterable, Mapping
 
 from appliance.records import Ending, Episode, Group, Task
+from appliance.store.damage import stored_json
 from appliance.store.reader import turns_of
 
 
@@ -60,7 +60,7 @@ def _episodes(db: sqlite3.Connection, group_id: int) -> list[Episode]:
             Ending(row["ending"]),
             reward=row["reward"],
             advantage=row["advantage"],
-            flags=tuple(json.loads(row["flags"])),
+            flags=tuple(stored_json(row["flags"])),
         )
         for row in db.execute("SELECT * FROM episodes WHERE group_id = ?", (group_id,)).fetchall()
     ]

@@ -1,5 +1,6 @@
 """The tables of a run store, and the version of their format. Summaries lie apart from bodies, so lists stay fast."""
 
+import re
 import sqlite3
 from pathlib import Path
 
@@ -64,8 +65,17 @@ CREATE {where} TABLE events (id INTEGER PRIMARY KEY, time REAL NOT NULL, kind TE
 CREATE {where} TABLE set_aside (task TEXT PRIMARY KEY, reason TEXT NOT NULL, by_operator INTEGER NOT NULL);
 """
 
-# An episode's first prompt, until its first turn holds it. Any writer adds this table, and readers do without it.
-PROMPTS = "CREATE TABLE IF NOT EXISTS prompts (episode INTEGER PRIMARY KEY REFERENCES episodes, messages TEXT NOT NULL)"
+# Any writer adds these tables, and readers do without them.
+OPTIONAL_TABLES = """
+-- An episode's first prompt, until its first turn holds it.
+CREATE TABLE IF NOT EXISTS prompts (episode INTEGER PRIMARY KEY REFERENCES episodes, messages TEXT NOT NULL);
+-- The content of each task that a step was evaluated on. An empty digest is not known.
+CREATE TABLE IF NOT EXISTS task_digests (
+    step INTEGER NOT NULL, task TEXT NOT NULL, digest TEXT NOT NULL, PRIMARY KEY (step, task)
+) WITHOUT ROWID;
+-- What a trained task is known by after it has left the source, or has got another id.
+CREATE TABLE IF NOT EXISTS trained_tasks (task TEXT PRIMARY KEY, problem TEXT NOT NULL, fix TEXT NOT NULL);
+"""
 
 
 def connect(path: Path, mode: str) -> sqlite3.Connection:
@@ -73,6 +83,7 @@ def connect(path: Path, mode: str) -> sqlite3.Connection:
     try:
         connection = sqlite3.connect(f"{path.absolute().as_uri()}?mode={mode}", uri=True, timeout=30)
         found = connection.execute("PRAGMA user_version").fetchone()[0]
+        tables = {name for (name,) in connection.execute("SELECT name FROM sqlite_master")}
     except sqlite3.DatabaseError as error:
         # On a read-only disk SQLite cannot make its lock files, and nobody can be writing.
         if mode == "ro" and isinstance(error, sqlite3.OperationalError):
@@ -84,6 +95,8 @@ def connect(path: Path, mode: str) -> sqlite3.Connection:
         )
     if found < 1:
         raise UserError(f"{path} is not a run store.", "Restore it, or use another run.")
+    if lost := [name for name in re.findall(r"CREATE TABLE (\w+)", TABLES) if name not in tables]:
+        raise UserError(f"The run store {path} has lost its table {lost[0]}.", "Restore it, or use another run.")
     if found == 1 and mode == "rw":
         connection.executescript(f"BEGIN; {_ADDED.format(where='')} PRAGMA user_version = {FORMAT}; COMMIT;")
     elif found == 1:
@@ -93,12 +106,17 @@ def connect(path: Path, mode: str) -> sqlite3.Connection:
     return connection
 
 
+def has_table(db: sqlite3.Connection, name: str) -> bool:
+    """Whether one of the optional tables is there. A store that only an older release has written lacks them."""
+    return bool(db.execute("SELECT 1 FROM sqlite_master WHERE name = ?", (name,)).fetchone())
+
+
 def create(path: Path) -> None:
     """Readers never see a store without its tables."""
     partial = path.with_suffix(".partial")
     partial.unlink(missing_ok=True)
     connection = sqlite3.connect(partial)
-    tables = f"{TABLES} {_ADDED.format(where='')} {PROMPTS};"
+    tables = f"{TABLES} {_ADDED.format(where='')} {OPTIONAL_TABLES}"
     connection.executescript(f"BEGIN; {tables} PRAGMA user_version = {FORMAT}; COMMIT; PRAGMA journal_mode = WAL;")
     connection.close()
     partial.rename(path)

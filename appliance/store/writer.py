@@ -10,7 +10,7 @@ from statistics import fmean
 from typing import Concatenate, ParamSpec, TypeVar
 
 from appliance.records import Episode, Group, Message, RunState, Task, Turn, Verdict
-from appliance.store.schema import PROMPTS, connect, create
+from appliance.store.schema import OPTIONAL_TABLES, connect, create
 
 _P = ParamSpec("_P")
 _T = TypeVar("_T")
@@ -39,7 +39,7 @@ class Writer:
             create(path)
         self.db = connect(path, "rw")
         self.db.execute("PRAGMA synchronous = NORMAL")
-        self.db.execute(PROMPTS)
+        self.db.executescript(OPTIONAL_TABLES)
 
     def close(self) -> None:
         self.db.close()
@@ -180,6 +180,9 @@ class Writer:
         row = (step, fmean(rewards), len(rewards), len(groups), mixed, json.dumps(metrics), began, batched, time.time())
         with self.db:
             self.db.execute(f"INSERT INTO steps VALUES (NULL, ?, 0{', ?' * 8})", row)
+            for task in (group.task for group in groups):
+                known_by = (task.id, task.problem, task.patch or task.setup_patch)
+                self.db.execute("INSERT OR IGNORE INTO trained_tasks VALUES (?, ?, ?)", [*map(_storable, known_by)])
             self._use(groups, step)
 
     @_patient
@@ -189,6 +192,14 @@ class Writer:
         with self.db:
             self.db.execute(f"INSERT INTO evals VALUES (NULL, ?, 0{', ?' * 5})", row)
             self._use(groups, step)
+
+    @_patient
+    def set_task_digests(self, step: int, digests: Mapping[str, str]) -> None:
+        """Record the content of the tasks that `step` is evaluated on."""
+        rows = [(step, _storable(task), digest) for task, digest in digests.items()]
+        with self.db:
+            self.db.execute("DELETE FROM task_digests WHERE step = ?", (step,))
+            self.db.executemany("INSERT INTO task_digests VALUES (?, ?, ?)", rows)
 
     def _use(self, groups: Sequence[Group], step: int) -> None:
         self.db.executemany("UPDATE groups SET state = 'used', step = ? WHERE id = ?", [(step, g.id) for g in groups])

@@ -1,5 +1,6 @@
-"""The supervisor's part in checkpoints: passing over one that is not whole, and keeping the best."""
+"""The supervisor's part in checkpoints: finding one that is whole, and linking or moving one."""
 
+import itertools
 import json
 import os
 import shutil
@@ -19,9 +20,7 @@ def set_aside_damaged(folder: RunFolder) -> Iterator[str]:
         # To begin again from nothing is the user's decision, unless this one was never finished.
         if all(map(_damage, found)) and (newest / "checkpoint.json").exists():
             return
-        aside = newest.with_name(f"damaged-{newest.name}")
-        shutil.rmtree(aside, ignore_errors=True)
-        newest.rename(aside)
+        aside = set_aside(newest, newest.with_name(f"damaged-{newest.name}"))
         yield f"The checkpoint {newest.name} is not whole, and was moved to {aside}. {damage}"
 
 
@@ -36,17 +35,23 @@ def size_of_next(folder: RunFolder) -> int:
     )
 
 
-def keep_as_best(folder: RunFolder, step: int) -> None:
-    """With step 0, no checkpoint beats the starting model."""
-    name, best = f"step-{step:08d}", folder.path / "best"
-    if step and not (best / name).exists():
-        if not (source := folder.path / "checkpoints" / name).exists():
-            return
-        with new_folder(best / name) as copy:
-            shutil.copytree(source, copy, copy_function=_link_or_copy, dirs_exist_ok=True)
-    for other in [each for each in best.glob("step-*") if each.name != name]:
-        shutil.rmtree(best / ".old", ignore_errors=True)
-        shutil.rmtree(other.rename(best / ".old"))
+def is_whole(checkpoint: Path) -> bool:
+    return not _damage(checkpoint)
+
+
+def link_checkpoint(source: Path, target: Path) -> None:
+    """Make `target` hold the files of `source`, as hard links where the file system has them."""
+    with new_folder(target) as copy:
+        shutil.copytree(source, copy, copy_function=_link_or_copy, dirs_exist_ok=True)
+
+
+def set_aside(weights: Path, wanted: Path) -> Path:
+    """Move a folder of weights to `wanted`, or to a numbered name if that is taken. Returns its new place."""
+    numbered = (wanted.with_name(f"{wanted.name}.{number}") for number in itertools.count(2))
+    place = next(each for each in itertools.chain([wanted], numbered) if not each.exists())
+    place.parent.mkdir(exist_ok=True)
+    shutil.move(weights, place)
+    return place
 
 
 def _damage(checkpoint: Path) -> str:
@@ -69,4 +74,4 @@ def _link_or_copy(source: str, target: str) -> None:
     try:
         os.link(source, target)
     except OSError:
-        shutil.copy(source, target)
+        shutil.copy2(source, target)

@@ -10,9 +10,11 @@ from appliance.records import Task
 from appliance.rollout.gate import Gate
 from appliance.store.folder import RunFolder
 from appliance.store.writer import Writer
+from appliance.supervisor.conditions import Conditions
 from appliance.supervisor.disk import Disk
 from appliance.supervisor.piloting import Pilot
 from appliance.supervisor.steering import Steering
+from appliance.supervisor.task_digests import TaskDigests
 from appliance.supervisor.time_limit import TimeLimit
 from appliance.supervisor.warden import Warden
 
@@ -25,6 +27,10 @@ class Course:
     stop: asyncio.Event
     tasks: Mapping[str, Task]
     held_out: list[Task]
+    task_digests: TaskDigests
+    """Those of the held-out tasks."""
+    conditions: Conditions
+    """Those of each evaluation."""
     gate: Gate
     check: Callable[[Task], Awaitable[Decision]]
     """Admission, even in a run that has turned it off."""

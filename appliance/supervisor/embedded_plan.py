@@ -18,6 +18,9 @@ from appliance.trainers.settings import LossSettings, Schedule, TrainerSettings
 
 @dataclass(frozen=True)
 class EmbeddedPlan(Plan):
+    serve_only: bool = False
+    """Whether only the engine is wanted."""
+
     @property
     def cuda(self) -> bool:
         return bool(self.train_gpus)
@@ -57,6 +60,7 @@ class EmbeddedPlan(Plan):
             schedule=Schedule(train.steps, train.warmup_steps, train.lr_decay),
             bfloat16=self.precision == "bfloat16",
             on_policy=not train.max_staleness,
+            serve_only=self.serve_only,
         )
         return Launch(self.command(folder), trainer_variables(self.machine.cpus), settings)
 

@@ -1,18 +1,14 @@
 """A run's held-out evaluations. The caller keeps the weights still meanwhile."""
 
-import ast
 import asyncio
-import hashlib
-import json
 import logging
 import time
-from typing import Any
 
-from appliance.records import Task
 from appliance.rollout.episode import broken_because
 from appliance.rollout.scheduler import Scheduler, all_failed
 from appliance.store.rewind import evaluated_steps
-from appliance.supervisor.checkpoints import keep_as_best
+from appliance.supervisor.best import contest, keep_best
+from appliance.supervisor.conditions import TASKS, incomparable, record_conditions, recorded_conditions
 from appliance.supervisor.course import Course
 
 _log = logging.getLogger(__name__)
@@ -47,43 +43,39 @@ async def evaluate(course: Course, scheduler: Scheduler, step: int) -> None:
                 raise all_failed("Every episode of the evaluation failed.", groups[-1])
             store.alert("eval", f"The evaluation at step {step} was cancelled.")
             return
-        _note_conditions(course, step, tasks)
+        _note_conditions(course, step)
         store.add_eval(step, groups, len(groups) * settings.samples, began)
         _log.info("Evaluated step %d", step)
-        course.warden.after_evaluation()
+        _judge(course, step)
     await _keep_best(course)
 
 
-async def _keep_best(course: Course) -> None:
-    """Of equal scores, the later. Only evaluations that compare with the newest take part."""
+def _note_conditions(course: Course, step: int) -> None:
     store = course.store
-    query = "SELECT step FROM evals WHERE NOT voided AND step >= ? ORDER BY 1.0 * solved / episodes DESC, step DESC"
-    if best := store.db.execute(query, (store.get("comparable_from") or 0,)).fetchone():
-        try:
-            await asyncio.to_thread(keep_as_best, course.folder, best[0])
-        except OSError as error:
-            store.alert("eval", f"The best checkpoint, of step {best[0]}, could not be kept: {error}")
-
-
-def _note_conditions(course: Course, step: int, tasks: list[Task]) -> None:
-    store = course.store
-    wanted: dict[str, Any] = {"agent": True, "model": {"context"}, "eval": {"temperature"}}
-    settings = course.recipe.model_dump(include=wanted)
-    conditions = repr((settings, [task.id for task in tasks]))
-    earlier, last = store.get("evaluated_with"), max(evaluated_steps(store.db), default=None)
-    if isinstance(earlier, str) and last is not None:
-        # Older runs kept only the conditions of their last evaluation.
-        if not store.get(f"eval_conditions/{last}"):
-            store.set(**{f"eval_conditions/{last}": json.dumps(ast.literal_eval(earlier)[0])})
-        if earlier != conditions:
-            message = "had other tasks, agent settings or temperature than the one before, so they do not compare."
+    if steps := evaluated_steps(store.db):
+        # An older release's evaluation has no digest of the tasks if they were other ones.
+        before = {TASKS: ""} | recorded_conditions(store.db, max(steps))
+        if changed := ", ".join(incomparable(before, course.conditions)):
+            message = f"differs from the one before in {changed}, so they do not compare."
             store.alert("eval", f"The evaluation after step {step} {message}")
-    # A task that could not be checked today is no reason to give up the best checkpoint.
-    contest = hashlib.sha256(repr((settings, [task.id for task in course.held_out])).encode()).hexdigest()
-    if store.get("contest") != contest:
-        if best := course.folder.best():
-            store.alert(
-                "eval", f"The conditions have changed, so step {step} replaces {best.name} as the best checkpoint."
-            )
-        store.set(contest=contest, comparable_from=step)
-    store.set(evaluated_with=conditions, **{f"eval_conditions/{step}": json.dumps(settings)})
+    record_conditions(store, step, course.conditions, course.task_digests)
+
+
+def _judge(course: Course, step: int) -> None:
+    entries = contest(course.store.db)
+    if not entries[-1].may_win:
+        course.store.alert(
+            "eval",
+            f"{entries[-1].unscored_share:.0%} of the held-out episodes after step {step} have no score, so that step "
+            "cannot be the best.\nFix: `appliance episodes` shows why. `appliance eval` scores the step again.",
+        )
+    course.warden.after_evaluation([entry.step for entry in entries if entry.may_win])
+
+
+async def _keep_best(course: Course) -> None:
+    try:
+        notes = await asyncio.to_thread(keep_best, course.folder, contest(course.store.db))
+    except OSError as error:
+        notes = [f"The best checkpoint could not be kept: {error}"]
+    for text in notes:
+        course.store.alert("eval", text)

@@ -8,14 +8,18 @@ import sys
 import time
 import tomllib
 from contextlib import suppress
+from pathlib import Path
 
 from appliance.errors import InfraError, UserError
 from appliance.files import write_atomically
 from appliance.recipe.loading import dump_recipe, load_recipe
 from appliance.recipe.schema import Recipe, WarmStart
+from appliance.store.base_model import refuse_other_weights
+from appliance.store.damage import refuse_damaged
 from appliance.store.folder import RunFolder
 from appliance.store.reader import Reader
 from appliance.store.views import RunView
+from appliance.supervisor.lost_work import refuse_lost_checkpoints
 from appliance.text import printable
 
 _COMMAND = (sys.executable, "-P", "-m", "appliance.supervisor")
@@ -32,7 +36,7 @@ def start(folder: RunFolder, recipe: Recipe, only_pilot: bool = False) -> None:
                 f"The run {folder.name} is already running.",
                 f"See it with `appliance watch {folder.name}`, or end it with `appliance stop {folder.name}`.",
             )
-        refuse_another_model(folder, recipe)
+        refuse_unfit_resume(folder, recipe)
         write_atomically(folder.recipe, dump_recipe(recipe))
         # The supervisor inherits the lock, so there is no moment at which a second one could take it.
         process = subprocess.Popen(
@@ -98,13 +102,20 @@ def _take(lock: int, folder: RunFolder) -> bool:
     return False
 
 
-def refuse_another_model(folder: RunFolder, recipe: Recipe) -> None:
-    if not folder.store.exists():
-        return
+def refuse_unfit_resume(folder: RunFolder, recipe: Recipe) -> None:
+    """Raise if the run in `folder`, if there is one, cannot go on with `recipe`. Nothing has been changed by then."""
+    if folder.store.exists():
+        refuse_damaged(folder.store)
+        refuse_lost_checkpoints(folder)
+        _refuse_another_model(folder, recipe)
+
+
+def _refuse_another_model(folder: RunFolder, recipe: Recipe) -> None:
     with Reader(folder) as reader:
         if not reader.episodes(limit=1):
             return
         has_results = bool(reader.run().step or reader.evals())
+        model = Path(str(reader.get("model_folder")))
     before = last_recipe(folder)
     if (before.train.trainer == "slime") != (recipe.train.trainer == "slime"):
         raise UserError(
@@ -121,3 +132,6 @@ def refuse_another_model(folder: RunFolder, recipe: Recipe) -> None:
                 f"The run {folder.name} began with {table}.{key} = {old!r}, and cannot go on with {new!r}.",
                 f"Resume it with `appliance resume {folder.name}`, or choose another run.name.",
             )
+    # Weights that have left the hub's cache are fetched again, and checked then.
+    if has_results and any(model.glob("*.safetensors")):
+        refuse_other_weights(folder, model)

@@ -13,10 +13,12 @@ from appliance.health.rules import non_finite
 from appliance.plan.plan import Plan
 from appliance.records import RunState
 from appliance.rollout.episode import Player
+from appliance.store.base_model import refuse_other_weights
 from appliance.supervisor.checkpoints import set_aside_damaged
 from appliance.supervisor.course import Course
 from appliance.supervisor.evaluating import is_scheduled
 from appliance.supervisor.link import TrainerFailure, TrainerKilled
+from appliance.supervisor.lost_work import lost_steps, recover_checkpoint, set_aside_voided
 from appliance.supervisor.setup import note, setup_step
 from appliance.supervisor.stopping import Stopped, unless_stopped
 from appliance.supervisor.trainer_process import running_trainer
@@ -54,6 +56,9 @@ class Restarts:
         if course.disk.low():
             await unless_stopped(course.steering.clock.going(), course.stop)
         note(store, "checkpoint", set_aside_damaged(course.folder))
+        note(store, "checkpoint", recover_checkpoint(course.folder))
+        # Each trainer reads the model's folder anew.
+        await unless_stopped(asyncio.to_thread(refuse_other_weights, course.folder, self._model), course.stop)
         async with AsyncExitStack() as stack:
             with setup_step(self._plan, store, "trainer"):
                 link = await stack.enter_async_context(running_trainer(self._plan, self._model, course.folder))
@@ -63,6 +68,10 @@ class Restarts:
                 hello = await unless_stopped(link.hello(), course.stop)
             note(store, "trainer", hello.notes)
             _log.info("The trainer is ready at step %d", hello.step)
+            note(store, "resume", set_aside_voided(course.folder, store, hello.step))
+            if not self._training:
+                # After a trainer's death, the alert of the restart has said so.
+                note(store, "resume", lost_steps(store, hello.step))
             await unless_stopped(first_image.wait(), course.stop)
             store.set(state=RunState.PAUSED if course.steering.clock.frozen else RunState.RUNNING)
             stack.push_async_callback((engine := Engine(hello.engine)).close)

@@ -25,15 +25,19 @@ from appliance.provision.weights import convert
 from appliance.recipe.schema import Recipe
 from appliance.remote.runtime import RemoteRuntime
 from appliance.sandbox.runtime import Runtime
+from appliance.store.base_model import model_digests, record_base_model
 from appliance.store.folder import RunFolder
 from appliance.store.warm_start import WarmStartFolder
 from appliance.store.writer import Writer
 from appliance.supervisor import warm_start
+from appliance.supervisor.conditions import Conditions, score_conditions
+from appliance.supervisor.migration import complete_tasks
 from appliance.supervisor.planning import known_model
 from appliance.supervisor.pulling import needed_images
 from appliance.supervisor.shelf import RunTasks, run_tasks
 from appliance.supervisor.slime_plan import SlimePlan
 from appliance.supervisor.slime_setup import check_flags, check_machine, refuse_open_network, verify_stack
+from appliance.supervisor.task_digests import TaskDigests, task_digests
 from appliance.text import one_line, without_credentials
 
 _log = logging.getLogger(__name__)
@@ -44,6 +48,8 @@ class Parts:
     runtime: Runtime
     agent: type[Agent] | Runner
     tasks: RunTasks
+    task_digests: TaskDigests
+    conditions: Conditions
     model: Path
     template: ChatTemplate
     notes: list[str]
@@ -63,7 +69,10 @@ async def set_up(plan: Plan, folder: RunFolder, store: Writer, stack: AsyncExitS
         if isinstance(chosen := chosen_agent(recipe), Program):
             showing(runtime, recipe)
     with setup_step(plan, store, "tasks"):
-        tasks = await asyncio.to_thread(run_tasks, recipe, folder.scratch)
+        tasks = await asyncio.to_thread(run_tasks, recipe, folder)
+        digests = await asyncio.to_thread(task_digests, tasks.held_out)
+        conditions = await asyncio.to_thread(score_conditions, recipe, digests)
+        complete_tasks(store, conditions, digests)
     notes = await _set_up_stack(plan, folder, store, runtime, tasks) if isinstance(plan, SlimePlan) else []
     with setup_step(plan, store, "model") as progress:
         model = await asyncio.to_thread(_starting_model, recipe, folder, progress)
@@ -85,13 +94,16 @@ async def set_up(plan: Plan, folder: RunFolder, store: Writer, stack: AsyncExitS
         store.set(cold_eval=warm_start.cold_score(folder))
     if recipe.warm_start.demonstrations:
         model = WarmStartFolder(folder).model
+    store.set(activity="Reading the model's weights")
+    note(store, "model", record_base_model(store, folder, model, await asyncio.to_thread(model_digests, model)))
+    store.set(activity="Setting up")
     if isinstance(plan, SlimePlan):
         with setup_step(plan, store, "convert") as progress:
             await asyncio.to_thread(convert, model, plan.shape.flags, plan.stack, plan.gpus, progress)
     else:
         with setup_step(plan, store, "packages") as progress:
             await asyncio.to_thread(trainer_python, bool(plan.train_gpus), progress)
-    return Parts(runtime, agent, tasks, model, template, notes)
+    return Parts(runtime, agent, tasks, digests, conditions, model, template, notes)
 
 
 def _starting_model(recipe: Recipe, folder: RunFolder, progress: Progress) -> Path:

@@ -6,12 +6,13 @@ import pickle
 import tempfile
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from pathlib import Path
 from typing import IO
 
 from appliance.memory import return_free_memory
 from appliance.recipe.schema import Recipe
 from appliance.records import Task
+from appliance.store.folder import RunFolder
+from appliance.supervisor.held_out import trained_tasks
 from appliance.supervisor.task_sets import task_sets
 
 
@@ -41,19 +42,19 @@ class RunTasks:
     notes: list[str]
 
 
-def run_tasks(recipe: Recipe, folder: Path) -> RunTasks:
+def run_tasks(recipe: Recipe, folder: RunFolder) -> RunTasks:
     # It has no name, so nobody else can change what is unpickled.
-    file = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115
-    rest = _shelved(recipe, file)
+    file = tempfile.TemporaryFile(dir=folder.scratch)  # noqa: SIM115
+    rest = _shelved(recipe, folder, file)
     gc.collect()
     return_free_memory()
     places, held_out, notes = pickle.loads(rest)
     return RunTasks(Shelf(file, places), held_out, notes)
 
 
-def _shelved(recipe: Recipe, file: IO[bytes]) -> bytes:
+def _shelved(recipe: Recipe, folder: RunFolder, file: IO[bytes]) -> bytes:
     """Returns the rest pickled: one object that survived among the tasks would keep a MiB around it from the system."""
-    tasks, places = task_sets(recipe), {}
+    tasks, places = task_sets(recipe, trained_tasks(folder)), {}
     for task in tasks.train:
         start = file.tell()
         places[task.id] = file.write(pickle.dumps(task)), start

@@ -31,6 +31,7 @@ from appliance.sandbox.runtime import Runtime
 from appliance.sandbox.scratch import closed
 from appliance.sandbox.workspace import remove_tree
 from appliance.store.browsing import Browser
+from appliance.store.damage import explained
 from appliance.store.folder import RunFolder
 from appliance.store.writer import Writer
 from appliance.supervisor.control import Action, listening
@@ -38,6 +39,7 @@ from appliance.supervisor.course import Course
 from appliance.supervisor.disk import Disk
 from appliance.supervisor.heart import Heart, beating
 from appliance.supervisor.launching import secrets_given
+from appliance.supervisor.migration import complete_settings
 from appliance.supervisor.orphans import mark_of, reap
 from appliance.supervisor.piloting import Pilot
 from appliance.supervisor.planning import planned
@@ -91,6 +93,7 @@ class _Supervisor:
             asyncio.get_running_loop().add_signal_handler(
                 number, lambda: store.event("operator", self._ask_to_stop(""))
             )
+        complete_settings(store)
         store.set(recipe=folder.recipe.read_text(), paused_for="")
         store.begin_run(self._plan.setup, self._recipe.train.steps)
         state, message, status = RunState.FINISHED, "", 0
@@ -103,8 +106,9 @@ class _Supervisor:
                 closed(folder.scratch)
                 await self._run()
             except Exception as error:
-                self._pilot.failed(first_cause(error))
-                state, message, status = _ending(first_cause(error))
+                cause = explained(first_cause(error), folder.store) or first_cause(error)
+                self._pilot.failed(cause)
+                state, message, status = _ending(cause)
             remove_tree(folder.scratch)
             self._disk.release()
             _log.log(logging.ERROR if status else logging.INFO, "The run %s. %s", state, message)
@@ -163,8 +167,23 @@ class _Supervisor:
         disk.keep_reserve()
         with Browser(self._folder) as history, steering.offered(self._actions):
             warden = Warden(recipe, store, history, steering, disk, self._webhook)
-            given = (recipe, self._folder, store, self._stop, shelf, parts.tasks.held_out, gate, admission(runs or 1))
-            course = Course(*given, steering, warden, disk, self._pilot, self._time_limit)
+            course = Course(
+                recipe=recipe,
+                folder=self._folder,
+                store=store,
+                stop=self._stop,
+                tasks=shelf,
+                held_out=parts.tasks.held_out,
+                task_digests=parts.task_digests,
+                conditions=parts.conditions,
+                gate=gate,
+                check=admission(runs or 1),
+                steering=steering,
+                warden=warden,
+                disk=disk,
+                pilot=self._pilot,
+                time_limit=self._time_limit,
+            )
             try:
                 async with asyncio.TaskGroup() as tasks:
                     patrol, collecting = tasks.create_task(warden.patrol()), tasks.create_task(collect_rarely())

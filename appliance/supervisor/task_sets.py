@@ -1,6 +1,8 @@
 """Which tasks a recipe trains on, and which it holds out."""
 
 import os
+from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from appliance.errors import UserError
@@ -8,6 +10,7 @@ from appliance.gym.starter import task_file
 from appliance.recipe.loading import SHIPPED_TASKS
 from appliance.recipe.schema import Recipe, Tasks
 from appliance.records import Task
+from appliance.supervisor.held_out import repeats
 from appliance.tasks.listing import summary
 from appliance.tasks.loading import TaskSource
 from appliance.tasks.overlap import overlap_notes, overlaps
@@ -27,7 +30,8 @@ def on_hub(source: str) -> bool:
     return bool(source) and source not in SHIPPED_TASKS and not os.path.isabs(source)
 
 
-def task_sets(recipe: Recipe) -> TaskSets:
+def task_sets(recipe: Recipe, trained: Sequence[Task] = ()) -> TaskSets:
+    """The recipe's tasks. None is held out that repeats a training task, or one that the run has `trained` before."""
     settings, notes = recipe.tasks, list[str]()
     source = _opened(settings.source, settings.format, settings.revision)
     train = source.required(settings.split, "tasks.split")
@@ -38,17 +42,22 @@ def task_sets(recipe: Recipe) -> TaskSets:
             f'No task has "split": "{recipe.eval.split}" and eval.source is not set, so nothing is evaluated. '
             f"The splits are: {one_line(', '.join(source.splits()), 600)}. tasks.held_out sets tasks aside for it."
         )
-    notes += _refusal_notes(source)
+    notes += _refusal_notes(source) + _other_split_notes(settings.source, source, recipe)
     train, held_out = _filtered(settings, train, held_out, notes)
     if settings.held_out:
         train, held_out = _divided(settings, train)
     if recipe.eval.enabled and recipe.eval.source:
         held_out, eval_notes = eval_source_tasks(recipe)
-        notes += eval_notes
+        notes += [each for each in eval_notes if each not in notes]
     train, held_out = (
         limited(train, settings.limit),
         limited(held_out, recipe.eval.limit) if recipe.eval.enabled else [],
     )
+    if repeated := repeats(train, trained, held_out):
+        left_out = {each.task for each in repeated}
+        held_out = [task for task in held_out if task.id not in left_out]
+        outcome = f"which leaves {len(held_out)}" if held_out else "so nothing is evaluated"
+        notes += [f"{text} They are not held out, {outcome}." for text in overlap_notes(repeated)]
     return TaskSets(train, held_out, notes + overlap_notes(overlaps(train, held_out)))
 
 
@@ -61,7 +70,8 @@ def evaluation_tasks(recipe: Recipe) -> tuple[list[Task], list[str]]:
         source = _opened(settings.source, settings.format, settings.revision)
         split, key = (settings.split, "tasks.split") if settings.held_out else (recipe.eval.split, "eval.split")
         tasks, _ = _filtered(settings.model_copy(update={"split": split}), source.required(split, key), [], [])
-        tasks, notes = _divided(settings, tasks)[1] if settings.held_out else tasks, _refusal_notes(source)
+        tasks = _divided(settings, tasks)[1] if settings.held_out else tasks
+        notes = _refusal_notes(source) + _other_split_notes(settings.source, source, recipe)
     return limited(tasks, recipe.eval.limit), notes
 
 
@@ -71,9 +81,11 @@ def eval_source_tasks(recipe: Recipe) -> tuple[list[Task], list[str]]:
     if source.split_by_file and len(source.splits()) > 1:
         tasks = source.required(recipe.eval.split, "eval.split")
     else:
+        tasks = source.tasks(recipe.eval.split)
+    if not tasks:
         # A source that is given only for evaluation need not label its rows.
-        tasks = source.tasks(recipe.eval.split) or source.tasks()
-    return tasks, _refusal_notes(source)
+        return source.tasks(), _refusal_notes(source)
+    return tasks, _refusal_notes(source) + _other_split_notes(recipe.eval.source, source, recipe)
 
 
 def _opened(source: str, format_name: str, revision: str) -> TaskSource:
@@ -87,6 +99,23 @@ def _refusal_notes(source: TaskSource) -> list[str]:
     return [
         f"Set aside {len(source.refusals)} of the rows of {source.name}; `appliance tasks show` names each. {reasons}"
     ]
+
+
+def _other_split_notes(name: str, source: TaskSource, recipe: Recipe) -> list[str]:
+    """A note on the rows whose split the recipe does not name, so that none is dropped in silence."""
+    if name in SHIPPED_TASKS:
+        return []
+    named = {split.strip().casefold() for split in (recipe.tasks.split, recipe.eval.split)}
+    if not (others := [split for split in source.splits() if split.strip().casefold() not in named]):
+        return []
+    if source.split_by_file:
+        # To count their rows, the files would have to be fetched and read.
+        unused = f"The files of these splits of {source.name} are not used: {one_line(', '.join(others), 600)}."
+    else:
+        counts = Counter(task.split for task in source.tasks() if task.split in others)
+        each_split = one_line(", ".join(f"{count} in {split!r}" for split, count in counts.most_common()), 600)
+        unused = f"{counts.total()} of the rows of {source.name} are in another split, and are not used: {each_split}."
+    return [f"{unused} tasks.split is {recipe.tasks.split!r}, and eval.split is {recipe.eval.split!r}."]
 
 
 def _filtered(

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 from collections import defaultdict, deque
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from statistics import fmean
@@ -72,8 +72,9 @@ class Warden:
             last = steps[-1].step >= recipe.train.steps
             self.found(replace(finding, pause=False) if last else finding)
 
-    def after_evaluation(self) -> None:
-        self.found(rules.held_out_flat(self._history.history(), self._history.evals()))
+    def after_evaluation(self, comparable_steps: Collection[int]) -> None:
+        evals = [each for each in self._history.evals() if each.step in comparable_steps]
+        self.found(rules.held_out_flat(self._history.history(), evals))
 
     @contextmanager
     def phase(self, name: str, activity: str) -> Iterator[None]:

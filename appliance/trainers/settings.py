@@ -54,6 +54,8 @@ class TrainerSettings:
     lora_layers: int = 0
     on_policy: bool = False
     """Whether sampling waits for each update, so that the sampler has no use for its cache during training."""
+    serve_only: bool = False
+    """Whether only the engine runs, as for `eval`. No second copy of the model is loaded for training."""
 
 
 @dataclass(frozen=True)

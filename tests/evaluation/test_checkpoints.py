@@ -18,7 +18,8 @@ from tests.export.runs import run_of, slime_checkpoint
 from tests.support.commands import appliance, as_json, coin_recipe
 
 
-def test_the_best_checkpoint_is_scored_with_its_own_weights(state, bwrap, tiny_model, tmp_path):
+def test_the_best_checkpoint_is_scored_with_its_own_weights(state, bwrap, tiny_model, tmp_path, monkeypatch):
+    monkeypatch.setenv("TRANSFORMERS_VERBOSITY", "info")
     folder = run_of(tiny_model)
     folder.recipe.write_text(dump_recipe(load_recipe(str(coin_recipe(tmp_path, tiny_model)))))
     learner = Learner(settings := TrainerSettings(str(tiny_model), str(folder.path), "", lora_rank=0))
@@ -34,6 +35,7 @@ def test_the_best_checkpoint_is_scored_with_its_own_weights(state, bwrap, tiny_m
         (turn,) = reader.turns(1)
     assert turn.logprobs[0] == pytest.approx(-torch.tensor(learner.model.config.vocab_size).log().item(), abs=1e-4)
     assert list(turn.versions) == [3] and not (place / "model").exists()
+    assert (place / "trainer.log").read_text().count("loading weights file") == 1
 
 
 def test_which_weights_are_meant(state, tiny_model, tmp_path):

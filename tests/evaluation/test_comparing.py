@@ -1,35 +1,27 @@
 import json
+from dataclasses import replace
 
 import pytest
 
 from appliance.errors import UserError
 from appliance.evaluation.comparing import compared, pair_named
-from appliance.evaluation.conditions import recipe_conditions
 from appliance.evaluation.folder import Description, evaluation_folder, opened
 from appliance.recipe.loading import load_recipe
-from appliance.records import Ending, Episode, Task
 from appliance.store.rewind import rewind
 from appliance.store.writer import Writer
+from appliance.supervisor.conditions import recipe_conditions
 from tests.export.runs import run_of
 from tests.support.commands import appliance, as_json
+from tests.support.evaluations import evaluated, held_out, played
+from tests.support.stores import stored_run
 
 BEFORE, AFTER = [1] * 10 + [0] * 30, [0] + [1] * 24 + [0] * 15
 
 
-def played(store, rewards, step=0):
-    groups = [store.begin_group("eval", Task(f"t{n}", ""), 0, step) for n in range(len(rewards))]
-    for group, reward in zip(groups, rewards, strict=True):
-        ending = Ending.INFRA_ERROR if reward is None else Ending.FINISHED
-        group.episodes.append(Episode(store.begin_episode(group, 0), ending=ending, reward=reward))
-        store.end_episode(group.episodes[0], None)
-    return groups
-
-
 def evaluation(name, rewards, *words):
     conditions = recipe_conditions(load_recipe("starter", words))
-    with opened(
-        evaluation_folder(name), Description("m", conditions, [f"t{n}" for n in range(len(rewards))], 1)
-    ) as store:
+    description = Description("m", conditions, [f"t{n}" for n in range(len(rewards))], 1)
+    with opened(evaluation_folder(name), description, {}, None) as store:
         played(store, rewards)
 
 
@@ -73,6 +65,31 @@ def test_a_small_gain_is_unclear_and_what_differs_is_named(store):
 def test_a_runs_evaluation_keeps_the_conditions_that_it_had(store):
     store.set(**{"eval_conditions/0": json.dumps({"agent": {"max_turns": 7}})})
     assert compared(*pair_named("run", None)).warnings == ["The budget differs: agent.max_turns is 7 against 2."]
+
+
+def test_tasks_that_were_edited_under_their_ids_show_no_gain(state):
+    _, store = stored_run()
+    easier = [replace(task, test_command="true") for task in held_out(40)]
+    evaluated(store, 0, [0] * 40)
+    evaluated(store, 1, [1] * 30 + [0] * 10, tasks=[*easier[:30], *held_out(40)[30:]])
+    found = compared(*pair_named("run", None))
+    assert (found.verdict, found.difference.value, found.difference.tasks) == ("unclear", 0, 10)
+    assert found.warnings == [
+        "The tasks differ: 30 have the same id and other content, such as t0. Only the 10 that are the same count."
+    ]
+    evaluated(store, 2, [1] * 40, tasks=easier)
+    with pytest.raises(UserError, match="The 40 with the same id differ in content"):
+        compared(*pair_named("run", None))
+
+
+def test_a_runs_evaluations_have_every_condition_that_eval_has(state):
+    _, store = stored_run()
+    evaluated(store, 0, BEFORE)
+    evaluated(store, 1, AFTER, "model.thinking=false", "sandbox.processes=9")
+    assert compared(*pair_named("run", None)).warnings == [
+        "The set-up differs: model.thinking is 'auto' against False.",
+        "The sandbox differs: sandbox.processes is 512 against 9.",
+    ]
 
 
 @pytest.mark.parametrize(

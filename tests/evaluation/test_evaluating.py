@@ -8,6 +8,7 @@ import subprocess
 import sys
 import threading
 import types
+from itertools import pairwise
 from pathlib import Path
 from unittest.mock import MagicMock
 
@@ -18,7 +19,9 @@ from appliance.evaluation import playing
 from appliance.evaluation.choosing import Choice
 from appliance.evaluation.evaluating import Evaluation
 from appliance.gateway.endpoint import client
+from appliance.machine import headroom
 from appliance.provision.agent_programs import installed_program
+from appliance.recipe.loading import dump_recipe, load_recipe
 from appliance.rollout import episode
 from appliance.store.folder import RunFolder
 from appliance.store.reader import Reader
@@ -28,6 +31,7 @@ from tests.conftest import missing
 from tests.support.commands import ROOT, appliance, coin_recipe, until
 from tests.support.endpoint import refuses, says, scripted_endpoint
 from tests.support.programs import ROOMY
+from tests.support.stores import add_trained, stored_run
 from tests.support.tasks import row, write_rows
 
 KEY = "sk-secret-4711"
@@ -122,6 +126,26 @@ async def test_a_failure_of_the_server_is_unscored_and_is_played_again(coin, tmp
     assert (first.episodes, first.unscored, first.pass_at["1"].value, list(first.pass_at)) == (1, 1, 1, ["1"])
     assert "Out of order." in next(iter(first.errors.values()))
     assert (second.name, second.unscored, second.pass_at["1"].value, second.errors) == (first.name, 0, 0.5, {})
+
+
+async def test_sandboxes_wait_for_each_other_while_memory_is_short(coin, monkeypatch):
+    monkeypatch.setattr(headroom, "free_memory_share", lambda: 0.01)
+    with scripted_endpoint(lambda _: HEADS) as (url, _):
+        result = await evaluate(url, coin, QUICK, "train.concurrency=4")
+    with Reader(RunFolder(Path(result.folder))) as reader:
+        spans = sorted((each.acting, each.grading) for each in reader.episodes(0))
+    assert len(spans) == 4 and all(earlier[1] <= later[0] for earlier, later in pairwise(spans))
+
+
+async def test_tasks_that_the_run_trained_on_enter_no_score(coin):
+    folder, store = stored_run()
+    folder.recipe.write_text(dump_recipe(recipe := load_recipe(coin)))
+    with scripted_endpoint(lambda _: HEADS) as (url, seen):
+        before = await evaluate(url, "run", QUICK, "eval.samples=1")
+        add_trained(store, 1, evaluation_tasks(recipe)[0][0])
+        after = await evaluate(url, "run", QUICK, "eval.samples=1")
+    assert (list(before.tasks), list(after.tasks), list(after.set_aside)) == (["t12", "t13"], ["t13"], ["t12"])
+    assert (after.name, after.solved, after.episodes, after.unscored, len(seen)) == (before.name, 1, 1, 0, 2)
 
 
 async def test_a_full_disk_scores_no_zero(coin, one_try, monkeypatch):

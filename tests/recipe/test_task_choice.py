@@ -56,7 +56,7 @@ def test_a_missing_evaluation_split_names_those_that_exist():
     assert not sets.held_out and "The splits are: train, validation." in sets.notes[0]
     assert len(task_sets(recipe("tasks.source=my/set", "eval.split=validation")).held_out) == 2
     sets = task_sets(recipe("eval.source=my/set/validation.jsonl"))
-    assert len(sets.held_out) == 2 and "2 of the evaluation's tasks are also trained on" in sets.notes[0]
+    assert not sets.held_out and "2 of the evaluation's tasks are also trained on" in sets.notes[0]
 
 
 def test_rows_that_are_set_aside_are_counted_in_the_notes(folder):

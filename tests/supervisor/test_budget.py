@@ -8,7 +8,6 @@ import pytest
 from appliance.agents.first_prompt import COUNTABLE, MEASURED_TOKENS, counted_tokens
 from appliance.errors import UserError
 from appliance.evaluation.choosing import Choice
-from appliance.evaluation.conditions import recipe_conditions
 from appliance.evaluation.folder import FACT, Description, evaluation_folder
 from appliance.machine.detect import Machine
 from appliance.plan.config import Config
@@ -19,6 +18,7 @@ from appliance.recipe.loading import dump_recipe, load_recipe
 from appliance.records import Task
 from appliance.store.folder import run_folder
 from appliance.store.writer import Writer
+from appliance.supervisor.conditions import recipe_conditions
 from appliance.supervisor.planning import planned
 from tests.plan.published import box, config_folder
 from tests.support.commands import ROOT

@@ -47,6 +47,7 @@ def test_resume_reaps_exactly_our_orphans_and_passes_over_half_a_checkpoint(reci
         assert alive(trainer)
         (hold / "on").unlink()
         *_, older, newest = folder.checkpoints()
+        shutil.copytree(newest, folder.path / "best" / newest.name)
         os.truncate(newest / "weights.safetensors", 1000)
         (folder.path / "checkpoints/step-00000900").mkdir()
         appliance("resume", f"train.steps={int(newest.name[5:]) + 1}")
@@ -57,6 +58,8 @@ def test_resume_reaps_exactly_our_orphans_and_passes_over_half_a_checkpoint(reci
             trainer.kill()
     status = as_json("status")
     assert status["state"] == "finished" and [each["rule"] for each in status["alerts"]].count("checkpoint") == 2
+    voided, lost = (each["message"] for each in status["alerts"] if each["rule"] == "resume")
+    assert status["best_step"] is None and f"voided-{newest.name}" in voided and "It trains again from step" in lost
     assert f"ready at step {int(older.name[5:])}" in appliance("logs").stdout.split("that the last supervisor left")[1]
 
 

@@ -7,6 +7,7 @@ from collections import Counter
 import psutil
 import pytest
 
+from appliance.store.base_model import model_digests
 from appliance.store.folder import run_folder
 from appliance.store.reader import Reader
 from tests.support.commands import appliance, as_json, until
@@ -57,6 +58,8 @@ def test_a_run_from_start_to_finish(recipe, state, tiny_model, monkeypatch):
     assert "has finished" in appliance("up", f"run.name={status['name']}").stderr
     refused = appliance("resume", "train.lora_rank=2", check=False)
     assert refused.returncode == 2 and "train.lora_rank = 16" in refused.stderr
+    with Reader(run_folder(status["name"])) as reader:
+        assert json.loads(reader.get("model_digests")) == model_digests(tiny_model)
 
 
 def test_a_stop_saves_and_a_resume_loses_nothing(recipe):
@@ -70,7 +73,11 @@ def test_a_stop_saves_and_a_resume_loses_nothing(recipe):
     assert not alive(supervisor) and not alive(trainer)
     appliance("up", "run.name=r", f"train.steps={stopped['step'] + 4}", "eval.limit=1")
     status = as_json("status")
-    assert ["do not compare" in alert["message"] for alert in status["alerts"] if alert["rule"] == "eval"] == [True]
+    assert [
+        "in the tasks, so they do not compare" in alert["message"]
+        for alert in status["alerts"]
+        if alert["rule"] == "eval"
+    ] == [True]
     assert_whole_history(status, stopped["step"] + 4)
     assert status["steps"][: stopped["step"]] == stopped["steps"]
 

@@ -1,8 +1,11 @@
 from array import array
 
+from appliance.recipe.loading import dump_recipe, load_recipe
 from appliance.recipe.schema import Train
 from appliance.records import Ending, Episode, Message, Task, Turn, Verdict
 from appliance.rollout.advantages import assign_advantages
+from appliance.store.folder import run_folder
+from appliance.store.writer import Writer
 
 
 def add_group(store, task_id, version=0, newest=0, text="text", kind="train"):
@@ -18,3 +21,21 @@ def add_group(store, task_id, version=0, newest=0, text="text", kind="train"):
     assign_advantages(group, Train())
     store.end_group(group, "ready")
     return group
+
+
+def stored_run(name="run", *words):
+    """The folder of a run that has started, and its store."""
+    folder = run_folder(name)
+    folder.create()
+    folder.recipe.write_text(dump_recipe(load_recipe("starter", words)))
+    store = Writer(folder.store)
+    store.set(recipe=folder.recipe.read_text(), state="stopped")
+    return folder, store
+
+
+def add_trained(store, step, *tasks):
+    """A step on these tasks."""
+    groups = [add_group(store, task.id, step - 1, step - 1) for task in tasks]
+    for group, task in zip(groups, tasks, strict=True):
+        group.task = task
+    store.add_step(step, groups, {}, 0, 0)

@@ -22,15 +22,24 @@ _UPDATE_SECONDS = 1800
 async def serve(settings: TrainerSettings, supervisor: Supervisor) -> None:
     transformers.logging.disable_progress_bar()
     with watching_memory("loading the model"):
-        learner, sampler = Learner(settings), Sampler(settings)
+        learner = None if settings.serve_only else Learner(settings)
+        sampler = Sampler(settings)
     socket_path = f"{settings.sockets}/engine.sock"
     await start_engine(sampler, settings.context, socket_path)
-    threads = [
-        _in_thread("sampling", lambda: sampler.serve(threading.Event())),
-        _in_thread("training", lambda: _follow_orders(settings, supervisor, learner, sampler, f"unix:{socket_path}")),
-    ]
+    engine = f"unix:{socket_path}"
+    threads = [_in_thread("sampling", lambda: sampler.serve(threading.Event()))]
+    if learner:
+        threads.append(_in_thread("training", lambda: _follow_orders(settings, supervisor, learner, sampler, engine)))
+    else:
+        threads.append(_in_thread("serving", lambda: _wait_for_stop(supervisor, sampler, engine)))
     ended, _ = await asyncio.wait(threads, return_when=asyncio.FIRST_COMPLETED)
     ended.pop().result()
+
+
+def _wait_for_stop(supervisor: Supervisor, sampler: Sampler, engine: str) -> None:
+    supervisor.hello(engine, 0, sampler.label, [])
+    while supervisor.poll().kind != "stop":
+        continue
 
 
 def _follow_orders(

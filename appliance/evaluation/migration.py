@@ -1,0 +1,106 @@
+"""Recognises the evaluations of an older release, so that they go on and compare.
+
+That release knew tasks and an agent's folder by paths and file times, and stored no digest for each task.
+"""
+
+import os
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+
+from appliance.evaluation.subject import files_digest
+from appliance.git import git
+from appliance.recipe.loading import SHIPPED_TASKS
+from appliance.recipe.schema import Recipe
+from appliance.records import Task
+from appliance.sandbox.workspace import in_git, listed_files
+from appliance.store.digests import digest
+from appliance.supervisor.conditions import AGENT_CODE, MODEL, SKILL, TASKS, Conditions, agent_sources
+from appliance.tasks.own_format import OWN
+
+_SANDBOX_KEYS = ("runtime", "command_timeout", "memory_mib", "output_kib", "processes")
+_TASK_FIELDS = (
+    *("id", "problem", "patch", "test_patch", "fail_to_pass", "pass_to_pass", "test_command", "image", "repo_path"),
+    *("base_commit", "install_command", "keep_install", "function", "visible_test_command", "split", "file", "format"),
+    *("repo", "workdir", "activate", "setup_patch", "setup_command", "hidden_paths", "rebuild_command", "judge"),
+    *("dialect", "must_fail", "test_timeout", "harbor_folder"),
+)
+
+
+def older_conditions(today: Conditions, recipe: Recipe, tasks: Sequence[Task]) -> Conditions:
+    """`today` as the older release wrote it, in its order."""
+    settings = {
+        key: value
+        for key, value in today.items()
+        if "." in key and (not key.startswith("sandbox.") or key.removeprefix("sandbox.") in _SANDBOX_KEYS)
+    }
+    digests = {MODEL: today[MODEL], AGENT_CODE: _agent_digest(recipe), TASKS: _tasks_digest(tasks)}
+    return settings | digests | ({SKILL: today[SKILL]} if SKILL in today else {})
+
+
+def upgraded(
+    today: Conditions, recipe: Recipe, tasks: Sequence[Task], stored: Conditions, stored_ids: Sequence[str]
+) -> Conditions:
+    """The `stored` conditions of an older evaluation, with today's digests for what has not changed since."""
+    older = older_conditions(today, recipe, tasks)
+    unchanged = {key for key in (TASKS, AGENT_CODE) if stored.get(key) == older[key]}
+    # What we make ourselves changes with a release, and its older form cannot be made again.
+    if _are_made_by_us(recipe, tasks) and sorted(stored_ids) == sorted(task.id for task in tasks):
+        unchanged.add(TASKS)
+    if ":" not in recipe.agent.name and not recipe.agent.folder:
+        unchanged.add(AGENT_CODE)
+    return stored | {key: today[key] for key in unchanged}
+
+
+def without_older_digests(stored: Conditions) -> Conditions:
+    """The conditions of an older evaluation that can be set against today's."""
+    older = (TASKS, AGENT_CODE) if stored.get("agent.folder") else (TASKS,)
+    return {key: value for key, value in stored.items() if key not in older}
+
+
+def _are_made_by_us(recipe: Recipe, tasks: Sequence[Task]) -> bool:
+    """Whether they are shipped tasks, or rows of a public data set, whose commands we derive."""
+    is_shipped = (recipe.eval.source or recipe.tasks.source) in SHIPPED_TASKS
+    return is_shipped or all(task.format not in ("", OWN, "harbor") for task in tasks)
+
+
+def _agent_digest(recipe: Recipe) -> str:
+    own = Path(recipe.agent.folder).rglob("*") if recipe.agent.folder else ()
+    kept = (path for path in own if not {".git", "__pycache__"}.intersection(path.parts))
+    return digest((agent_sources(recipe), files_digest(kept)))
+
+
+class _OlderTask:
+    """A task that prints as it did in the older release, whatever fields it has gained."""
+
+    def __init__(self, task: Task) -> None:
+        self._task = replace(task, file=None, split="")
+
+    def __repr__(self) -> str:
+        return f"Task({', '.join(f'{name}={getattr(self._task, name)!r}' for name in _TASK_FIELDS)})"
+
+
+def _tasks_digest(tasks: Sequence[Task]) -> str:
+    states = {place: _repository_state(*place) for place in {(task.repo_path, task.base_commit) for task in tasks}}
+
+    def one(task: Task) -> str:
+        harbor = files_digest(task.harbor_folder.rglob("*") if task.harbor_folder else ())
+        return digest((_OlderTask(task), states[task.repo_path, task.base_commit], harbor))
+
+    return digest(sorted(map(one, tasks)))
+
+
+def _repository_state(repo_path: Path | None, commit: str) -> str | None:
+    if repo_path is None:
+        return ""
+    repo = repo_path.resolve()
+    with suppress(OSError):
+        if commit and in_git(repo):
+            return (
+                os.fsdecode(git(repo, "rev-parse", "--verify", "--end-of-options", f"{commit}^{{commit}}").stdout)
+                or None
+            )
+        files = {name: (repo / name).lstat() for name in listed_files(repo)}
+        return repr([(name, each.st_mode, each.st_size, each.st_ctime_ns) for name, each in files.items()])
+    return None

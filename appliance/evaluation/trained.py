@@ -1,0 +1,66 @@
+"""The tasks of an evaluation that its run has trained on. They enter no held-out score."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from appliance.errors import ApplianceError, UserError
+from appliance.recipe.loading import load_recipe
+from appliance.recipe.schema import Recipe
+from appliance.records import Task
+from appliance.store.folder import RunFolder
+from appliance.store.rewind import void
+from appliance.store.writer import Writer
+from appliance.supervisor.held_out import repeats, trained_tasks
+from appliance.supervisor.task_sets import task_sets
+from appliance.tasks.overlap import Overlap, overlap_notes, overlaps
+
+
+@dataclass(frozen=True)
+class Trained:
+    """What an evaluation's tasks share with those of its run."""
+
+    overlap: list[Overlap] = field(default_factory=list)
+    left_out: dict[str, str] = field(default_factory=dict)
+    """The reason for each task that is not scored."""
+    notes: list[str] = field(default_factory=list)
+
+
+def trained_among(tasks: Sequence[Task], recipe: Recipe, run: RunFolder) -> Trained:
+    """Set `tasks` against the run's training tasks: those of its recipe, and those of its history."""
+    notes = []
+    try:
+        train = task_sets(load_recipe(str(run.recipe), ["eval.enabled=false"])).train
+    except ApplianceError as error:
+        train = []
+        notes.append(f"Overlap is checked only with the tasks that {run.name} has already trained on. {error.cause}")
+    repeated = repeats(train, trained_tasks(run), tasks)
+    reasons = {each.task: f"It has the same {each.same} as the training task {each.trained}." for each in repeated}
+    alike = overlaps(train, [task for task in tasks if task.id not in reasons])
+    overlap = sorted([*repeated, *alike], key=lambda each: each.task)
+    all_trained = len(repeated) == len(tasks)
+    if _asks_for_training_tasks(recipe, all_trained):
+        return Trained(overlap, {}, notes + [f"{text} This is no held-out score." for text in overlap_notes(overlap)])
+    if all_trained:
+        raise UserError(
+            f"None of the {len(tasks)} tasks is held out from the run {run.name}. {overlap_notes(repeated)[0]}",
+            "Choose other tasks. For a score on training tasks, set eval.split to tasks.split, with tasks.held_out=0.",
+        )
+    notes += [f"{text} They are set aside." for text in overlap_notes(repeated)]
+    return Trained(overlap, reasons, notes + overlap_notes(alike))
+
+
+def leave_out(store: Writer, reasons: Mapping[str, str]) -> None:
+    """Set tasks aside, with any episodes that were played before they were known to be trained on."""
+    for task, reason in reasons.items():
+        store.set_aside(task, reason)
+    void(store.db, [group for group, task in store.db.execute("SELECT id, task FROM groups") if task in reasons])
+
+
+def _asks_for_training_tasks(recipe: Recipe, all_trained: bool) -> bool:
+    """Whether the user has named the training split itself."""
+    if recipe.eval.split != recipe.tasks.split:
+        return False
+    if not recipe.eval.source:
+        return not recipe.tasks.held_out
+    # Another data set may call its only split `train` too.
+    return all_trained or recipe.eval.source == recipe.tasks.source

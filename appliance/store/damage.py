@@ -1,0 +1,66 @@
+"""Telling a damaged store from a bug of ours. SQLite finds damage only in the pages that a query reads."""
+
+import json
+import sqlite3
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from pathlib import Path
+from typing import Any
+
+from appliance.errors import UserError
+from appliance.store.schema import connect
+from appliance.text import one_line
+
+_DAMAGE_CODES = (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB)
+_PRIMARY_CODE = 0xFF
+
+
+class DamagedValue(sqlite3.DatabaseError):
+    """A stored value that does not decode. SQLite has no checksums, so it does not notice."""
+
+
+def stored_json(text: str) -> Any:
+    """The value of a column that holds JSON."""
+    try:
+        return json.loads(text)
+    except (ValueError, TypeError) as error:
+        raise DamagedValue("a stored value is not JSON") from error
+
+
+def explained(error: BaseException | None, store: Path) -> UserError | None:
+    """The error to show in place of `error`, if that says that the store is damaged."""
+    if not isinstance(error, sqlite3.DatabaseError):
+        return None
+    if isinstance(error, DamagedValue) or getattr(error, "sqlite_errorcode", 0) & _PRIMARY_CODE in _DAMAGE_CODES:
+        return _damaged(store, str(error))
+    if str(error).startswith("Could not decode to UTF-8"):
+        return _damaged(store, "a stored text is not UTF-8")
+    return None
+
+
+@contextmanager
+def explaining_damage(store: Path) -> Iterator[None]:
+    """Turn the damage that the block meets into an error that names the store."""
+    try:
+        yield
+    except sqlite3.DatabaseError as error:
+        if explanation := explained(error, store):
+            raise explanation from error
+        raise
+
+
+def refuse_damaged(store: Path) -> None:
+    """Check every page of a store, if it exists. Writing to a damaged store would spread the damage."""
+    if not store.exists():
+        return
+    with explaining_damage(store), closing(connect(store, "ro")) as db:
+        (finding,) = db.execute("PRAGMA quick_check(1)").fetchone()
+    if finding != "ok":
+        raise _damaged(store, finding.splitlines()[-1])
+
+
+def _damaged(store: Path, finding: str) -> UserError:
+    return UserError(
+        f"The run store {store} is damaged: {one_line(finding)}.",
+        "Restore it from a copy, or use another run. The checkpoints and models beside it are files of their own.",
+    )

@@ -1,0 +1,86 @@
+"""Which of a run's evaluations is the best, and keeping its checkpoint in `best/`."""
+
+import filecmp
+import shutil
+import sqlite3
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from appliance.store.folder import RunFolder, step_of
+from appliance.supervisor.checkpoints import link_checkpoint, set_aside
+from appliance.supervisor.conditions import TASKS, incomparable, recorded_conditions
+
+_MOST_UNSCORED = 0.2
+
+
+@dataclass(frozen=True)
+class Entry:
+    """An evaluation in the contest for the best checkpoint."""
+
+    step: int
+    solved_tasks: float
+    """The solved episodes over the samples of a task. An unscored episode adds nothing, so an outage never helps."""
+    unscored_share: float
+
+    @property
+    def may_win(self) -> bool:
+        return self.unscored_share <= _MOST_UNSCORED
+
+
+def contest(db: sqlite3.Connection) -> list[Entry]:
+    """The newest evaluation and those that compare with it, the oldest first."""
+    rows = db.execute("SELECT step, solved, episodes, unscored FROM evals WHERE NOT voided ORDER BY step").fetchall()
+    newest = recorded_conditions(db, rows[-1]["step"]) if rows else {}
+    entries = []
+    # A task that could not be checked is not played at all. Only an earlier evaluation shows that it is missing.
+    expected: set[str] = set()
+    for step, solved, scored, unscored in rows:
+        conditions = recorded_conditions(db, step)
+        if TASKS not in conditions or incomparable(conditions, newest):
+            continue
+        query = "SELECT task FROM groups WHERE kind = 'eval' AND step = ? AND NOT voided"
+        played = {task for (task,) in db.execute(query, (step,))}
+        expected |= played
+        samples = (scored + unscored) // len(played)
+        wanted = samples * len(expected)
+        entries.append(Entry(step, solved / samples, (wanted - scored) / wanted))
+    return entries
+
+
+def keep_best(folder: RunFolder, entries: Sequence[Entry]) -> list[str]:
+    """Make `best/` hold the winner, and return notes. Of equal scores the later wins. If step 0 does, it is empty."""
+    candidates = [entry for entry in entries if entry.may_win and _has_weights(folder, entry.step)]
+    if not candidates:
+        return []
+    winner = max(candidates, key=lambda entry: (entry.solved_tasks, entry.step)).step
+    source = folder.checkpoint(winner)
+    kept = folder.path / "best" / source.name
+    if source.exists() and not _same_files(source, kept):
+        link_checkpoint(source, kept)
+    notes = []
+    for other in [each for each in kept.parent.glob("step-*") if each != kept]:
+        if any(entry.step == step_of(other) for entry in entries):
+            # Without its name first, so that half a checkpoint is never found.
+            shutil.rmtree(kept.parent / ".old", ignore_errors=True)
+            shutil.rmtree(other.rename(kept.parent / ".old"))
+        else:
+            # It was never beaten, so it may still be the run's best.
+            place = set_aside(other, folder.path / "checkpoints" / f"earlier-best-{other.name}")
+            notes.append(
+                f"The conditions have changed, so step {winner} replaces {other.name} as the best checkpoint. "
+                f"That one is now in {place}."
+            )
+    return notes
+
+
+def _has_weights(folder: RunFolder, step: int) -> bool:
+    checkpoint = folder.checkpoint(step)
+    return not step or checkpoint.exists() or (folder.path / "best" / checkpoint.name).exists()
+
+
+def _same_files(source: Path, copy: Path) -> bool:
+    """Whether `copy` has these weights, and not those of an earlier step with the same number."""
+    names = [str(path.relative_to(source)) for path in source.rglob("*") if path.is_file()]
+    same, _, _ = filecmp.cmpfiles(source, copy, names)
+    return len(same) == len(names)

@@ -1,0 +1,59 @@
+"""What a resume does when the newest weights are not where the run left them. It deletes none, and says what it did."""
+
+from appliance.errors import UserError
+from appliance.store.folder import RunFolder, step_of
+from appliance.store.reader import Reader
+from appliance.store.writer import Writer
+from appliance.supervisor.checkpoints import is_whole, link_checkpoint, set_aside
+
+
+def refuse_lost_checkpoints(folder: RunFolder) -> None:
+    """Raise if the run has saved a checkpoint and has none to go on from. It would begin again from step 0."""
+    with Reader(folder) as reader:
+        saved, model = (run := reader.run()).checkpoint_step, run.model
+    if not saved or folder.checkpoints():
+        return
+    place = folder.path / "checkpoints"
+    fixes = ["Put them back."]
+    if (best := folder.best()) and is_whole(best):
+        if step_of(best) >= saved:
+            return
+        fixes.append(f"To go on from step {step_of(best)} instead, copy {best} there.")
+    fixes.append(f"Or start a new run with model.name={model}." if model else "Or start a new run.")
+    raise UserError(f"The run {folder.name} saved step {saved}, but {place} has no checkpoint left.", " ".join(fixes))
+
+
+def recover_checkpoint(folder: RunFolder) -> list[str]:
+    """Put the newest checkpoint back from `best/`, if no other is left. Returns a note if it did."""
+    refuse_lost_checkpoints(folder)
+    if folder.checkpoints() or not (best := folder.best()) or not is_whole(best):
+        return []
+    link_checkpoint(best, folder.checkpoint(step_of(best)))
+    return [f"No checkpoint was left in {folder.path / 'checkpoints'}, so the run goes on from {best}."]
+
+
+def set_aside_voided(folder: RunFolder, store: Writer, step: int) -> list[str]:
+    """Move the best checkpoint and the model away if they are of a step after `step`, and return notes.
+
+    Those steps are trained again, with another outcome. These may be the last copies of their weights.
+    """
+    notes = []
+    while (best := folder.best()) and step_of(best) > step:
+        place = set_aside(best, folder.path / "checkpoints" / f"voided-{best.name}")
+        notes.append(f"Step {step_of(best)} is voided, so it is no longer the best checkpoint. It is now in {place}.")
+    exported = int(store.get("exported_step") or 0)
+    if exported > step:
+        if (model := folder.path / "model").exists():
+            place = set_aside(model, folder.path / f"voided-model-step-{exported:08d}")
+            notes.append(f"Step {exported} is voided. Its model is now in {place}.")
+        store.set(exported_step=None)
+    return notes
+
+
+def lost_steps(store: Writer, step: int) -> list[str]:
+    """A note on the steps that were trained after `step`, if there are any."""
+    (last,) = store.db.execute("SELECT max(step) FROM steps WHERE NOT voided").fetchone()
+    if (last or 0) <= step:
+        return []
+    origin = f"its newest checkpoint is of step {step}" if step else "it has no checkpoint"
+    return [f"The run had reached step {last}, but {origin}. It trains again from step {step + 1}."]

@@ -1,0 +1,44 @@
+"""Completes the conditions of the evaluations that an older release stored, so that a resumed run keeps its best.
+
+That release recorded the agent's settings, the context, the temperature and a hash of the held-out ids.
+"""
+
+import ast
+import hashlib
+import tomllib
+
+from appliance.recipe.schema import Recipe
+from appliance.store.rewind import evaluated_steps
+from appliance.store.writer import Writer
+from appliance.supervisor.conditions import (
+    TASKS,
+    Conditions,
+    recipe_conditions,
+    record_conditions,
+    recorded_conditions,
+)
+from appliance.supervisor.task_digests import TaskDigests
+
+
+def complete_settings(store: Writer) -> None:
+    """Take the settings that were not recorded from the recipe that the run last started with."""
+    text = store.get("recipe")
+    for step in _incomplete_steps(store) if isinstance(text, str) else ():
+        last = recipe_conditions(Recipe.model_validate(tomllib.loads(str(text))))
+        record_conditions(store, step, last | recorded_conditions(store.db, step), {})
+
+
+def complete_tasks(store: Writer, today: Conditions, tasks: TaskDigests) -> None:
+    """If the held-out ids are the same, take the tasks and the agent's code to be as they are today."""
+    if not isinstance(last := store.get("evaluated_with"), str):
+        return
+    settings, _ = ast.literal_eval(last)
+    if store.get("contest") != hashlib.sha256(repr((settings, list(tasks))).encode()).hexdigest():
+        return
+    for step in _incomplete_steps(store):
+        if step >= int(store.get("comparable_from") or 0):
+            record_conditions(store, step, today | recorded_conditions(store.db, step), tasks)
+
+
+def _incomplete_steps(store: Writer) -> list[int]:
+    return [step for step in evaluated_steps(store.db) if TASKS not in recorded_conditions(store.db, step)]
