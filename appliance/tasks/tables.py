@@ -36,7 +36,10 @@ def _records(file: Path, header_line: int, header: str, rest: Iterator[str]) -> 
     """The values of each record that is not blank, with its first line."""
     # The default of 128 KiB is less than many patches.
     csv.field_size_limit(VALUE_LIMIT_MIB * MIB)
-    reader = csv.reader(chain([header], rest), delimiter=max(_DELIMITERS, key=header.count), strict=True)
+    delimiter = max(_DELIMITERS, key=header.count)
+    # Unless the header shows that a space follows each delimiter, a space is part of its value.
+    spaced = f"{delimiter} " in header
+    reader = csv.reader(chain([header], rest), delimiter=delimiter, skipinitialspace=spaced, strict=True)
     line = header_line
     try:
         for count, values in enumerate(reader):

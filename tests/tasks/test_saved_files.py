@@ -84,6 +84,7 @@ def test_a_split_that_is_named_outside_the_row_has_the_same_spelling(tmp_path, f
         ("t.CSV.zst", zstd.compress(table(ROWS))),
         ("t.tsv", table(ROWS, delimiter="\t").decode().encode("utf-16")),
         ("spreadsheet.csv", b"\xef\xbb\xbf" + table(ROWS, delimiter=";") + b";;;;;;;;\r\n\r\n"),
+        ("typed.csv", table(ROWS, quoting=csv.QUOTE_ALL).replace(b'","', b'", "')),
         ("joined.csv", table(ROWS[:1]) + b"\xef\xbb\xbf" + table(ROWS[1:])),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
