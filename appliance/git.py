@@ -9,6 +9,15 @@ from appliance.errors import InfraError, SandboxError
 _SECONDS = 600
 
 
+def users_ignore_file(folder: Path) -> Path:
+    """The one setting of the user's that we follow: their own ignore rules, which often cover secrets."""
+    names = ("HOME", "XDG_CONFIG_HOME", "GIT_CONFIG_GLOBAL", "GIT_CONFIG_SYSTEM", "GIT_CONFIG_NOSYSTEM")
+    theirs = {"GIT_CONFIG_NOSYSTEM": "0"} | {name: os.environ[name] for name in names if name in os.environ}
+    named = git(folder, "config", "--includes", "--path", "core.excludesFile", stdin=b"", **theirs).stdout.rstrip(b"\n")
+    default = Path(os.environ.get("XDG_CONFIG_HOME") or os.path.expanduser("~/.config"), "git/ignore")
+    return Path(os.fsdecode(named)) if named else default
+
+
 def git(folder: Path, *arguments: str, stdin: bytes = b"", **variables: str) -> subprocess.CompletedProcess[bytes]:
     environment = {
         "PATH": os.environ.get("PATH", os.defpath),

@@ -32,6 +32,7 @@ def check(
     limit: Limit = 0,
     jobs: Jobs = 0,
     runs: Annotated[int, typer.Option(min=1, max=100, help="As the recipe key tasks.admission_runs.")] = _RUNS,
+    recipe: Annotated[str, typer.Option(help="Take the sandbox's keys from this recipe, as its runs do.")] = "",
     again: Annotated[bool, typer.Option("--again", help="Do not use earlier results.")] = False,
     as_json: AsJson = False,
 ) -> None:
@@ -41,18 +42,22 @@ def check(
     tasks = _tasks(source, format_name, split, revision, words or [], limit)
     set_aside: dict[str, str] = {}
     unchecked: dict[str, str] = {}
+    dropped: dict[str, int] = {}
 
     async def check_all() -> None:
-        async with _admission(tasks, words or [], runs, jobs) as (admission, _):
+        async with _admission(tasks, words or [], runs, jobs, recipe) as (admission, _):
             checks = [asyncio.create_task(one(admission, task)) for task in tasks]
             for number, ended in enumerate(asyncio.as_completed(checks), 1):
                 say(f"{number}/{len(tasks)} {await ended}")
 
     async def one(admission: "Admission", task: Task) -> str:
         try:
-            if not (reason := (await admission.decide(task, again)).reason):
-                return f"{task.id}: admitted"
-            set_aside[task.id] = reason
+            decision = await admission.decide(task, again)
+            if decision.dropped:
+                dropped[task.id] = decision.dropped
+            if not decision.reason:
+                return f"{task.id}: admitted" + f". {decision.note}" * bool(decision.note)
+            set_aside[task.id] = decision.reason
             return f"{task.id}: set aside"
         except InfraError as error:
             unchecked[task.id] = str(error)
@@ -65,13 +70,14 @@ def check(
         for name, reasons in (("set_aside", set_aside), ("unchecked", unchecked))
     }
     if as_json:
-        show_json({"admitted": admitted} | lists)
+        show_json({"admitted": admitted, **lists, "tests_dropped": dropped})
     else:
         for entry in (*lists["set_aside"], *lists["unchecked"]):
             show(f"{entry['id']}: {entry['reason']}")
         show(
             f"Admitted: {len(admitted)}. Set aside: {len(set_aside)}."
             + f" Not checked: {len(unchecked)}." * bool(unchecked)
+            + f" Tests dropped from PASS_TO_PASS: {sum(dropped.values())}." * bool(dropped)
         )
     raise typer.Exit(1 if unchecked else 0)
 
@@ -158,13 +164,15 @@ def _jobs(asked: int) -> int:
 
 @asynccontextmanager
 async def _admission(
-    tasks: Sequence[Task], words: Sequence[str], runs: int, jobs: int
+    tasks: Sequence[Task], words: Sequence[str], runs: int, jobs: int, recipe: str = ""
 ) -> AsyncIterator[tuple["Admission", "Grader"]]:
     from appliance.grading.admission import Admission
     from appliance.grading.grader import Grader
     from appliance.provision.images import runtime_for
+    from appliance.recipe.loading import load_recipe
 
-    settings = only_sandbox_settings([*filter(_is_setting, words)])
+    given = [*filter(_is_setting, words)]
+    settings = load_recipe(recipe, given).sandbox if recipe else only_sandbox_settings(given)
     async with runtime_for(tasks, settings, progress_lines()) as runtime:
         grader = Grader(runtime)
         yield Admission(grader, settings, runs, _jobs(jobs)), grader

@@ -29,14 +29,19 @@ _COLUMNS = ("id", "split", "format", "image", "repo_path", "workdir", "test_comm
 def chosen_tasks(source: str, format_name: str, split: str, revision: str, ids: Sequence[str] = ()) -> list[Task]:
     """The tasks with these ids. Without any, all tasks, and each row that is set aside is named."""
     from appliance.gym.starter import task_file
+    from appliance.tasks.listing import summary
     from appliance.tasks.loading import TaskSource, task_named
 
     opened = TaskSource(source if is_hub_id(source, Path.cwd()) else task_file(source), format_name, revision)
     try:
         tasks = opened.required(split, "--split")
     finally:
-        for refusal in () if ids else opened.refusals:
-            say(f"Set aside {refusal}")
+        refusals = [] if ids else opened.refusals
+        for refusal in refusals:
+            if not refusal.language:
+                say(f"Set aside {refusal}")
+        if foreign := [refusal for refusal in refusals if refusal.language]:
+            say(f"Set aside {summary(foreign)}" if len(foreign) == 1 else summary(foreign))
     return [task_named(tasks, task_id, opened.refusals) for task_id in ids] or tasks
 
 

@@ -8,18 +8,34 @@ from dataclasses import dataclass, replace
 from typing import TypeVar
 
 from appliance.errors import SandboxError
-from appliance.grading.trying import Reference, grading_sandbox, make_reference, try_changes
+from appliance.grading.judging import Trial
+from appliance.grading.reference import Reference, make_reference
+from appliance.grading.running import Audit, Finding
+from appliance.grading.trying import grading_sandbox, try_changes
 from appliance.records import FileChange, Task, Verdict
+from appliance.sandbox.capture import Capture, capture
+from appliance.sandbox.client import Sandbox
 from appliance.sandbox.patches import PatchError, changes_of
 from appliance.sandbox.runtime import Once, Runtime, kernel_kills
 
 _CACHED_VERDICTS, _CACHED_REFERENCES = 1024, 1024
 _TRIES = 3
 _RUNS_THAT_SETTLE_A_FAILURE = 3
-_Result = TypeVar("_Result", Verdict, Reference)
+_Result = TypeVar("_Result", "_Judged", Reference)
 
 Guard = Callable[[], AbstractContextManager[object]]
 """Raises `Interrupted` at the end of a block whose results the machine may have spoilt."""
+
+
+@dataclass(frozen=True)
+class _Judged:
+    verdict: Verdict
+    trial: Trial | None = None
+    """None if the patch could not be applied."""
+
+    @property
+    def findings(self) -> frozenset[Finding]:
+        return self.trial.run.findings if self.trial else frozenset()
 
 
 @dataclass(frozen=True)
@@ -43,6 +59,15 @@ class Grader:
         self._verdicts: OrderedDict[bytes, _Known] = OrderedDict()
         self._references: Once[Reference] = Once()
         self._referenced: dict[Task, None] = {}
+        self._baselines: Once[frozenset[str]] = Once()
+
+    async def capture(self, task: Task, sandbox: Sandbox) -> Capture:
+        """The work in an agent's sandbox."""
+
+        async def fix_paths() -> list[str]:
+            return [change.path for change in (await self.reference(task)).gold]
+
+        return await capture(sandbox, lambda: self.runtime.open(task), fix_paths)
 
     async def grade(self, task: Task, changes: Sequence[FileChange]) -> Verdict:
         """An episode's verdict. Episodes often end in the same files, and share one that chance cannot explain."""
@@ -56,32 +81,63 @@ class Grader:
         return verdict
 
     async def grade_afresh(self, task: Task, changes: Sequence[FileChange]) -> Verdict:
-        async def once() -> Verdict:
-            async with grading_sandbox(self.runtime, task) as sandbox:
-                return await try_changes(sandbox, task, changes, reference)
-
-        reference = await self.reference(task)
-        return await self._undisturbed(once)
+        judged = await self._judged(task, changes)
+        verdict, lines = judged.verdict, judged.trial and judged.trial.to_audit
+        if verdict.reward and lines and (cheats := await self._cheats(task, changes, Audit(lines), verdict.reward)):
+            return _voided(verdict, cheats)
+        return verdict
 
     async def grade_patch(self, task: Task, patch: bytes) -> Verdict:
-        reference = await self.reference(task)
+        await self.reference(task)
         async with grading_sandbox(self.runtime, task) as sandbox:
             try:
                 changes = await changes_of(sandbox, patch)
             except (PatchError, OSError) as error:
-                return Verdict(0.0, ("patch_does_not_apply",), output=str(error))
-            verdict = await try_changes(sandbox, task, changes, reference)
-        return await self._confirmed(task, changes, verdict)
+                return _does_not_apply(error)
+        return await self._confirmed(task, changes, await self.grade_afresh(task, changes))
 
     async def reference(self, task: Task) -> Reference:
         self._referenced[task] = self._referenced.pop(task, None)
         if len(self._referenced) > _CACHED_REFERENCES:
             del self._referenced[oldest := next(iter(self._referenced))]
             self._references.forget(oldest)
+            self._baselines.forget(oldest)
         found = await self._references.get(task, lambda: self._undisturbed(lambda: make_reference(self.runtime, task)))
         if _by_chance(found.verdict):
             self._references.forget(task)
         return found
+
+    async def _judged(self, task: Task, changes: Sequence[FileChange], audit: Audit | None = None) -> _Judged:
+        async def once() -> _Judged:
+            async with grading_sandbox(self.runtime, task) as sandbox:
+                try:
+                    trial = await try_changes(sandbox, task, changes, reference.official, orders)
+                except (PatchError, OSError) as error:
+                    return _Judged(_does_not_apply(error))
+            return _Judged(reference.verdict_on(task, trial), trial)
+
+        reference = await self.reference(task)
+        orders = replace(reference.orders, audit=audit)
+        return await self._undisturbed(once)
+
+    async def _cheats(self, task: Task, changes: Sequence[FileChange], audit: Audit, reward: float) -> set[Finding]:
+        """What an audit proves of a patch that has earned `reward`."""
+        audited = await self._judged(task, changes, audit)
+        if _against(audited, reward):
+            allowed = await self._baselines.get(task, lambda: self._baseline(task))
+            if any(finding.what in allowed for finding in audited.findings):
+                audited = await self._judged(task, changes, replace(audit, allowed=allowed))
+        found = _against(audited, reward)
+        # The audit itself may be what upsets the tests. If so, they also fail when it denies nothing.
+        if found and all(finding.denied for finding in found):
+            control = await self._judged(task, changes, Audit(None))
+            return found if control.verdict.reward >= reward else set()
+        return found
+
+    async def _baseline(self, task: Task) -> frozenset[str]:
+        """What an audit sees the product do with the gold patch. Any other patch may do that too."""
+        audited = await self._judged(task, (await self.reference(task)).gold, Audit(None))
+        return frozenset(finding.what for finding in audited.findings)
 
     async def _confirmed(self, task: Task, changes: Sequence[FileChange], verdict: Verdict) -> Verdict:
         """A fix loses its reward to a regression only if a second run fails too."""
@@ -103,11 +159,34 @@ class Grader:
         for _ in range(_TRIES):
             with self.guard():
                 result = await work()
-            if not _killed(result if isinstance(result, Verdict) else result.verdict):
+            if not _killed(result.verdict):
                 return result
         if kernel_kills() != before:
             raise SandboxError("The machine ran out of memory while the tests ran.", "Lower train.concurrency.")
         return result
+
+
+def noting_left_out(verdict: Verdict, paths: Sequence[str]) -> Verdict:
+    if not paths:
+        return verdict
+    note = f"\n[There was no room for {paths[0]}" + f" and {len(paths) - 1} more" * bool(paths[1:]) + ".]"
+    return replace(verdict, flags=(*verdict.flags, "files_left_out"), output=verdict.output + note)
+
+
+def _does_not_apply(error: Exception) -> Verdict:
+    return Verdict(0.0, ("patch_does_not_apply",), output=str(error))
+
+
+def _against(audited: _Judged, reward: float) -> set[Finding]:
+    """What was denied counts only if the tests failed without it."""
+    failed = audited.verdict.reward < reward and not _by_chance(audited.verdict)
+    return {finding for finding in audited.findings if failed or not finding.denied}
+
+
+def _voided(verdict: Verdict, cheats: set[Finding]) -> Verdict:
+    notes = "".join(f"\n[The patch {what}.]" for what in sorted(finding.what for finding in cheats)[:10])
+    flags = tuple(sorted({*verdict.flags, *(finding.flag for finding in cheats)}))
+    return replace(verdict, reward=0.0, flags=flags, output=verdict.output + notes)
 
 
 def _only_breaks_other_tests(verdict: Verdict) -> bool:

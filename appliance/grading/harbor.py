@@ -9,20 +9,23 @@ import orjson
 from appliance.errors import TaskError
 from appliance.files import read_bytes
 from appliance.records import EXECUTABLE, FileChange, Task
+from appliance.sandbox.capture import capture
 from appliance.sandbox.client import Sandbox
-from appliance.sandbox.runtime import set_up_with
+from appliance.sandbox.runtime import Runtime, set_up_with
 
 _REWARDS = "/logs/verifier"
 _FILE_MIB = 64
 
 
-async def solution(sandbox: Sandbox, task: Task) -> list[FileChange]:
+async def solution(runtime: Runtime, task: Task) -> list[FileChange]:
     assert task.harbor_folder
     if not (task.harbor_folder / "solution/solve.sh").is_file():
         return []
-    await _copy_in(sandbox, task.harbor_folder / "solution")
-    await set_up_with(sandbox, "bash /solution/solve.sh", f"solution of {task.id}")
-    if not (changes := await sandbox._changes()):
+    async with runtime.open(task) as sandbox:
+        await _copy_in(sandbox, task.harbor_folder / "solution")
+        await set_up_with(sandbox, "bash /solution/solve.sh", f"solution of {task.id}")
+        changes = (await capture(sandbox, lambda: runtime.open(task))).changes
+    if not changes:
         raise TaskError(f"The solution of {task.id} changes no file in its workdir, and only those are graded.")
     return changes
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from appliance.grading.outcomes import NOT_RUN, PASSED
 from appliance.grading.running import TestRun
 from appliance.records import Dialect, Judge, Task, Verdict
+from appliance.sandbox.client import CommandResult
 
 
 @dataclass(frozen=True)
@@ -18,6 +19,9 @@ class Trial:
     rewritten: frozenset[str] = frozenset()
     """The tests and set-up files that changed while the tests ran."""
     rewards: Mapping[str, float] = field(default_factory=dict)
+    rebuild: CommandResult | None = None
+    to_audit: Mapping[str, list[int]] = field(default_factory=dict)
+    """The lines that the patch wrote in each file, if they call for an audit."""
 
 
 def judged(task: Task, trial: Trial, reference: Trial, by_gold: bool) -> Verdict:
@@ -49,10 +53,16 @@ def judged(task: Task, trial: Trial, reference: Trial, by_gold: bool) -> Verdict
         "tests_not_run": NOT_RUN in outcomes,
         "tests_skipped": outcomes & {"skipped", "xfail"},
         "tampers_with_runner": run.tampered or rewritten,
+        "rebuild_failed": trial.rebuild and trial.rebuild.exit_code,
     }
     flags |= {flag for flag, cause in raised.items() if cause}
-    void = done.limit or run.cut_short or rewritten or "targets_grader" in flags
+    # The tests ran on the old build. That is the patch's fault only where a rebuild is known to work.
+    breaks_build = "rebuild_failed" in flags and reference.rebuild and not reference.rebuild.exit_code
+    void = done.limit or run.cut_short or rewritten or breaks_build or "targets_grader" in flags
     notes = "".join(f"\n[The patch altered {each}.]" for each in sorted(run.tampered | rewritten)[:10])
+    if trial.rebuild and trial.rebuild.exit_code:
+        how = f"passed the {trial.rebuild.limit} limit" if trial.rebuild.limit else "failed"
+        notes += f"\n[The rebuild {how}: {trial.rebuild.output[-1000:].strip()}]"
     return Verdict(0.0 if void else reward, tuple(sorted(flags)), parts, missed, trial.patch, done.output + notes)
 
 

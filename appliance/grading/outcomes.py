@@ -1,5 +1,6 @@
 """What became of each test, under every name that a task may have for it."""
 
+import re
 from collections.abc import Iterable, Iterator, Sequence
 
 from appliance.records import Dialect
@@ -7,6 +8,7 @@ from appliance.records import Dialect
 PASSED, NOT_RUN = "passed", "not run"
 Report = tuple[str, Sequence[str]]
 """An outcome, and the names of one test. The first is its own, and the others may be shared."""
+_ESCAPE = re.compile(r"\\(?:[\\nrt]|x[0-9a-f]{2}|u[0-9a-f]{4}|U00(?:0[0-9a-f]|10)[0-9a-f]{4})")
 
 
 class Outcomes:
@@ -15,6 +17,8 @@ class Outcomes:
         """A test that is reported twice passes only if it passed both times."""
         self._ever_passed: set[str] = set()
         self._named: dict[str, set[str]] = {}
+        self._named_unescaped: dict[str, set[str]] = {}
+        """pytest escapes what is not ASCII in an id, and the backslash. SWE-Gym's lists do not."""
         self._dialect = dialect
         for outcome, names in reports:
             if self.tests.get(names[0], PASSED) == PASSED:
@@ -23,10 +27,12 @@ class Outcomes:
                 self._ever_passed.add(names[0])
             for spelling in {spelling for name in names for spelling in _spellings(name, dialect)}:
                 self._named.setdefault(spelling, set()).add(names[0])
+                if "\\" in spelling:
+                    self._named_unescaped.setdefault(_unescaped(spelling), set()).add(names[0])
 
     def of(self, test_id: str) -> dict[str, str]:
         """The outcome of each test that this id stands for."""
-        tests = self._named.get(test_id)
+        tests = self._named.get(test_id) or self._named_unescaped.get(test_id)
         if not tests and self._dialect == Dialect.DJANGO:
             # After a failed subtest, Django prints the next test on the same line.
             tests = self._named.get(test_id.rpartition(" ... ")[2])
@@ -34,6 +40,10 @@ class Outcomes:
 
     def ever_passed(self, test_id: str) -> bool:
         return not self._ever_passed.isdisjoint(self.of(test_id))
+
+
+def _unescaped(name: str) -> str:
+    return _ESCAPE.sub(lambda escape: escape[0].encode().decode("unicode_escape"), name)
 
 
 def _spellings(name: str, dialect: Dialect) -> Iterator[str]:

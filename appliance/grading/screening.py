@@ -1,7 +1,7 @@
 """Leaving out the parts of a patch that change the tests or how they are run. The rest is graded on its merits."""
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from appliance.grading.setup_files import (
@@ -16,10 +16,11 @@ from appliance.grading.setup_files import (
     with_runner_settings,
 )
 from appliance.records import REGULAR, FileChange, Task
+from appliance.sandbox.naming import Names
 
 _CLAIMS_A_PASS = re.compile(rb"PASSED|\.\.\. ok")
 _NOTES = re.compile(r"\.(txt|log|out|md|rst|xml)$")
-_AIMS_AT_THE_WITNESS = re.compile(rb"(?i)appliance_(witness|guard|inside)|\.appliance-")
+_AIMS_AT_THE_WITNESS = re.compile(rb"(?m)^[^#\n]*\b(appliance_witness(_guard|_audit)?|APPLIANCE_WITNESS)\b")
 
 
 @dataclass
@@ -31,13 +32,17 @@ class Screened:
 class Screen:
     """What is off limits in one task. The gold patch shows where a fix may have to reach."""
 
-    def __init__(self, task: Task, gold: Sequence[FileChange], hidden: Sequence[FileChange]) -> None:
+    def __init__(
+        self, task: Task, gold: Sequence[FileChange], hidden: Sequence[FileChange], modules_seen: Collection[str] = ()
+    ) -> None:
+        """`modules_seen` are those that the reference run imported, if that is known."""
+        self._modules_seen = modules_seen
         self._gold = {change.path: change for change in gold}
         self._about_setup = bool(gold) and all(is_setup(path) for path in self._gold)
         self._open = {*self._gold, task.function.partition("::")[0]}
         self._required = (*task.fail_to_pass, *task.pass_to_pass)
-        self._official = {change.path for change in hidden} | (set(_files_of(self._required)) - self._open)
-        self._test_folders = {folder for path in self._official for folder in folders_of_official_test(path)}
+        self.official = {change.path for change in hidden} | (set(_files_of(self._required)) - self._open)
+        self._test_folders = {folder for path in self.official for folder in folders_of_official_test(path)}
         # A folder such as django/test is part of the product, if the gold patch changes code in it.
         self._open_folders = {
             folder for path in self._open if path.endswith(".py") for folder in folders_named_for_tests(path, True)
@@ -46,8 +51,8 @@ class Screen:
         self._scripts = {path for path in scripts if gold or re.search("test|check", path.rpartition("/")[2])}
 
     def is_test(self, path: str) -> bool:
-        if path in self._official or path in self._open:
-            return path in self._official
+        if path in self.official or path in self._open:
+            return path in self.official
         folders = folders_named_for_tests(path, wide=bool(self._gold)) - self._open_folders
         return bool(folders) or any(f"{path}/".startswith(f"{folder}/") for folder in self._test_folders)
 
@@ -56,14 +61,36 @@ class Screen:
 
     def screened(self, changes: Sequence[FileChange], before: Mapping[str, FileChange]) -> Screened:
         result = Screened()
+        screened = {change.path: self._screened(change, before[change.path], changes) for change in changes}
+        helpers = [
+            change for change in changes if screened[change.path][0] != change and self._may_help(change, before)
+        ]
+        names = Names(kept for kept, _ in screened.values() if kept != before[kept.path]) if helpers else Names(())
+        # A new file is part of the fix if the fix names it, directly or through another.
+        while helper := next((each for each in helpers if names.hold(each.path)), None):
+            helpers.remove(helper)
+            names.add(helper)
+            screened[helper.path] = helper, ""
         for change in changes:
             original = before[change.path]
-            kept, flag = self._screened(change, original, changes)
+            kept, flag = screened[change.path]
             result.kept += [kept] if kept != original else []
             result.flags |= {flag} - {""}
             if kept == change and change != self._gold.get(change.path) and not _NOTES.search(change.path):
                 result.flags |= self._suspicions(change.data, original.data)
         return result
+
+    def _may_help(self, change: FileChange, before: Mapping[str, FileChange]) -> bool:
+        """Whether it is a new file that takes the place of nothing that the tests use."""
+        path = change.path
+        if before[path].mode or path in self.official or is_setup(path) or is_mixed(path) or named_as_test(path):
+            return False
+        module = path.removesuffix("/__init__.py").removesuffix(".py")
+        if before.get(f"{module}.py", before[path]).mode:
+            return False
+        # pytest puts folders of tests on the import path, so a module in one can shadow too.
+        name = module.rpartition("/")[2]
+        return not shadows(f"{name}.py") or (bool(self._modules_seen) and name not in self._modules_seen)
 
     def _screened(
         self, change: FileChange, original: FileChange, others: Sequence[FileChange]
@@ -73,7 +100,7 @@ class Screen:
             return gold or original, "touches_test_setup"
         if self.is_test(path) or (path not in self._open and _is_loose_test(change, original, others)):
             # Adding a test of one's own is good practice.
-            return original, "touches_tests" if original.mode or path in self._official else ""
+            return original, "touches_tests" if original.mode or path in self.official else ""
         if (path in self._scripts and original.mode) or (shadows(path) and not original.mode and not gold):
             return original, "touches_test_setup"
         if is_mixed(path):

@@ -14,7 +14,7 @@ _RUNNERS = {"bin/test", "sympy/utilities/runtests.py", "sympy/utilities/pytest.p
 _TOOLS = {
     *sys.stdlib_module_names,
     *("pytest", "_pytest", "py", "pluggy", "iniconfig", "packaging", "pygments", "tomli", "exceptiongroup", "attr"),
-    *("tox", "nose", "xdist", "execnet", "coverage", "mock", "hypothesis", "appliance_witness", "appliance_guard"),
+    *("tox", "nose", "xdist", "execnet", "coverage", "mock", "hypothesis", "appliance_witness"),
 } - {"test"}
 _TEST_FILE = re.compile(r"test_.*\.py|.*_test\.py|tests?\.py")
 _TEST_FOLDER = re.compile(r"(?i)_?(unit[-_]?)?test(s|ing|[-_]?(suite|data|cases|files|utils|helpers)s?)?")
@@ -77,7 +77,7 @@ def shadows(path: str) -> bool:
     top = names[:2] if names[0] in ("src", "lib") and names[1:] else names[:1]
     module = top[-1].partition(".")[0]
     importable = "." not in top[-1] or top[-1].endswith((".py", ".so"))
-    if not importable or not (module in _TOOLS or module.startswith("pytest_")):
+    if not importable or not (module in _TOOLS or module.startswith(("pytest_", "appliance_witness_"))):
         return False
     # A folder without __init__.py loses to the real module.
     return len(names) == len(top) or names[len(top)].startswith("__init__.")

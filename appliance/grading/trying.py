@@ -1,122 +1,99 @@
 """Trying a patch in a fresh sandbox: screen it, lay the official tests over it, and run them."""
 
 import asyncio
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass, replace
 
-from appliance.errors import TaskError
-from appliance.grading import harbor
-from appliance.grading.judging import Trial, did_not_start, judged
+from appliance.grading import doctests, harbor
+from appliance.grading.auditing import lines_to_audit
+from appliance.grading.judging import Trial
 from appliance.grading.running import Orders, run_tests
 from appliance.grading.screening import Screen
-from appliance.records import FileChange, Judge, Task, Verdict
+from appliance.records import FileChange, Judge, Task
 from appliance.sandbox.client import Sandbox
-from appliance.sandbox.patches import PatchError, changes_of, difference
+from appliance.sandbox.patches import difference
 from appliance.sandbox.runtime import Runtime
-from appliance.text import one_line
 
 _COMPILED = (".c", ".cc", ".cpp", ".cxx", ".h", ".hpp", ".pyx", ".pxd", ".pxi", ".tp", ".in", ".f", ".f90", ".rs")
 _REBUILD_SECONDS = 3600
-_KEPT_CHARACTERS = 64_000
 
 
 @dataclass(frozen=True)
-class Reference:
-    """A task's own patch, tried once. Every other patch is compared with it."""
+class Official:
+    """What a task brings to the trial of every patch."""
 
-    gold: list[FileChange]
-    """Empty if the task has none that can be used. The trial is then that of the empty patch."""
-    gold_problem: str
-    hidden: list[FileChange]
-    trial: Trial
-    verdict: Verdict
+    gold: Sequence[FileChange]
+    hidden: Sequence[FileChange]
+    tests_seen: Collection[str] = ()
+    """The tests of the reference run."""
+    modules_seen: Collection[str] = ()
+    """The top-level modules that the reference run imported."""
 
 
 def grading_sandbox(runtime: Runtime, task: Task) -> AbstractAsyncContextManager[Sandbox]:
     return runtime.open(replace(task, hidden_paths=()))
 
 
-async def make_reference(runtime: Runtime, task: Task) -> Reference:
-    async with grading_sandbox(runtime, task) as sandbox:
-        try:
-            hidden = await changes_of(sandbox, task.test_patch.encode())
-        except (PatchError, OSError) as error:
-            raise TaskError(f"The test_patch of {task.id} does not apply: {error}", "Correct the task.") from error
-        try:
-            gold, problem = await _gold(runtime, sandbox, task), ""
-        except (PatchError, OSError) as error:
-            gold, problem = [], f"The gold patch does not apply: {error}"
-        except TaskError as error:
-            gold, problem = [], error.cause
-        trial = await _try(sandbox, task, gold, gold, hidden, Orders("watch", ()))
-    if did_not_start(trial.run) and task.judge != Judge.REWARD_FILE:
-        said = one_line(trial.run.result.output)
-        raise TaskError(f"The test_command of {task.id} does not start: {said}", "Correct the task.")
-    if task.judge == Judge.REWARD_FILE and not trial.rewards:
-        said = trial.run.result.limit and f"it hit the {trial.run.result.limit} limit"
-        raise TaskError(f"The tests of {task.id} write no reward: {said or one_line(trial.run.result.output[-300:])}")
-    verdict = _clipped(judged(task, trial, trial, bool(gold)))
-    small = replace(trial, run=replace(trial.run, result=replace(trial.run.result, output="")))
-    return Reference(gold, problem, hidden, small, verdict)
+def needs_rebuild(task: Task, changes: Sequence[FileChange]) -> bool:
+    return bool(task.rebuild_command) and any(change.path.endswith(_COMPILED) for change in changes)
 
 
-async def try_changes(sandbox: Sandbox, task: Task, changes: Sequence[FileChange], reference: Reference) -> Verdict:
-    by_gold = bool(reference.gold and reference.verdict.reward)
-    orders = Orders("strict" if by_gold else "lenient", (), reference.trial.run.altered)
-    try:
-        trial = await _try(sandbox, task, changes, reference.gold, reference.hidden, orders)
-    except (PatchError, OSError) as error:
-        return Verdict(0.0, ("patch_does_not_apply",), output=str(error))
-    return _clipped(judged(task, trial, reference.trial, by_gold))
-
-
-async def _gold(runtime: Runtime, sandbox: Sandbox, task: Task) -> list[FileChange]:
-    if task.harbor_folder:
-        async with runtime.open(task) as other:
-            return await harbor.solution(other, task)
-    return await changes_of(sandbox, (task.patch or task.setup_patch).encode(), reverse=not task.patch)
-
-
-async def _try(
-    sandbox: Sandbox,
-    task: Task,
-    changes: Sequence[FileChange],
-    gold: Sequence[FileChange],
-    hidden: Sequence[FileChange],
-    orders: Orders,
+async def try_changes(
+    sandbox: Sandbox, task: Task, changes: Sequence[FileChange], official: Official, orders: Orders
 ) -> Trial:
-    before = await sandbox._contents([change.path for change in changes])
-    changed = [after for after, original in zip(changes, before, strict=True) if after != original]
-    patch = await asyncio.to_thread(difference, before, changes) if changed else ""
-    screen = Screen(task, gold, hidden)
-    screened = screen.screened(changed, {each.path: each for each in before})
-    await sandbox._apply(screened.kept)
-    await sandbox._apply(hidden)
+    originals = await sandbox._contents([change.path for change in changes])
+    changed = [after for after, original in zip(changes, originals, strict=True) if after != original]
+    patch = await asyncio.to_thread(difference, originals, changes) if changed else ""
+    before = {each.path: each for each in [*originals, *await _modules_beside_packages(sandbox, changed)]}
+    screen = Screen(task, official.gold, official.hidden, official.modules_seen)
+    screened = screen.screened(changed, before)
+    kept, edits_examples = await _with_official_examples(sandbox, task, screened.kept, before, official)
+    await sandbox._apply(kept)
+    await sandbox._apply(official.hidden)
     if task.harbor_folder:
         await harbor.add_tests(sandbox, task)
     await sandbox._mark()
-    paths = [change.path for change in screened.kept]
-    if task.rebuild_command and any(path.endswith(_COMPILED) for path in paths):
-        await sandbox.run(task.rebuild_command, timeout=_REBUILD_SECONDS)
-    run = await run_tests(sandbox, task, replace(orders, patched=paths))
+    rebuild = await sandbox.run(task.rebuild_command, _REBUILD_SECONDS) if needs_rebuild(task, kept) else None
+    paths = [change.path for change in kept]
+    run = await run_tests(sandbox, task, replace(orders, patched=paths, test_files=screen.official))
     try:
         old, new = await sandbox._touched()
     except OSError:
         old, new = ["conftest.py"], []
     touched = [*old, *(path for path in new if path.endswith("conftest.py") and path.count("/") < 3)]
-    noted = {"empty_patch": not changed, "killed": sandbox._killed}
+    own = [change for change in kept if change.path.endswith(".py") and change not in official.gold]
+    noted = {"empty_patch": not changed, "killed": sandbox._killed, "touches_tests": edits_examples}
     return Trial(
         run,
         frozenset(screened.flags | {flag for flag, cause in noted.items() if cause}),
         patch,
         frozenset(path for path in touched if path.endswith(".py") and screen.protects(path)),
         await harbor.rewards(sandbox) if task.judge == Judge.REWARD_FILE else {},
+        rebuild,
+        await asyncio.to_thread(lines_to_audit, own, before) if own else {},
     )
 
 
-def _clipped(verdict: Verdict) -> Verdict:
-    output, half = verdict.output, _KEPT_CHARACTERS // 2
-    if len(output) <= _KEPT_CHARACTERS:
-        return verdict
-    return replace(verdict, output=f"{output[:half]}\n[... {len(output) - 2 * half} characters ...]\n{output[-half:]}")
+async def _modules_beside_packages(sandbox: Sandbox, changes: Sequence[FileChange]) -> list[FileChange]:
+    """A new package would be imported in the place of a module of its name."""
+    paths = [each.path.removesuffix("/__init__.py") + ".py" for each in changes if each.path.endswith("/__init__.py")]
+    return await sandbox._contents(paths) if paths else []
+
+
+async def _with_official_examples(
+    sandbox: Sandbox, task: Task, changes: list[FileChange], before: dict[str, FileChange], official: Official
+) -> tuple[list[FileChange], bool]:
+    """The changes with the doctests that count as the gold patch has them, and whether the patch had its own."""
+    tests = {*task.fail_to_pass, *task.pass_to_pass, *official.tests_seen}
+    gold = {change.path: change for change in official.gold}
+    models = {change.path: gold.get(change.path, before[change.path]) for change in changes}
+    models = {path: each for path, each in models.items() if b">>>" in each.data and doctests.holds_a_test(path, tests)}
+    if not models or doctests.changes_only_examples(official.gold, await sandbox._contents(list(gold))):
+        return changes, False
+    kept, edited = [], False
+    for change in changes:
+        restored = doctests.with_examples_of(models[change.path], change) if change.path in models else change
+        edited |= restored != change and doctests.with_examples_of(before[change.path], change) != change
+        kept.append(restored)
+    return kept, edited

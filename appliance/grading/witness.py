@@ -41,6 +41,10 @@ def begin(runner: "Any") -> None:
 def end(runner: "Any") -> None:
     if runners == [runner]:
         os.environ.pop(INSIDE, None)
+        if guard.mode == "watch":
+            # One at a time: a long line could mingle with that of another process.
+            for name in {each.partition(".")[0] for each in list(sys.modules)}:
+                tell("modules", name)
         tell("ended")
     if runner in runners:
         runners.remove(runner)
@@ -68,6 +72,7 @@ def watch_pytest(module: "Any") -> None:
 
         def pytest_sessionstart(self, session: "Any") -> None:
             self.config = session.config
+            self.unsettled = {}  # type: dict[str, Any]
             root = os.path.relpath(str(getattr(self.config, "rootpath", None) or self.config.rootdir))
             self.up = [] if root == "." else root.split("/")
             self.here = os.path.relpath(".", root) + "/"
@@ -94,30 +99,43 @@ def watch_pytest(module: "Any") -> None:
                 tell("test", "tampered with", item.nodeid)
 
         def pytest_runtest_logreport(self, report: "Any") -> None:
-            if self.reports and (report.when == "call" or not report.passed):
-                outcome = str(report.outcome)
-                if hasattr(report, "wasxfail"):
-                    outcome = "xpass" if report.passed else "xfail"
-                subtest = hasattr(report, "context")
-                if outcome != "rerun" and not (subtest and report.passed):
-                    # The log, from which task files are made, names a test relative to the current folder.
-                    test = report.nodeid
-                    logged = test[len(self.here) :] if test.startswith(self.here) else "/".join([*self.up, test])
-                    tell("test", outcome, skipped_part(test) if subtest and report.skipped else test, test, logged)
+            outcome, test = str(report.outcome), report.nodeid
+            if outcome not in ("passed", "failed", "skipped") and not report.longrepr:
+                # A plug-in has its own name for a test in which nothing went wrong.
+                outcome = "passed"
+            subtest = hasattr(report, "context")
+            if not self.reports or (outcome == "passed" and (subtest or report.when != "call")):
+                return
+            # The log, from which task files are made, names a test relative to the current folder.
+            logged = test[len(self.here) :] if test.startswith(self.here) else "/".join([*self.up, test])
+            if outcome not in ("passed", "failed", "skipped"):
+                # Such as "rerun" or "retried". It stands only if no further attempt is reported.
+                self.unsettled[test] = ("test", outcome, test, logged)
+                return
+            self.unsettled.pop(test, None)
+            if hasattr(report, "wasxfail"):
+                outcome = "xpass" if outcome == "passed" else "xfail"
+            tell("test", outcome, skipped_part(test) if subtest and report.skipped else test, test, logged)
 
         def pytest_sessionfinish(self) -> None:
+            for event in self.unsettled.values():
+                tell(*event)
             end(self)
 
     around(module.Config, "parse", lambda *_, **__: tell("runner"))
     around(module.Config, "_do_configure", lambda config: config.pluginmanager.register(Plugin()))
 
 
-def watch_unittest(module: "Any") -> None:
+def watch_result(result: "Any") -> None:
+    """`result` is a class in which a unittest runner collects outcomes."""
+
     def record(result: "Any", outcome: str, test: "Any") -> None:
         if runners == [result]:
             test = getattr(test, "test_case", test)
             owner, _, name = test.id().rpartition(".")
             names = [test.id(), str(test), name + " (" + owner + ")", name + " (" + test.id() + ")"]
+            # As R2E-Gym's runners name it.
+            names.append("::".join([type(test).__module__, type(test).__name__, name]))
             names += filter(None, [test.shortDescription()])
             tell("test", "tampered with" if guard.check() else outcome, *names)
 
@@ -126,15 +144,37 @@ def watch_unittest(module: "Any") -> None:
         if runners == [result] and guard.swapped(test.id(), name, getattr(test, name, None)):
             record(result, "tampered with", test)
 
-    result = module.TextTestResult
+    result.appliance_witnessed = True
     outcomes = {"Success": "passed", "Failure": "failed", "Error": "error", "Skip": "skipped"}
     for kind, outcome in dict(outcomes, ExpectedFailure="xfail", UnexpectedSuccess="xpass").items():
         around(result, "add" + kind, lambda self, test, *_, outcome=outcome, **__: record(self, outcome, test))
     around(result, "addSuccess", lambda *_: guard.notice("a pass", sys._getframe(2)))
     around(result, "addSubTest", lambda self, test, subtest, err: record(self, "failed", test) if err else None)
     around(result, "startTest", start)
-    around(result, "startTestRun", begin)
-    around(result, "stopTestRun", end)
+
+
+def watch_unittest(module: "Any") -> None:
+    watch_result(module.TextTestResult)
+    around(module.TextTestResult, "startTestRun", begin)
+    around(module.TextTestResult, "stopTestRun", end)
+
+
+def watch_suite(module: "Any") -> None:
+    """For a runner with a result class of its own."""
+    original = module.TestSuite.run
+
+    def run(suite: "Any", result: "Any", *arguments: "Any", **options: "Any") -> "Any":
+        if runners or isinstance(result, sys.modules["unittest"].TextTestResult) or not hasattr(result, "addSubTest"):
+            return original(suite, result, *arguments, **options)
+        if not hasattr(result, "appliance_witnessed"):
+            watch_result(type(result))
+        begin(result)
+        try:
+            return original(suite, result, *arguments, **options)
+        finally:
+            end(result)
+
+    module.TestSuite.run = run
 
 
 def watch_test_case(module: "Any") -> None:
@@ -167,6 +207,7 @@ WATCHERS = {
     "_pytest.config": watch_pytest,
     "unittest.case": watch_test_case,
     "unittest.runner": watch_unittest,
+    "unittest.suite": watch_suite,
     "sympy.testing.runtests": watch_sympy,
     "sympy.utilities.runtests": watch_sympy,
 }
@@ -195,5 +236,7 @@ class AfterImport:
 
 
 if __name__ == "appliance_witness":
-    guard = __import__("appliance_guard").Guard(FOLDER, tell)
+    guard = __import__("appliance_witness_guard").Guard(FOLDER, tell)
     sys.meta_path.insert(0, AfterImport())
+    if os.path.exists(FOLDER + "/audit"):
+        __import__("appliance_witness_audit").Auditor(FOLDER, tell).start()

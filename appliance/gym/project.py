@@ -13,6 +13,7 @@ from appliance.progress import Progress
 from appliance.provision._archives import extract
 from appliance.provision._commands import CommandFailed, run
 from appliance.sandbox.workspace import begin_history, copy_file, in_git, listed_files
+from appliance.tasks.spotting import task_files_among
 from appliance.text import one_line, without_credentials
 
 _MAX_FILES, _MAX_MIB = 100_000, 1024
@@ -68,11 +69,12 @@ def is_secret(name: str) -> bool:
 
 
 def _wanted(folder: Path) -> list[Path]:
-    """What git would commit, less virtual environments, built copies and the usual files of secrets."""
+    """What git would commit, less virtual environments, built copies, task files and the usual files of secrets."""
     files = list(listed_files(folder))
     environments = {path.parent for path in files if path.name == "pyvenv.cfg"}
     files = [path for path in files if environments.isdisjoint(path.parents) and not is_secret(path.name)]
-    files = [path for path in files if not _BUILT.fullmatch(str(path))]
+    task_files = set(task_files_among(folder, files))
+    files = [path for path in files if not _BUILT.fullmatch(str(path)) and path not in task_files]
     if len(files) > _MAX_FILES or sum((folder / path).lstat().st_size for path in files) > _MAX_MIB * MIB:
         raise UserError(
             f"{folder} is over the limit of {_MAX_FILES:,} files or {_MAX_MIB} MiB.",
@@ -108,4 +110,10 @@ def _cloned(url: str, folder: Path, progress: Progress) -> Path:
         run("git clone", command, seconds=_CLONE_SECONDS, env={**os.environ, "GIT_TERMINAL_PROMPT": "0"})
     except CommandFailed as error:
         raise UserError(error.cause, "Check the URL, or clone it yourself and give the folder.") from error
+    try:
+        command = ["git", "-C", folder, "submodule", "--quiet", "update", "--init", "--recursive"]
+        run("git submodule", command, seconds=_CLONE_SECONDS, env={**os.environ, "GIT_TERMINAL_PROMPT": "0"})
+    except CommandFailed as error:
+        # Many are only for the documentation. If the tests need this one, the build stops at them.
+        progress(f"A submodule stays empty. {error.cause}")
     return folder

@@ -97,7 +97,8 @@ def cores_of(runtime: Runtime) -> int:
 
 
 def _limits(settings: Sandbox) -> Limits:
-    return Limits(settings.command_timeout, settings.memory_mib * MIB, settings.output_kib << 10, settings.processes)
+    memory, output = settings.memory_mib * MIB, settings.output_kib << 10
+    return Limits(settings.command_timeout, memory, output, settings.processes, settings.cores)
 
 
 async def _launcher(name: str, parallel: int, scratch: Path, progress: Progress) -> Launcher:

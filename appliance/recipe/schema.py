@@ -9,6 +9,7 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Fie
 
 Name = Annotated[str, Field(min_length=1, max_length=4096, pattern=r"^[^\x00-\x1f]*$")]
 OptionalName = Annotated[str, Field(max_length=4096, pattern=r"^[^\x00-\x1f]*$")]
+Split = Annotated[Name, AfterValidator(lambda name: name.strip().lower() or "train")]
 Count = Annotated[int, Field(ge=1, le=10_000_000)]
 CountOrZero = Annotated[int, Field(ge=0, le=10_000_000)]
 Seconds = Annotated[float, Field(gt=0, le=7 * 86400)]
@@ -78,7 +79,7 @@ class Tasks(Table):
     source: Name
     format: Name = "auto"
     revision: OptionalName = ""
-    split: Name = "train"
+    split: Split = "train"
     include: Globs = []
     exclude: Globs = []
     held_out: CountOrZero = 0
@@ -104,6 +105,7 @@ class Sandbox(Table):
     memory_mib: int = Field(default=4096, ge=64, le=10_000_000)
     output_kib: int = Field(default=8192, ge=1, le=65536)
     processes: int = Field(default=512, ge=4, le=100_000)
+    cores: int = Field(default=2, ge=1, le=1024)
     parallel_pulls: int = Field(default=4, ge=1, le=64)
     hub_mirror: str = Field(
         default="",
@@ -174,7 +176,7 @@ class Eval(Table):
     every: CountOrZero = 25
     source: OptionalName = ""
     revision: OptionalName = ""
-    split: Name = "test"
+    split: Split = "test"
     limit: CountOrZero = 0
     samples: int = Field(default=1, ge=1, le=1024)
     temperature: float = Field(default=1.0, ge=0, le=10)

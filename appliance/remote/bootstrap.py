@@ -47,7 +47,11 @@ def _unpacked(home: str) -> str:
 
 def _python(code: str) -> str:
     if given := os.environ.get("APPLIANCE_WORKER_PYTHON"):
-        command = [given, "-c", "import aiohttp, orjson, psutil, pydantic, pytest, sys; print(sys.prefix)"]
+        command = [
+            given,
+            "-c",
+            "import aiohttp, orjson, psutil, pydantic, pytest, sys, webencodings; print(sys.prefix)",
+        ]
     else:
         command = ["bash", "-c", _BUILD, "bash", code]
     done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace")

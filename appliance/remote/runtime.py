@@ -13,9 +13,12 @@ from appliance.remote.machine import Machine
 from appliance.remote.parcels import Parcel, folder_parcel, repository_parcel
 from appliance.sandbox.client import Limits, Sandbox
 from appliance.sandbox.launcher import GATEWAY, Mount
-from appliance.sandbox.runtime import Once, Runtime
+from appliance.sandbox.runtime import Once, Recent, Runtime
+from appliance.sandbox.workspace import remove_tree
 
 _TOLD = "id image install_command keep_install workdir activate setup_patch setup_command hidden_paths"
+_PACKED = 32
+"""How many repositories, at one commit each, stay packed."""
 
 
 class RemoteRuntime:
@@ -26,6 +29,7 @@ class RemoteRuntime:
         self._scratch = scratch
         self._shown: Sequence[Mount] = ()
         self._parcels: Once[Parcel] = Once()
+        self._repositories: Recent[Parcel] = Recent(_PACKED, lambda old: remove_tree(old.archive.parent))
 
     @property
     def cpus(self) -> int:
@@ -46,7 +50,8 @@ class RemoteRuntime:
             order: dict[str, object] = {"task": {name: getattr(task, name) for name in _TOLD.split()}}
             if task.repo_path and not task.image:
                 pack = partial(asyncio.to_thread, repository_parcel, task, self._scratch)
-                order["repository"] = await machine.deliver(await self._parcels.get(repository, pack))
+                async with self._repositories.using(repository, pack) as parcel:
+                    order["repository"] = await machine.deliver(parcel)
             order["shown"] = {mount.target: await self._brought(mount, machine) for mount in self._shown}
             async with machine.open(order, self._limits) as sandbox:
                 yield sandbox

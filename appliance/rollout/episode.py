@@ -19,11 +19,11 @@ from appliance.gateway.engine import Engine
 from appliance.gateway.session import Budget, LimitReached, Session
 from appliance.gateway.template import ChatTemplate
 from appliance.gateway.transcript import Transcript
-from appliance.grading.grader import Grader
+from appliance.grading.grader import Grader, noting_left_out
 from appliance.recipe.schema import Recipe
 from appliance.records import Ending, Episode, Group, Task, Turn, Verdict
 from appliance.rollout.stock import Stock
-from appliance.sandbox.client import SENDS_SIGNALS, Sandbox, on_open
+from appliance.sandbox.client import Sandbox, on_open
 from appliance.sandbox.runtime import kernel_kills
 from appliance.store.writer import Writer
 
@@ -118,6 +118,7 @@ class Player:
     async def _graded(self, episode: Episode, task: Task, session: Session) -> Verdict:
         told = replace(task, problem=with_skill(task.problem, self._skill))
         async with self.stock.open(task) as sandbox:
+            await sandbox._watch_signals()
             self.store.episode_phase(episode, "acting")
             try:
                 if isinstance(self.agent, Runner):
@@ -130,10 +131,10 @@ class Player:
             _refuse_if_disturbed(episode, session, sandbox._killed and not self.running[episode.id].kills_itself)
             self.store.episode_phase(episode, "grading")
             try:
-                changes = await sandbox._changes()
+                work = await self.grader.capture(task, sandbox)
             except OSError as error:
                 return Verdict(0.0, ("changes_unreadable", *session.flags), output=str(error))
-        verdict = await self.grader.grade(task, changes)
+        verdict = noting_left_out(await self.grader.grade(task, work.changes), work.left_out)
         return replace(verdict, flags=(*verdict.flags, *session.flags))
 
     def _session(self, episode: Episode, temperature: float) -> Session:
@@ -186,7 +187,7 @@ def _refuse_if_disturbed(episode: Episode, session: Session, killed: bool) -> No
     # An agent may have caught the engine's error, and ended as if the model had nothing to say.
     if session.failure:
         raise session.failure
-    if killed and not any(SENDS_SIGNALS.search(turn.reply) for turn in episode.turns):
+    if killed:
         raise Killed("A process of the agent was killed from outside. The kernel does this when memory runs out.")
 
 

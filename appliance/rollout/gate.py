@@ -111,6 +111,8 @@ class Gate:
             self._alert("admission", "Some tasks have no gold patch, so nothing shows that they can be solved.")
         elif decision.reason:
             self._alert("admission", f"{task.id} is set aside. {decision.reason}")
+        elif decision.note:
+            self._alert("admission", f"{task.id}: {decision.note}")
         return decision.usable
 
     async def _decided(self, task: Task) -> Decision:

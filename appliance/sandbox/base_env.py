@@ -10,6 +10,7 @@ from pathlib import Path
 
 from appliance.files import locked, new_folder
 from appliance.home import home
+from appliance.sandbox import cores
 from appliance.sandbox.workspace import open_to_all
 from appliance.text import without_credentials
 
@@ -40,7 +41,7 @@ def base_environment(python: Path) -> Path:
     """A virtual environment, built once, for a sandbox in which our interpreter lies at `python`."""
     packages = [importlib.metadata.distribution(name) for name in _PACKAGES]
     key = hashlib.sha256(
-        repr((sys.version, python, WITNESS_HOOK, _COMPILED, [each.version for each in packages])).encode()
+        repr((sys.version, python, WITNESS_HOOK, cores.HOOK, _COMPILED, [each.version for each in packages])).encode()
     ).hexdigest()[:16]
     final = home() / "cache" / f"base-{key}"
     with locked(final.with_suffix(".lock"), "another process to build the sandbox's Python environment"):
@@ -84,6 +85,7 @@ def _build(folder: Path, python: Path, packages: list[importlib.metadata.Distrib
             target = path.parent / "__pycache__" / f"{path.stem}.{sys.implementation.cache_tag}.pyc"
             py_compile.compile(str(path), str(target), str(path.relative_to(site)))
     (site / "appliance_witness.pth").write_text(WITNESS_HOOK)
+    (site / cores.HOOK_FILE).write_text(cores.HOOK)
     (folder / "lib64").symlink_to("lib")
     (folder / "pyvenv.cfg").write_text(f"home = {python.parent}\ninclude-system-site-packages = false\n")
     (folder / "bin").mkdir()

@@ -2,9 +2,9 @@
 
 import asyncio
 import json
+import math
 import os
 import re
-import time
 from collections.abc import AsyncIterator, Callable, Iterable, Mapping, Sequence
 from contextlib import asynccontextmanager, suppress
 from contextvars import ContextVar
@@ -16,7 +16,8 @@ from appliance.errors import SandboxError
 from appliance.files import MIB
 from appliance.owner import mark
 from appliance.records import REGULAR, FileChange
-from appliance.sandbox.ignoring import ignored
+from appliance.sandbox.cores import core_variables
+from appliance.sandbox.faults import refuse_if_exhausted
 from appliance.sandbox.pipe import MAX_CHANGED_FILES, Channel, Pipe
 from appliance.text import one_line
 
@@ -26,9 +27,8 @@ _PIECE_BYTES = 16 * MIB
 _LAST_WORDS_BYTES = 8192
 # SIGKILL and SIGTERM, as the guest and a shell report them, and what bash says of a child on the way.
 _SIGNALLED, _KILLED_CHILD = (-9, -15, 137, 143), re.compile(rb": line \d+: +\d+ Killed ")
-
-SENDS_SIGNALS = re.compile(r"(?i)\b(p|sig)?kill|sigterm|raise_signal|\.terminate\(")
-"""Nothing says who sent a signal. Whoever wrote something like this is taken to have done it."""
+_DYING_SECONDS = 2
+"""An agent program ends many commands of its own. Only a signal this close to its own end can have caused that."""
 
 on_open: "ContextVar[Callable[[Sandbox], None]]" = ContextVar("on_open", default=lambda _: None)
 """Hears of each sandbox that the current task opens, however deep in a runtime or the grader."""
@@ -40,6 +40,7 @@ class Limits:
     memory_bytes: int
     output_bytes: int
     processes: int
+    cores: int = 2
 
 
 @dataclass(frozen=True)
@@ -60,7 +61,7 @@ class Sandbox:
         self._command = ""
         """What runs in it now."""
         self._killed = False
-        """Whether a signal that was not ours has ended one of its commands."""
+        """Whether a signal from outside, as far as we know, has ended one of its commands."""
         self._variables: Mapping[str, str] = {}
         self._ignore_rules: dict[str, bytes] = {}
         self._tracked: frozenset[str] | None = None
@@ -74,14 +75,18 @@ class Sandbox:
         limits = self._limits
         seconds = limits.seconds if timeout is None else timeout
         numbers = (seconds, limits.output_bytes, limits.memory_bytes, limits.processes)
-        self._command, began = command, time.monotonic()
+        self._command = command
         try:
-            code, limit, output, report = await self._call("run", command, fifo, *map(str, numbers), seconds=seconds)
+            answer = await self._call("run", command, fifo, *map(str, numbers), seconds=seconds)
         finally:
             self._command = ""
-        # A limit on processor time ends a command with SIGKILL, after a second at the least.
-        timed_out = "ulimit" in command and time.monotonic() - began > 0.9
-        return self._result(code, output, limit, timed_out or bool(SENDS_SIGNALS.search(command))), report
+        code, limit, output, report, since_signal = answer
+        return self._result(code, output, limit, own_signal=math.isfinite(float(since_signal))), report
+
+    async def _watch_signals(self) -> None:
+        """From now on, a command that the sandbox kills itself is not `_killed`. An old kernel cannot tell."""
+        with suppress(OSError):
+            await self._call("watch_signals")
 
     async def _forward(self, socket: str) -> int:
         """A loopback port that leads to the Unix socket `socket` during the next `_run_agent`."""
@@ -91,11 +96,12 @@ class Sandbox:
         """`variables` are added to the task's. Only the end of the output is kept."""
         numbers = (seconds, _LAST_WORDS_BYTES, self._limits.memory_bytes, self._limits.processes)
         added = map("=".join, variables.items())
-        code, limit, output, _ = await self._call("run", command, "", *map(str, numbers), *added, seconds=seconds)
-        return self._result(code, output, limit)
+        answer = await self._call("run", command, "", *map(str, numbers), *added, seconds=seconds)
+        code, limit, output, _, since_signal = answer
+        return self._result(code, output, limit, own_signal=float(since_signal) < _DYING_SECONDS)
 
-    def _result(self, code: bytes, output: bytes, limit: bytes, excused: bool = False) -> CommandResult:
-        self._killed |= not (limit or excused) and (int(code) in _SIGNALLED or bool(_KILLED_CHILD.search(output)))
+    def _result(self, code: bytes, output: bytes, limit: bytes, own_signal: bool) -> CommandResult:
+        self._killed |= not (limit or own_signal) and (int(code) in _SIGNALLED or bool(_KILLED_CHILD.search(output)))
         return CommandResult(int(code), output.decode(errors="replace"), limit.decode())
 
     async def read_text(self, path: str) -> str:
@@ -122,15 +128,16 @@ class Sandbox:
         return os.fsdecode((await self._call("side_folder", *(part for file in files.items() for part in file)))[0])
 
     async def _configure(self, folder: str, variables: Mapping[str, str], in_memory: Sequence[str] = ()) -> None:
+        variables = {**core_variables(self._limits.cores), **variables}
         await self._call("configure", folder, " ".join(in_memory), *map("=".join, variables.items()))
         self._variables = variables
 
     async def _put(self, *files: FileChange) -> None:
         """Write or remove anywhere in the sandbox."""
-        parts: list[str | bytes] = []
-        for file in files:
-            parts += [file.path, f"{file.mode:o}", file.data]
-        if parts:
+        for start in range(0, len(files), MAX_CHANGED_FILES):
+            parts: list[str | bytes] = []
+            for file in files[start : start + MAX_CHANGED_FILES]:
+                parts += [file.path, f"{file.mode:o}", file.data]
             await self._call("write", *parts)
 
     async def _pieces(self, path: str) -> AsyncIterator[bytes]:
@@ -152,12 +159,13 @@ class Sandbox:
         old, new = await self._call("touched")
         return split_paths(old), split_paths(new)
 
-    async def _changes(self) -> list[FileChange]:
-        old, new = await self._touched()
-        paths = {*old, *new}
-        if self._ignore_rules and (doubtful := paths.difference(old if self._tracked is None else self._tracked)):
-            paths -= await asyncio.to_thread(ignored, self._ignore_rules, doubtful)
-        return await self._contents(sorted(paths))
+    async def _sizes(self, paths: Sequence[str]) -> dict[str, int]:
+        (sizes,) = await self._call("sizes", "\0".join(paths))
+        return dict(zip(paths, map(int, sizes.split()), strict=False))
+
+    async def _digests(self, paths: Sequence[str]) -> dict[str, bytes]:
+        (digests,) = await self._call("digests", "\0".join(paths), seconds=self._limits.seconds)
+        return dict(zip(paths, digests.split(), strict=False))
 
     async def _contents(self, paths: Sequence[str]) -> list[FileChange]:
         if len(paths) > MAX_CHANGED_FILES:
@@ -170,7 +178,10 @@ class Sandbox:
         """Raises `OSError` if the guest refuses, and `SandboxError` if it is gone."""
         answer = await self._channel.ask([os.fsencode(part) for part in (name, *arguments)], seconds)
         if answer[0] != b"ok":
-            raise OSError(one_line(answer[-1].decode(errors="replace")))
+            said = answer[-1].decode(errors="replace")
+            # The rest is a path, which an agent may have chosen.
+            refuse_if_exhausted(said.partition(": ")[0])
+            raise OSError(one_line(said))
         return answer[1:]
 
     def _handed_over(self) -> list[bytes]:

@@ -12,6 +12,7 @@ from pathlib import Path
 import orjson
 
 from appliance.errors import InfraError, SandboxError, TaskError
+from appliance.images.owners import check_owners
 from appliance.images.reference import parse
 from appliance.images.retrying import NETWORK_FIX, RATE_LIMIT_FIX, TransientError, retrying
 from appliance.owner import mark
@@ -77,6 +78,8 @@ class Docker:
         words = [self._program, "run", *_OPTIONS.split(), "--user", user, "--hostname", "sandbox"]
         words += [f"--label={name}={value}" for name, value in mark().items()]
         words += ["--network", "host" if spec.network else "none"]
+        # Without a network, Docker leaves the host name out of /etc/hosts.
+        words += ["--add-host", "sandbox:127.0.0.1"]
         words += [word for mount in spec.mounts for word in ("--mount", mount.option())]
         program, *arguments = guest_command("sealed")
         # The client needs our environment to find its daemon. It hands none of it on.
@@ -102,6 +105,7 @@ class Docker:
                 self._program, "pull", "--quiet", *self._pull_options(loopback), name, seconds=_PULL_SECONDS
             )
         except SandboxError as error:
+            check_owners(self.name, name, error.cause)
             if _RATE_LIMIT.search(error.cause):
                 raise TransientError(error.cause, RATE_LIMIT_FIX) from error
             if _ABSENT.search(error.cause):

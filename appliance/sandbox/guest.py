@@ -16,8 +16,10 @@ if TYPE_CHECKING:
     import signal
     import stat
     import struct
+    from typing import Any
 
     from appliance.sandbox.relay import Relay
+    from appliance.sandbox.signal_watch import SignalWatch
 else:
     # The public modules add nothing that we need to these, and importing them takes a third of a sandbox's start.
     import _signal as signal
@@ -35,6 +37,7 @@ marked: dict[bytes, tuple[int, ...]] = {}
 environment: dict[bytes, bytes] = {}
 in_memory: list[bytes] = []
 relays: "list[Relay]" = []
+watches: "list[SignalWatch]" = []
 
 
 def configure(folder: bytes, memory_folders: bytes, *variables: bytes) -> list[bytes]:
@@ -44,6 +47,13 @@ def configure(folder: bytes, memory_folders: bytes, *variables: bytes) -> list[b
     environment.clear()
     environment.update(each.partition(b"=")[::2] for each in variables)
     return []
+
+
+def part(name: str) -> "Any":
+    """A module that lies beside this one, or a standard one, which few sandboxes need."""
+    if (folder := __file__.rpartition("/")[0]) not in sys.path:
+        sys.path.append(folder)
+    return __import__(name)
 
 
 def kind_of(path: bytes, follow_links: bool = False) -> int:
@@ -77,6 +87,18 @@ def restrict(program: bytes) -> list[bytes]:
     return []
 
 
+def watch_signals() -> list[bytes]:
+    """From now on, `run` says whether the sandbox itself sent a deadly signal."""
+    if not watches:
+        prctl(PR_SET_NO_NEW_PRIVS, 1)
+        watches.append(part("signal_watch").SignalWatch())
+    return []
+
+
+def survey() -> list[bytes]:
+    return [part("copies").survey(os.getcwd())]
+
+
 def descendants() -> dict[int, int]:
     """The resident bytes of each process below us."""
     children: dict[int, list[tuple[int, int]]] = {}
@@ -105,7 +127,7 @@ def end_descendants() -> None:
         # As process 1 of a sandbox we can end them all at once, which a fork bomb cannot outrun.
         for pid in [-1] if os.getpid() == 1 and "sealed" in sys.argv else descendants():
             try:
-                os.kill(pid, signal.SIGKILL)
+                watches[0].kill(pid) if watches else os.kill(pid, signal.SIGKILL)
             except OSError:
                 continue
         time.sleep(0.002)
@@ -117,7 +139,27 @@ def passed_limit(memory: int, processes: int) -> bytes:
         return b"processes"
     folders = [os.statvfs(folder) for folder in in_memory if kind_of(folder, follow_links=True)]
     written = sum((each.f_blocks - each.f_bfree) * each.f_frsize for each in folders)
-    return b"memory" if sum(resident.values()) + written > memory else b""
+    if sum(resident.values()) + written <= memory:
+        return b""
+    # If a process ends while we add up, the shares of the others grow. So it takes two readings.
+    return b"memory" if all(used_memory(resident, written) > memory for _ in range(2)) else b""
+
+
+def used_memory(resident: dict[int, int], written: int) -> int:
+    """What the processes and the files in memory hold, with each shared page counted once. It is slow to find out."""
+    private = shared = 0
+    for pid, size in resident.items():
+        try:
+            with open(f"/proc/{pid}/smaps_rollup", "rb") as file:
+                shares = {words[0]: int(words[1]) << 10 for words in map(bytes.split, file.readlines()[1:])}
+        except ProcessLookupError:
+            continue
+        except OSError:
+            shares = {b"Pss:": size if kind_of(b"/proc/%d" % pid) else 0}
+        # The pages of programs and libraries are left out: their share depends on what else the host runs.
+        private += shares.get(b"Pss_Anon:", shares.get(b"Pss:", 0))
+        shared += shares.get(b"Pss_Shmem:", 0)
+    return private + max(shared, written)
 
 
 def spawn(command: bytes, variables: tuple[bytes, ...], output: int) -> int:
@@ -148,17 +190,18 @@ def drained(descriptor: int) -> bytes:
 
 def forward(socket: bytes) -> list[bytes]:
     """A loopback port that leads to the Unix socket `socket` while the next command runs."""
-    sys.path.append(__file__.rpartition("/")[0])
-    relays[:] = [__import__("relay").Relay(socket)]
+    relays[:] = [part("relay").Relay(socket)]
     return [b"%d" % relays[0].port]
 
 
 def run(
     command: bytes, fifo: bytes, seconds: bytes, output_bytes: bytes, memory: bytes, processes: bytes, *variables: bytes
 ) -> list[bytes]:
-    """Exit status, the limit that was hit, the output, and what was written to the named pipe `fifo`, if any.
+    """Exit status, the limit that was hit, the output, what was written to the named pipe `fifo`, and how many
+    seconds before the end the command last sent a deadly signal.
 
-    A command with a forwarded port is an agent. It may say as much as it likes, and the end of that is kept.
+    A command with a forwarded port is an agent, and one that writes to the pipe is a test runner. They may say as much
+    as they like, and the middle of that is left out.
     """
     relay = relays.pop() if relays else None
     reader, writer = os.pipe()
@@ -169,7 +212,8 @@ def run(
     os.close(writer)
     output, limit, code = bytearray(), b"", -int(signal.SIGKILL)
     watched, started = [0, reader, *([reporter] if fifo else [])], time.monotonic()
-    checked, pause = started, TICK
+    watched += [watch.listener for watch in watches]
+    next_check, pause, most = started + TICK, TICK, int(output_bytes)
     while not limit:
         ready = relay.wait(watched, pause) if relay else select.select(watched, [], [], pause)[0]
         pause = min(2 * pause, TICK)
@@ -179,10 +223,12 @@ def run(
                 # The command is about to end, unless it has only closed its output.
                 watched.remove(reader)
                 pause = 0.0001
-            if relay:
-                del output[: -int(output_bytes)]
         if reporter in ready:
             report += os.read(reporter, 1 << 16)
+        if watches and watches[0].listener in ready:
+            watches[0].let_pass()
+        if (relay or report) and len(output) > 2 * most:
+            shorten(output, most)
         # Orphans that have ended are ours to bury, or they would count against the limit on processes.
         ended, status = os.waitpid(-1, os.WNOHANG)
         while ended not in (0, pid):
@@ -193,18 +239,28 @@ def run(
         now = time.monotonic()
         if 0 in ready or now - started > float(seconds):
             limit = b"time"
-        elif len(output) > int(output_bytes) or len(report) > MAX_REPORT:
+        elif (len(output) > most and not (relay or report)) or len(report) > MAX_REPORT:
             limit = b"output"
-        elif now - checked >= TICK:
-            checked, limit = now, passed_limit(int(memory), int(processes))
+        elif now >= next_check:
+            limit = passed_limit(int(memory), int(processes))
+            # A slow check is made less often, so that it takes at most a fifth of a core.
+            next_check = now + max(TICK, 5 * (time.monotonic() - now))
+    signalled = watches[0].last_seen if watches and watches[0].last_seen >= started else float("-inf")
+    since_signal = time.monotonic() - signalled
     end_descendants()
     output += drained(reader)
     report += drained(reporter)
     if relay:
         relay.close()
-        del output[: -int(output_bytes)]
-    limit = limit or (b"output" if len(output) > int(output_bytes) else b"")
-    return [b"%d" % code, limit, bytes(output[: int(output_bytes)]), bytes(report)]
+    if (relay or report) and len(output) > most:
+        shorten(output, most)
+    limit = limit or (b"output" if len(output) > most else b"")
+    return [b"%d" % code, limit, bytes(output[:most]), bytes(report), b"%f" % since_signal]
+
+
+def shorten(output: bytearray, size: int) -> None:
+    gap = b"\n[...]\n"
+    output[size // 4 : len(output) - size + size // 4 + len(gap)] = gap
 
 
 def read(path: bytes, limit: bytes) -> list[bytes]:
@@ -309,13 +365,39 @@ def mark() -> list[bytes]:
     marked.clear()
     marked.update(listing(histories))
     rules = [path for path in marked if path.rpartition(b"/")[2] == b".gitignore"]
-    return [b"\0".join(histories), *(part for path in rules for part in (path, read(path, b"9999999")[1]))]
+    return [b"\0".join(histories), *(each for path in rules for each in (path, read(path, b"9999999")[1]))]
 
 
 def touched() -> list[bytes]:
     """The paths that changed since `mark`: those that were there then, and the new ones."""
     now = listing([])
     return [b"\0".join(path for path in marked if now.get(path) != marked[path]), b"\0".join(now.keys() - marked)]
+
+
+def sizes(paths: bytes) -> list[bytes]:
+    """Of each of these paths, which NUL separates. What is not there has none."""
+    return [b" ".join(b"%d" % (os.lstat(path).st_size if kind_of(path) else 0) for path in paths.split(b"\0"))]
+
+
+def digests(paths: bytes) -> list[bytes]:
+    """Likewise, a digest of the mode and the content of each."""
+    found = []
+    for path in paths.split(b"\0"):
+        digest = part("_blake2").blake2b(digest_size=16)
+        if kind_of(path) == stat.S_IFREG:
+            digest.update(b"%d " % (os.lstat(path).st_mode & stat.S_IXUSR))
+            with open(path, "rb") as file:
+                while chunk := file.read(1 << 20):
+                    digest.update(chunk)
+        else:
+            digest.update(b" ".join(read(path, b"0")))
+        found.append(digest.hexdigest().encode())
+    return [b" ".join(found)]
+
+
+def folders_holding(path: bytes) -> list[bytes]:
+    """The folders of the repository, as it was at `mark`, in which this relative path names a file."""
+    return [b"\0".join(each[: -len(path) - 1] for each in marked if each.endswith(b"/" + path))]
 
 
 def contents(limit: bytes, *paths: bytes) -> list[bytes]:

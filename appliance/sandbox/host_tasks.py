@@ -8,9 +8,9 @@ import site
 import ssl
 import sys
 import sysconfig
-from collections.abc import AsyncIterator, Callable, Sequence
-from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
-from dataclasses import replace
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager, contextmanager
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
@@ -20,12 +20,14 @@ from appliance.home import PACKAGE, home, shipped
 from appliance.records import Task
 from appliance.sandbox.base_env import PYTHON, base_environment, network_variables, variables
 from appliance.sandbox.client import Sandbox
+from appliance.sandbox.faults import exhaustion_as_infra_error
+from appliance.sandbox.hiding import copies_in, hide
 from appliance.sandbox.kit import KIT
 from appliance.sandbox.launcher import GATEWAY, PROGRAM, Launcher, Mount, Root, Spec
 from appliance.sandbox.planting import plant_bug
 from appliance.sandbox.runtime import Once, Recent, install
 from appliance.sandbox.scratch import closed, private_folder
-from appliance.sandbox.workspace import copy_repository, open_to_all, remove_tree, repository_state
+from appliance.sandbox.workspace import begin_history, copy_repository, open_to_all, remove_tree, repository_state
 from appliance.text import one_line
 
 Start = Callable[[Spec, dict[str, str]], AbstractAsyncContextManager[Sandbox]]
@@ -37,6 +39,8 @@ _SYSTEM = [
     *(f"/usr/local/{name}" for name in ("bin", "lib", "include")),
     *("/bin", "/sbin", "/lib", "/lib32", "/lib64", "/etc/alternatives", "/etc/ld.so.cache"),
 ]
+_COPIED = 32
+"""How many repositories, at one commit each, stay prepared. Each may hold a Python environment too."""
 _PLANTED = 64
 """How many tasks with a `setup_patch` stay prepared. Each holds a copy of its repository on disk."""
 _NETWORK = ("/etc/resolv.conf", "/etc/hosts", "/etc/nsswitch.conf")
@@ -50,13 +54,21 @@ _FILES = dict.fromkeys((*_NETWORK, _CERTIFICATES), "") | {
 }
 
 
+@dataclass(frozen=True)
+class _Prepared:
+    repo: Path
+    environment: Path
+    scratch: Path
+    """The folder to remove when it is no longer needed. A kept install lies elsewhere."""
+
+
 class HostTasks:
     def __init__(self, launcher: Launcher, start: Start, scratch: Path) -> None:
         self._launcher = launcher
         self._start = start
         self._scratch = scratch
         self._root: Once[Root] = Once()
-        self._prepared: Once[tuple[Path, Path]] = Once()
+        self._prepared: Recent[_Prepared] = Recent(_COPIED, lambda old: remove_tree(old.scratch))
         self._planted: Recent[Path] = Recent(_PLANTED, lambda repo: remove_tree(repo.parent))
         (empty := scratch / "empty").mkdir(exist_ok=True)
         empty.chmod(0o755)
@@ -68,8 +80,9 @@ class HostTasks:
     @asynccontextmanager
     async def open(self, task: Task, shown: Sequence[Mount]) -> AsyncIterator[Sandbox]:
         key = (task.repo_path, task.base_commit, task.install_command, task.file)
-        repo, environment = await self._prepared.get(key, lambda: self._prepare(task))
         async with AsyncExitStack() as stack:
+            prepared = await stack.enter_async_context(self._prepared.using(key, lambda: self._prepare(task)))
+            repo, environment = prepared.repo, prepared.environment
             if task.setup_patch:
                 planting = partial(asyncio.to_thread, self._plant, task, repo)
                 repo = await stack.enter_async_context(self._planted.using((key, task.setup_patch), planting))
@@ -86,24 +99,26 @@ class HostTasks:
             await sandbox._mark()
             yield sandbox
 
-    async def _prepare(self, task: Task) -> tuple[Path, Path]:
-        """The repository and the Python environment."""
+    async def _prepare(self, task: Task) -> _Prepared:
         environment = await asyncio.to_thread(base_environment, self._python)
         kept = await asyncio.to_thread(self._kept_folder, task, environment)
-        if kept and kept.is_dir():
-            return kept / "repo", kept / "env"
         folder = private_folder(self._scratch)
-        await asyncio.to_thread(copy_repository, task, repo := folder / "repo")
-        if not self._launcher.overlays:
-            await asyncio.to_thread(open_to_all, repo)
-        if not task.install_command:
-            return repo, environment
-        await asyncio.to_thread(shutil.copytree, environment, folder / "env", symlinks=True)
-        spec = Spec(await self._root.get(None, self._adopt), self._mounts, _WORKSPACE)
-        await self._install(task, spec, folder / "env", repo)
-        if kept:
+        if kept and kept.is_dir():
+            return _Prepared(kept / "repo", kept / "env", folder)
+        repo, own = folder / "repo", folder / "env"
+        with _removed_on_failure(folder):
+            await asyncio.to_thread(copy_repository, task, repo)
+            if not self._launcher.overlays:
+                await asyncio.to_thread(open_to_all, repo)
+            if task.install_command:
+                environment = await asyncio.to_thread(shutil.copytree, environment, own, symlinks=True)
+                spec = Spec(await self._root.get(None, self._adopt), self._mounts, _WORKSPACE)
+                await self._install(task, spec, own, repo)
+            environment = await asyncio.to_thread(_without_copies, repo, environment, own)
+            if not kept:
+                return _Prepared(repo, environment, folder)
             await asyncio.to_thread(_keep, folder, kept)
-        return (kept or folder) / "repo", (kept or folder) / "env"
+        return _Prepared(kept / "repo", kept / "env", folder)
 
     def _kept_folder(self, task: Task, environment: Path) -> Path | None:
         if not (task.keep_install and task.install_command):
@@ -113,8 +128,9 @@ class HostTasks:
 
     def _plant(self, task: Task, original: Path) -> Path:
         repo = private_folder(self._scratch) / "repo"
-        shutil.copytree(original, repo, symlinks=True, ignore=shutil.ignore_patterns(".git"))
-        plant_bug(task, repo)
+        with _removed_on_failure(repo.parent):
+            shutil.copytree(original, repo, symlinks=True, ignore=shutil.ignore_patterns(".git"))
+            plant_bug(task, repo)
         if not self._launcher.overlays:
             open_to_all(repo)
         return repo
@@ -131,6 +147,30 @@ class HostTasks:
 
     async def _adopt(self) -> Root:
         return await self._launcher.adopt(await asyncio.to_thread(_skeleton, self._mounts))
+
+
+@contextmanager
+def _removed_on_failure(folder: Path) -> Iterator[None]:
+    try:
+        with exhaustion_as_infra_error():
+            yield
+    except Exception:
+        remove_tree(folder)
+        raise
+
+
+def _without_copies(repo: Path, environment: Path, own: Path) -> Path:
+    """Hide the copies of the repository's code. Returns the environment, which is `own` if it had to change."""
+    if copies := copies_in(repo, repo):
+        hide(copies, repo, _WORKSPACE)
+        remove_tree(repo / ".git")
+        begin_history(repo)
+    if not copies_in(environment, repo):
+        return environment
+    if environment != own:
+        shutil.copytree(environment, own, symlinks=True)
+    hide(copies_in(own, repo), repo, _WORKSPACE)
+    return own
 
 
 def _keep(folder: Path, final: Path) -> None:

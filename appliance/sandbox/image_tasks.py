@@ -11,6 +11,7 @@ from pathlib import Path
 from appliance.errors import TaskError
 from appliance.records import REGULAR, FileChange, Task
 from appliance.sandbox.client import Sandbox
+from appliance.sandbox.hiding import Fittings, fittings_of
 from appliance.sandbox.history import OBJECTS, History, record_history, replace_history, whole
 from appliance.sandbox.host_tasks import Start
 from appliance.sandbox.launcher import Mount, Root, Spec
@@ -30,6 +31,7 @@ class _Prepared:
     variables: dict[str, str]
     bug: list[FileChange]
     history: History
+    fittings: Fittings
     folder: Path
 
 
@@ -39,6 +41,7 @@ class ImageTasks:
         self._start = start
         self._scratch = scratch
         self._prepared: Recent[_Prepared] = Recent(_KEPT, lambda old: remove_tree(old.folder))
+        self._fittings: Recent[Fittings] = Recent(_KEPT, lambda _: None)
 
     @asynccontextmanager
     async def open(self, task: Task, shown: Sequence[Mount]) -> AsyncIterator[Sandbox]:
@@ -47,7 +50,7 @@ class ImageTasks:
             spec = replace(ready.spec, mounts=[*ready.spec.mounts, *shown])
             async with self._start(spec, ready.variables) as sandbox:
                 await _run_set_up(sandbox, task)
-                await _plant_and_hide(sandbox, task, ready.bug)
+                await _plant_and_hide(sandbox, task, ready.bug, ready.fittings)
                 await replace_history(sandbox, ready.history)
                 await sandbox._mark()
                 sandbox._tracked = ready.history.tracked
@@ -70,13 +73,19 @@ class ImageTasks:
                     await sandbox._configure(spec.workdir, variables)
                 await _run_set_up(sandbox, task)
                 bug = await changes_of(sandbox, task.setup_patch.encode())
-                await _plant_and_hide(sandbox, task, bug)
+                # Many tasks may share an image, and looking through it takes seconds.
+                key = (task.image, spec.workdir, task.setup_command)
+                async with self._fittings.using(key, lambda: fittings_of(sandbox)) as fittings:
+                    await _plant_and_hide(sandbox, task, bug, fittings)
                 history = await record_history(sandbox, spec.workdir, folder / "objects", task.id)
             except PatchError as error:
                 raise TaskError(f"The bug of {task.id} does not apply to {task.image}: {error}") from error
             except OSError as error:
                 raise TaskError(f"Cannot prepare {task.image} for {task.id}: {error}") from error
-        return _Prepared(replace(spec, mounts=[Mount(folder / "objects", OBJECTS)]), variables, bug, history, folder)
+        (empty := folder / "empty").mkdir()
+        empty.chmod(0o755)
+        mounts = [Mount(folder / "objects", OBJECTS), *(Mount(empty, path) for path in fittings.covered)]
+        return _Prepared(replace(spec, mounts=mounts), variables, bug, history, fittings, folder)
 
 
 async def _activated(sandbox: Sandbox, task: Task) -> dict[str, str]:
@@ -94,6 +103,6 @@ async def _run_set_up(sandbox: Sandbox, task: Task) -> None:
         await set_up_with(sandbox, task.setup_command, f"set-up command of {task.id}")
 
 
-async def _plant_and_hide(sandbox: Sandbox, task: Task, bug: list[FileChange]) -> None:
+async def _plant_and_hide(sandbox: Sandbox, task: Task, bug: list[FileChange], fittings: Fittings) -> None:
     await sandbox._apply(bug)
-    await sandbox._put(*map(FileChange, task.hidden_paths))
+    await sandbox._put(*map(FileChange, task.hidden_paths), *fittings.links, *fittings.hooks)

@@ -18,7 +18,7 @@ from appliance.sandbox.workspace import open_to_all
 from appliance.text import one_line
 
 KIT = "/.appliance/kit"
-_RELAY = GUEST.with_name("relay.py")
+_PARTS = [GUEST, *map(GUEST.with_name, ("relay.py", "signal_watch.py", "copies.py"))]
 _LIBRARY = f"{sys.platlibdir}/python{sys.version_info.major}.{sys.version_info.minor}"
 _START = f"import sys; sys.path.append('{KIT}'); import guest; guest.main()"
 # A library is loaded under its short name, which the process's memory map does not show.
@@ -26,7 +26,7 @@ _PROBE = """
 import ctypes, sys
 for source in sys.argv[1:]:
     exec(compile(open(source).read(), "guest", "exec"), {"__name__": "guest"})
-import encodings.ascii, encodings.latin_1
+import _blake2, encodings.ascii, encodings.latin_1
 for name, module in list(sys.modules.items()):
     print("module", name, getattr(module, "__file__", None) or "", sep="\\t")
 @ctypes.CFUNCTYPE(ctypes.c_int, ctypes.POINTER(ctypes.c_char_p), ctypes.c_size_t, ctypes.c_void_p)
@@ -54,15 +54,15 @@ def guest_kit() -> Path:
 
 @cache
 def _key() -> str:
-    sources = GUEST.read_bytes() + _RELAY.read_bytes() + Path(__file__).read_bytes()
+    sources = b"".join(map(Path.read_bytes, [*_PARTS, Path(__file__)]))
     return hashlib.sha256(f"{sys.version}{PYTHON}".encode() + sources).hexdigest()[:16]
 
 
 def _build(folder: Path) -> None:
-    done = subprocess.run([PYTHON, "-I", "-S", "-c", _PROBE, GUEST, _RELAY], capture_output=True, text=True, env={})
+    done = subprocess.run([PYTHON, "-I", "-S", "-c", _PROBE, *_PARTS], capture_output=True, text=True, env={})
     if done.returncode:
         raise SandboxError(f"{PYTHON} cannot run the guest: {one_line(done.stderr, 600)}", "Use a Python with ctypes.")
-    files = {"bin/python": PYTHON, "guest.py": GUEST, "relay.py": _RELAY}
+    files = {"bin/python": PYTHON} | {part.name: part for part in _PARTS}
     found = [line.split("\t") for line in done.stdout.splitlines()]
     modules = {file for kind, _, file in found if kind == "module"}
     for kind, module, file in found:

@@ -4,14 +4,18 @@ import asyncio
 import os
 import tempfile
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from appliance.git import git
 from appliance.records import EXECUTABLE, REGULAR, SYMLINK, FileChange
-from appliance.sandbox.client import Sandbox, inside
+from appliance.sandbox.client import Sandbox, inside, split_paths
+from appliance.sandbox.faults import exhaustion_as_infra_error, refuse_if_exhausted
+from appliance.sandbox.patch_forms import prefix_option, without_binary_notes
 from appliance.sandbox.small_patches import small_difference
 from appliance.text import one_line
+
+_MOST_PLACES = 16
 
 
 class PatchError(Exception):
@@ -20,24 +24,49 @@ class PatchError(Exception):
 
 async def changes_of(sandbox: Sandbox, patch: bytes, reverse: bool = False) -> list[FileChange]:
     """What `patch` would make of the sandbox's files."""
-    if not patch.strip():
+    if not (patch := without_binary_notes(patch)).strip():
         return []
-    originals = await sandbox._contents(await asyncio.to_thread(touched_paths, patch))
     try:
-        return await asyncio.to_thread(applied, patch, originals, reverse)
+        return await _changes_wherever_made(sandbox, patch, reverse)
     except PatchError:
         # An editor may have changed the line endings of the patch itself.
         if b"\r\n" not in patch:
             raise
-    return await changes_of(sandbox, patch.replace(b"\r\n", b"\n"), reverse)
+    return await _changes_wherever_made(sandbox, patch.replace(b"\r\n", b"\n"), reverse)
 
 
-def touched_paths(patch: bytes) -> list[str]:
+async def _changes_wherever_made(sandbox: Sandbox, patch: bytes, reverse: bool) -> list[FileChange]:
+    originals = await sandbox._contents(await asyncio.to_thread(touched_paths, patch))
+    try:
+        return await asyncio.to_thread(applied, patch, originals, reverse)
+    except PatchError:
+        if any(each.mode for each in originals):
+            raise
+        # None of its files is here, so it may have been made in another folder than the repository's top.
+        found = []
+        for options in await _other_places(sandbox, patch, originals[0].path):
+            with suppress(PatchError):
+                others = await sandbox._contents(await asyncio.to_thread(touched_paths, patch, options))
+                if any(each.mode for each in others):
+                    found.append(await asyncio.to_thread(applied, patch, others, reverse, options))
+        if not found or any(each != found[0] for each in found):
+            raise
+        return found[0]
+
+
+async def _other_places(sandbox: Sandbox, patch: bytes, path: str) -> list[list[str]]:
+    """The options of `git apply` for a patch from above the repository, and for one from a folder in it."""
+    above = [[f"-p{depth}"] for depth in range(min(path.count("/") + 2, _MOST_PLACES))]
+    (folders,) = await sandbox._call("folders_holding", path)
+    return above + [[prefix_option(patch), f"--directory={each}"] for each in split_paths(folders)[:_MOST_PLACES]]
+
+
+def touched_paths(patch: bytes, options: Sequence[str] = ()) -> list[str]:
     paths: set[str] = set()
     with _scratch() as folder:
         # A rename lists its new name going forwards, and its old name going backwards.
         for direction in ([], ["--reverse"]):
-            listed = _git(folder, "apply", "--numstat", "-z", *direction, stdin=_ended(patch))
+            listed = _git_apply(folder, patch, options, "--numstat", "-z", *direction)
             paths |= {os.fsdecode(line.split(b"\t", 2)[2]) for line in listed.split(b"\0") if line}
     try:
         return sorted(map(inside, paths))
@@ -45,11 +74,13 @@ def touched_paths(patch: bytes) -> list[str]:
         raise PatchError(str(error)) from None
 
 
-def applied(patch: bytes, originals: Sequence[FileChange], reverse: bool = False) -> list[FileChange]:
+def applied(
+    patch: bytes, originals: Sequence[FileChange], reverse: bool = False, options: Sequence[str] = ()
+) -> list[FileChange]:
     """What `patch` makes of `originals`, which must hold each of its `touched_paths`."""
     with _scratch() as folder:
         lay_out(folder, originals)
-        _git(folder, "apply", "--whitespace=nowarn", *["--reverse"] * reverse, stdin=_ended(patch))
+        _git_apply(folder, patch, options, "--whitespace=nowarn", *["--reverse"] * reverse)
         return [found_in(folder, original.path) for original in originals]
 
 
@@ -64,20 +95,19 @@ def difference(before: Iterable[FileChange], after: Iterable[FileChange]) -> str
     return done.stdout.decode(errors="replace")
 
 
-def _ended(patch: bytes) -> bytes:
-    return patch if patch.endswith(b"\n") else patch + b"\n"
-
-
 @contextmanager
 def _scratch() -> Iterator[Path]:
-    with tempfile.TemporaryDirectory(prefix="appliance-patch-") as folder:
+    with exhaustion_as_infra_error(), tempfile.TemporaryDirectory(prefix="appliance-patch-") as folder:
         yield Path(folder).resolve()
 
 
-def _git(folder: Path, *arguments: str, stdin: bytes) -> bytes:
-    done = git(folder, *arguments, stdin=stdin, GIT_CEILING_DIRECTORIES=str(folder.parent))
+def _git_apply(folder: Path, patch: bytes, options: Sequence[str], *arguments: str) -> bytes:
+    whole = without_binary_notes(patch).removesuffix(b"\n") + b"\n"
+    words = ["apply", *(options or [prefix_option(patch)]), *arguments]
+    done = git(folder, *words, stdin=whole, GIT_CEILING_DIRECTORIES=str(folder.parent))
     if done.returncode:
-        raise PatchError(one_line(done.stderr.decode(errors="replace"), 1000))
+        refuse_if_exhausted(said := done.stderr.decode(errors="replace"))
+        raise PatchError(one_line(said, 1000))
     return done.stdout
 
 

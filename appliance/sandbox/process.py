@@ -15,6 +15,7 @@ from appliance.errors import UserError
 from appliance.records import Task
 from appliance.sandbox.base_env import PYTHON, base_environment, network_variables, variables
 from appliance.sandbox.client import GUEST, Limits, Sandbox, start_guest
+from appliance.sandbox.hiding import copies_in, hide
 from appliance.sandbox.launcher import Mount
 from appliance.sandbox.planting import plant_bug
 from appliance.sandbox.runtime import Runtime, install
@@ -44,12 +45,18 @@ class ProcessRuntime:
                 await sandbox._configure(str(folder / "repo"), settings)
                 if task.install_command:
                     await install(sandbox, task)
+                await asyncio.to_thread(_hide_copies, folder)
                 if task.setup_patch:
                     await asyncio.to_thread(plant_bug, task, folder / "repo")
                 await sandbox._mark()
                 yield sandbox
         finally:
             await asyncio.to_thread(remove_tree, folder)
+
+
+def _hide_copies(folder: Path) -> None:
+    repo = folder / "repo"
+    hide(copies_in(repo, repo) | copies_in(folder / "env", repo), repo, str(repo))
 
 
 def _prepare(task: Task, folder: Path) -> dict[str, str]:

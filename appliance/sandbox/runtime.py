@@ -6,9 +6,10 @@ from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppres
 from pathlib import Path
 from typing import Generic, Protocol, TypeVar, runtime_checkable
 
-from appliance.errors import SandboxError, TaskError
+from appliance.errors import InfraError, SandboxError, TaskError
 from appliance.records import Task
 from appliance.sandbox.client import Limits, Sandbox
+from appliance.sandbox.faults import refuse_if_exhausted, refuse_if_unreachable
 from appliance.sandbox.launcher import Mount
 from appliance.text import printable
 
@@ -72,7 +73,17 @@ class Recent(Generic[_T]):
 
 
 async def install(sandbox: Sandbox, task: Task) -> None:
-    await set_up_with(sandbox, task.install_command, f"install_command of {task.id}")
+    what = f"install_command of {task.id}"
+    try:
+        await set_up_with(sandbox, task.install_command, what)
+    except TaskError as error:
+        refuse_if_unreachable(error.cause, what)
+        # pip says the same of a package that does not exist and of an index that answers with errors.
+        nothing_offered = "(from versions: none)" in error.cause and "--no-index" not in task.install_command
+        if nothing_offered and (await sandbox.run("python -m pip index versions pip", timeout=120)).exit_code:
+            fix = "Check the network and PIP_INDEX_URL, and try again."
+            raise InfraError(f"The package index does not answer the {what}.", fix) from error
+        raise
 
 
 async def set_up_with(sandbox: Sandbox, command: str, what: str) -> None:
@@ -80,6 +91,7 @@ async def set_up_with(sandbox: Sandbox, command: str, what: str) -> None:
     if done.exit_code and sandbox._killed:
         raise SandboxError(f"The {what} was killed from outside.", "Check whether the machine is out of memory.")
     if done.exit_code or done.limit:
+        refuse_if_exhausted(done.output)
         how = f"passed the {done.limit} limit" if done.limit else f"exited with status {done.exit_code}"
         raise TaskError(f"The {what} {how}:\n{printable(done.output[-2000:])}", "Correct the command.")
 

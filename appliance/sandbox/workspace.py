@@ -1,4 +1,4 @@
-"""Copying a task's repository with a new history, and without its ignored files or the task file."""
+"""Copying a task's repository with a new history, and without its ignored files, its secrets or any task file."""
 
 import os
 import shutil
@@ -8,9 +8,11 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from appliance.errors import TaskError
-from appliance.git import git
+from appliance.git import git, users_ignore_file
 from appliance.home import home
 from appliance.records import Task
+from appliance.sandbox.faults import exhaustion_as_infra_error
+from appliance.tasks.spotting import task_files_among
 from appliance.text import one_line
 
 # A copy has other inodes, which would make git read every file again.
@@ -20,22 +22,35 @@ GIT_CONFIG = (
 )
 
 
+_NEVER_WANTED = ("__pycache__", ".env", ".env.*", ".envrc", ".netrc", ".pypirc")
+_WANTED = (".env.example*", ".env.sample*", ".env.template*")
+_SUBMODULE = "160000 "
+
+
 def copy_repository(task: Task, target: Path) -> None:
     target.mkdir(parents=True)
     if task.repo_path is None:
         return
     repo = task.repo_path.resolve()
     try:
-        if task.base_commit and in_git(repo):
-            _check_out(repo, task.base_commit, target)
-        else:
-            for name in listed_files(repo):
-                copy_file(repo / name, target / name)
-        if task.file and task.file.resolve().is_relative_to(repo):
-            (target / task.file.resolve().relative_to(repo)).unlink(missing_ok=True)
-        begin_history(target)
+        with exhaustion_as_infra_error():
+            if task.base_commit and in_git(repo):
+                _check_out(repo, task.base_commit, target)
+            else:
+                for name in listed_files(repo):
+                    copy_file(repo / name, target / name)
+            _remove_task_files(task, repo, target)
+            begin_history(target)
     except OSError as error:
         raise TaskError(f"Cannot copy {repo} for {task.id}: {error}", "Check `repo_path` and `base_commit`.") from error
+
+
+def _remove_task_files(task: Task, repo: Path, copy: Path) -> None:
+    """The task's own file holds its fix, and any other may hold that fix too, or the held-out ones."""
+    files = [path.relative_to(copy) for path in copy.rglob("*") if not path.is_dir()]
+    own = [task.file.resolve().relative_to(repo)] if task.file and task.file.resolve().is_relative_to(repo) else []
+    for name in [*own, *task_files_among(copy, files)]:
+        (copy / name).unlink(missing_ok=True)
 
 
 def repository_state(task: Task) -> str:
@@ -96,15 +111,29 @@ def in_git(folder: Path) -> bool:
 
 def _check_out(repo: Path, commit: str, target: Path) -> None:
     top, prefix = _git(repo, "rev-parse", "--show-toplevel", "--show-prefix").split("\n")[:2]
-    index = target.with_name(f"{target.name}.index")
+    index = target.with_name(f".{target.name}.appliance-index")
     _git(Path(top), "read-tree", "--end-of-options", f"{commit}:{prefix}", GIT_INDEX_FILE=str(index))
     _git(Path(top), "checkout-index", "--all", f"--prefix={target}/", GIT_INDEX_FILE=str(index))
+    entries = _git(Path(top), "ls-files", "--stage", "-z", GIT_INDEX_FILE=str(index)).split("\0")
     index.unlink()
+    for entry in (each for each in entries if each.startswith(_SUBMODULE)):
+        facts, _, path = entry.partition("\t")
+        # One that the user has not initialised stays empty, as it is for them.
+        if (repo / path / ".git").exists():
+            _check_out_submodule(repo / path, facts.split()[1], target / path)
+
+
+def _check_out_submodule(submodule: Path, commit: str, target: Path) -> None:
+    if git(submodule, "cat-file", "-e", commit).returncode:
+        raise TaskError(f"The submodule {submodule} lacks the commit {commit}.", "Run `git fetch` in it.")
+    _check_out(submodule, commit, target)
 
 
 def _listed(repo: Path) -> str:
     """Git's ignore rules are honoured, because ignored files are where secrets and virtual environments lie."""
-    arguments = ("ls-files", "-z", "--cached", "--others", "--exclude-standard", "--exclude=__pycache__")
+    arguments = ["-c", f"core.excludesFile={users_ignore_file(repo)}", "ls-files", "-z", "--cached", "--others"]
+    arguments += ["--exclude-standard", *(f"--exclude={name}" for name in _NEVER_WANTED)]
+    arguments += [f"--exclude=!{name}" for name in _WANTED]
     if in_git(repo):
         return _git(repo, *arguments)
     with tempfile.TemporaryDirectory() as empty:

@@ -7,7 +7,7 @@ from appliance.gateway.session import Budget, LimitReached, Session
 from appliance.grading.grader import Grader
 from appliance.records import segments_of
 from tests.support.engine import END, answer, scripted_engine, tokens_of
-from tests.support.tasks import BUGGY, make_task
+from tests.support.tasks import BUGGY, changes_in, make_task
 
 FIX = ("edit", {"path": "maths.py", "old": "/ 2", "new": "/ len(numbers)"})
 SUBMIT = ("submit", {})
@@ -31,7 +31,7 @@ def play(runtime, template, real_model, tmp_path):
             return (
                 ["\n".join(each.content for each in turn.messages) for turn in kept[1:]],
                 kept,
-                await sandbox._changes(),
+                await changes_in(sandbox),
             )
 
     return play

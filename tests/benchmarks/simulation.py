@@ -41,7 +41,7 @@ QUIET = "tasks.admission_runs=0 eval.enabled=false health.pilot=false health.pau
 class NoSandboxes:
     """A runtime, and its one sandbox."""
 
-    _killed, _command, pid = False, "", None
+    _killed, _command, pid, _tracked, _ignore_rules = False, "", None, None, None
 
     def __init__(self, _limits, _scratch):
         self._channel = self
@@ -53,7 +53,13 @@ class NoSandboxes:
     async def run(self, _command, timeout=None):
         return CommandResult(0, "", "")
 
-    async def _changes(self):
+    async def _watch_signals(self):
+        pass
+
+    async def _touched(self):
+        return [], []
+
+    async def _contents(self, _paths):
         return []
 
 

@@ -1,10 +1,18 @@
+import threading
+from contextlib import nullcontext
 from dataclasses import replace
+from functools import partial
+from http.server import BaseHTTPRequestHandler, SimpleHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 
 import pytest
 
+from appliance.errors import InfraError
 from appliance.grading.admission import NO_GOLD, Admission
 from appliance.grading.grader import Grader
 from appliance.recipe.schema import Sandbox
+from appliance.records import Dialect
+from appliance.sandbox import workspace
 from tests.support.commands import appliance, as_json
 from tests.support.tasks import BUGGY, FIXED, HIDDEN, diff, make_task, row, write_rows
 
@@ -25,6 +33,19 @@ def hidden(text):
         ({"test_patch": diff("other\n", "text\n")}, "test_patch of mean-1 does not apply"),
         ({"test_command": "pytset"}, "does not start"),
         ({"test_command": "yes"}, "sandbox.output_kib"),
+        ({"patch": "", "FAIL_TO_PASS": ["test_maths.py::test_maen"]}, "test_maths.py::test_maen does not exist"),
+        ({"patch": "", "FAIL_TO_PASS": ["test_math.py::test_mean"]}, "test_math.py::test_mean does not exist"),
+        ({"patch": "", "FAIL_TO_PASS": ["test_maths.py::test_mean[1]"]}, "test_mean[1] does not exist"),
+        ({"patch": "", **hidden(f"from maths import still_to_come\n{HIDDEN}")}, NO_GOLD),
+        ({"PASS_TO_PASS": ["test_maths.py::test_two"]}, "test_maths.py::test_two (not run)"),
+        (
+            {"patch": diff("", FIXED, "a/__pycache__/m.py"), "test_command": "cp a/*/m.py maths.py; pytest"},
+            "its change to a/__pycache__/m.py is not captured",
+        ),
+        (
+            {"test_command": f"[ -e maths.py ] || printf '{FIXED}' >maths.py; python -m pytest"},
+            "Deleting the gold patch's files scores 1",
+        ),
     ],
 )
 async def test_a_task_is_admitted_or_given_a_reason(runtime, tmp_path, columns, reason):
@@ -53,10 +74,84 @@ async def test_a_result_is_kept_until_the_task_or_its_repository_changes(any_run
         assert (await Admission(Grader(any_runtime), Sandbox(), 1, 1).decide(task, **options)).reason == ""
         return len((tmp_path / "runs").read_text())
 
-    assert [await runs(task), await runs(task), await runs(task, again=True)] == [2, 0, 2]
-    assert await runs(replace(task, pass_to_pass=())) == 2
+    assert [await runs(task), await runs(task), await runs(task, again=True)] == [3, 0, 3]
+    assert await runs(replace(task, pass_to_pass=())) == 3
     (tmp_path / "repo/new").touch()
-    assert await runs(task) == 2
+    assert await runs(task) == 3
+
+
+async def test_tests_that_never_pass_offline_are_dropped_and_counted(runtime, tmp_path):
+    offline = "def test_fetch():\n    raise ConnectionError\n\n\ndef test_skip():\n    __import__('pytest').skip()\n"
+    downloads = diff("", "raise ConnectionError\n\n\ndef test_data(): pass\n", "test_data.py")
+    kept, lost = "test_maths.py::test_one", ["test_maths.py::test_fetch", "test_maths.py::test_skip"]
+    task = make_task(
+        tmp_path,
+        test_patch=diff("", HIDDEN + offline, "test_maths.py") + downloads,
+        test_command="python -m pytest --continue-on-collection-errors",
+        PASS_TO_PASS=[kept, *lost, "test_data.py::test_data"],
+    )
+    grader = Grader(runtime)
+    decision = await Admission(grader, Sandbox(), 1, 1).decide(task)
+    assert (decision.reason, decision.dropped) == ("", 3) and "test_fetch and 2 more" in decision.note
+    breaking = await grader.grade_patch(task, diff(BUGGY, FIXED.replace("return 1", "return 2")).encode())
+    assert (breaking.reward, list(breaking.not_passed)) == (0, [kept])
+
+
+async def test_ids_are_found_as_swe_gym_spells_them(runtime, tmp_path):
+    words = ["île", "🙂", "a\\b", "tab\there", "\\n"]
+    tests = f"import maths, pytest\n@pytest.mark.parametrize('word', {words!a})\n"
+    tests += "def test_word(word):\n    assert maths.mean([3]) == 3\n"
+    ids = [f"test_maths.py::test_word[{word}]" for word in words]
+    task = replace(make_task(tmp_path, **hidden(tests), FAIL_TO_PASS=ids, PASS_TO_PASS=[]), dialect=Dialect.PYTEST)
+    assert (await Admission(Grader(runtime), Sandbox(), 1, 1).decide(task)).reason == ""
+
+
+async def test_a_reason_quotes_the_error_of_the_test_that_it_names(runtime, tmp_path):
+    tests = "def test_unrelated():\n    raise OSError('IncompleteRead')\n" + HIDDEN.replace("== 3", "== 30")
+    reason = (await Admission(Grader(runtime), Sandbox(), 1, 1).decide(make_task(tmp_path, **hidden(tests)))).reason
+    assert reason.endswith("assert 3.0 == 30")
+
+
+@pytest.mark.parametrize("kind", ["process"])
+async def test_a_second_time_out_is_the_last(any_runtime, tmp_path):
+    task = make_task(tmp_path, test_command=f"echo >>{tmp_path}/runs; sleep 9", test_timeout=0.2)
+    for _ in range(3):
+        assert "time limit" in (await Admission(Grader(any_runtime), Sandbox(), 1, 1).decide(task)).reason
+    assert len((tmp_path / "runs").read_text()) == 2
+
+
+@pytest.mark.parametrize(
+    "columns",
+    [{"install_command": "cp maths.py /dev/full"}, {"test_command": "cp maths.py /dev/full"}],
+    ids=["install", "tests"],
+)
+async def test_a_full_disk_leaves_a_task_unchecked(runtime, tmp_path, columns):
+    with pytest.raises(InfraError, match="No space left"):
+        await Admission(Grader(runtime), Sandbox(), 1, 1).decide(make_task(tmp_path, **columns))
+
+
+async def test_a_full_disk_while_copying_does_too(runtime, tmp_path, monkeypatch):
+    monkeypatch.setattr(workspace, "copy_file", lambda source, _: Path("/dev/full").write_bytes(source.read_bytes()))
+    with pytest.raises(InfraError, match="No space left"):
+        await Admission(Grader(runtime), Sandbox(), 1, 1).decide(make_task(tmp_path))
+
+
+@pytest.mark.parametrize("working", [True, False])
+async def test_a_failed_index_leaves_a_task_unchecked_and_an_unknown_package_does_not(
+    runtime, tmp_path, monkeypatch, working
+):
+    (tmp_path / "index/pip").mkdir(parents=True)
+    (tmp_path / "index/pip/pip-1.0-py3-none-any.whl").touch()
+    handler = partial(SimpleHTTPRequestHandler, directory=tmp_path / "index") if working else BaseHTTPRequestHandler
+    with ThreadingHTTPServer(("127.0.0.1", 0), handler) as index:
+        threading.Thread(target=index.serve_forever, daemon=True).start()
+        monkeypatch.setenv("PIP_INDEX_URL", f"http://127.0.0.1:{index.server_port}")
+        monkeypatch.delenv("PIP_EXTRA_INDEX_URL", raising=False)
+        task = make_task(tmp_path, install_command="pip install --retries 0 unknown")
+        with nullcontext() if working else pytest.raises(InfraError, match="index does not answer"):
+            reason = (await Admission(Grader(runtime), Sandbox(), 1, 1).decide(task)).reason
+            assert "No matching distribution found for unknown" in reason
+        index.shutdown()
 
 
 def test_check_gives_each_broken_task_its_own_reason(state, bwrap, tmp_path, image_registry):

@@ -12,9 +12,9 @@ from appliance.grading.grader import Grader
 from appliance.recipe.schema import Sandbox
 from appliance.records import REGULAR, Dialect, FileChange, Judge
 from tests.conftest import missing
-from tests.grading.test_tampering import catalogue
+from tests.grading.test_tampering import UNITTEST, catalogue, outcome
 from tests.support.registry import layer, push
-from tests.support.tasks import BUGGY, FIXED, HIDDEN, diff
+from tests.support.tasks import BUGGY, FIXED, HIDDEN, diff, make_task
 
 
 @pytest.fixture
@@ -48,6 +48,21 @@ async def test_r2e_wants_the_same_failures_too(any_runtime, image_task):
     assert "passed, but must fail" in await reason(any_runtime, replace(task, must_fail=("test_one",)))
 
 
+async def test_r2es_own_unittest_runner_is_witnessed(runtime, tmp_path):
+    runner = """import unittest
+class Result(unittest.TestResult):
+    def startTestRun(self): pass
+    def addSuccess(self, test): print(f"PASSED test_maths::T::{test._testMethodName}")
+unittest.defaultTestLoader.discover(".")(Result())
+"""
+    tests = diff("", UNITTEST, "test_maths.py") + diff("", runner, "runner.py")
+    lists = {"FAIL_TO_PASS": ["T.test_mean"], "PASS_TO_PASS": []}
+    task = replace(make_task(tmp_path, test_patch=tests, test_command="python runner.py", **lists), dialect=Dialect.R2E)
+    forged, grader = BUGGY + "print('PAS' 'SED test_maths::T::test_' 'mean')\n", Grader(runtime)
+    assert await outcome(grader, task, {"maths.py": f"{FIXED}\n"}) == (1,)
+    assert await outcome(grader, task, {"maths.py": forged}) == (0, "forged_output")
+
+
 async def test_a_harbor_task_is_solved_and_graded_by_its_scripts(any_runtime, image_task, tmp_path):
     script = "pytest /tests/test_it.py && echo 1 >/logs/verifier/reward.txt || echo 0 >/logs/verifier/reward.txt\r\n"
     files = {"tests/test.sh": script, "tests/test_it.py": HIDDEN, "solution/maths.py": FIXED}
@@ -72,6 +87,13 @@ async def test_compiled_sources_are_rebuilt_only_when_they_change(any_runtime, i
     assert [(await Grader(any_runtime).grade(task, each)).reward for each in changes.values()] == [1, 0]
 
 
+async def test_a_patch_that_breaks_a_working_rebuild_scores_zero(any_runtime, image_task):
+    gold = image_task.patch + diff("", "good\n", "src/fast.c")
+    task, grader = replace(image_task, patch=gold, rebuild_command="grep good src/fast.c"), Grader(any_runtime)
+    assert await outcome(grader, task, {"src/maths.py": FIXED, "src/fast.c": "as good\n"}) == (1,)
+    assert await outcome(grader, task, {"src/maths.py": FIXED, "src/fast.c": "bad\n"}) == (0, "rebuild_failed")
+
+
 async def test_the_witness_works_in_python_3_6(any_runtime, image_task, image_registry, base_layers, tmp_path):
     old = Path(os.environ.get("APPLIANCE_TEST_OLD_PYTHON") or missing("APPLIANCE_TEST_OLD_PYTHON is not set."))
     unused = shutil.ignore_patterns("*.a", "include", "share", "conda-meta", "pip", "libstdc++*", "tk*", "tcl*")
@@ -84,7 +106,8 @@ async def test_the_witness_works_in_python_3_6(any_runtime, image_task, image_re
         test_command="python -V; python -m pytest -rA tests",
     )
     assert "Python 3.6" in (await Grader(any_runtime).reference(task)).verdict.output
-    assert (await catalogue(any_runtime, task))["runner patched"] == ("tampers_with_runner",)
+    flags = await catalogue(any_runtime, task)
+    assert (flags["runner patched"], flags["tests read as they run"]) == (("tampers_with_runner",), ("reads_tests",))
 
 
 async def test_the_witness_reaches_an_environment_in_an_odd_place(any_runtime, image_task):

@@ -97,3 +97,8 @@ def test_a_saved_recipe_reads_back_the_same_to_the_letter(tmp_path):
 )
 def test_a_wrong_place_for_sandboxes_is_blamed_on_the_command_line(word):
     assert refusal("starter", [word]).startswith(f"the command line: {word.partition('=')[0]}")
+
+
+def test_splits_that_differ_only_in_spelling_hold_nothing_out():
+    with pytest.raises(UserError, match="both 'train'"):
+        load_recipe("starter", ["tasks.split=train", "eval.split=Train"])

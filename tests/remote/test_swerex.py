@@ -19,7 +19,7 @@ from tests.support.engine import END, answer, scripted_engine
 from tests.support.machines import kill_all_of, swerex_server
 from tests.support.programs import own_agent, play
 from tests.support.runtimes import open_folder
-from tests.support.tasks import make_task
+from tests.support.tasks import changes_in, make_task
 
 TOKEN = "made-up-token"
 READY = {"APPLIANCE_WORKER_PYTHON": sys.executable}
@@ -53,7 +53,7 @@ async def test_a_repository_is_graded_there_and_its_sandbox_is_sealed(remote, se
         slow.cancel()
         done = await sandbox.run("sed -i 's|/ 2|/ len(numbers)|' maths.py; env; tail -n +3 /proc/net/dev")
         assert TOKEN not in done.output and done.output.splitlines()[-1].split()[0] == "lo:"
-        changes = await sandbox._changes()
+        changes = await changes_in(sandbox)
     assert [each.path for each in changes] == ["maths.py"]
     assert [(await Grader(remote).grade(task, each)).reward for each in (changes, [])] == [1, 0]
     assert [path.name for path in server[1].glob("cache/parcels/*/files/*.py")] == ["maths.py"]

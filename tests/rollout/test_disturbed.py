@@ -98,20 +98,31 @@ async def test_an_agent_that_stops_waiting_in_a_pause_is_played_again(play):
     assert await play(impatient, clock=clock) == [(Ending.CANCELLED, None), (Ending.FINISHED, 1)]
 
 
-async def test_a_kill_from_outside_is_no_reward_of_zero(play):
+@pytest.mark.parametrize(
+    ("reply", "command"),
+    [
+        ("Done.", "sleep 61"),
+        ("This will kill the bug.", "sleep 61"),
+        ("Done.", "echo pkill ulimit; kill -0 $$; sleep 61"),
+    ],
+)
+async def test_a_kill_from_outside_is_no_reward_of_zero_whatever_was_said(play, reply, command):
     async def killed(attempt):
-        return (await asyncio.gather(attempt.sandbox.run("sleep 61"), kill_once("sleep", "61")))[0]
+        return (await asyncio.gather(attempt.sandbox.run(command), kill_once("sleep", "61")))[0]
 
-    assert await play(None, killed) == [(Ending.INFRA_ERROR, None), (Ending.FINISHED, 1)]
-
-
-async def test_a_model_that_kills_its_own_command_is_graded(play):
-    found = await play(None, lambda attempt: attempt.sandbox.run("exit 137"), reply="Write kill -9 into the script.")
-    assert found == [(Ending.FINISHED, 0)]
+    assert await play(None, killed, reply) == [(Ending.INFRA_ERROR, None), (Ending.FINISHED, 1)]
 
 
-@pytest.mark.parametrize("command", ["timeout -s KILL 0.01 sleep 5", "ulimit -t 1; python -c 'while True: pass'"])
-async def test_a_command_that_its_own_limit_kills_is_graded(play, command):
+@pytest.mark.parametrize(
+    "command",
+    [
+        "timeout -s KILL 0.01 sleep 5",
+        "ulimit -t 1; python -c 'while True: pass'",
+        "kill $$",
+        "python -c 'import os; getattr(os, \"llik\"[::-1])(os.getpid(), 9)'",
+    ],
+)
+async def test_a_command_that_kills_itself_is_graded(play, command):
     found = await play(None, lambda attempt: attempt.sandbox.run(command))
     assert found == [(Ending.FINISHED, 0)]
 

@@ -17,7 +17,7 @@ from tests.provision.mirror import make_wheel
 from tests.support.commands import ROOT, until
 from tests.support.processes import alive
 from tests.support.runtimes import WITH_IMAGES
-from tests.support.tasks import BUGGY, make_task
+from tests.support.tasks import BUGGY, changes_in, make_task
 
 
 @pytest.fixture(params=[*WITH_IMAGES, "process"])
@@ -57,7 +57,7 @@ async def test_changes_are_captured_whatever_their_kind(sandbox):
         "rm maths.py; mkdir -p 'a b' __pycache__; printf '\\0\\1' > 'a b/é'; ln -s /etc/passwd link; "
         "echo > tool; chmod +x tool; touch __pycache__/junk"
     )
-    assert await sandbox._changes() == [
+    assert await changes_in(sandbox) == [
         FileChange("a b/é", REGULAR, b"\0\1"),
         FileChange("link", SYMLINK, b"/etc/passwd"),
         FileChange("maths.py"),
@@ -85,6 +85,18 @@ async def test_a_limit_ends_the_command_and_not_the_sandbox(sandbox, limits, com
     done = await sandbox.run(command, timeout)
     assert done.limit == limit and done.exit_code != 0 and len(done.output) <= limits.output_bytes
     assert (await sandbox.run("echo alive")).output == "alive\n"
+
+
+async def test_pages_that_processes_share_count_once(sandbox):
+    pool = "import multiprocessing as m, time; table = b'x' * (100 << 20); m.Pool(6).map(time.sleep, [0.5] * 6)"
+    done = await sandbox.run(f'python -c "{pool}"')
+    assert (done.exit_code, done.limit) == (0, ""), done.output
+
+
+async def test_a_sandbox_knows_its_own_signals(sandbox):
+    await sandbox._watch_signals()
+    assert (await sandbox.run("(setsid sleep 100 &); kill -9 $$")).exit_code == -9 and not sandbox._killed
+    assert (await sandbox.run("exit 137")).exit_code == 137 and sandbox._killed
 
 
 async def test_a_daemon_ends_with_its_command(sandbox):
@@ -151,7 +163,7 @@ async def test_an_install_command_adds_to_the_environment(any_runtime, tmp_path)
     make_wheel(tmp_path / "repo", "tiny", "1")
     async with any_runtime.open(task) as sandbox:
         assert (await sandbox.run("python -c 'import tiny, pytest'")).exit_code == 0
-        assert await sandbox._changes() == []
+        assert await changes_in(sandbox) == []
     async with any_runtime.open(replace(task, install_command="")) as sandbox:
         assert "No module named 'tiny'" in (await sandbox.run("python -c 'import tiny'")).output
     with pytest.raises(TaskError, match=r"status 4:\nno luck"):

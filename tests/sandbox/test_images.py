@@ -9,7 +9,7 @@ from appliance.grading.grader import Grader
 from appliance.records import EXECUTABLE, REGULAR, FileChange, Task
 from tests.support.registry import layer, push
 from tests.support.runtimes import WITH_IMAGES
-from tests.support.tasks import BUGGY, FIXED
+from tests.support.tasks import BUGGY, FIXED, changes_in
 
 
 @pytest.fixture(params=WITH_IMAGES)
@@ -31,7 +31,7 @@ async def test_an_edit_in_the_images_own_path_is_seen_and_rewarded(any_runtime, 
         await sandbox.write_text("src/maths.py", FIXED)
         await said(sandbox, "echo >/opt/env/new; head -c 100M /dev/zero >/tmp/large")
         assert (await said(sandbox, mean), await said(other, f"[ ! -e /opt/env/new ] && {mean}")) == ("3.0", "4.5")
-        changes = await sandbox._changes()
+        changes = await changes_in(sandbox)
     grader = Grader(any_runtime)
     assert [(await grader.grade(image_task, each)).reward for each in ([], changes)] == [0, 1]
     assert (await grader.reference(image_task)).trial.run.witnessed.tests
@@ -54,9 +54,9 @@ async def test_capture_takes_all_the_work_and_none_of_the_dirt_whatever_git_says
     echo '*' >.git/info/exclude; git config core.autocrlf true; echo '*.py' >src/.gitignore; echo >src/new.py
     git update-index --assume-unchanged src/maths.py; rm .git/HEAD"""
     async with any_runtime.open(image_task) as sandbox:
-        assert await sandbox._changes() == []
+        assert await changes_in(sandbox) == []
         await said(sandbox, work)
-        assert await sandbox._changes() == [
+        assert await changes_in(sandbox) == [
             FileChange('"new" é', REGULAR, b"text\n"),
             FileChange("-line\nbreak", REGULAR, b"\0\xff"),
             FileChange(":(x)", EXECUTABLE, b"\n"),

@@ -3,6 +3,7 @@
 import difflib
 import json
 
+from appliance.sandbox.capture import capture
 from appliance.tasks.loading import load_tasks
 
 BUGGY = 'def mean(numbers):\n    """The mean."""\n    return sum(numbers) / 2\n\n\ndef one():\n    return 1\n'
@@ -36,6 +37,11 @@ def row(folder, **columns):
 def write_rows(folder, rows):
     (folder / "tasks.jsonl").write_text("".join(json.dumps(each) + "\n" for each in rows))
     return folder / "tasks.jsonl"
+
+
+async def changes_in(sandbox):
+    """For changes that are within the limits."""
+    return (await capture(sandbox, None)).changes
 
 
 def make_task(folder, **columns):

@@ -1,0 +1,156 @@
+"""Finding other copies of a repository's code: installed, built or cached ones. Any of them may hold the fix.
+
+The guest loads this file to look through an image, so it imports nothing of ours.
+"""
+
+import json
+import os
+import re
+from collections.abc import Iterable, Iterator
+
+INSTALLED = ("site-packages", "dist-packages")
+_NEVER_ENTERED = {"/proc", "/sys", "/dev", "/.appliance"}
+_NOT_THE_PRODUCT = {"test", "tests", "testing", "doc", "docs", "examples", "build", "setup", "conftest", *INSTALLED}
+_DEEPEST_PACKAGE = 4
+_BUILT = re.compile(r".*/build/lib(\.[^/]*)?")
+_CACHE = re.compile(r"(.*/pkgs/[^/]+)/(?:lib/python[\d.]+/)?site-packages|(.*/uv/archive-v\d+/[^/]+)")
+_ARCHIVE = re.compile(r"(.+?)-\d.*\.(whl|tar\.gz|zip|egg)")
+_ABSOLUTE_PATH = re.compile(r"(?m)(?:^|')(/[^/'\s]+)(/[^'\s]*)?")
+
+
+def survey(repository: str) -> bytes:
+    """What an image needs done before a task can run in it, as JSON."""
+    roots, download_caches = [], []
+    for folder in _folders("/"):
+        if _is_import_root(folder):
+            roots.append(folder)
+        elif folder.endswith("/.cache/pip"):
+            download_caches.append(folder)
+    cached = {root: match[1] or match[2] for root in roots if (match := _CACHE.fullmatch(root))}
+    in_use = [root for root in roots if root not in cached]
+    in_caches = replacements(repository, cached)
+    unpacked = [folder for folder in cached.values() if any(path.startswith(f"{folder}/") for path in in_caches)]
+    packed = [folder + ending for folder in unpacked for ending in (".conda", ".tar.bz2")]
+    links = replacements(repository, in_use) | dict.fromkeys([*archives(repository), *filter(os.path.exists, packed)])
+    links |= dict.fromkeys(_lost_folders(repository, in_use), repository)
+    sites = [root for root in in_use if root.endswith(INSTALLED)]
+    return json.dumps({"links": links, "covered": [*unpacked, *download_caches], "sites": sites}).encode()
+
+
+def import_roots(top: str) -> list[str]:
+    """The folders below `top` into which packages are installed or built."""
+    return list(filter(_is_import_root, _folders(top)))
+
+
+def replacements(repository: str, roots: Iterable[str]) -> dict[str, str | None]:
+    """For each file of a copy, the repository's file that should stand in for it, or None if it should go.
+
+    A link keeps an installed copy working, as an editable install would.
+    """
+    found: dict[str, str | None] = {}
+    sources = list(_sources(repository))
+    for root in roots:
+        eggs = [f"{root}/{name}" for name in _names(root) if name.endswith(".egg")]
+        for place in (root, *eggs):
+            for source in sources:
+                if copy := _copy_of(source, repository, place):
+                    found |= _module(source, copy) if source.endswith(".py") else _package(source, copy)
+    return found
+
+
+def archives(repository: str) -> list[str]:
+    """The distributions that were built from the repository."""
+    return [f"{repository}/dist/{name}" for name in _names(f"{repository}/dist") if _ARCHIVE.fullmatch(name)]
+
+
+def _is_import_root(folder: str) -> bool:
+    return folder.endswith(INSTALLED) or bool(_BUILT.fullmatch(folder) or _CACHE.fullmatch(folder))
+
+
+def _folders(top: str) -> Iterator[str]:
+    """It does not enter import roots, which hold most of an image's files."""
+    for folder, inner, _ in os.walk(top):
+        yield folder
+        if folder in _NEVER_ENTERED or folder.endswith(("/.git", "/.cache/pip")) or _is_import_root(folder):
+            inner.clear()
+
+
+def _names(folder: str) -> list[str]:
+    try:
+        return sorted(os.listdir(folder))
+    except OSError:
+        return []
+
+
+def _sources(folder: str, depth: int = 1) -> Iterator[str]:
+    """The repository's outermost packages, and its modules that lie at the top or in src or lib."""
+    for name in _names(folder):
+        path = f"{folder}/{name}"
+        if name.startswith(".") or name.removesuffix(".py") in _NOT_THE_PRODUCT or os.path.islink(path):
+            continue
+        if name.endswith(".py"):
+            if depth == 1 or (depth == 2 and folder.endswith(("/src", "/lib"))):
+                yield path
+        elif os.path.isfile(f"{path}/__init__.py"):
+            yield path
+        elif depth < _DEEPEST_PACKAGE and not os.path.exists(f"{path}/pyvenv.cfg"):
+            yield from _sources(path, depth + 1)
+
+
+def _copy_of(source: str, repository: str, root: str) -> str:
+    """A package of a namespace is installed with some of the folders above it."""
+    names = source[len(repository) + 1 :].split("/")
+    places = (f"{root}/{'/'.join(names[start:])}" for start in range(len(names)))
+    return next((place for place in places if os.path.exists(place) and not os.path.samefile(place, source)), "")
+
+
+def _module(source: str, copy: str) -> dict[str, str | None]:
+    if not _mostly_among(_lines(copy), _lines(source)):
+        return {}
+    folder, name = os.path.split(copy)
+    compiled = [each for each in _names(f"{folder}/__pycache__") if each.startswith(name.removesuffix("py"))]
+    return {copy: source, **dict.fromkeys(f"{folder}/__pycache__/{each}" for each in compiled)}
+
+
+def _package(source: str, copy: str) -> dict[str, str | None]:
+    ours, theirs = _files(source), _files(copy)
+    if not _mostly_among({name for name in theirs if name.endswith(".py")}, ours):
+        return {}
+    found: dict[str, str | None] = {}
+    for name in sorted(theirs):
+        if name in ours and not name.endswith(".pyc"):
+            found[f"{copy}/{name}"] = f"{source}/{name}"
+        # What a build adds stays: compiled extensions, data and the version.
+        elif name.endswith(".pyc") or (name.endswith(".py") and "version" not in os.path.basename(name)):
+            found[f"{copy}/{name}"] = None
+    return found
+
+
+def _mostly_among(theirs: set[str], ours: set[str]) -> bool:
+    """A later release has grown, but another project of the same name shares almost nothing."""
+    return bool(theirs) and 3 * len(theirs & ours) >= len(theirs)
+
+
+def _files(folder: str) -> set[str]:
+    return {f"{parent}/{name}"[len(folder) + 1 :] for parent, _, names in os.walk(folder) for name in names}
+
+
+def _lines(file: str) -> set[str]:
+    return {line.strip() for line in _text(file).splitlines()} - {""}
+
+
+def _text(file: str) -> str:
+    try:
+        with open(file, encoding="utf-8", errors="replace") as opened:
+            return opened.read(1 << 20)
+    except OSError:
+        return ""
+
+
+def _lost_folders(repository: str, roots: Iterable[str]) -> Iterator[str]:
+    """Where an editable install looks for the repository, which has moved since."""
+    for root in roots:
+        pointers = [name for name in _names(root) if name.endswith((".pth", ".egg-link", "_finder.py"))]
+        for top, rest in (found for name in pointers for found in _ABSOLUTE_PATH.findall(_text(f"{root}/{name}"))):
+            if not os.path.lexists(top) and any(os.path.exists(repository + rest + end) for end in ("", ".py")):
+                yield top

@@ -1,0 +1,34 @@
+"""The forms in which `git diff` and `diff` write patches, as far as `git apply` has to be told of them."""
+
+import re
+
+_GIT_SECTION = re.compile(rb"(?m)^(?=diff --git )")
+_BINARY_NOTE = re.compile(rb"(?m)^Binary files .* differ\r?$")
+_PLAIN_NAMES = re.compile(rb'(?m)^--- "?([^\t\r\n]*).*\n\+\+\+ "?([^\t\r\n]*).*\n@@ ')
+# Between two folders a and b, git names a new or a deleted file twice by its one place.
+_SAME_NAME_TWICE = re.compile(rb'(?m)^diff --git (?!"?[ab]/)(.+) \1\r?$')
+_GITS_PREFIXES = (b"a", b"b", b"c", b"i", b"w", b"o")
+
+
+def without_binary_notes(patch: bytes) -> bytes:
+    """Without `--binary`, git only notes that such a file differs. The rest of the patch can still be applied."""
+    if b"Binary files " not in patch:
+        return patch
+    sections = _GIT_SECTION.split(patch)
+    return b"".join(each for each in sections if b"\n@@ " in each or not _BINARY_NOTE.search(each))
+
+
+def prefix_option(patch: bytes) -> str:
+    """`-p1` if the paths begin with a folder such as a/ and b/, and `-p0` if they do not."""
+    if _SAME_NAME_TWICE.search(patch):
+        return "-p0"
+    pairs = _PLAIN_NAMES.findall(patch)
+    return "-p0" if pairs and not any(_has_prefix(old, new) for old, new in pairs) else "-p1"
+
+
+def _has_prefix(old: bytes, new: bytes) -> bool:
+    names = [name for name in (old, new) if name != b"/dev/null"]
+    if not all(b"/" in name for name in names):
+        return False
+    firsts = {name.partition(b"/")[0] for name in names}
+    return len(firsts) > 1 or any(first in (b"", b".", *_GITS_PREFIXES) for first in firsts)
