@@ -274,7 +274,7 @@ def equals_a_decoy(one: "Any", other: "Any") -> bool:
     for pair in pairs:
         if type(pair[0]) is object or isinstance(other, type(pair[0])):
             try:
-                if all(repr(type(one).__eq__(one, decoy)) in ("True", "1") for decoy in pair):
+                if all(repr(one.__eq__(decoy)) in ("True", "1") for decoy in pair):
                     return True
             except Exception:
                 continue

@@ -5,6 +5,7 @@ import itertools
 import os
 import resource
 import tarfile
+import time
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
@@ -27,7 +28,9 @@ from appliance.sandbox.containers import ContainerRuntime
 from appliance.sandbox.launcher import Mount
 from appliance.sandbox.runtime import Once
 from appliance.sandbox.scratch import gateway_folder, scratch_folder
-from appliance.sandbox.workspace import open_to_all
+from appliance.sandbox.workspace import open_to_all, remove_tree
+
+_KEPT_PARCELS, _IDLE_SECONDS = 32, 3600
 
 
 class _Station:
@@ -51,7 +54,11 @@ class _Station:
 
     async def lacks(self, digest: bytes) -> list[bytes]:
         (self._scratch / digest.decode()).unlink(missing_ok=True)
-        return [] if _kept(digest.decode()).is_dir() else [digest]
+        try:
+            os.utime(_kept(digest.decode()).parent)
+        except FileNotFoundError:
+            return [digest]
+        return []
 
     async def piece(self, digest: bytes, data: bytes) -> None:
         with (self._scratch / digest.decode()).open("ab") as file:
@@ -117,7 +124,16 @@ def _unpack(file: Path) -> None:
                 (folder / "files").mkdir()
                 extract(archive, folder / "files", str)
                 open_to_all(folder)
+        _remove_idle_parcels(final.parent)
     file.unlink()
+
+
+def _remove_idle_parcels(folder: Path) -> None:
+    """Each commit of a repository is a parcel of its own. One that was asked for lately may be about to be opened."""
+    used = {parcel: parcel.stat().st_mtime for parcel in folder.iterdir() if parcel.is_dir()}
+    for parcel in sorted(used, key=used.__getitem__)[:-_KEPT_PARCELS]:
+        if time.time() - used[parcel] > _IDLE_SECONDS:
+            remove_tree(parcel.rename(parcel.with_name(f".{parcel.name}.old")))
 
 
 async def _serve() -> None:

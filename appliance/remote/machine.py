@@ -86,6 +86,8 @@ class Machine:
                 while piece := file.read(MIB):
                     await self.peer.call("piece", digest, piece)
             await self.peer.call("unpack", digest)
+        # It is asked again next time, since it lets go of what it has not been asked for.
+        self._delivered.forget(parcel.digest)
 
     async def _opened(self, key: bytes, *state: bytes) -> None:
         if key in self._opening:
