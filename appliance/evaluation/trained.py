@@ -13,6 +13,7 @@ from appliance.store.writer import Writer
 from appliance.supervisor.held_out import repeats, trained_tasks
 from appliance.supervisor.task_sets import task_sets
 from appliance.tasks.overlap import Overlap, overlap_notes, overlaps
+from appliance.tasks.spellings import split_name
 
 
 @dataclass(frozen=True)
@@ -58,7 +59,7 @@ def leave_out(store: Writer, reasons: Mapping[str, str]) -> None:
 
 def _asks_for_training_tasks(recipe: Recipe, all_trained: bool) -> bool:
     """Whether the user has named the training split itself."""
-    if recipe.eval.split != recipe.tasks.split:
+    if split_name(recipe.eval.split) != split_name(recipe.tasks.split):
         return False
     if not recipe.eval.source:
         return not recipe.tasks.held_out

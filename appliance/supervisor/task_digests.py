@@ -13,6 +13,7 @@ from appliance.git import git
 from appliance.records import Task
 from appliance.sandbox.workspace import in_git, listed_files
 from appliance.store.digests import content_digest, digest
+from appliance.tasks.spotting import task_files_among
 
 TaskDigests = dict[str, str]
 """The digest of each task, by its id."""
@@ -61,9 +62,10 @@ def _repository_digest(repo_path: Path | None, commit: str, task_file: Path | No
     with suppress(OSError):
         if commit and in_git(repo):
             return git(repo, "rev-parse", "--verify", "--end-of-options", f"{commit}:./").stdout.decode().strip()
-        # The task file is not copied for the agent, and an edit to another of its rows changes nothing for this task.
-        hidden = task_file.resolve() if task_file else None
-        return folder_digest(repo, (name for name in listed_files(repo) if repo / name != hidden))
+        names = list(listed_files(repo))
+        # No task file is copied for the agent, so an edit to another row changes nothing for this task.
+        hidden = {repo / name for name in task_files_among(repo, names)} | {task_file and task_file.resolve()}
+        return folder_digest(repo, (name for name in names if repo / name not in hidden))
     return ""
 
 

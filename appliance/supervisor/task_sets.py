@@ -15,6 +15,7 @@ from appliance.tasks.listing import summary
 from appliance.tasks.loading import TaskSource
 from appliance.tasks.overlap import overlap_notes, overlaps
 from appliance.tasks.selection import held_out_ids, limited, matching
+from appliance.tasks.spellings import split_name
 from appliance.text import one_line
 
 
@@ -105,8 +106,8 @@ def _other_split_notes(name: str, source: TaskSource, recipe: Recipe) -> list[st
     """A note on the rows whose split the recipe does not name, so that none is dropped in silence."""
     if name in SHIPPED_TASKS:
         return []
-    named = {split.strip().casefold() for split in (recipe.tasks.split, recipe.eval.split)}
-    if not (others := [split for split in source.splits() if split.strip().casefold() not in named]):
+    named = {split_name(recipe.tasks.split), split_name(recipe.eval.split)}
+    if not (others := [split for split in source.splits() if split_name(split) not in named]):
         return []
     if source.split_by_file:
         # To count their rows, the files would have to be fetched and read.

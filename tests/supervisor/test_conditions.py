@@ -57,9 +57,10 @@ def test_a_repository_counts_by_its_content_and_not_by_its_place(state, tmp_path
     assert digest_of(there) != digest_of(here)
 
 
-def test_another_row_of_a_task_file_inside_the_repository_changes_nothing(state, tmp_path):
+def test_other_tasks_inside_the_repository_change_nothing(state, tmp_path):
     first = row(tmp_path, repo_path=".")
     before = digest_of(load_tasks(write_rows(tmp_path, [first]))[0])
+    shutil.copy(tmp_path / "tasks.jsonl", tmp_path / "more.jsonl")
     assert digest_of(load_tasks(write_rows(tmp_path, [first, first | {"instance_id": "new"}]))[0]) == before
 
 
