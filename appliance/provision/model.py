@@ -2,6 +2,8 @@
 
 import fnmatch
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -26,10 +28,8 @@ def config_folder(model: Model) -> Path:
     check_model_name(model)
     if os.path.isabs(model.name):
         return Path(model.name)
-    folder = _download(model, ["config.json"], lambda *_: None)
-    if not (folder / "config.json").is_file():
-        raise UserError(f"The model {model.name} has no config.json.", _FIX)
-    return folder
+    with _hub_errors(model):
+        return _snapshot_with_config(model)
 
 
 def model_folder(model: Model, progress: Progress, weights: bool = True) -> Path:
@@ -37,19 +37,39 @@ def model_folder(model: Model, progress: Progress, weights: bool = True) -> Path
         check_model_name(model)
     if os.path.isabs(model.name):
         return Path(model.name)
-    folder = _download(model, [*_SMALL_FILES, "*.safetensors"] if weights else _SMALL_FILES, progress)
+    with _hub_errors(model):
+        folder = _snapshot(model, [*_SMALL_FILES, "*.safetensors"] if weights else _SMALL_FILES, progress)
     if weights and not fnmatch.filter(os.listdir(folder), "*.safetensors"):
         raise UserError(f"The model {model.name} has no safetensors weights.", _FIX)
     return folder
 
 
-def _download(model: Model, patterns: list[str], progress: Progress) -> Path:
+def _snapshot_with_config(model: Model) -> Path:
+    """The hub's cache names this folder for the commit that config.json came from."""
     # Imported late: it takes a noticeable part of a second.
-    from huggingface_hub import errors, snapshot_download
+    from huggingface_hub import hf_hub_download
 
-    options: dict[str, Any] = {"revision": model.revision or None, "allow_patterns": patterns, "ignore_patterns": "*/*"}
+    quiet = _bars(lambda *_: None)
+    return Path(hf_hub_download(model.name, "config.json", revision=model.revision or None, tqdm_class=quiet)).parent
+
+
+def _snapshot(model: Model, patterns: list[str], progress: Progress) -> Path:
+    """All files come from the commit of config.json. A mirror may name a newer one, whose files it lacks."""
+    from huggingface_hub import snapshot_download
+
+    commit = _snapshot_with_config(model).name
+    options: dict[str, Any] = {"revision": commit, "allow_patterns": patterns, "ignore_patterns": "*/*"}
+    return Path(snapshot_download(model.name, tqdm_class=_bars(progress), **options))
+
+
+@contextmanager
+def _hub_errors(model: Model) -> Iterator[None]:
+    from huggingface_hub import errors
+
     try:
-        return Path(snapshot_download(model.name, tqdm_class=_bars(progress), **options))
+        yield
+    except errors.RemoteEntryNotFoundError as error:
+        raise UserError(f"The model {model.name} has no config.json.", _FIX) from error
     except errors.GatedRepoError as error:
         raise UserError(
             f"The model {model.name} is gated.", "Accept its terms on the hub, and set HF_TOKEN."

@@ -37,13 +37,20 @@ for status in (401, 403, 404):
     except UserError as error:
         print(error.cause, error.fix)
 """
+DOWNLOAD = """
+import os
+from appliance.provision.model import model_folder
+from appliance.recipe.schema import Model
+
+print(*sorted(os.listdir(model_folder(Model(name="org/set"), lambda *_: None))))
+"""
 
 
 class Hub(BaseHTTPRequestHandler):
     def do_GET(self):
         if refused := re.search(r"/org/refused-(\d+)", self.path):
             return self.reply(int(refused[1]), b"", {})
-        words = unquote(urlsplit(self.path).path).removeprefix("/api").split("/", 6)[2:]
+        words = re.sub(r"^(/api)?(/datasets|/models)?/", "", unquote(urlsplit(self.path).path)).split("/", 4)
         name, action, revision, path = "/".join(words[:2]), *[*words[2:], "", "main", ""][:2], "".join(words[4:])
         self.server.asked.append(f"{action} {path}")
         commit = COMMITS.get(revision or "main", revision)
@@ -54,6 +61,8 @@ class Hub(BaseHTTPRequestHandler):
         if commit not in self.server.files:
             return self.reply(404, b"", {"X-Error-Code": "RevisionNotFound"})
         files = self.server.files[commit]
+        if action == "resolve" and path not in files:
+            return self.reply(404, b"", {"X-Error-Code": "EntryNotFound"})
         if action == "resolve":
             return self.reply(
                 200, files[path], {"X-Repo-Commit": commit, "ETag": hashlib.sha1(files[path]).hexdigest()}
@@ -62,7 +71,8 @@ class Hub(BaseHTTPRequestHandler):
             {"type": "file", "path": path, "size": len(data), "oid": hashlib.sha1(data).hexdigest()}
             for path, data in files.items()
         ]
-        return self.reply(200, json.dumps(tree if action == "tree" else {"id": name, "sha": commit}).encode(), {})
+        about = {"id": name, "sha": self.server.announced or commit}
+        return self.reply(200, json.dumps(tree if action == "tree" else about).encode(), {})
 
     do_HEAD = do_GET
 
@@ -81,7 +91,7 @@ class Hub(BaseHTTPRequestHandler):
 @pytest.fixture
 def hub(tmp_path, monkeypatch):
     server = ThreadingHTTPServer(("127.0.0.1", 0), Hub)
-    server.asked = []
+    server.asked, server.announced = [], None
     server.files = {
         COMMITS["main"]: {
             "README.md": CARD,
@@ -153,3 +163,17 @@ def test_a_plan_asks_the_hub_nothing_about_tasks(hub, real_model):
     plan = as_json("plan", "starter", f"model.name={real_model}", "tasks.source=org/set", "eval.source=org/gated")
     assert plan["recipe"]["tasks"]["source"] == "org/set" and not hub.asked
     assert "org/set is no local path, so it is read from the hub." in plan["notes"]
+
+
+def test_a_model_comes_from_a_mirror_that_names_a_commit_which_it_lacks(hub, monkeypatch):
+    def download():
+        return subprocess.run([sys.executable, "-c", DOWNLOAD], capture_output=True, text=True)
+
+    assert "has no config.json" in download().stderr
+
+    hub.files[COMMITS["main"]] = {"config.json": b"{}", "model.safetensors": b"weights", "training.bin": b""}
+    hub.announced = "3" * 40
+    assert download().stdout == "config.json model.safetensors\n"
+
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    assert download().stdout == "config.json model.safetensors\n"
