@@ -12,6 +12,11 @@ _BY_UNITTEST = re.compile(r"""(?m)\.\.\. skipped ['"](.*)['"]$""")
 _MOST_REASONS = 5
 
 
+def with_skip_reasons(command: str) -> str:
+    """`command`, such that any pytest in it prints why it skips."""
+    return f'export PYTEST_ADDOPTS="-rfEs ${{PYTEST_ADDOPTS-}}"\n{command}'
+
+
 def skip_reasons(run: TestRun) -> Counter[str]:
     """How many tests were skipped for each reason. A file that is skipped whole counts once."""
     reasons = Counter(_BY_UNITTEST.findall(run.result.output))

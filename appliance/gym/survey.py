@@ -13,7 +13,7 @@ from appliance.grading.setup_files import named_as_test
 from appliance.gym.bench import PYTEST, Bench, is_benchmark, is_test_file, tests_with
 from appliance.gym.covering import traced_lines
 from appliance.gym.installing import extras_named_in, install_commands, with_extras
-from appliance.gym.skips import skip_note, skip_reasons
+from appliance.gym.skips import skip_note, skip_reasons, with_skip_reasons
 from appliance.records import Task
 from appliance.sandbox.runtime import Runtime
 from appliance.text import one_line, printable
@@ -129,7 +129,7 @@ async def _first_run(bench: Bench, tell: Callable[[str], None]) -> tuple[Bench, 
     for command in dict.fromkeys([bench.task.test_command, bench.command([*filter(named_as_test, others)] or others)]):
         tell(f"Testing: {one_line(command, 300)}")
         began = time.monotonic()
-        run = await bench.run([], command, _SUITE_SECONDS)
+        run = await bench.run([], with_skip_reasons(command), _SUITE_SECONDS)
         if tests_with(run, PASSED) or run.result.exit_code not in (0, 5):
             break
     return replace(bench, task=replace(bench.task, test_command=command)), run, time.monotonic() - began

@@ -55,7 +55,8 @@ def entry(reader: Reader, source: Source) -> Entry:
     if source.table == "steps":
         return _step(reader, view_of(StepView, row, tasks=[]))
     if source.table == "evals":
-        return _evaluation(reader, view_of(EvalView, row, rate=row["solved"] / max(1, row["episodes"])))
+        rate = row["solved"] / max(1, row["episodes"])
+        return _evaluation(reader, view_of(EvalView, row, rate=rate, differs_in=""))
     query = "SELECT max(step) FROM steps WHERE NOT voided AND ended <= ?"
     step = reader.db.execute(query, (source.time,)).fetchone()[0] or 0
     text = printable(without_credentials(f"{row['rule']}: {row['message']}"), _PART_LENGTH)

@@ -36,7 +36,10 @@ def step_line(step: StepView, total: int) -> str:
 def eval_line(result: EvalView) -> str:
     when = f"after step {result.step}" if result.step else "before training"
     unscored = f"; {result.unscored} more could not be scored" if result.unscored else ""
-    return f"Held-out {when}: {result.rate:.1%} solved ({result.solved} of {result.episodes} episodes{unscored})"
+    line = f"Held-out {when}: {result.rate:.1%} solved ({result.solved} of {result.episodes} episodes{unscored})"
+    if result.differs_in:
+        return f"{line}. Not comparable with the one before, for a change in {result.differs_in}."
+    return line
 
 
 def cold_line(run: RunView) -> str:

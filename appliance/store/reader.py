@@ -103,7 +103,8 @@ class Reader:
         return [view_of(StepView, row, tasks=tasks[row["step"]]) for row in rows]
 
     def evals(self) -> list[EvalView]:
-        query = "SELECT *, 1.0 * solved / episodes AS rate FROM evals WHERE NOT voided ORDER BY step"
+        query = """SELECT evals.*, 1.0 * solved / episodes AS rate, coalesce(run.value, '') AS differs_in
+            FROM evals LEFT JOIN run ON run.key = 'eval_differs_in/' || step WHERE NOT voided ORDER BY step"""
         return [view_of(EvalView, row) for row in self.db.execute(query)]
 
     def alerts(self) -> list[AlertView]:

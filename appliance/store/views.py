@@ -94,6 +94,8 @@ class EvalView:
     unscored: int
     began: float
     ended: float
+    differs_in: str = ""
+    """The conditions that keep it from comparing with the evaluation before."""
 
 
 @dataclass(frozen=True)

@@ -51,13 +51,14 @@ async def evaluate(course: Course, scheduler: Scheduler, step: int) -> None:
 
 
 def _note_conditions(course: Course, step: int) -> None:
-    store = course.store
+    store, changed = course.store, ""
     if steps := evaluated_steps(store.db):
         # An older release's evaluation has no digest of the tasks if they were other ones.
         before = {TASKS: ""} | recorded_conditions(store.db, max(steps))
         if changed := ", ".join(incomparable(before, course.conditions)):
             message = f"differs from the one before in {changed}, so they do not compare."
             store.alert("eval", f"The evaluation after step {step} {message}")
+    store.set(**{f"eval_differs_in/{step}": changed})
     record_conditions(store, step, course.conditions, course.task_digests)
 
 

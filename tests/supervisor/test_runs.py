@@ -71,8 +71,10 @@ def test_a_stop_saves_and_a_resume_loses_nothing(recipe):
     stopped = as_json("status")
     assert (stopped["state"], stopped["pid"], stopped["checkpoint_step"]) == ("stopped", None, stopped["step"])
     assert not alive(supervisor) and not alive(trainer)
-    appliance("up", "run.name=r", f"train.steps={stopped['step'] + 4}", "eval.limit=1")
+    resumed = appliance("up", "run.name=r", f"train.steps={stopped['step'] + 4}", "eval.limit=1")
     status = as_json("status")
+    assert [each["differs_in"] for each in status["evals"]] == ["", "the tasks"]
+    assert "Not comparable with the one before, for a change in the tasks." in resumed.stdout + resumed.stderr
     assert [
         "in the tasks, so they do not compare" in alert["message"]
         for alert in status["alerts"]
