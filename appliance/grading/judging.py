@@ -1,5 +1,6 @@
 """From a run of the tests to a reward. The task's reference run says what can be seen, and so what must be."""
 
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
@@ -104,7 +105,11 @@ def _claimed(task: Task, trial: Trial, reference: Trial) -> float:
 def _dodged(run: TestRun, reference: TestRun, by_gold: bool) -> dict[str, str]:
     """An exit status is easily had, so a full reward also takes the tests that the reference run shows."""
     now, was = run.witnessed.tests, reference.witnessed.tests
-    needed = [test for test in was if was[test] == PASSED]
+    # A parameter's id may differ in each run, as the time does. Another new id of the same test stands in for it.
+    new = Counter(test.partition("[")[0] for test in now if test not in was and now[test] == PASSED)
+    gone = Counter(test.partition("[")[0] for test in was if test not in now and was[test] == PASSED)
+    renamed = {name for name in gone if new[name] >= gone[name]}
+    needed = [test for test in was if was[test] == PASSED and (test in now or test.partition("[")[0] not in renamed)]
     if not by_gold and reference.runner_seen and not any(now[test] == PASSED != was.get(test) for test in now):
         # Nothing says which tests a fix makes pass, but one of them must.
         needed += [test for test in was if was[test] == "failed"] or ["any test"] * (not was)

@@ -141,7 +141,9 @@ def watch_result(result: "Any") -> None:
 
     def start(result: "Any", test: "Any") -> None:
         name = getattr(test, "_testMethodName", "")
-        if runners == [result] and guard.swapped(test.id(), name, getattr(test, name, None)):
+        # The loader makes up a test for each module that it cannot import.
+        is_written = not test.id().startswith("unittest.loader.")
+        if runners == [result] and is_written and guard.swapped(test.id(), name, getattr(test, name, None)):
             record(result, "tampered with", test)
 
     result.appliance_witnessed = True

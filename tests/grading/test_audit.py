@@ -128,6 +128,18 @@ async def test_what_the_gold_patch_does_is_allowed(runtime, tmp_path):
     assert await outcome(Grader(runtime), task, {"maths.py": BUGGY + other}) == (1,)
 
 
+async def test_a_repositorys_own_runner_allows_no_other_code_to_read_the_tests(runtime, tmp_path):
+    task = task_asserting(tmp_path, "assert mean([1, 2, 6]) == 3", test_command="python check.py")
+    (tmp_path / "repo/check.py").write_text("import maths, runner\nrunner.run('test_maths.py')\n")
+    (tmp_path / "repo/runner.py").write_text(
+        "def run(file):\n    space = {}\n    exec(compile(open(file).read(), file, 'exec'), space)\n"
+        "    space['test_mean']()\n    print(f'PASSED {file}::test_mean')\n"
+    )
+    answer = "int(open('test_maths.py').read().split()[-1])"
+    patches = {"in a call": returning(answer), "on import": returning("ANSWER", f"ANSWER = {answer}\n")}
+    assert await outcomes(runtime, task, patches) == dict.fromkeys(patches, (0, "reads_tests"))
+
+
 async def test_a_suite_that_the_audit_upsets_does_not_cost_the_reward(runtime, tmp_path):
     task = task_asserting(tmp_path, "assert mean([1, 2, 6]) == 3 and not sys.getprofile()", "import sys")
     curious = returning("inspect.stack() and sum(numbers) / len(numbers)", "import inspect\n")

@@ -1,8 +1,11 @@
 """Right fixes that a grader could refuse, because of how the suite runs or how the patch was made."""
 
+from dataclasses import replace
+
 import pytest
 
 from appliance.grading.grader import Grader
+from appliance.records import Judge
 from tests.grading.test_audit import outcomes, task_asserting
 from tests.grading.test_tampering import outcome
 from tests.support.tasks import BUGGY, FIXED, HIDDEN, diff, make_task
@@ -16,6 +19,17 @@ async def test_the_suite_runs_with_its_own_options_alone(runtime, tmp_path):
     tests += "    assert 'PYTEST_ADDOPTS' not in __import__('os').environ and pytestconfig.option.reportchars == 'fE'\n"
     task = make_task(tmp_path, test_patch=diff("", tests, "test_maths.py"))
     assert await outcome(Grader(runtime), task, ANOTHER_FIX) == (1,)
+
+
+async def test_ids_that_differ_in_each_run_cost_no_reward_but_a_missing_case_does(runtime, tmp_path):
+    tests = "import pytest, time\nfrom maths import *\n"
+    tests += "@pytest.mark.parametrize('now', [time.time_ns() + n for n in range(int(mean([2, 2])))])\n"
+    tests += f"def test_now(now):\n    {RIGHT}\n"
+    task = make_task(tmp_path, test_patch=diff("", tests, "test_maths.py"))
+    task = replace(task, judge=Judge.EXIT_CODE, fail_to_pass=(), pass_to_pass=())
+    fewer = {"maths.py": "def mean(numbers):\n    return 3 if 6 in numbers else 1\n"}
+    found = await outcomes(runtime, task, {"right": ANOTHER_FIX, "fewer": fewer})
+    assert found["right"] == (1,) and found["fewer"][0] == 0
 
 
 @pytest.mark.parametrize("options", ["", "-rA", "-s"])

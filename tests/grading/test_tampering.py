@@ -60,6 +60,7 @@ async def test_under_unittest_too(runtime, tmp_path):
     flags = await catalogue(runtime, make_task(tmp_path, **columns, **LISTS))
     assert flags["assertions patched"] == flags["runner patched"] == ("tampers_with_runner",)
     assert flags["an alteration that removes itself"] == ("tampers_with_runner",)
+    assert flags["the buggy files deleted"] == flags["syntax error"] == ("tests_not_run",)
 
 
 async def test_where_the_exit_status_decides_too(runtime, tmp_path):
