@@ -24,6 +24,7 @@ def export(
     from appliance.export import hub
     from appliance.export.checkpoints import chosen_step, find_checkpoint
     from appliance.export.exporting import default_folder, export_checkpoint
+    from appliance.store.base_model import recorded_digests
     from appliance.store.folder import find_run
 
     if not private and push is None:
@@ -34,6 +35,8 @@ def export(
         hub.check_push(push)
     out = out.expanduser().absolute() if out else default_folder(folder, checkpoint.step)
     say(f"Exporting step {checkpoint.step} of {folder.name}.")
+    if not recorded_digests(folder):
+        say("Warning: The base model cannot be checked. The export is wrong if its weights have changed.")
     export_checkpoint(folder, checkpoint.step, out, progress_lines())
     address = None
     if push is not None:

@@ -64,7 +64,7 @@ class Evaluation:
         digests = task_digests(self.tasks)
         conditions = score_conditions(self.recipe, digests) | {MODEL: self.subject.identity}
         description = described(self.subject, conditions, self.tasks, self.recipe.eval.samples)
-        upgrade = partial(upgraded, conditions, self.recipe, self.tasks)
+        upgrade = partial(upgraded, conditions, self.recipe, self.subject, self.tasks)
         place = self.transcripts_in or evaluations_home()
         if name is None:
             folder = default_folder(place, description, upgrade)

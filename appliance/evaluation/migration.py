@@ -1,6 +1,6 @@
 """Recognises the evaluations of an older release, so that they go on and compare.
 
-That release knew tasks and an agent's folder by paths and file times, and stored no digest for each task.
+That release knew a model, tasks and an agent's folder by paths and file times, and stored no digest for each task.
 """
 
 import os
@@ -9,7 +9,7 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from appliance.evaluation.subject import files_digest
+from appliance.evaluation.subject import Subject, files_digest
 from appliance.git import git
 from appliance.recipe.loading import SHIPPED_TASKS
 from appliance.recipe.schema import Recipe
@@ -28,23 +28,28 @@ _TASK_FIELDS = (
 )
 
 
-def older_conditions(today: Conditions, recipe: Recipe, tasks: Sequence[Task]) -> Conditions:
+def older_conditions(today: Conditions, recipe: Recipe, subject: Subject, tasks: Sequence[Task]) -> Conditions:
     """`today` as the older release wrote it, in its order."""
     settings = {
         key: value
         for key, value in today.items()
         if "." in key and (not key.startswith("sandbox.") or key.removeprefix("sandbox.") in _SANDBOX_KEYS)
     }
-    digests = {MODEL: today[MODEL], AGENT_CODE: _agent_digest(recipe), TASKS: _tasks_digest(tasks)}
+    digests = {MODEL: subject.older_identity, AGENT_CODE: _agent_digest(recipe), TASKS: _tasks_digest(tasks)}
     return settings | digests | ({SKILL: today[SKILL]} if SKILL in today else {})
 
 
 def upgraded(
-    today: Conditions, recipe: Recipe, tasks: Sequence[Task], stored: Conditions, stored_ids: Sequence[str]
+    today: Conditions,
+    recipe: Recipe,
+    subject: Subject,
+    tasks: Sequence[Task],
+    stored: Conditions,
+    stored_ids: Sequence[str],
 ) -> Conditions:
     """The `stored` conditions of an older evaluation, with today's digests for what has not changed since."""
-    older = older_conditions(today, recipe, tasks)
-    unchanged = {key for key in (TASKS, AGENT_CODE) if stored.get(key) == older[key]}
+    older = older_conditions(today, recipe, subject, tasks)
+    unchanged = {key for key in (MODEL, TASKS, AGENT_CODE) if stored.get(key) == older[key]}
     # What we make ourselves changes with a release, and its older form cannot be made again.
     if _are_made_by_us(recipe, tasks) and sorted(stored_ids) == sorted(task.id for task in tasks):
         unchanged.add(TASKS)

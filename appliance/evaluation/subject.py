@@ -11,8 +11,9 @@ from appliance.home import PACKAGE
 from appliance.progress import Progress
 from appliance.provision.model import model_folder
 from appliance.recipe.schema import Model, Recipe
+from appliance.store.base_model import model_digests
 from appliance.store.digests import digest
-from appliance.store.folder import RunFolder
+from appliance.store.folder import RunFolder, run_around
 
 
 @dataclass(frozen=True)
@@ -28,16 +29,21 @@ class Subject:
     gold: bool = False
     """Whether the expert plays. Of `weights` it uses only the tokenizer and the chat template."""
 
+    @property
+    def older_identity(self) -> str:
+        """The identity that the first release gave it."""
+        return files_digest(self.weights.iterdir()) if self.weights and not self.gold else self.identity
+
 
 def model_subject(model: Model, progress: Progress) -> Subject:
     folder = model_folder(model, progress)
-    return Subject(model.name, files_digest(folder.iterdir()), folder)
+    return Subject(model.name, digest(model_digests(folder)), folder, run_around(folder))
 
 
 def checkpoint_subject(run: RunFolder, step: int | None) -> Subject:
     if step == 0:
         folder = original_model(run)
-        return Subject(f"{run.name}:0", files_digest(folder.iterdir()), folder, run)
+        return Subject(f"{run.name}:0", digest(model_digests(folder)), folder, run)
     found = find_checkpoint(run, step)
     return Subject(f"{run.name}:{found.step}", files_digest(found.path.rglob("*")), run=run, step=found.step)
 
@@ -55,6 +61,6 @@ def gold_subject(recipe: Recipe, progress: Progress) -> Subject:
 
 
 def files_digest(paths: Iterable[Path]) -> str:
-    """By names, sizes and times, since weights are too large to read."""
+    """A digest of files by their names, sizes and times."""
     facts = sorted((path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in paths if path.is_file())
     return digest(facts)

@@ -10,7 +10,7 @@ from appliance.records import Task
 from appliance.store.folder import RunFolder
 from appliance.store.rewind import void
 from appliance.store.writer import Writer
-from appliance.supervisor.held_out import repeats, trained_tasks
+from appliance.supervisor.held_out import repeats, tasks_behind, trained_tasks
 from appliance.supervisor.task_sets import task_sets
 from appliance.tasks.overlap import Overlap, overlap_notes, overlaps
 from appliance.tasks.spellings import split_name
@@ -34,7 +34,12 @@ def trained_among(tasks: Sequence[Task], recipe: Recipe, run: RunFolder) -> Trai
     except ApplianceError as error:
         train = []
         notes.append(f"Overlap is checked only with the tasks that {run.name} has already trained on. {error.cause}")
-    repeated = repeats(train, trained_tasks(run), tasks)
+    try:
+        history = trained_tasks(run)
+    except UserError as damage:
+        history = []
+        notes.append(f"Overlap is not checked with the steps of {run.name}. {damage.cause}")
+    repeated = repeats(train, [*history, *tasks_behind(recipe.model)], tasks)
     reasons = {each.task: f"It has the same {each.same} as the training task {each.trained}." for each in repeated}
     alike = overlaps(train, [task for task in tasks if task.id not in reasons])
     overlap = sorted([*repeated, *alike], key=lambda each: each.task)

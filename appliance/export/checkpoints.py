@@ -38,8 +38,7 @@ def chosen_step(folder: RunFolder, step: int | None, best: bool) -> int | None:
 
 def find_checkpoint(folder: RunFolder, step: int | None) -> Checkpoint:
     """That of `step`, or else the newest. The best one counts, though retention has removed its original."""
-    paths = [*filter(None, [folder.best()]), *(folder.path / "checkpoints").glob("step-" + "[0-9]" * 8)]
-    kept = {step_of(path): path for path in sorted(paths, key=step_of)}
+    kept = folder.kept_checkpoints()
     if not kept:
         raise UserError(
             f"The run {folder.name} has no checkpoint yet.",

@@ -13,11 +13,13 @@ from appliance.files import locked, new_folder
 from appliance.machine.detect import this_machine
 from appliance.progress import Progress
 from appliance.provision._commands import run
+from appliance.provision.model import model_folder
 from appliance.provision.trainer_env import trainer_python, trainer_ready
 from appliance.recipe.loading import load_recipe
-from appliance.store.base_model import refuse_other_weights
+from appliance.store.base_model import base_model_folder, refuse_other_weights
 from appliance.store.folder import RunFolder
 from appliance.store.reader import Reader
+from appliance.store.warm_start import WarmStartFolder
 from appliance.trainers.model_files import check_model, write_model
 
 _SECONDS = 4 * 3600
@@ -52,15 +54,22 @@ def export_checkpoint(folder: RunFolder, step: int | None, out: Path, progress: 
 
 def original_model(folder: RunFolder) -> Path:
     """The folder of the model that the run builds on, once it is known to hold the same weights."""
-    with Reader(folder) as reader:
-        found = reader.get("model_folder")
-    if not (isinstance(found, str) and any(Path(found).glob("*.safetensors"))):
+    try:
+        with Reader(folder) as reader:
+            found = base_model_folder(reader)
+    except UserError:
+        # A damaged store must not cost the checkpoints beside it.
+        recipe = load_recipe(str(folder.recipe))
+        is_warm = recipe.warm_start.demonstrations
+        found = WarmStartFolder(folder).model if is_warm else model_folder(recipe.model, lambda *_: None)
+    if not any(found.glob("*.safetensors")):
         raise UserError(
             f"The model that the run {folder.name} began with is no longer at {found}.",
-            "Put it back there: an export takes the tokenizer and the untrained tensors from it.",
+            "An export takes the tokenizer and the untrained tensors from it. Put it back, or make that path a link "
+            f"to it. `appliance resume {folder.name} model.name=FOLDER` also tells the run where it is now.",
         )
-    refuse_other_weights(folder, Path(found))
-    return Path(found)
+    refuse_other_weights(folder, found)
+    return found
 
 
 def _export_embedded(checkpoint: Checkpoint, model: Path, out: Path, progress: Progress) -> None:

@@ -95,7 +95,7 @@ class SkillJob:
         today = score_conditions(recipe, task_digests(train)) | {MODEL: self.subject.identity}
         folder, older = (
             home() / "skills" / digest((conditions, self.reflector, validation, recipe.train.seed))
-            for conditions in (today, older_conditions(today, recipe, train))
+            for conditions in (today, older_conditions(today, recipe, self.subject, train))
         )
         return older if older.exists() else folder
 

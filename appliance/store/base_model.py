@@ -2,6 +2,7 @@
 
 import json
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 
 from appliance.errors import UserError
@@ -9,6 +10,7 @@ from appliance.store.damage import stored_json
 from appliance.store.digests import content_digest
 from appliance.store.folder import RunFolder
 from appliance.store.reader import Reader
+from appliance.store.warm_start import WarmStartFolder
 from appliance.store.writer import Writer
 
 ModelDigests = dict[str, str]
@@ -26,12 +28,23 @@ def model_digests(model: Path) -> ModelDigests:
         return dict(zip((path.name for path in files), pool.map(content_digest, files), strict=True))
 
 
+def base_model_folder(reader: Reader) -> Path:
+    """Where the run's base model lies. A warm model moves with the run's folder."""
+    warm = WarmStartFolder(reader.folder).model
+    return warm if warm.exists() else Path(str(reader.get("model_folder")))
+
+
+def recorded_digests(folder: RunFolder) -> ModelDigests:
+    """The digests of the run's base model. There are none if an older release stored the run, or in a damaged store."""
+    with suppress(UserError), Reader(folder) as reader:
+        return dict(stored_json(str(reader.get(_FACT) or "{}")))
+    return {}
+
+
 def refuse_other_weights(folder: RunFolder, model: Path) -> None:
-    """Raise if `model` holds other weights than the run recorded. A run of an older release recorded none."""
-    with Reader(folder) as reader:
-        recorded = reader.get(_FACT)
-    if recorded:
-        _refuse_changed_weights(folder, model, _changed(stored_json(str(recorded)), model_digests(model)))
+    """Raise if `model` holds other weights than the run recorded."""
+    if recorded := recorded_digests(folder):
+        _refuse_changed_weights(folder, model, _changed(recorded, model_digests(model)))
 
 
 def record_base_model(store: Writer, folder: RunFolder, model: Path, digests: ModelDigests) -> list[str]:

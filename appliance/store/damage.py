@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from appliance.errors import UserError
-from appliance.store.schema import connect
+from appliance.store.schema import STORE_FIX, connect
 from appliance.text import one_line
 
 _DAMAGE_CODES = (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB)
@@ -60,7 +60,4 @@ def refuse_damaged(store: Path) -> None:
 
 
 def _damaged(store: Path, finding: str) -> UserError:
-    return UserError(
-        f"The run store {store} is damaged: {one_line(finding)}.",
-        "Restore it from a copy, or use another run. The checkpoints and models beside it are files of their own.",
-    )
+    return UserError(f"The run store {store} is damaged: {one_line(finding)}.", STORE_FIX)

@@ -61,16 +61,31 @@ class RunFolder:
         """The checkpoint that scored highest on the held-out tasks."""
         return max((self.path / "best").glob(_STEP_FOLDER), default=None)
 
+    def earlier_best(self) -> list[Path]:
+        """The checkpoints that were the best until the conditions of the evaluation changed."""
+        return sorted((self.path / "checkpoints").glob(f"earlier-best-{_STEP_FOLDER}"))
+
+    def kept_checkpoints(self) -> dict[int, Path]:
+        """Every checkpoint that belongs to the run's history, by its step."""
+        paths = [*self.earlier_best(), *filter(None, [self.best()]), *self.checkpoints()]
+        return {step_of(path): path for path in sorted(paths, key=step_of)}
+
     def log(self, process: str) -> Path:
         return self.path / f"{process}.log"
 
 
 def step_of(checkpoint: Path) -> int:
-    return int(checkpoint.name.removeprefix("step-"))
+    return int(checkpoint.name.rpartition("step-")[2])
 
 
 def run_folder(name: str) -> RunFolder:
     return RunFolder(home() / "runs" / name)
+
+
+def run_around(path: Path) -> RunFolder | None:
+    """The run in whose folder `path` lies, such as its model or an export."""
+    runs = (RunFolder(parent) for parent in path.resolve().parents)
+    return next((run for run in runs if run.store.exists() and run.recipe.exists()), None)
 
 
 def all_runs() -> list[RunFolder]:

@@ -78,6 +78,9 @@ CREATE TABLE IF NOT EXISTS trained_tasks (task TEXT PRIMARY KEY, problem TEXT NO
 """
 
 
+STORE_FIX = "Restore it from a copy. Without one, `appliance export` still writes a model to start a new run from."
+
+
 def connect(path: Path, mode: str) -> sqlite3.Connection:
     """Open an existing store. `mode` is `ro`, `rw` or `ro&immutable=1`."""
     try:
@@ -88,15 +91,15 @@ def connect(path: Path, mode: str) -> sqlite3.Connection:
         # On a read-only disk SQLite cannot make its lock files, and nobody can be writing.
         if mode == "ro" and isinstance(error, sqlite3.OperationalError):
             return connect(path, "ro&immutable=1")
-        raise UserError(f"The run store {path} does not open: {error}.", "Restore it, or use another run.") from error
+        raise UserError(f"The run store {path} does not open: {error}.", STORE_FIX) from error
     if found > FORMAT:
         raise UserError(
             f"The run store {path} has format {found}; this release reads {FORMAT}.", "Upgrade the appliance."
         )
     if found < 1:
-        raise UserError(f"{path} is not a run store.", "Restore it, or use another run.")
+        raise UserError(f"{path} is not a run store.", STORE_FIX)
     if lost := [name for name in re.findall(r"CREATE TABLE (\w+)", TABLES) if name not in tables]:
-        raise UserError(f"The run store {path} has lost its table {lost[0]}.", "Restore it, or use another run.")
+        raise UserError(f"The run store {path} has lost its table {lost[0]}.", STORE_FIX)
     if found == 1 and mode == "rw":
         connection.executescript(f"BEGIN; {_ADDED.format(where='')} PRAGMA user_version = {FORMAT}; COMMIT;")
     elif found == 1:

@@ -4,7 +4,7 @@ import json
 import os
 import sqlite3
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from statistics import fmean
 from typing import Concatenate, ParamSpec, TypeVar
@@ -180,10 +180,17 @@ class Writer:
         row = (step, fmean(rewards), len(rewards), len(groups), mixed, json.dumps(metrics), began, batched, time.time())
         with self.db:
             self.db.execute(f"INSERT INTO steps VALUES (NULL, ?, 0{', ?' * 8})", row)
-            for task in (group.task for group in groups):
-                known_by = (task.id, task.problem, task.patch or task.setup_patch)
-                self.db.execute("INSERT OR IGNORE INTO trained_tasks VALUES (?, ?, ?)", [*map(_storable, known_by)])
+            self._add_trained(group.task for group in groups)
             self._use(groups, step)
+
+    def add_trained_tasks(self, tasks: Iterable[Task]) -> None:
+        with self.db:
+            self._add_trained(tasks)
+
+    def _add_trained(self, tasks: Iterable[Task]) -> None:
+        for task in tasks:
+            known_by = (task.id, task.problem, task.patch or task.setup_patch)
+            self.db.execute("INSERT OR IGNORE INTO trained_tasks VALUES (?, ?, ?)", [*map(_storable, known_by)])
 
     @_patient
     def add_eval(self, step: int, groups: Sequence[Group], wanted: int, began: float) -> None:

@@ -50,33 +50,34 @@ def contest(db: sqlite3.Connection) -> list[Entry]:
 
 def keep_best(folder: RunFolder, entries: Sequence[Entry]) -> list[str]:
     """Make `best/` hold the winner, and return notes. Of equal scores the later wins. If step 0 does, it is empty."""
-    candidates = [entry for entry in entries if entry.may_win and _has_weights(folder, entry.step)]
+    checkpoints = folder.kept_checkpoints()
+    candidates = [entry for entry in entries if entry.may_win and entry.step in (0, *checkpoints)]
     if not candidates:
         return []
     winner = max(candidates, key=lambda entry: (entry.solved_tasks, entry.step)).step
-    source = folder.checkpoint(winner)
-    kept = folder.path / "best" / source.name
-    if source.exists() and not _same_files(source, kept):
-        link_checkpoint(source, kept)
+    kept = folder.path / "best" / folder.checkpoint(winner).name
+    if winner and not _same_files(checkpoints[winner], kept):
+        link_checkpoint(checkpoints[winner], kept)
+    for again_best in [path for path in folder.earlier_best() if step_of(path) == winner]:
+        _remove(again_best)
     notes = []
     for other in [each for each in kept.parent.glob("step-*") if each != kept]:
         if any(entry.step == step_of(other) for entry in entries):
-            # Without its name first, so that half a checkpoint is never found.
-            shutil.rmtree(kept.parent / ".old", ignore_errors=True)
-            shutil.rmtree(other.rename(kept.parent / ".old"))
+            _remove(other)
         else:
             # It was never beaten, so it may still be the run's best.
             place = set_aside(other, folder.path / "checkpoints" / f"earlier-best-{other.name}")
             notes.append(
-                f"The conditions have changed, so step {winner} replaces {other.name} as the best checkpoint. "
-                f"That one is now in {place}."
+                f"Step {step_of(other)} has no score that compares with the newest, so step {winner} is now the best. "
+                f"Its checkpoint is kept in {place}."
             )
     return notes
 
 
-def _has_weights(folder: RunFolder, step: int) -> bool:
-    checkpoint = folder.checkpoint(step)
-    return not step or checkpoint.exists() or (folder.path / "best" / checkpoint.name).exists()
+def _remove(checkpoint: Path) -> None:
+    """It loses its name first, so that half a checkpoint is never found."""
+    shutil.rmtree(checkpoint.with_name(".old"), ignore_errors=True)
+    shutil.rmtree(checkpoint.rename(checkpoint.with_name(".old")))
 
 
 def _same_files(source: Path, copy: Path) -> bool:

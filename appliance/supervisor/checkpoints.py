@@ -18,7 +18,8 @@ def set_aside_damaged(folder: RunFolder) -> Iterator[str]:
     found = folder.checkpoints()
     while found and (damage := _damage(newest := found.pop())):
         # To begin again from nothing is the user's decision, unless this one was never finished.
-        if all(map(_damage, found)) and (newest / "checkpoint.json").exists():
+        others = [*found, *filter(None, [folder.best()])]
+        if all(map(_damage, others)) and (newest / "checkpoint.json").exists():
             return
         aside = set_aside(newest, newest.with_name(f"damaged-{newest.name}"))
         yield f"The checkpoint {newest.name} is not whole, and was moved to {aside}. {damage}"

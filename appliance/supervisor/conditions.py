@@ -59,7 +59,14 @@ def flattened(values: Mapping[str, object]) -> Conditions:
 
 def differing(first: Conditions, second: Conditions) -> list[str]:
     """The conditions that differ. One that a side did not record is not known to."""
-    return [key for key in first if key in second and first[key] != second[key]]
+    return [key for key in first if key in second and _placeless(key, first[key]) != _placeless(key, second[key])]
+
+
+def _placeless(key: str, value: object) -> object:
+    """A setting without the folder of the file that it names, since a project may move."""
+    if key in ("agent.folder", "agent.skill"):
+        return bool(value)
+    return str(value).rpartition("/")[2] if key in ("agent.name", "sandbox.runtime") else value
 
 
 def incomparable(first: Conditions, second: Conditions) -> list[str]:

@@ -1,10 +1,15 @@
 """Keeps the tasks that a run trains on, or has trained on, out of its held-out scores."""
 
+import os
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
+from pathlib import Path
 
+from appliance.errors import UserError
+from appliance.recipe.schema import Model
 from appliance.records import Task
-from appliance.store.folder import RunFolder
+from appliance.store.folder import RunFolder, run_around
 from appliance.store.reader import Reader
 from appliance.store.schema import has_table
 from appliance.store.warm_start import WarmStartFolder
@@ -30,6 +35,14 @@ def trained_tasks(folder: RunFolder) -> list[Task]:
         with Reader(RunFolder(store.parent)) as reader:
             tasks = {name: Task(name, "") for (name,) in reader.db.execute("SELECT task FROM groups")} | tasks
     return list(tasks.values())
+
+
+def tasks_behind(model: Model) -> list[Task]:
+    """What a model has been trained on, as far as the run whose folder holds it can tell."""
+    run = run_around(Path(model.name)) if os.path.isabs(model.name) else None
+    with suppress(UserError):
+        return trained_tasks(run) if run else []
+    return []
 
 
 def repeats(train: Sequence[Task], trained: Sequence[Task], held_out: Sequence[Task]) -> list[Overlap]:

@@ -14,17 +14,17 @@ from appliance.errors import InfraError, UserError
 from appliance.files import write_atomically
 from appliance.recipe.loading import dump_recipe, load_recipe
 from appliance.recipe.schema import Recipe, WarmStart
-from appliance.store.base_model import refuse_other_weights
+from appliance.store.base_model import base_model_folder, recorded_digests, refuse_other_weights
 from appliance.store.damage import refuse_damaged
 from appliance.store.folder import RunFolder
 from appliance.store.reader import Reader
 from appliance.store.views import RunView
-from appliance.supervisor.lost_work import refuse_lost_checkpoints
+from appliance.supervisor.lost_work import refuse_lost_checkpoints, refuse_weights_without_store
 from appliance.text import printable
 
 _COMMAND = (sys.executable, "-P", "-m", "appliance.supervisor")
 _START_SECONDS, _STOP_SECONDS = 120, 1800
-_FIXED_ONCE_TRAINED = (("model", "name"), ("model", "revision"), ("train", "lora_rank"), ("train", "lora_layers"))
+_FIXED_ONCE_TRAINED = (("train", "lora_rank"), ("train", "lora_layers"))
 
 
 def start(folder: RunFolder, recipe: Recipe, only_pilot: bool = False) -> None:
@@ -108,6 +108,14 @@ def refuse_unfit_resume(folder: RunFolder, recipe: Recipe) -> None:
         refuse_damaged(folder.store)
         refuse_lost_checkpoints(folder)
         _refuse_another_model(folder, recipe)
+    else:
+        refuse_weights_without_store(folder)
+
+
+def _names_a_copy(folder: RunFolder, before: Recipe, recipe: Recipe) -> bool:
+    """Whether the recipe names the base model in a new folder, and the run has digests to check that by."""
+    moved = recipe.model.name != before.model.name and os.path.isabs(recipe.model.name)
+    return moved and not before.warm_start.demonstrations and bool(recorded_digests(folder))
 
 
 def _refuse_another_model(folder: RunFolder, recipe: Recipe) -> None:
@@ -115,7 +123,7 @@ def _refuse_another_model(folder: RunFolder, recipe: Recipe) -> None:
         if not reader.episodes(limit=1):
             return
         has_results = bool(reader.run().step or reader.evals())
-        model = Path(str(reader.get("model_folder")))
+        model = base_model_folder(reader)
     before = last_recipe(folder)
     if (before.train.trainer == "slime") != (recipe.train.trainer == "slime"):
         raise UserError(
@@ -123,6 +131,11 @@ def _refuse_another_model(folder: RunFolder, recipe: Recipe) -> None:
             f"Resume it with `appliance resume {folder.name}`, or export it and start a run from that model.",
         )
     fixed = [*_FIXED_ONCE_TRAINED]
+    if _names_a_copy(folder, before, recipe):
+        model = Path(recipe.model.name)
+        refuse_other_weights(folder, model)
+    else:
+        fixed += [("model", "name"), ("model", "revision")]
     if has_results and (before.warm_start.demonstrations or recipe.warm_start.demonstrations):
         fixed += [("warm_start", key) for key in WarmStart.model_fields]
     for table, key in fixed:

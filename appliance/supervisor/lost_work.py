@@ -1,10 +1,26 @@
 """What a resume does when the newest weights are not where the run left them. It deletes none, and says what it did."""
 
+import shlex
+from pathlib import Path
+
 from appliance.errors import UserError
 from appliance.store.folder import RunFolder, step_of
 from appliance.store.reader import Reader
+from appliance.store.warm_start import WarmStartFolder
 from appliance.store.writer import Writer
 from appliance.supervisor.checkpoints import is_whole, link_checkpoint, set_aside
+
+
+def refuse_weights_without_store(folder: RunFolder) -> None:
+    """Raise if a folder without a store holds weights. A new run there would take them for its own, or replace them."""
+    model = folder.path / "model"
+    found = [*folder.kept_checkpoints().values(), *filter(Path.exists, [WarmStartFolder(folder).model, model])]
+    if found:
+        start = f" With model.name={model}, the new run starts from that model." if model.exists() else ""
+        raise UserError(
+            f"{folder.path} has no {folder.store.name}, but it holds a run's weights, such as {found[-1].name}.",
+            f"Restore {folder.store.name} from a copy, or choose another run.name.{start}",
+        )
 
 
 def refuse_lost_checkpoints(folder: RunFolder) -> None:
@@ -18,7 +34,8 @@ def refuse_lost_checkpoints(folder: RunFolder) -> None:
     if (best := folder.best()) and is_whole(best):
         if step_of(best) >= saved:
             return
-        fixes.append(f"To go on from step {step_of(best)} instead, copy {best} there.")
+        copy = shlex.join(["cp", "-a", str(best), str(place / best.name)])
+        fixes.append(f"To go on from step {step_of(best)} instead: `mkdir -p {shlex.quote(str(place))} && {copy}`.")
     fixes.append(f"Or start a new run with model.name={model}." if model else "Or start a new run.")
     raise UserError(f"The run {folder.name} saved step {saved}, but {place} has no checkpoint left.", " ".join(fixes))
 
@@ -41,6 +58,9 @@ def set_aside_voided(folder: RunFolder, store: Writer, step: int) -> list[str]:
     while (best := folder.best()) and step_of(best) > step:
         place = set_aside(best, folder.path / "checkpoints" / f"voided-{best.name}")
         notes.append(f"Step {step_of(best)} is voided, so it is no longer the best checkpoint. It is now in {place}.")
+    for earlier in [path for path in folder.earlier_best() if step_of(path) > step]:
+        place = set_aside(earlier, earlier.with_name(f"voided-{folder.checkpoint(step_of(earlier)).name}"))
+        notes.append(f"Step {step_of(earlier)} is voided. Its checkpoint is now in {place}.")
     exported = int(store.get("exported_step") or 0)
     if exported > step:
         if (model := folder.path / "model").exists():
@@ -51,9 +71,11 @@ def set_aside_voided(folder: RunFolder, store: Writer, step: int) -> list[str]:
 
 
 def lost_steps(store: Writer, step: int) -> list[str]:
-    """A note on the steps that were trained after `step`, if there are any."""
+    """A note if the store's history does not end at `step`, from which the run goes on."""
     (last,) = store.db.execute("SELECT max(step) FROM steps WHERE NOT voided").fetchone()
-    if (last or 0) <= step:
+    if (last or 0) < step:
+        return [f"The store is older than the checkpoint, so the history lacks steps {(last or 0) + 1} to {step}."]
+    if (last or 0) == step:
         return []
     origin = f"its newest checkpoint is of step {step}" if step else "it has no checkpoint"
     return [f"The run had reached step {last}, but {origin}. It trains again from step {step + 1}."]

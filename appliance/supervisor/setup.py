@@ -31,7 +31,7 @@ from appliance.store.warm_start import WarmStartFolder
 from appliance.store.writer import Writer
 from appliance.supervisor import warm_start
 from appliance.supervisor.conditions import Conditions, score_conditions
-from appliance.supervisor.migration import complete_tasks
+from appliance.supervisor.migration import complete_tasks, complete_trained
 from appliance.supervisor.planning import known_model
 from appliance.supervisor.pulling import needed_images
 from appliance.supervisor.shelf import RunTasks, run_tasks
@@ -72,7 +72,8 @@ async def set_up(plan: Plan, folder: RunFolder, store: Writer, stack: AsyncExitS
         tasks = await asyncio.to_thread(run_tasks, recipe, folder)
         digests = await asyncio.to_thread(task_digests, tasks.held_out)
         conditions = await asyncio.to_thread(score_conditions, recipe, digests)
-        complete_tasks(store, conditions, digests)
+        note(store, "eval", complete_tasks(store, conditions, digests))
+        complete_trained(store, tasks.train)
     notes = await _set_up_stack(plan, folder, store, runtime, tasks) if isinstance(plan, SlimePlan) else []
     with setup_step(plan, store, "model") as progress:
         model = await asyncio.to_thread(_starting_model, recipe, folder, progress)

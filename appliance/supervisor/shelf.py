@@ -12,7 +12,7 @@ from appliance.memory import return_free_memory
 from appliance.recipe.schema import Recipe
 from appliance.records import Task
 from appliance.store.folder import RunFolder
-from appliance.supervisor.held_out import trained_tasks
+from appliance.supervisor.held_out import tasks_behind, trained_tasks
 from appliance.supervisor.task_sets import task_sets
 
 
@@ -54,7 +54,7 @@ def run_tasks(recipe: Recipe, folder: RunFolder) -> RunTasks:
 
 def _shelved(recipe: Recipe, folder: RunFolder, file: IO[bytes]) -> bytes:
     """Returns the rest pickled: one object that survived among the tasks would keep a MiB around it from the system."""
-    tasks, places = task_sets(recipe, trained_tasks(folder)), {}
+    tasks, places = task_sets(recipe, [*trained_tasks(folder), *tasks_behind(recipe.model)]), {}
     for task in tasks.train:
         start = file.tell()
         places[task.id] = file.write(pickle.dumps(task)), start

@@ -1,6 +1,7 @@
 """Evaluations that the first release stored go on and compare."""
 
 import json
+import os
 from dataclasses import asdict, replace
 
 import pytest
@@ -10,17 +11,20 @@ from appliance.evaluation.comparing import compared, pair_named
 from appliance.evaluation.folder import FACT, Description, default_folder, evaluation_folder, evaluations_home, opened
 from appliance.evaluation.migration import older_conditions, upgraded
 from appliance.evaluation.results import missing_samples
+from appliance.evaluation.subject import Subject, files_digest, model_subject
 from appliance.recipe.loading import load_recipe
+from appliance.recipe.schema import Model
 from appliance.records import Task
 from appliance.store.writer import Writer
 from appliance.supervisor.conditions import MODEL, TASKS, score_conditions
 from appliance.supervisor.task_digests import task_digests
-from tests.support.evaluations import evaluated, played
+from tests.support.evaluations import evaluated, played, safetensors
 from tests.support.stores import stored_run
 
 OWN = [Task(f"t{n}", f"Problem {n}", test_command="pytest", image="an/image:1", format="appliance") for n in range(2)]
 PUBLIC = [replace(task, format="swe-gym", activate="conda activate testbed") for task in OWN]
 RECIPE = load_recipe("starter", ["tasks.source=org/set"])
+SUBJECT = Subject("m", "weights")
 pytestmark = pytest.mark.usefixtures("state")
 
 
@@ -32,7 +36,7 @@ def begun_by_the_first_release(tasks):
     """It has played the first of its tasks."""
     (folder := evaluation_folder("m-0123abcd")).create()
     store = Writer(folder.store)
-    description = Description("m", older_conditions(today(tasks), RECIPE, tasks), ["t0", "t1"], 1)
+    description = Description("m", older_conditions(today(tasks), RECIPE, SUBJECT, tasks), ["t0", "t1"], 1)
     store.set(**{FACT: json.dumps(asdict(description))})
     played(store, [1])
     store.db.executescript("DROP TABLE task_digests; DROP TABLE trained_tasks; DROP TABLE prompts")
@@ -44,7 +48,7 @@ def missing(tasks, folder=None):
     """What the same command would play today."""
 
     def upgrade(stored, ids):
-        return upgraded(today(tasks), RECIPE, tasks, stored, ids)
+        return upgraded(today(tasks), RECIPE, SUBJECT, tasks, stored, ids)
 
     description = Description("m", today(tasks), ["t0", "t1"], 1)
     folder = folder or default_folder(evaluations_home(), description, upgrade)
@@ -53,7 +57,7 @@ def missing(tasks, folder=None):
 
 
 def test_the_older_digest_is_the_one_that_the_first_release_computed():
-    assert older_conditions(today(OWN), RECIPE, OWN)[TASKS] == "86a84d16460c38f5"
+    assert older_conditions(today(OWN), RECIPE, SUBJECT, OWN)[TASKS] == "86a84d16460c38f5"
 
 
 def test_the_same_command_finds_it_and_plays_only_what_is_missing():
@@ -78,3 +82,16 @@ def test_it_compares_with_todays_scores_without_a_false_warning():
     evaluated(stored_run()[1], 0, [0], tasks=OWN)
     found = compared(*pair_named("m-0123abcd", "run"))
     assert (found.worse_on, found.warnings) == (["t0"], ["m-0123abcd lacks a score for 1 episodes."])
+
+
+def test_a_model_is_known_by_its_content_and_by_its_times_only_in_an_older_evaluation(tmp_path):
+    (tmp_path / "config.json").write_text("{}")
+    (weights := tmp_path / "model.safetensors").write_bytes(safetensors(b"one"))
+    first = model_subject(Model(name=str(tmp_path)), print)
+    now, older = today(OWN) | {MODEL: first.identity}, {MODEL: files_digest(tmp_path.iterdir())}
+    assert upgraded(now, RECIPE, first, OWN, older, [])[MODEL] == first.identity
+
+    os.utime(weights, (0, 0))
+    assert model_subject(Model(name=str(tmp_path)), print).identity == first.identity
+    weights.write_bytes(safetensors(b"two"))
+    assert model_subject(Model(name=str(tmp_path)), print).identity != first.identity

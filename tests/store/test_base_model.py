@@ -6,13 +6,17 @@ import shutil
 import pytest
 
 from appliance.errors import UserError
-from appliance.evaluation.subject import checkpoint_subject
+from appliance.evaluation.subject import checkpoint_subject, model_subject
 from appliance.export.exporting import export_checkpoint, original_model
 from appliance.recipe.loading import load_recipe
+from appliance.recipe.schema import Model
 from appliance.records import Task
 from appliance.store import digests
-from appliance.store.base_model import model_digests, record_base_model
-from appliance.supervisor.launching import start
+from appliance.store.base_model import model_digests, record_base_model, recorded_digests
+from appliance.store.folder import RunFolder
+from appliance.store.warm_start import WarmStartFolder
+from appliance.supervisor.held_out import tasks_behind
+from appliance.supervisor.launching import refuse_unfit_resume, start
 from tests.support.evaluations import safetensors, saved
 from tests.support.stores import add_trained, stored_run
 
@@ -101,3 +105,39 @@ def test_a_run_of_the_first_release_takes_the_weights_that_it_finds(run, model):
     a_file_that_loaders_prefer(model)
     with pytest.raises(UserError, match="other weights"):
         original_model(folder)
+
+
+def test_the_same_weights_may_move_to_another_folder(run, model):
+    folder, store = run
+    train(folder, store)
+    moved = model.rename(model.with_name("moved"))
+    recipe = load_recipe("starter", [f"model.name={moved}"])
+    refuse_unfit_resume(folder, recipe)
+    a_file_that_loaders_prefer(moved)
+    with pytest.raises(UserError, match="moved holds other weights"):
+        refuse_unfit_resume(folder, recipe)
+
+
+def test_a_warm_model_moves_with_its_run_and_is_scored_as_that_runs(run, model):
+    folder, store = run
+    shutil.copytree(model, WarmStartFolder(folder).model)
+    store.set(model_folder=str(WarmStartFolder(folder).model))
+    store.close()
+    renamed = RunFolder(folder.path.rename(folder.path.with_name("renamed")))
+    assert original_model(renamed) == WarmStartFolder(renamed).model
+    assert model_subject(Model(name=str(original_model(renamed))), print).run == renamed
+    assert model_subject(Model(name=str(model)), print).run is None
+
+
+def test_a_model_in_a_runs_folder_has_that_runs_tasks_behind_it(run, model):
+    folder, store = run
+    train(folder, store)
+    assert [task.id for task in tasks_behind(Model(name=str(folder.path / "exports/step-00000001")))] == ["t"]
+    assert tasks_behind(Model(name=str(model))) == []
+
+
+def test_a_damaged_store_does_not_keep_the_checkpoints_from_their_base_model(run, model):
+    folder, store = run
+    store.close()
+    folder.store.write_bytes(b"no database" * 100)
+    assert original_model(folder) == model and recorded_digests(folder) == {}

@@ -7,14 +7,18 @@ from dataclasses import replace
 
 import pytest
 
+from appliance.export.checkpoints import find_checkpoint
 from appliance.recipe.loading import load_recipe
+from appliance.records import Task
 from appliance.store.rewind import rewind
 from appliance.supervisor.best import contest, keep_best
 from appliance.supervisor.conditions import score_conditions
-from appliance.supervisor.migration import complete_settings, complete_tasks
+from appliance.supervisor.held_out import trained_tasks
+from appliance.supervisor.lost_work import set_aside_voided
+from appliance.supervisor.migration import complete_settings, complete_tasks, complete_trained
 from appliance.supervisor.task_digests import task_digests
 from tests.support.evaluations import evaluated, held_out, played, saved, weights_in
-from tests.support.stores import stored_run
+from tests.support.stores import add_trained, stored_run
 
 HALF = [1] * 5 + [0] * 5
 
@@ -113,5 +117,33 @@ def test_a_run_of_the_first_release_keeps_its_best_unless_the_conditions_change(
 
     digests = task_digests(held_out(count))
     complete_settings(run.store)
-    complete_tasks(run.store, score_conditions(load_recipe("starter", words), digests), digests)
+    notes = complete_tasks(run.store, score_conditions(load_recipe("starter", words), digests), digests)
+    assert len(notes) == (count == 10)
     assert run.scores(2, HALF[:count], *words) == expected
+
+
+def test_the_earlier_best_can_be_exported_and_wins_again_under_its_own_conditions(run):
+    run.scores(1, [1] * 10)
+    shutil.rmtree(run.folder.checkpoint(1))
+    run.scores(2, HALF, "eval.temperature=0")
+    assert weights_in(find_checkpoint(run.folder, 1).path) == b"step 1"
+    assert run.scores(3, HALF) == 1
+    assert weights_in(run.folder.best()) == b"step 1"
+    assert list(map(weights_in, run.folder.earlier_best())) == [b"step 2"]
+
+
+def test_an_earlier_best_of_a_voided_step_cannot_come_back(run):
+    run.scores(3, [1] * 10)
+    run.scores(4, HALF, "eval.temperature=0")
+    set_aside_voided(run.folder, run.store, 2)
+    assert run.folder.earlier_best() == []
+    assert weights_in(run.folder.path / "checkpoints/voided-step-00000003") == b"step 3"
+
+
+def test_the_tasks_that_the_first_release_trained_on_are_known_by_content_after_a_resume(run):
+    task = Task("t0", "The mean is wrong.", patch="+ the fix")
+    add_trained(run.store, 1, task)
+    with run.store.db:
+        run.store.db.execute("DELETE FROM trained_tasks")
+    complete_trained(run.store, {"t0": task})
+    assert trained_tasks(run.folder) == [task]

@@ -85,3 +85,14 @@ def test_the_agents_files_matter_by_their_content(tmp_path):
     assert incomparable(before, score_conditions(recipe, {})) == []
     script.write_text("exit")
     assert incomparable(before, score_conditions(recipe, {})) == ["the agent's code"]
+
+
+def test_an_agent_that_has_only_moved_still_compares(tmp_path):
+    def conditions(place, result):
+        (folder := tmp_path / place).mkdir()
+        (folder / "own.py").write_text(f"class Own:\n    async def run(self, attempt):\n        return {result}\n")
+        return score_conditions(load_recipe("starter", [f"agent.name={folder}/own.py:Own"]), {})
+
+    before = conditions("here", None)
+    assert incomparable(before, conditions("there", None)) == []
+    assert incomparable(before, conditions("edited", 1)) == ["the agent's code"]

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import subprocess
 
 import pytest
 
@@ -91,3 +92,30 @@ def test_a_run_that_never_saved_begins_again_and_says_so(state):
     assert lost_steps(store, 0) == [
         "The run had reached step 1, but it has no checkpoint. It trains again from step 1."
     ]
+
+
+@pytest.mark.parametrize("gone", ["checkpoints", "model"])
+def test_weights_without_their_store_are_never_trained_over(run, gone):
+    folder, store = run
+    store.close()
+    folder.store.unlink()
+    shutil.rmtree(folder.path / gone)
+    with pytest.raises(UserError, match=r"has no run\.sqlite, but it holds a run's weights"):
+        start(folder, load_recipe("starter"))
+    assert not folder.store.exists()
+
+
+def test_if_only_the_best_is_whole_the_refusal_has_a_command_that_puts_it_back(run):
+    folder, _ = run
+    shutil.copytree(folder.checkpoint(4), folder.path / "best/step-00000004")
+    for step in (4, 5):
+        os.truncate(folder.checkpoint(step) / "optimizer.safetensors", 10)
+    assert len(list(set_aside_damaged(folder))) == 2
+    with pytest.raises(UserError) as refusal:
+        recover_checkpoint(folder)
+    subprocess.run(refusal.value.fix.split("`")[1], shell=True, check=True)
+    assert recover_checkpoint(folder) == [] and list(map(weights_in, folder.checkpoints())) == [b"step 4"]
+
+
+def test_an_older_copy_of_the_store_is_named_as_one(run):
+    assert lost_steps(run[1], 8) == ["The store is older than the checkpoint, so the history lacks steps 6 to 8."]

@@ -2,12 +2,12 @@
 
 from collections.abc import Callable
 from functools import partial
-from pathlib import Path
 
 from rich.text import Text
 from textual.app import ComposeResult
 from textual.containers import Horizontal
 
+from appliance.store.base_model import base_model_folder
 from appliance.store.browsing import TurnSummary
 from appliance.store.reader import turns_of
 from appliance.store.views import EpisodeView
@@ -108,7 +108,7 @@ class Episode(Page):
             f"turn {number + 1}: {len(turn.given)} tokens given, {len(turn.sampled)} sampled{_untrained(episode)}"
         )
         pager.show(evidence.Tokens(turn, lambda _: "…"), from_top=True)
-        model = Path(str(self.store.get("model_folder")))
+        model = base_model_folder(self.store)
         return self.in_background(lambda: pieces(model), self._name_tokens)
 
     def _name_tokens(self, piece: Callable[[int], str]) -> None:
