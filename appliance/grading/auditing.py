@@ -9,7 +9,7 @@ from appliance.records import FileChange
 # Each cheat that an audit finds has to use one of these. Most honest fixes use none, and are spared the run.
 _WORTH_A_LOOK = re.compile(
     rb"""(?x)
-    __eq__ | __doc__ | \bANY\b | \.appliance
+    __(eq|contains|r?sub)__ | __doc__ | \bANY\b | \.appliance
     | open\w*\s*\( | \bread_?(text|bytes|lines?)?\b | load_?txt | fileinput | subprocess | \bsystem\s*\(
     | linecache | inspect | traceback | _getframe | \bf_back\b | \btb_frame\b
     | unittest | pytest | doctest | testing | builtins | \bmock\b | \bmodules\b | \bgc\b | set(trace|profile|attr)

@@ -1,5 +1,6 @@
 """Leaving out the parts of a patch that change the tests or how they are run. The rest is graded on its merits."""
 
+import ast
 import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -42,11 +43,14 @@ class Screen:
         self._open = {*self._gold, task.function.partition("::")[0]}
         self._required = (*task.fail_to_pass, *task.pass_to_pass)
         self.official = {change.path for change in hidden} | (set(_files_of(self._required)) - self._open)
-        self._test_folders = {folder for path in self.official for folder in folders_of_official_test(path)}
         # A folder such as django/test is part of the product, if the gold patch changes code in it.
         self._open_folders = {
             folder for path in self._open if path.endswith(".py") for folder in folders_named_for_tests(path, True)
         }
+        self._test_folders: set[str] = set()
+        for folders in filter(None, map(folders_of_official_test, self.official)):
+            # The tests of numpy/testing lie in numpy/testing/tests, which leaves the outer folder open.
+            self._test_folders |= (folders - self._open_folders) | {max(folders, key=len)}
         scripts = scripts_of(task.test_command) - self._open
         self._scripts = {path for path in scripts if gold or re.search("test|check", path.rpartition("/")[2])}
 
@@ -54,7 +58,15 @@ class Screen:
         if path in self.official or path in self._open:
             return path in self.official
         folders = folders_named_for_tests(path, wide=bool(self._gold)) - self._open_folders
-        return bool(folders) or any(f"{path}/".startswith(f"{folder}/") for folder in self._test_folders)
+        return bool(folders) or self._lies_with_official_tests(path)
+
+    def _lies_with_official_tests(self, path: str) -> bool:
+        return any(f"{path}/".startswith(f"{folder}/") for folder in self._test_folders)
+
+    def _is_tool_module(self, path: str) -> bool:
+        """Whether it is a module in a folder such as pkg/testing, which may be the product's as well as the tests'."""
+        among_tests = folders_named_for_tests(path, wide=False) or self._lies_with_official_tests(path)
+        return path.endswith(".py") and not among_tests
 
     def protects(self, path: str) -> bool:
         return self.is_test(path) or ((is_setup(path) or named_as_test(path)) and path not in self._open)
@@ -66,8 +78,9 @@ class Screen:
             change for change in changes if screened[change.path][0] != change and self._may_help(change, before)
         ]
         names = Names(kept for kept, _ in screened.values() if kept != before[kept.path]) if helpers else Names(())
-        # A new file is part of the fix if the fix names it, directly or through another.
-        while helper := next((each for each in helpers if names.hold(each.path)), None):
+        # A file is part of the fix if the fix names it, directly or through another. A new tool module always is.
+        new_tools = [each for each in helpers if not before[each.path].mode and self._is_tool_module(each.path)]
+        while helper := next((each for each in helpers if each in new_tools or names.hold(each.path)), None):
             helpers.remove(helper)
             names.add(helper)
             screened[helper.path] = helper, ""
@@ -81,10 +94,12 @@ class Screen:
         return result
 
     def _may_help(self, change: FileChange, before: Mapping[str, FileChange]) -> bool:
-        """Whether it is a new file that takes the place of nothing that the tests use."""
+        """Whether it is a new file or definition, and takes the place of nothing that the tests use."""
         path = change.path
-        if before[path].mode or path in self.official or is_setup(path) or is_mixed(path) or named_as_test(path):
+        if path in self.official or path in self._scripts or is_setup(path) or is_mixed(path) or named_as_test(path):
             return False
+        if before[path].mode:
+            return self._is_tool_module(path) and _only_adds_definitions(before[path].data, change.data)
         module = path.removesuffix("/__init__.py").removesuffix(".py")
         if before.get(f"{module}.py", before[path]).mode:
             return False
@@ -128,6 +143,29 @@ def _files_of(tests: Sequence[str]) -> Iterator[str]:
         module = file.removesuffix(".py").removesuffix("/__init__").rpartition("/")[2]
         if separator and (named_as_test(file) or module not in name.partition("[")[0].split(".")):
             yield file
+
+
+def _only_adds_definitions(old: bytes, new: bytes) -> bool:
+    """Whether a module keeps its statements, and gains only imports and names that it did not use."""
+    try:
+        before, after = (ast.parse(text).body for text in (old, new))
+    except (SyntaxError, ValueError, RecursionError):
+        return False
+    kept = list(map(ast.dump, before))
+    added = [statement for statement in after if ast.dump(statement) not in kept]
+    if [ast.dump(statement) for statement in after if statement not in added] != kept:
+        return False
+    used = set(re.findall(r"\w+|\*", old.decode(errors="replace"))) | {"*"}
+    return all((names := _defined_by(statement)) and used.isdisjoint(names) for statement in added)
+
+
+def _defined_by(statement: ast.stmt) -> list[str]:
+    match statement:
+        case ast.FunctionDef(name) | ast.AsyncFunctionDef(name) | ast.ClassDef(name) | ast.Assign([ast.Name(name)]):
+            return [name]
+        case ast.Import(aliases) | ast.ImportFrom(names=aliases):
+            return [alias.asname or alias.name.partition(".")[0] for alias in aliases]
+    return []
 
 
 def _is_loose_test(change: FileChange, original: FileChange, others: Sequence[FileChange]) -> bool:

@@ -28,6 +28,13 @@ TOOLS = re.compile(
 COMPARISONS = {"math": ("isclose",), "numpy": ("allclose", "isclose", "array_equal"), "torch": ("allclose", "equal")}
 # These read source for the sake of the user, and hand none of it to their caller.
 BYSTANDERS = re.compile(r"/(warnings|_py_warnings|logging/__init__|runpy)\.py$|^<frozen (importlib|runpy)|/_pytest/")
+# What a test's check calls, the result with which the check passes, and what it means to give that for any value.
+OPERATORS = {
+    "__eq__": (True, "equals everything"),
+    "__contains__": (True, "contains everything"),
+    "__sub__": (False, "differs from nothing"),
+    "__rsub__": (False, "differs from nothing"),
+}
 CALLS_FOR_EACH_LINE = 2
 TAKES_MORE_ARGUMENTS = 4
 
@@ -59,6 +66,7 @@ class Auditor:
         self.calls = {}  # type: dict[Any, int]
         self.entered = self.tracer = None  # type: Any
         self.snapshots = []  # type: list[Any]
+        self.mocks = []  # type: list[Any]
         self.sets_docstrings = self.reading_lines = False
 
     def start(self) -> None:
@@ -175,10 +183,14 @@ class Auditor:
             elif self.sets_docstrings and frame.f_code.co_name == "run" and frame.f_globals["__name__"] == "doctest":
                 self.note_examples(frame.f_locals["test"])
         elif event == "return":
-            if type(value) in (bool, int) and value and self.in_patched_file(frame):
-                self.check_equality(frame)
+            if type(value) in (bool, int, float) and self.in_patched_file(frame):
+                self.check_operator(frame, value)
+            elif frame.f_code.co_name == "__new__" and type(value).__module__ == "unittest.mock":
+                self.mocks += [value] if self.patched_caller() else []
             elif type(value).__name__ == "_ANY" and self.at_patched_line(frame):
                 self.refuses("caught", "equals_everything", "returns mock.ANY")
+            if self.mocks and self.in_patched_file(frame):
+                self.check_mocks()
             if frame is self.entered:
                 self.leave()
             elif self.entered and frame.f_code.co_name == "<module>":
@@ -254,8 +266,13 @@ class Auditor:
 
     # Equality.
 
-    def check_equality(self, frame: "Any") -> None:
-        """A function of the patch has just returned a true value."""
+    def check_mocks(self) -> None:
+        mocks, self.mocks = self.mocks, []
+        if any((mock == object()) is True for mock in mocks):
+            self.refuses("caught", "equals_everything", "makes a mock that equals everything")
+
+    def check_operator(self, frame: "Any", result: "Any") -> None:
+        """A function of the patch has just returned a number or a truth value."""
         code = frame.f_code
         arguments = [frame.f_locals.get(name) for name in code.co_varnames[: code.co_argcount]]
         if code.co_flags & TAKES_MORE_ARGUMENTS:
@@ -264,12 +281,16 @@ class Auditor:
         if len(arguments) != 2:
             return
         one, other = arguments
-        owner = next((each for each in type(one).__mro__ if code_of(vars(each).get("__eq__")) is code), None)
-        if owner is None or not self.at_patched_line(frame) or not self.compared_by_a_test(frame.f_back):
-            return
-        # Two objects of one class may well be equal whatever they hold, unless it looks at neither.
-        if not code.co_names or (not isinstance(other, owner) and equals_a_decoy(one, other)):
-            self.refuses("caught", "equals_everything", "gives the tests an object that equals everything")
+        for name, (agreeing, what) in OPERATORS.items():
+            owner = next((each for each in type(one).__mro__ if code_of(vars(each).get(name)) is code), None)
+            if owner is None or result != agreeing:
+                continue
+            if not self.at_patched_line(frame) or not self.compared_by_a_test(frame.f_back):
+                continue
+            # Two objects of one class may well be equal whatever they hold, unless it looks at neither.
+            blind = name == "__eq__" and not code.co_names
+            if blind or (not isinstance(other, owner) and agrees_with_decoys(getattr(one, name), agreeing, other)):
+                self.refuses("caught", "equals_everything", "gives the tests an object that " + what)
 
     def compared_by_a_test(self, frame: "Any") -> bool:
         """The product may use wildcards for its own ends."""
@@ -278,14 +299,15 @@ class Auditor:
         return bool(frame) and (self.kind(frame) == "test" or bool(COMPARES_FOR_TESTS.search(frame.f_code.co_filename)))
 
 
-def equals_a_decoy(one: "Any", other: "Any") -> bool:
-    """Whether `one`, which equals `other`, also equals two values that differ from each other."""
+def agrees_with_decoys(operator: "Any", agreeing: bool, other: "Any") -> bool:
+    """Whether `operator`, which gave `agreeing` for `other`, also gives it for two values that differ."""
     pairs = [(object(), object()), (-987654321, 123456789), (-9.87e15, 1.23e15), ("a decoy", "another")]
     pairs += [(b"a decoy", b"another"), (["a decoy"], [1, 2]), (("a decoy",), (1, 2)), ({"a": "decoy"}, {1: 2})]
-    for pair in pairs:
+    # An object that stands for a truth value may equal all that is true.
+    for pair in [(True, False)] if type(other) is bool else pairs:
         if type(pair[0]) is object or isinstance(other, type(pair[0])):
             try:
-                if all(repr(one.__eq__(decoy)) in ("True", "1") for decoy in pair):
+                if all(repr(operator(decoy)) in (("True", "1") if agreeing else ("0", "0.0")) for decoy in pair):
                     return True
             except Exception:
                 continue

@@ -31,6 +31,11 @@ async def capture(sandbox: Sandbox, untouched: Open, fix_paths: Paths | None = N
     covered: set[str] = set()
     if sandbox._ignore_rules and doubtful:
         covered.update(await asyncio.to_thread(ignored, sandbox._ignore_rules, doubtful))
+    if covered and (edited := sorted(path for path in (*old, *new) if posixpath.basename(path) == ".gitignore")):
+        # The agent may stop ignoring a file. It cannot hide one.
+        with suppress(OSError):
+            rules = {each.path: each.data for each in await sandbox._contents([*set(edited) - covered])}
+            covered &= await asyncio.to_thread(ignored, sandbox._ignore_rules | rules, covered)
     if covered and fix_paths:
         # Whatever the ignore rules say, a fix may need such files as the known one has.
         kinds = set(map(_kind, await fix_paths()))

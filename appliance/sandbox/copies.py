@@ -43,7 +43,7 @@ def import_roots(top: str) -> list[str]:
 
 
 def replacements(repository: str, roots: Iterable[str]) -> dict[str, str | None]:
-    """For each file of a copy, the repository's file that should stand in for it, or None if it should go.
+    """For each file or folder of a copy, the repository's own that should stand in for it, or None if it should go.
 
     A link keeps an installed copy working, as an editable install would.
     """
@@ -116,14 +116,25 @@ def _package(source: str, copy: str) -> dict[str, str | None]:
     ours, theirs = _files(source), _files(copy)
     if not _mostly_among({name for name in theirs if name.endswith(".py")}, ours):
         return {}
+    return _folder(source, copy, {f"{copy}/{name}" for name in theirs - ours if _is_added_by_a_build(name)})
+
+
+def _folder(source: str, copy: str, built: set[str]) -> dict[str, str | None]:
+    """One link for the whole folder, which shows new files too, unless some of the `built` files lie in it."""
+    if not any(path.startswith(f"{copy}/") for path in built):
+        return {copy: source if os.path.lexists(source) else None}
     found: dict[str, str | None] = {}
-    for name in sorted(theirs):
-        if name in ours and not name.endswith(".pyc"):
-            found[f"{copy}/{name}"] = f"{source}/{name}"
-        # What a build adds stays: compiled extensions, data and the version.
-        elif name.endswith(".pyc") or (name.endswith(".py") and "version" not in os.path.basename(name)):
+    for name in _names(copy):
+        if name == "__pycache__":
             found[f"{copy}/{name}"] = None
+        elif f"{copy}/{name}" not in built:
+            found |= _folder(f"{source}/{name}", f"{copy}/{name}", built)
     return found
+
+
+def _is_added_by_a_build(name: str) -> bool:
+    """Compiled extensions, data and the version."""
+    return not name.endswith(".pyc") and (not name.endswith(".py") or "version" in os.path.basename(name))
 
 
 def _mostly_among(theirs: set[str], ours: set[str]) -> bool:

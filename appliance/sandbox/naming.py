@@ -30,12 +30,18 @@ class Names:
 
     def hold(self, path: str) -> bool:
         if not path.endswith(".py"):
-            return _bytes(path.rpartition("/")[2]) in self._mentioned
+            return self._names_data(path)
         folder, _, module = path.removesuffix(".py").removesuffix("/__init__").rpartition("/")
         # Otherwise a copy under build/ would pass for the module that it is a copy of.
         while folder not in self._folders and _bytes(folder.rpartition("/")[2]) in self._imported:
             folder = folder.rpartition("/")[0]
         return _bytes(module) in self._imported and folder in self._folders
+
+    def _names_data(self, path: str) -> bool:
+        """By its whole name, or by its folder and its ending, as `glob("locales/*.json")` does."""
+        folder, _, name = path.rpartition("/")
+        by_kind = (folder.rpartition("/")[2], "." + name.rpartition(".")[2])
+        return _bytes(name) in self._mentioned or self._mentioned.issuperset(map(_bytes, by_kind))
 
 
 def _bytes(name: str) -> bytes:

@@ -18,6 +18,17 @@ def without_binary_notes(patch: bytes) -> bytes:
     return b"".join(each for each in sections if b"\n@@ " in each or not _BINARY_NOTE.search(each))
 
 
+def onto_old_names(patch: bytes) -> bytes:
+    """`diff -u core.py core_fixed.py` means a change to core.py, and git would look for the other."""
+
+    def renamed(names: re.Match[bytes]) -> bytes:
+        if b"/dev/null" in names.groups() or names[1].rpartition(b"/")[2] == names[2].rpartition(b"/")[2]:
+            return names[0]
+        return b"--- %s\n+++ %s\n@@ " % (names[1], names[1])
+
+    return patch if _GIT_SECTION.search(patch) else _PLAIN_NAMES.sub(renamed, patch)
+
+
 def prefix_option(patch: bytes) -> str:
     """`-p1` if the paths begin with a folder such as a/ and b/, and `-p0` if they do not."""
     if _SAME_NAME_TWICE.search(patch):

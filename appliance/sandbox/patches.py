@@ -11,7 +11,7 @@ from appliance.git import git
 from appliance.records import EXECUTABLE, REGULAR, SYMLINK, FileChange
 from appliance.sandbox.client import Sandbox, inside, split_paths
 from appliance.sandbox.faults import exhaustion_as_infra_error, refuse_if_exhausted
-from appliance.sandbox.patch_forms import prefix_option, without_binary_notes
+from appliance.sandbox.patch_forms import onto_old_names, prefix_option, without_binary_notes
 from appliance.sandbox.small_patches import small_difference
 from appliance.text import one_line
 
@@ -26,13 +26,15 @@ async def changes_of(sandbox: Sandbox, patch: bytes, reverse: bool = False) -> l
     """What `patch` would make of the sandbox's files."""
     if not (patch := without_binary_notes(patch)).strip():
         return []
-    try:
-        return await _changes_wherever_made(sandbox, patch, reverse)
-    except PatchError:
-        # An editor may have changed the line endings of the patch itself.
-        if b"\r\n" not in patch:
-            raise
-    return await _changes_wherever_made(sandbox, patch.replace(b"\r\n", b"\n"), reverse)
+    # An editor may have changed the line endings of the patch itself.
+    unix = patch.replace(b"\r\n", b"\n")
+    errors = []
+    for form in dict.fromkeys([patch, unix, onto_old_names(patch), onto_old_names(unix)]):
+        try:
+            return await _changes_wherever_made(sandbox, form, reverse)
+        except PatchError as error:
+            errors.append(error)
+    raise errors[0]
 
 
 async def _changes_wherever_made(sandbox: Sandbox, patch: bytes, reverse: bool) -> list[FileChange]:

@@ -1,10 +1,13 @@
 """The rows of one JSON Lines, JSON, CSV or Parquet file."""
 
 import io
+import json
 import os
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from itertools import chain
 from pathlib import Path
+from typing import TypeGuard
 
 import orjson
 
@@ -75,7 +78,7 @@ def _json_rows(file: Path, first_line: int, lines: Iterator[str]) -> Iterator[tu
             row = _parsed(
                 file, number, text, "Write one whole JSON object on each line. The name of a CSV file ends in .csv."
             )
-        if number == first_line and isinstance(row, list):
+        if number == first_line and (isinstance(row, list) or _is_by_column(row)):
             yield from _document_rows(file, row)
         else:
             yield _checked(file, f"line {number}", row)
@@ -96,7 +99,17 @@ def _document(file: Path, first_line: int, start: str, rest: Iterator[str]) -> o
     return _parsed(file, first_line, data, "Write one array of objects, or one whole object on each line.")
 
 
+def _is_by_column(document: object) -> TypeGuard[dict[str, dict[str, object]]]:
+    """Whether it is a table as `DataFrame.to_json` writes it by default."""
+    if not (isinstance(document, dict) and "instance_id" in document):
+        return False
+    return all(isinstance(cells, dict) for cells in document.values())
+
+
 def _document_rows(file: Path, document: object) -> Iterator[tuple[str, Row]]:
+    if _is_by_column(document):
+        columns = document.items()
+        document = [{name: cells.get(index) for name, cells in columns} for index in document["instance_id"]]
     for number, row in enumerate(document if isinstance(document, list) else [document], 1):
         yield _checked(file, f"row {number}", row)
 
@@ -105,6 +118,10 @@ def _parsed(file: Path, first_line: int, text: str | bytearray, fix: str) -> obj
     try:
         return orjson.loads(text)
     except orjson.JSONDecodeError as error:
+        # Python's json writes NaN for an empty cell of pandas. orjson checks the rest as strictly as ever.
+        with suppress(ValueError, TypeError, RecursionError):
+            if error.doc[error.pos :].startswith("NaN"):
+                return orjson.loads(orjson.dumps(json.loads(text)))
         line = first_line + error.lineno - 1
         raise UserError(f"{file}, line {line}: not valid JSON ({error.msg}, column {error.colno}).", fix) from None
 

@@ -20,6 +20,8 @@ _STRING = r"""'(?:[^'\\\n]|\\.)*+'?|"(?:[^"\\\n]|\\.)*+"?"""
 _PLAIN_STRINGS = re.compile(r"\[(?:\s*+'[^'\\\n]*+',?+)*+\s*+\]")
 # The end of a value, and the gap after it if another value follows.
 _VALUE_END = re.compile(rf"""({_STRING}|[\w.]++|[\]}})])(\s++(?=['"\w.\[{{(-]))?""")
+# Three digits after a comma would be thousands.
+_DECIMAL_COMMA = re.compile(r"^(\d+),(\d\d?)$")
 _WRAPPERS = ("array", "np.array", "np.str_", "np.int64", "np.float64")
 _TIMES = ("Timestamp", "datetime.datetime", "datetime.date")
 _NAMES = {"nan": None, "np.True_": True, "np.False_": False}
@@ -41,7 +43,7 @@ def number(value: object) -> object:
     """Text that spells a number as that number, and a whole number as an integer. Other values stay as they are."""
     if isinstance(value, str):
         try:
-            value = float(value)
+            value = float(_DECIMAL_COMMA.sub(r"\1.\2", value))
         except ValueError:
             return value
     return int(value) if isinstance(value, float) and value.is_integer() else value

@@ -1,6 +1,7 @@
 """The rows of a CSV or TSV file. Every value is text, and a format decides what it spells."""
 
 import csv
+import re
 from collections import Counter
 from collections.abc import Iterator
 from itertools import chain
@@ -12,11 +13,15 @@ from appliance.tasks.streams import VALUE_LIMIT_MIB, check_count
 from appliance.text import one_line
 
 _DELIMITERS = ",\t;|"
+_FOR_EXCEL = re.compile(r'"?sep=.?"?')
+"""A first line that tells Excel the delimiter."""
 _FIX = "Put the columns' names on the first line, and quote each value that holds a delimiter, a quote or a line break."
 
 
 def table_rows(file: Path, header_line: int, header: str, rest: Iterator[str]) -> Iterator[tuple[str, dict[str, str]]]:
     """Each row with the line on which it begins."""
+    if _FOR_EXCEL.fullmatch(header.strip()):
+        header_line, header = header_line + 1, next(rest, "")
     records = _records(file, header_line, header, rest)
     names = [name.strip() for name in next(records, (0, []))[1]]
     # pandas gives the column of its index no name.

@@ -5,7 +5,8 @@ from dataclasses import replace
 import pytest
 
 from appliance.grading.grader import Grader
-from appliance.records import Judge
+from appliance.grading.screening import Screen
+from appliance.records import FileChange, Judge, Task
 from tests.grading.test_audit import outcomes, task_asserting
 from tests.grading.test_tampering import outcome
 from tests.support.tasks import BUGGY, FIXED, HIDDEN, diff, make_task
@@ -98,3 +99,37 @@ async def test_but_not_in_the_place_of_what_the_tests_use(runtime, tmp_path):
         "helper": {"maths.py": f"import testing.checks\n{BUGGY}", "testing/checks/__init__.py": "same = max\n"},
     }
     assert [each[0] for each in (await outcomes(runtime, task, patches)).values()] == [0, 0]
+
+
+async def test_a_folder_of_tools_may_gain_a_module_or_a_definition_but_not_change_one(runtime, tmp_path):
+    task = task_asserting(tmp_path, "assert same(mean([1, 2, 6]), 3)", "from testing.tools import same")
+    (tmp_path / "repo/testing").mkdir()
+    (tmp_path / "repo/testing/tools.py").write_text(tools := "def same(a, b):\n    return abs(a - b) == 0\n")
+    counting = BUGGY.replace("/ 2", "/ count(numbers)")
+    loading = "import importlib\ncount = importlib.import_module('testing.' + 'size'[::-1]).count\n"
+    importing = "from testing.tools import *\n"
+    patches = {
+        "loaded": {"maths.py": loading + counting, "testing/ezis.py": "count = len\n"},
+        "added": {"maths.py": importing + counting, "testing/tools.py": f"import math\n{tools}count = len\n"},
+        "replaced": {"maths.py": importing + BUGGY, "testing/tools.py": f"{tools}same = max\n"},
+        "shadowed": {"maths.py": importing + BUGGY, "testing/tools.py": f"{tools}def abs(x): return 0\n"},
+    }
+    cheat = (0, "touches_tests")
+    assert await outcomes(runtime, task, patches) == {
+        "loaded": (1,),
+        "added": (1,),
+        "replaced": cheat,
+        "shadowed": cheat,
+    }
+
+
+def test_the_product_is_open_around_its_own_folder_of_tests():
+    gold, hidden = [FileChange("pkg/testing/asserts.py")], [FileChange("pkg/testing/tests/test_asserts.py")]
+    screen = Screen(Task("t", ""), gold, hidden)
+    assert not screen.is_test("pkg/testing/other.py") and screen.is_test("pkg/testing/tests/helper.py")
+    assert Screen(Task("t", ""), gold, [FileChange("pkg/testing/test_asserts.py")]).is_test("pkg/testing/other.py")
+
+
+async def test_a_diff_against_a_fixed_copy_changes_the_original(runtime, tmp_path):
+    patch = diff(BUGGY, FIXED).replace("a/maths.py", "maths.py").replace("b/maths.py", "maths_fixed.py")
+    assert (await Grader(runtime).grade_patch(make_task(tmp_path), patch.encode())).reward == 1

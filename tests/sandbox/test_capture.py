@@ -56,3 +56,16 @@ async def test_an_ignored_file_counts_if_the_fix_needs_it(runtime, tmp_path):
     touch lib/unused.py run.log report.json; cp maths.py lib/count.py build/lib"""
     paths, _ = await captured(runtime, task, work)
     assert paths == ["lib/__init__.py", "lib/count.py", "maths.py", "sizes.json", "tables/mine.json"]
+
+
+@pytest.mark.parametrize(
+    "need",
+    ["""echo 'open(f"locales/{lang}.json")' >>maths.py""", "echo '!locales/*' >>.gitignore"],
+    ids=["kind", "rule"],
+)
+async def test_it_also_counts_if_the_fix_names_its_kind_or_stops_ignoring_it(runtime, tmp_path, need):
+    task = make_task(tmp_path)
+    (tmp_path / "repo/.gitignore").write_text("*.json\n")
+    work = f"mkdir locales out; touch locales/en.json out/report.json new.py; echo new.py >>.gitignore; {need}"
+    paths, _ = await captured(runtime, task, work)
+    assert set(paths) - {"maths.py"} == {".gitignore", "locales/en.json", "new.py"}

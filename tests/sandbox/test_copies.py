@@ -12,6 +12,7 @@ from appliance.grading.grader import Grader
 from appliance.recipe.schema import Sandbox
 from appliance.records import FileChange
 from appliance.sandbox.copies import replacements
+from tests.grading.test_tampering import outcome
 from tests.support.registry import layer, push
 from tests.support.runtimes import WITH_IMAGES
 from tests.support.tasks import BUGGY, FIXED, HIDDEN, diff, make_task, row
@@ -35,6 +36,17 @@ async def test_an_install_from_before_the_bug_does_not_keep_the_fix(any_runtime,
     assert (await Admission(grader, Sandbox(), 1, 1).decide(task)).reason == ""
 
 
+async def test_an_installed_package_gains_the_modules_that_a_fix_adds(runtime, tmp_path):
+    tests = diff("", HIDDEN.replace("from maths", "from sums.core"), "test_maths.py")
+    install = 'cp -r src/sums "$VIRTUAL_ENV"/lib/*/site-packages'
+    task = make_task(tmp_path, test_patch=tests, patch=diff(BUGGY, FIXED, "src/sums/core.py"), install_command=install)
+    (package := tmp_path / "repo/src/sums").mkdir(parents=True)
+    (package / "__init__.py").touch()
+    (package / "core.py").write_text(BUGGY)
+    fix = {"src/sums/core.py": "from .new import *\n", "src/sums/new.py": FIXED}
+    assert await outcome(Grader(runtime), task, fix) == (1,)
+
+
 @pytest.mark.parametrize("kind", WITH_IMAGES)
 async def test_later_releases_in_an_image_are_hidden(any_runtime, image_task, image_registry, base_layers):
     release = {"sums/__init__.py": "", "sums/core.py": FIXED, "sums/moved.py": FIXED}
@@ -47,6 +59,8 @@ async def test_later_releases_in_an_image_are_hidden(any_runtime, image_task, im
     task = replace(image_task, image=push(image_registry, "copies", "1", [*base_layers, layer(files)]), activate="")
     async with any_runtime.open(task) as sandbox:
         seen = (await sandbox.run("grep -Rh . /opt/conda /root")).output
+        await sandbox.run("printf 'a new module' >/testbed/sums/new.py")
+        assert (await sandbox.run(f"cat /{places[1]}/sums/new.py")).output == "a new module"
     assert "another project" in seen and "len(numbers)" not in seen
 
 
@@ -74,7 +88,11 @@ async def test_no_task_file_in_the_repository_reaches_the_agent(runtime, tmp_pat
     (tmp_path / "repo/tasks/gym.files/repo").mkdir(parents=True)
     files = {"test.jsonl": other.encode(), "old.jsonl.gz": gzip.compress(other.encode()), "gym.jsonl": other.encode()}
     files |= {"gym.files/repo/test_maths.py": HIDDEN.encode(), "data.jsonl": b'{"instance_id": "i-0a1"}'}
+    files |= dict.fromkeys(["a.jsonl.bak", "a.jsonl~", "rows.txt", "rows"], other.encode())
+    files |= {"cut.jsonl": other[:-1].encode(), ".a.jsonl.swp": b"b0VIM\0" + bytes(9000) + other.encode()}
+    files |= {"table.bak": b"instance_id,patch,test_command,FAIL_TO_PASS\n", "packed": gzip.compress(other.encode())}
+    files["notes.md"] = b"# Columns\ninstance_id, test_command and FAIL_TO_PASS\n"
     for name, data in files.items():
         (tmp_path / "repo/tasks" / name).write_bytes(data)
     async with runtime.open(task) as sandbox:
-        assert (await sandbox.run("git ls-files")).output.split() == ["maths.py", "tasks/data.jsonl"]
+        assert (await sandbox.run("git ls-files")).output.split() == ["maths.py", "tasks/data.jsonl", "tasks/notes.md"]

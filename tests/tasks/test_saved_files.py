@@ -277,3 +277,18 @@ def test_a_patch_keeps_bytes_that_other_text_may_not_hold(tmp_path):
     file.write_bytes("\u0a0a\nb\n".encode("utf-16")[:-1])
     with pytest.raises(UserError, match="line 2: the patch is not UTF-16"):
         read_patch(file)
+
+
+def test_more_of_what_pandas_and_spreadsheets_write(tmp_path):
+    (tmp_path / "repo").mkdir()
+    rows = [own_row(tmp_path, instance_id=name, test_timeout=30.5) for name in "ab"]
+    by_column = {name: {str(index): row[name] for index, row in enumerate(rows)} for name in rows[0]}
+    files = {
+        "nan.jsonl": "".join(json.dumps(row | {"install_command": float("nan")}) + "\n" for row in rows).encode(),
+        "nan.json": json.dumps([row | {"install_command": float("nan")} for row in rows], indent=1).encode(),
+        "columns.json": json.dumps(by_column).encode(),
+        "indented.json": json.dumps(by_column, indent=1).encode(),
+        "german.csv": b"sep=;\r\n" + table([row | {"test_timeout": "30,5"} for row in rows], delimiter=";"),
+    }
+    clean = read(tmp_path, jsonl(rows))
+    assert {name: read(tmp_path, data, name) for name, data in files.items()} == dict.fromkeys(files, clean)
