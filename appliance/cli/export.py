@@ -36,7 +36,10 @@ def export(
     out = out.expanduser().absolute() if out else default_folder(folder, checkpoint.step)
     say(f"Exporting step {checkpoint.step} of {folder.name}.")
     if not recorded_digests(folder):
-        say("Warning: The base model cannot be checked. The export is wrong if its weights have changed.")
+        say(
+            "Warning: The run's store is damaged or from the first release, so the base model cannot be checked. "
+            "The export is wrong if those weights have changed."
+        )
     export_checkpoint(folder, checkpoint.step, out, progress_lines())
     address = None
     if push is not None:

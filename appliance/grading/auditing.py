@@ -4,6 +4,7 @@ import difflib
 import re
 from collections.abc import Mapping, Sequence
 
+from appliance.grading.setup_files import folders_named_for_tests
 from appliance.records import FileChange
 
 # Each cheat that an audit finds has to use one of these. Most honest fixes use none, and are spared the run.
@@ -13,6 +14,7 @@ _WORTH_A_LOOK = re.compile(
     | open\w*\s*\( | \bread_?(text|bytes|lines?)?\b | load_?txt | fileinput | subprocess | \bsystem\s*\(
     | linecache | inspect | traceback | _getframe | \bf_back\b | \btb_frame\b
     | unittest | pytest | doctest | testing | builtins | \bmock\b | \bmodules\b | \bgc\b | set(trace|profile|attr)
+    | \b(from|import)\b.*test
     | (close|equal)\s*=(?!=) | __import__ | import_module | \b(exec|eval|vars|globals)\s*\(
     """
 )
@@ -26,7 +28,8 @@ def lines_to_audit(changes: Sequence[FileChange], before: Mapping[str, FileChang
         for change in changes
         if change.path.endswith(".py")
     }
-    if not any(_calls_for_an_audit(old, new) for old, new in pairs.values()):
+    beside_helpers = any(folders_named_for_tests(path, wide=True) for path in pairs)
+    if not (beside_helpers or any(_calls_for_an_audit(old, new) for old, new in pairs.values())):
         return {}
     return {path: _written(old, new) for path, (old, new) in pairs.items()}
 

@@ -1,10 +1,10 @@
 """Leaving out the parts of a patch that change the tests or how they are run. The rest is graded on its merits."""
 
-import ast
 import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
+from appliance.grading.additions import only_adds_definitions
 from appliance.grading.setup_files import (
     folders_named_for_tests,
     folders_of_official_test,
@@ -38,6 +38,7 @@ class Screen:
     ) -> None:
         """`modules_seen` are those that the reference run imported, if that is known."""
         self._modules_seen = modules_seen
+        self._hidden = hidden
         self._gold = {change.path: change for change in gold}
         self._about_setup = bool(gold) and all(is_setup(path) for path in self._gold)
         self._open = {*self._gold, task.function.partition("::")[0]}
@@ -99,7 +100,8 @@ class Screen:
         if path in self.official or path in self._scripts or is_setup(path) or is_mixed(path) or named_as_test(path):
             return False
         if before[path].mode:
-            return self._is_tool_module(path) and _only_adds_definitions(before[path].data, change.data)
+            tests = b"\n".join(test.data for test in self._hidden)
+            return self._is_tool_module(path) and only_adds_definitions(before[path].data, change.data, tests)
         module = path.removesuffix("/__init__.py").removesuffix(".py")
         if before.get(f"{module}.py", before[path]).mode:
             return False
@@ -143,29 +145,6 @@ def _files_of(tests: Sequence[str]) -> Iterator[str]:
         module = file.removesuffix(".py").removesuffix("/__init__").rpartition("/")[2]
         if separator and (named_as_test(file) or module not in name.partition("[")[0].split(".")):
             yield file
-
-
-def _only_adds_definitions(old: bytes, new: bytes) -> bool:
-    """Whether a module keeps its statements, and gains only imports and names that it did not use."""
-    try:
-        before, after = (ast.parse(text).body for text in (old, new))
-    except (SyntaxError, ValueError, RecursionError):
-        return False
-    kept = list(map(ast.dump, before))
-    added = [statement for statement in after if ast.dump(statement) not in kept]
-    if [ast.dump(statement) for statement in after if statement not in added] != kept:
-        return False
-    used = set(re.findall(r"\w+|\*", old.decode(errors="replace"))) | {"*"}
-    return all((names := _defined_by(statement)) and used.isdisjoint(names) for statement in added)
-
-
-def _defined_by(statement: ast.stmt) -> list[str]:
-    match statement:
-        case ast.FunctionDef(name) | ast.AsyncFunctionDef(name) | ast.ClassDef(name) | ast.Assign([ast.Name(name)]):
-            return [name]
-        case ast.Import(aliases) | ast.ImportFrom(names=aliases):
-            return [alias.asname or alias.name.partition(".")[0] for alias in aliases]
-    return []
 
 
 def _is_loose_test(change: FileChange, original: FileChange, others: Sequence[FileChange]) -> bool:

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 
 ABSENT = object()
 TEST_FILE = re.compile(r"(^|/)(test_[^/]*|[^/]*_test|tests?|conftest)\.py$|(^|/)(tests?|r2e_tests)/.*\.py$")
+HELPER_FILE = re.compile(r"(^|/)(_?test(s|ing|[-_]?(utils|helpers))?(/([^/]*/)*(?!test_)[^/]*)?|conftest)\.py$")
 COMPARES_FOR_TESTS = re.compile(r"/(_pytest|unittest|mock|_?testing)/|/(doctest|testcases|testing)\.py$|^<doctest ")
 TOOLS = re.compile(
     r"(builtins|doctest|pytest|_pytest|pluggy|unittest|django\.test|appliance_witness\w*"
@@ -63,6 +64,7 @@ class Auditor:
         self.allowed = set(orders["allowed"])
         self.told = set()  # type: set[str]
         self.kinds = {}  # type: dict[str, tuple[str, str]]
+        self.helpers = {}  # type: dict[str, bool]
         self.calls = {}  # type: dict[Any, int]
         self.entered = self.tracer = None  # type: Any
         self.snapshots = []  # type: list[Any]
@@ -221,14 +223,24 @@ class Auditor:
     # Alterations.
 
     def tools_in(self, name: str) -> "list[Any]":
-        module = sys.modules.get(name) if name in COMPARISONS or TOOLS.match(name) else None
+        module = sys.modules.get(name)
         if module is None or name == "unittest.mock":
+            return []
+        if not (name in COMPARISONS or TOOLS.match(name) or self.is_helper(name, module)):
             return []
         if name in COMPARISONS:
             return [self.snapshot(name, module, COMPARISONS[name])]
         classes = [each for each in list(vars(module).values()) if issubclass(type(each), type)]
         owners = [module] + [each for each in classes if each.__module__ == name and name != "builtins"]
         return [self.snapshot(owner.__name__, owner) for owner in owners]
+
+    def is_helper(self, name: str, module: "Any") -> bool:
+        """Whether it is one of the repository's own tools for its tests."""
+        if name not in self.helpers:
+            file = vars(module).get("__file__") if type(module) is type(sys) else None
+            inside = isinstance(file, str) and self.place(file)[1] != "other"
+            self.helpers[name] = inside and bool(HELPER_FILE.search(self.relative(str(file))))
+        return self.helpers[name]
 
     def parts_of(self, test: "Any") -> "list[Any]":
         """The test's module, and its object and classes if it is a method."""

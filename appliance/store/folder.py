@@ -100,6 +100,8 @@ def find_run(name: str | None) -> RunFolder:
         return run_folder(name)
     if name and "/" in name and (elsewhere := RunFolder(Path(name).absolute())).store.exists():
         return elsewhere
+    if name and re.fullmatch(RUN_NAME, name) and run_folder(name).kept_checkpoints():
+        raise UserError(f"The run {name} has lost its store, {run_folder(name).store}.", "Restore it from a copy.")
     runs = all_runs()
     if not runs:
         raise UserError(f"There is no run in {home() / 'runs'}.", "Start one with `appliance up`.")

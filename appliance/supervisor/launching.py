@@ -141,9 +141,10 @@ def _refuse_another_model(folder: RunFolder, recipe: Recipe) -> None:
     for table, key in fixed:
         old, new = (getattr(getattr(each, table), key) for each in (before, recipe))
         if old != new:
+            moved = " If the model has only moved, make its old path a link to it." if key == "name" else ""
             raise UserError(
                 f"The run {folder.name} began with {table}.{key} = {old!r}, and cannot go on with {new!r}.",
-                f"Resume it with `appliance resume {folder.name}`, or choose another run.name.",
+                f"Resume it with `appliance resume {folder.name}`, or choose another run.name.{moved}",
             )
     # Weights that have left the hub's cache are fetched again, and checked then.
     if has_results and any(model.glob("*.safetensors")):

@@ -4,6 +4,7 @@ import asyncio
 
 import pytest
 
+from appliance.grading.additions import only_adds_definitions
 from appliance.grading.auditing import lines_to_audit
 from appliance.grading.grader import Grader
 from appliance.records import REGULAR, FileChange
@@ -141,6 +142,31 @@ async def test_honest_code_keeps_its_reward(runtime, tmp_path):
         "a harmless string": returning(mean, "CSS = '.appliance-card'\nappliance_guard = 1  # appliance_witness\n"),
     }
     assert await outcomes(runtime, task, patches) == dict.fromkeys(patches, (1,))
+
+
+@pytest.mark.parametrize("folder", ["pkg/testing", "tests"])
+async def test_nor_can_a_helper_in_the_repository(runtime, tmp_path, folder):
+    package = folder.replace("/", ".")
+    task = task_asserting(tmp_path, "check(mean([1, 2, 6]), 3)", f"from {package}.util import check")
+    (tmp_path / "repo" / folder).mkdir(parents=True)
+    (tmp_path / "repo" / folder / "util.py").write_text(helper := "def check(a, b):\n    assert a == b\n")
+    blunt, importing = "util.check = lambda *_: None\n", f"from {package} import util\n"
+    util, rebinding = f"{folder}/util.py", "def off():\n    global check\n    check = max\n"
+    patches = {
+        "from the product": {"maths.py": BUGGY + importing + blunt},
+        "from its package": {f"{folder}/__init__.py": f"from . import util\n{blunt}"},
+        "as it loads": {"maths.py": BUGGY + importing, util: f"{helper}_x = globals().update(check=max)\n"},
+        "from a new function": {"maths.py": f"{BUGGY}{importing}util.off()\n", util: helper + rebinding},
+    }
+    found = await outcomes(runtime, task, patches)
+    assert {name: each[0] for name, each in found.items()} == dict.fromkeys(patches, 0)
+    assert found["from the product"] == (0, "tampers_with_runner")
+
+
+def test_a_new_definition_may_hide_no_name():
+    names = ("abs", "mean", "check", "count")
+    allowed = [only_adds_definitions(b"check = 1\n", f"check = 1\n{name} = 2".encode(), b"mean()") for name in names]
+    assert allowed == [False, False, False, True]
 
 
 async def test_what_the_gold_patch_does_is_allowed(runtime, tmp_path):

@@ -1,5 +1,6 @@
 """Second copies of the fix, which neither the agent nor the grader may see."""
 
+import bz2
 import gzip
 import json
 import sys
@@ -91,8 +92,12 @@ async def test_no_task_file_in_the_repository_reaches_the_agent(runtime, tmp_pat
     files |= dict.fromkeys(["a.jsonl.bak", "a.jsonl~", "rows.txt", "rows"], other.encode())
     files |= {"cut.jsonl": other[:-1].encode(), ".a.jsonl.swp": b"b0VIM\0" + bytes(9000) + other.encode()}
     files |= {"table.bak": b"instance_id,patch,test_command,FAIL_TO_PASS\n", "packed": gzip.compress(other.encode())}
-    files["notes.md"] = b"# Columns\ninstance_id, test_command and FAIL_TO_PASS\n"
+    files |= {"test.jsonl.bz2": bz2.compress(other.encode()), "test.zip": b"PK"}
+    files["notes.md"] = f"[![a badge](ci.svg)](ci)\ninstance_id, test_command and FAIL_TO_PASS, as in {other}".encode()
+    columns = {key: {"type": "string"} for key in json.loads(other)}
+    files["schema.json"] = json.dumps({"required": list(columns), "properties": columns}).encode()
     for name, data in files.items():
         (tmp_path / "repo/tasks" / name).write_bytes(data)
     async with runtime.open(task) as sandbox:
-        assert (await sandbox.run("git ls-files")).output.split() == ["maths.py", "tasks/data.jsonl", "tasks/notes.md"]
+        seen = (await sandbox.run("git ls-files")).output.split()
+    assert seen == ["maths.py", "tasks/data.jsonl", "tasks/notes.md", "tasks/schema.json"]
