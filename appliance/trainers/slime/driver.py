@@ -1,5 +1,6 @@
 """Our loop: poll, train, send weights. Episodes go on meanwhile, so it is asynchronous without being clever."""
 
+import threading
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
@@ -20,13 +21,17 @@ _ROUTER_PORT = 3100
 
 
 def drive(settings: BridgeSettings, flags: Sequence[str], supervisor: Supervisor) -> None:
+    ending = threading.Event()
     try:
-        _follow_orders(settings, flags, supervisor)
+        _follow_orders(settings, flags, supervisor, ending)
     finally:
+        ending.set()
         shut_down()
 
 
-def _follow_orders(settings: BridgeSettings, flags: Sequence[str], supervisor: Supervisor) -> None:
+def _follow_orders(
+    settings: BridgeSettings, flags: Sequence[str], supervisor: Supervisor, ending: threading.Event
+) -> None:
     checkpoints = Checkpoints(Path(settings.folder), settings.keep_checkpoints)
     last = checkpoints.newest()
     step, iteration = (last.step, last.iteration) if last else (0, 0)
@@ -45,7 +50,7 @@ def _follow_orders(settings: BridgeSettings, flags: Sequence[str], supervisor: S
         raise InfraError(f"Megatron was to restore step {iteration}, but is at step {restored}.")
     ports = cluster.engines()
     engines = [f"http://127.0.0.1:{each}" for each in ports]
-    watch_engines(Path(settings.sockets), engines, supervisor)
+    watch_engines(Path(settings.sockets), engines, supervisor, ending)
     ask = partial(probe, engines, settings.context)
     wanted = last.probe if last else ask()
     label = cluster.send_weights()

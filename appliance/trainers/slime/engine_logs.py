@@ -36,14 +36,17 @@ class EngineLogs:
         return None
 
 
-def watch_engines(sockets: Path, engines: Sequence[str], supervisor: Supervisor) -> None:
-    """The driver would notice only at the next weight update, which never comes without episodes."""
+def watch_engines(sockets: Path, engines: Sequence[str], supervisor: Supervisor, ending: threading.Event) -> None:
+    """Report an engine's death, unless the driver is `ending` and has shut the engines down itself.
+
+    The driver would notice only at the next weight update, which never comes without episodes.
+    """
 
     def watch() -> None:
         logs, gone = EngineLogs(sockets), None
         while not (failure := logs.memory_failure() or gone):
             time.sleep(_SECONDS)
-            if any(map(_is_gone, engines)):
+            if any(map(_is_gone, engines)) and not ending.is_set():
                 gone = InfraError("An SGLang engine has died.", "See `appliance logs --trainer`.")
         supervisor.failed(failure.cause, failure.fix)
 

@@ -1,7 +1,13 @@
+import queue
+import socket
+import threading
+from types import SimpleNamespace
+
 import pytest
 
 from appliance.errors import UserError
-from appliance.trainers.slime.engine_logs import EngineLogs
+from appliance.trainers.slime import engine_logs
+from appliance.trainers.slime.engine_logs import EngineLogs, watch_engines
 from appliance.trainers.slime.failures import explained
 from appliance.trainers.wire import NOT_FINITE
 
@@ -49,3 +55,17 @@ def test_an_engine_that_died_for_memory_is_the_cause_of_what_follows(tmp_path, l
 def test_an_engine_that_died_of_something_else_is_not_blamed_on_memory(tmp_path, log):
     log.write(f"{CRASH}ValueError: no such layer\nDecode out of memory happened.\n")
     assert EngineLogs(tmp_path).memory_failure() is None
+
+
+def test_an_engine_that_the_driver_shuts_down_has_not_died(tmp_path, monkeypatch):
+    monkeypatch.setattr(engine_logs, "_SECONDS", 0.01)
+    causes, ending = queue.Queue(), threading.Event()
+    ending.set()
+    with socket.socket() as refusing:
+        refusing.bind(("127.0.0.1", 0))
+        engine = f"http://127.0.0.1:{refusing.getsockname()[1]}"
+        watch_engines(tmp_path, [engine], SimpleNamespace(failed=lambda cause, _: causes.put(cause)), ending)
+        with pytest.raises(queue.Empty):
+            causes.get(timeout=0.3)
+        ending.clear()
+        assert causes.get(timeout=30) == "An SGLang engine has died."
