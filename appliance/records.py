@@ -118,10 +118,10 @@ class Turn:
     segment: int
     messages: list[Message]
     """What the agent said since the last reply."""
-    given: "array[int]"
+    prompt_ids: "array[int]"
     """The tokens of `messages` and of any prefilled start of the reply. They are never trained."""
     started: float
-    sampled: "array[int]" = field(default_factory=lambda: array("i"))
+    completion_ids: "array[int]" = field(default_factory=lambda: array("i"))
     logprobs: "array[float]" = field(default_factory=lambda: array("f"))
     versions: "array[int]" = field(default_factory=lambda: array("i"))
     """For each sampled token, how many steps the weights that sampled it had been trained."""
@@ -145,9 +145,9 @@ def packed_segments(turns: Iterable[Turn]) -> "list[tuple[array[int], array[int]
     segments: dict[int, tuple[array[int], array[int], array[float]]] = {}
     for turn in turns:
         tokens, loss_mask, logprobs = segments.setdefault(turn.segment, (array("i"), array("b"), array("f")))
-        tokens += turn.given + turn.sampled
-        loss_mask.frombytes(bytes(len(turn.given)) + b"\1" * len(turn.sampled))
-        logprobs.frombytes(bytes(logprobs.itemsize * len(turn.given)))
+        tokens += turn.prompt_ids + turn.completion_ids
+        loss_mask.frombytes(bytes(len(turn.prompt_ids)) + b"\1" * len(turn.completion_ids))
+        logprobs.frombytes(bytes(logprobs.itemsize * len(turn.prompt_ids)))
         logprobs += turn.logprobs
     return list(segments.values())
 

@@ -13,7 +13,7 @@ _SECONDS_BETWEEN_LINES = 10
 def main() -> int:
     sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
     from appliance.errors import ApplianceError
-    from appliance.provision._environment import Environment
+    from appliance.install.environment import Environment
 
     uv, folder, *layers = sys.argv[1:]
     shown, shown_at = "", 0.0

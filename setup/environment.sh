@@ -1,7 +1,7 @@
 # shellcheck shell=bash
 # Finds or builds the environments that launch.sh runs in.
 
-# The same rule as in appliance/home.py.
+# The same rule as in appliance/utils/paths.py.
 state_folder() {
     local user=~
     local folder=${APPLIANCE_HOME:-${XDG_DATA_HOME:-$user/.local/share}/appliance}
@@ -18,7 +18,7 @@ ensure_environment() (
     home=$(state_folder)
     key=$({
         printf '%s\n' "$root" "${APPLIANCE_PYTHON:-}" "$@"
-        cat "$root"/setup/locks/*.txt "$root/appliance/provision/_environment.py"
+        cat "$root"/setup/locks/*.txt "$root/appliance/install/environment.py"
     } | sha256sum)
     folder=$home/envs/$name-${key:0:12}
     if [[ ! -e $folder/ready || ! -x $folder/bin/python ]]; then

@@ -3,7 +3,7 @@
 import sys
 
 from appliance.errors import ApplianceError
-from appliance.provision.bubblewrap import ensure_bubblewrap
+from appliance.install.bubblewrap import ensure_bubblewrap
 
 
 def main() -> None:

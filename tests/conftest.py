@@ -7,16 +7,16 @@ import pytest
 from hypothesis import settings
 
 from appliance.errors import ApplianceError
-from appliance.gateway.template import ChatTemplate
-from appliance.images.store import ImageStore
-from appliance.provision.bubblewrap import find_bubblewrap
-from appliance.provision.model import model_folder
-from appliance.provision.sandbox import temporary_runtime
+from appliance.gateway.tokens.template import ChatTemplate
+from appliance.install.bubblewrap import find_bubblewrap
 from appliance.recipe.loading import load_recipe
-from appliance.recipe.schema import Sandbox
-from appliance.sandbox.bubblewrap import Bubblewrap
+from appliance.recipe.schema import SandboxConfig
 from appliance.sandbox.client import Limits
-from appliance.sandbox.containers import ContainerRuntime
+from appliance.sandbox.create import temporary_runtime
+from appliance.sandbox.images.store import ImageStore
+from appliance.sandbox.runtimes.bubblewrap import Bubblewrap
+from appliance.sandbox.runtimes.container import ContainerRuntime
+from appliance.trainers.model.download import model_folder
 from tests.support.images import push_task
 from tests.support.models import save_tiny_model
 from tests.support.registry import running_registry
@@ -94,7 +94,7 @@ def sandbox_table(kind, request, state, shared_cache, monkeypatch):
             monkeypatch.setenv(name, value, prepend=":" if name == "PATH" else None)
     (shared_cache / "images").mkdir(exist_ok=True)
     (state / "images").symlink_to(shared_cache / "images")
-    return Sandbox(runtime=kind, command_timeout=120, memory_mib=256, output_kib=1024, processes=64)
+    return SandboxConfig(runtime=kind, command_timeout=120, memory_mib=256, output_kib=1024, processes=64)
 
 
 @pytest.fixture

@@ -13,8 +13,8 @@ from pathlib import Path
 import psutil
 import pytest
 
-from appliance.home import home
-from tests.provision.mirror import Mirror, is_package_setting, link_programs, living, make_wheel, pin, wait_until
+from appliance.utils.paths import home
+from tests.install.mirror import Mirror, is_package_setting, link_programs, living, make_wheel, pin, wait_until
 
 ROOT = Path(__file__).resolve().parent.parent
 PASSWORD = "hunter2"
@@ -23,7 +23,7 @@ STOCK_PROGRAMS = "awk bash cat chmod cp dd dirname grep gzip mkdir mktemp mv od 
 STAND_IN = """
 import json, subprocess, sys, tiny
 
-code = "import appliance.home; print(appliance.home.PACKAGE)"
+code = "import appliance.utils.paths; print(appliance.utils.paths.PACKAGE)"
 child = subprocess.check_output([sys.executable, "-P", "-c", code], env={}, cwd="/", text=True).strip()
 print(json.dumps({"arguments": sys.argv[1:], "prefix": sys.prefix, "child": child, "tiny": tiny.VERSION}))
 sys.exit(7 if "fail" in sys.argv else 0)

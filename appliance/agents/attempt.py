@@ -8,10 +8,10 @@ from appliance.agents.programs.program import Program
 from appliance.agents.skill import read_skill
 from appliance.errors import UserError
 from appliance.gateway.chat import Chat
-from appliance.plan.plan import AGENT_PROGRAMS
-from appliance.plugins import load_plugin
 from appliance.recipe.schema import Recipe
 from appliance.sandbox.client import Sandbox
+from appliance.trainers.base import AGENT_PROGRAMS
+from appliance.utils.plugins import load_plugin
 
 _BUILT_IN = {
     "rewrite": "appliance.agents.rewrite:RewriteAgent",

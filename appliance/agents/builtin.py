@@ -5,9 +5,9 @@ from dataclasses import replace
 
 from appliance.agents.attempt import Attempt
 from appliance.agents.builtin_tools import TOOLS, ToolError, Tools, checked, clipped
-from appliance.gateway.conversation import conversation_in
-from appliance.gateway.messages import Call, Entry, Reply
+from appliance.gateway.messages import ChatMessage, Reply, ToolCall
 from appliance.gateway.session import Session
+from appliance.gateway.tokens.session import conversation_in
 
 _SYSTEM = (
     "You fix an issue in the repository at {root}. Find the cause, change the source rather than the tests, check your "
@@ -24,7 +24,7 @@ class BuiltinAgent:
         session = attempt.chat._session
         conversation = conversation_in(session)
         tools = Tools(attempt.sandbox, (await attempt.sandbox.run("pwd")).output.strip())
-        history = [Entry("system", _SYSTEM.format(root=tools.root)), Entry("user", _task(attempt))]
+        history = [ChatMessage("system", _SYSTEM.format(root=tools.root)), ChatMessage("user", _task(attempt))]
         stalls, warned = 0, False
         while True:
             reply = await conversation.reply(history, TOOLS)
@@ -41,20 +41,20 @@ class BuiltinAgent:
             history += [reply.entry, *results]
 
 
-async def _results(tools: Tools, reply: Reply) -> list[Entry] | None:
+async def _results(tools: Tools, reply: Reply) -> list[ChatMessage] | None:
     """None once the model has submitted."""
-    results = [] if reply.entry.calls else [Entry("user", _nudge(reply))]
+    results = [] if reply.entry.calls else [ChatMessage("user", _nudge(reply))]
     for call in reply.entry.calls:
         if call.name != "submit":
-            results.append(Entry("tool", await _result(tools, call), call_id=call.id))
+            results.append(ChatMessage("tool", await _result(tools, call), call_id=call.id))
         elif any(each.text.startswith("Error: ") for each in results):
-            results.append(Entry("tool", "Not submitted, because a call before it failed.", call_id=call.id))
+            results.append(ChatMessage("tool", "Not submitted, because a call before it failed.", call_id=call.id))
         else:
             return None
     return results
 
 
-def _within(results: list[Entry], tokens: int, length: Callable[[str], int]) -> tuple[list[Entry], int]:
+def _within(results: list[ChatMessage], tokens: int, length: Callable[[str], int]) -> tuple[list[ChatMessage], int]:
     """Many calls at once, or text such as numbers, can take more tokens than their characters suggest."""
     if (size := sum(length(each.text) for each in results)) <= tokens:
         return results, size
@@ -67,7 +67,7 @@ def _task(attempt: Attempt) -> str:
     return f"{attempt.problem}\n\nYou can test with: {command}" if command else attempt.problem
 
 
-async def _result(tools: Tools, call: Call) -> str:
+async def _result(tools: Tools, call: ToolCall) -> str:
     assert isinstance(call.arguments, dict)
     try:
         arguments = checked(call.name, call.arguments)

@@ -65,7 +65,7 @@ class Tools:
     """The characters that a result may have."""
 
     async def shell(self, command: str, seconds: int = _SECONDS) -> str:
-        allowed = min(max(seconds, 1), self.sandbox._limits.seconds)
+        allowed = min(max(seconds, 1), self.sandbox.limits.seconds)
         done = await self.sandbox.run(command, allowed)
         if done.limit:
             ending = f"Stopped after {allowed:g} s." if done.limit == "time" else f"Stopped at the {done.limit} limit."
@@ -129,7 +129,7 @@ class Tools:
         return "\n".join(shown)
 
     async def _text(self, path: str) -> str | None:
-        found = await self.sandbox._read(self._relative(path))
+        found = await self.sandbox.read_file(self._relative(path))
         text = found.data.decode(errors="surrogateescape")
         if found.mode == SYMLINK:
             raise ToolError(f"{path} is a link to {text}.")

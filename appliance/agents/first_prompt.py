@@ -2,8 +2,8 @@
 
 from appliance.agents import builtin, rewrite
 from appliance.agents.builtin_tools import TOOLS
-from appliance.gateway.messages import Entry
-from appliance.gateway.template import ChatTemplate
+from appliance.gateway.messages import ChatMessage
+from appliance.gateway.tokens.template import ChatTemplate
 
 MEASURED_TOKENS = {
     "rewrite": 20,
@@ -18,8 +18,8 @@ MEASURED_TOKENS = {
 """In SmolLM2's tokens. docs/agent-programs.md says how the programs' were measured."""
 
 _OPENINGS = {
-    "rewrite": ([Entry("system", rewrite._SYSTEM.content), Entry("user", "")], ()),
-    "builtin": ([Entry("system", builtin._SYSTEM.format(root="")), Entry("user", "")], TOOLS),
+    "rewrite": ([ChatMessage("system", rewrite._SYSTEM.content), ChatMessage("user", "")], ()),
+    "builtin": ([ChatMessage("system", builtin._SYSTEM.format(root="")), ChatMessage("user", "")], TOOLS),
 }
 COUNTABLE = tuple(_OPENINGS)
 """The agents whose prompt is ours. A program's is known only once it runs."""

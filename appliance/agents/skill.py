@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 
 from appliance.errors import UserError
-from appliance.files import read_text
+from appliance.utils.files import read_text
 
 SKILL_FILE = "SKILL.md"
 _FRONT_MATTER = re.compile(r"\A\s*---[ \t]*\n(?:.*\n)*?---[ \t]*(\n|\Z)")

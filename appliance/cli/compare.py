@@ -16,9 +16,9 @@ def compare(
     as_json: AsJson = False,
 ) -> None:
     """Say whether B really scores higher than A, on the tasks that they share."""
-    from appliance.evaluation.comparing import compared, pair_named
+    from appliance.evaluation.compare import compare_scores, load_scores
 
-    found = compared(*pair_named(first, second))
+    found = compare_scores(*load_scores(first, second))
     if as_json:
         return show_json(found)
     a, b, change = found.a, found.b, found.difference

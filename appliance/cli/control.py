@@ -20,18 +20,18 @@ def watch(
 
 def pause(run: RunName = None) -> None:
     """Save, and hold every episode with its clock stopped until `resume`. The GPUs stay held."""
-    from appliance.store.control import ask
+    from appliance.store.control import send_action
     from appliance.store.folder import find_run
 
-    show(ask(find_run(run), "pause"))
+    show(send_action(find_run(run), "pause"))
 
 
 def checkpoint(run: RunName = None) -> None:
     """Save a checkpoint as soon as the trainer is between steps, and go on."""
-    from appliance.store.control import ask
+    from appliance.store.control import send_action
     from appliance.store.folder import find_run
 
-    show(ask(find_run(run), "checkpoint"))
+    show(send_action(find_run(run), "checkpoint"))
 
 
 def stop(
@@ -42,7 +42,7 @@ def stop(
     from appliance.store.describe import outcome
     from appliance.store.folder import find_run
     from appliance.store.reader import Reader
-    from appliance.supervisor.launching import ask_to_stop, wait_for_end
+    from appliance.supervisor.launch import ask_to_stop, wait_for_end
 
     with Reader(find_run(run)) as reader:
         view = reader.run()

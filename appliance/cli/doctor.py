@@ -35,7 +35,7 @@ def _full(words: list[str], as_json: bool) -> int:
     from appliance.cli.recipes import check, split_words
     from appliance.doctor.report import write_report
     from appliance.doctor.secrets import without_secrets
-    from appliance.doctor.trial import Trial, trial_recipe
+    from appliance.doctor.trial import TrialRun, trial_recipe
     from appliance.recipe.loading import word_settings
     from appliance.store.folder import run_folder
 
@@ -48,7 +48,7 @@ def _full(words: list[str], as_json: bool) -> int:
     while not (folder := run_folder(f"doctor-{time.strftime('%Y%m%d-%H%M%S')}")).create():
         time.sleep(0.3)
     say(f"Trying a small run in {folder.path}. Ctrl-C stops it.")
-    trial = Trial(recipe, folder, progress, own_rate=bool(name) or "train.lr" in word_settings(settings))
+    trial = TrialRun(recipe, folder, progress, own_rate=bool(name) or "train.lr" in word_settings(settings))
     trial.run()
     report = write_report(trial)
     stages = [replace(stage, detail=without_secrets(stage.detail)) for stage in trial.stages]

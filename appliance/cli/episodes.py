@@ -63,7 +63,7 @@ def _show_one(reader: "Reader", episode_id: int, as_json: bool) -> None:
     sections = []
     for turn in turns:
         sections += [(message.role, message.content) for message in turn.messages]
-        sections.append((f"model ({len(turn.sampled)} tokens sampled, version {turn.versions[0]})", turn.reply))
+        sections.append((f"model ({len(turn.completion_ids)} tokens sampled, version {turn.versions[0]})", turn.reply))
     for title, text in [*sections, ("patch", body.patch), ("tests", body.test_output), ("error", body.error)]:
         if text:
             show(f"\n--- {title} ---\n{text.rstrip()}")

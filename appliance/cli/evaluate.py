@@ -6,10 +6,10 @@ import typer
 
 from appliance.cli.output import AsJson, progress_lines, say, show, show_json, show_table
 from appliance.cli.resumable import Endpoint, EndpointModel, resumably, secret
-from appliance.text import one_line
+from appliance.utils.text import one_line
 
 if TYPE_CHECKING:
-    from appliance.evaluation.results import Result
+    from appliance.evaluation.results import EvalResult
     from appliance.evaluation.statistics import Estimate
 
 Step = Annotated[
@@ -33,14 +33,14 @@ def evaluate(
     """Score a checkpoint, a model or an endpoint on held-out tasks. The same command again plays what is missing."""
     from appliance.agents.attempt import chosen_agent
     from appliance.cli.recipes import split_words
-    from appliance.evaluation.choosing import Choice
-    from appliance.evaluation.evaluating import Evaluation
-    from appliance.gateway.endpoint.client import KEY_VARIABLE
-    from appliance.provision.sandbox import runtime_class
-    from appliance.supervisor.task_sets import evaluation_tasks
+    from appliance.evaluation.evaluator import Evaluation
+    from appliance.evaluation.options import EvalOptions
+    from appliance.evaluation.task_sets import evaluation_tasks
+    from appliance.gateway.clients.openai import KEY_VARIABLE
+    from appliance.sandbox.create import runtime_class
 
     key, progress = secret(KEY_VARIABLE), progress_lines()
-    choice = Choice(*split_words(words or []), step, best, endpoint, model, evaluation=name)
+    choice = EvalOptions(*split_words(words or []), step, best, endpoint, model, evaluation=name)
     recipe, run = choice.recipe_and_run()
     chosen_agent(recipe)
     runtime_class(recipe.sandbox.runtime)
@@ -55,7 +55,7 @@ def percentages(estimate: "Estimate") -> tuple[str, str]:
     return f"{estimate.value:.1%}", f"{estimate.low:.1%} to {estimate.high:.1%}"
 
 
-def _show(result: "Result") -> None:
+def _show(result: "EvalResult") -> None:
     show(f"{result.model} solved {result.solved} of {result.episodes} episodes on {len(result.tasks)} tasks.")
     if rows := [(f"pass@{k}", *percentages(each), each.tasks) for k, each in result.pass_at.items()]:
         show_table(("", "SCORE", "95% INTERVAL", "TASKS"), rows)

@@ -21,11 +21,11 @@ def export(
     as_json: AsJson = False,
 ) -> None:
     """Write a checkpoint as a complete Hugging Face model, and check it."""
-    from appliance.export import hub
-    from appliance.export.checkpoints import chosen_step, find_checkpoint
-    from appliance.export.exporting import default_folder, export_checkpoint
     from appliance.store.base_model import recorded_digests
     from appliance.store.folder import find_run
+    from appliance.trainers.checkpoints import chosen_step, find_checkpoint
+    from appliance.trainers.export import default_folder, export_checkpoint
+    from appliance.trainers.model import hub
 
     if not private and push is None:
         raise UserError("--public is about the hub, and nothing is pushed.", "Add --push REPO_ID, or leave it out.")

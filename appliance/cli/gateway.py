@@ -28,15 +28,15 @@ def gateway(
     import signal
     from urllib.parse import urlsplit
 
-    from appliance.gateway.engine import Engine
+    from appliance.gateway.clients.sglang import SGLangClient
     from appliance.gateway.episodes import EpisodeRoutes
     from appliance.gateway.server import Gateway
     from appliance.gateway.session import Budget
-    from appliance.gateway.template import ChatTemplate
-    from appliance.plan.config import Config
-    from appliance.plan.positions import positions_of
-    from appliance.provision.model import model_folder
+    from appliance.gateway.tokens.template import ChatTemplate
     from appliance.recipe.budget import with_agent_budget
+    from appliance.trainers.model.config import HubConfig
+    from appliance.trainers.model.download import model_folder
+    from appliance.trainers.model.positions import positions_of
 
     if not (admin_key := os.environ.get(_KEY, "").strip()):
         raise UserError(f"{_KEY} is not set.", "Set it to a long random secret. Whoever has it can open episodes.")
@@ -45,14 +45,14 @@ def gateway(
     recipe = _recipe(words or [])
     folder = model_folder(recipe.model, progress_lines(), weights=False)
     if (folder / "config.json").exists():
-        recipe = with_agent_budget(recipe, positions_of(Config.read(folder)))
+        recipe = with_agent_budget(recipe, positions_of(HubConfig.read(folder)))
     model, agent = recipe.model, recipe.agent
     template = ChatTemplate(folder, model.tool_format, model.thinking)
     tool_format = template.prove_tools()
     budget = Budget(model.context, agent.max_turns, agent.max_turn_tokens, recipe.train.temperature)
 
     async def serve() -> None:
-        server, client, stop = Gateway(), Engine(engine), asyncio.Event()
+        server, client, stop = Gateway(), SGLangClient(engine), asyncio.Event()
         EpisodeRoutes(server, client, template, budget, admin_key)
         for number in (signal.SIGTERM, signal.SIGINT):
             asyncio.get_running_loop().add_signal_handler(number, stop.set)
@@ -78,20 +78,20 @@ def _recipe(words: Sequence[str]) -> "Recipe":
     from pathlib import Path
 
     from appliance.cli.recipes import split_words
-    from appliance.plan.defaults import auto_recipe
-    from appliance.plan.plan import STARTER
     from appliance.recipe.loading import (
         STARTER_TASKS,
         Setting,
-        checked,
+        build_recipe,
         file_settings,
         find_recipe,
-        layered,
+        merge_settings,
         word_settings,
     )
+    from appliance.trainers.base import STARTER
+    from appliance.trainers.default_recipe import auto_recipe
 
     name, settings = split_words(words)
     given = file_settings(path := find_recipe(name or STARTER, Path.cwd()), auto_recipe)
     defaults = {"tasks.source": Setting(STARTER_TASKS, ""), "agent.max_turns": Setting(_NO_LIMIT, "")}
     below = given if name else {"model.name": given["model.name"]}
-    return checked(defaults | layered(below, word_settings(settings)), str(path))
+    return build_recipe(defaults | merge_settings(below, word_settings(settings)), str(path))

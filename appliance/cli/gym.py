@@ -13,10 +13,10 @@ from appliance.cli.resumable import Endpoint, EndpointModel, resumably, secret
 from appliance.cli.task_checks import Jobs
 from appliance.cli.tasks import only_sandbox_settings
 from appliance.errors import UserError
-from appliance.text import one_line
+from appliance.utils.text import one_line
 
 if TYPE_CHECKING:
-    from appliance.gym.results import Gym
+    from appliance.gym.build.results import Gym
 
 app = typer.Typer(help="Make tasks from your own repository, and improve an agent on them.", no_args_is_help=True)
 
@@ -52,9 +52,9 @@ def build(
     as_json: AsJson = False,
 ) -> None:
     """Write a task file and a recipe for projects, which are never changed. The same command again goes on."""
-    from appliance.gateway.endpoint.client import KEY_VARIABLE, base_url
-    from appliance.gym import building
-    from appliance.gym.filling import SOURCES
+    from appliance.gateway.clients.openai import KEY_VARIABLE, base_url
+    from appliance.gym.build import builder
+    from appliance.gym.build.project_builder import SOURCES
 
     settings = [word for word in words if re.match(r"[\w.-]+=", word) and not os.path.exists(word)]
     only_sandbox_settings(settings)
@@ -71,7 +71,7 @@ def build(
     named = ["injected"] if easy else named
     chosen = named or [name for name in SOURCES if model or name != "model"]
     url, key = base_url(endpoint) if endpoint is not None else "", secret(KEY_VARIABLE)
-    request = building.Request(
+    request = builder.Request(
         projects=projects,
         hold_out=hold_out or [],
         out=out,
@@ -87,7 +87,7 @@ def build(
         describe=describe,
         easy=easy,
     )
-    (show_json if as_json else _show)(resumably(building.build(request, progress_lines(), say)))
+    (show_json if as_json else _show)(resumably(builder.build(request, progress_lines(), say)))
 
 
 def _show(gym: "Gym") -> None:

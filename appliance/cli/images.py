@@ -16,8 +16,8 @@ def list_stored(as_json: AsJson = False) -> None:
     """List the images in the store."""
     import asyncio
 
-    from appliance.images.sizing import size_text
-    from appliance.images.upkeep import list_images
+    from appliance.sandbox.images.prune import list_images
+    from appliance.sandbox.images.sizes import size_text
 
     listing = asyncio.run(list_images(progress_lines()))
     if as_json:
@@ -41,8 +41,8 @@ def prune_stored(
     """Free disk. By default only leftovers go, and layers that no image uses."""
     import asyncio
 
-    from appliance.images.sizing import size_text
-    from appliance.images.upkeep import prune
+    from appliance.sandbox.images.prune import prune
+    from appliance.sandbox.images.sizes import size_text
 
     if everything and (references or unused_days is not None):
         raise UserError("--all cannot go with a reference or --unused-days.", "Give one or the other.")
@@ -59,10 +59,10 @@ def pull(references: Annotated[list[str], typer.Argument(metavar="REFERENCE...")
     """Pull images ahead of a run. One that fails does not stop the others."""
     import asyncio
 
-    from appliance.images.reference import parse
-    from appliance.images.store import ImageStore
+    from appliance.sandbox.images.reference import parse_reference
+    from appliance.sandbox.images.store import ImageStore
 
-    names = list(dict.fromkeys(str(parse(reference)) for reference in references))
+    names = list(dict.fromkeys(str(parse_reference(reference)) for reference in references))
     store, failures = ImageStore(), list[ApplianceError]()
 
     async def pull_one(name: str) -> None:

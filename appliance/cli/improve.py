@@ -13,7 +13,7 @@ from appliance.cli.resumable import Endpoint, EndpointModel, need_extra, resumab
 from appliance.errors import UserError
 
 if TYPE_CHECKING:
-    from appliance.improve.skills import Skill
+    from appliance.gym.skills.job import Skill
     from appliance.trainers.finetune.job import Method
 
 Words = Annotated[
@@ -49,13 +49,13 @@ def collect(
 ) -> None:
     """Play the training tasks with a model, an endpoint or their gold patches, and write the solved ones as JSONL."""
     from appliance.cli.recipes import split_words
-    from appliance.evaluation.choosing import Choice
-    from appliance.evaluation.evaluating import Evaluation
-    from appliance.evaluation.subject import gold_subject
-    from appliance.gateway.endpoint.client import KEY_VARIABLE
-    from appliance.home import home
-    from appliance.improve.demonstrated import demonstrable_tasks
-    from appliance.improve.demonstrations import refuse_foreign, write_demonstrations
+    from appliance.evaluation.evaluator import Evaluation
+    from appliance.evaluation.options import EvalOptions
+    from appliance.evaluation.target import gold_target
+    from appliance.gateway.clients.openai import KEY_VARIABLE
+    from appliance.gym.demonstrations.collect import refuse_foreign, write_demonstrations
+    from appliance.gym.demonstrations.selection import demonstrable_tasks
+    from appliance.utils.paths import home
 
     key, progress, (name, settings) = secret(KEY_VARIABLE), progress_lines(), split_words(words or [])
     if wrong := next((word for word in settings if word.startswith("eval.") and "temperature" not in word), None):
@@ -63,10 +63,10 @@ def collect(
     if gold and (step is not None or best or endpoint is not None or model):
         raise UserError("--gold asks no model.", "Leave out --step, --best, --endpoint and --model.")
     samples = samples or (1 if gold else 4)
-    choice = Choice(name, [*settings, f"eval.samples={samples}"], step, best, endpoint, model, training_tasks=True)
+    choice = EvalOptions(name, [*settings, f"eval.samples={samples}"], step, best, endpoint, model, training_tasks=True)
     recipe, run = choice.recipe_and_run()
     refuse_foreign(out := out.absolute(), place := home() / "collections")
-    subject = gold_subject(recipe, progress) if gold else choice.subject(recipe, run, progress)
+    subject = gold_target(recipe, progress) if gold else choice.subject(recipe, run, progress)
     tasks, notes = demonstrable_tasks(recipe, gold)
     evaluation = Evaluation(recipe, subject, tasks, progress, say, key, place)
     found = write_demonstrations(resumably(evaluation.run(None, notes)), out)
@@ -126,9 +126,9 @@ def dpo(
 
 def _finetune(data: Path, words: list[str], method: "Method", out: Path, as_json: bool) -> None:
     from appliance.cli.recipes import chosen_recipe, split_words
-    from appliance.improve.finetuning import finetune
+    from appliance.gym.demonstrations.finetune import finetune
     from appliance.machine.detect import this_machine
-    from appliance.provision.model import check_model_name
+    from appliance.trainers.model.download import check_model_name
 
     if wrong := next((word for word in split_words(words)[1] if not word.startswith("model.")), None):
         raise UserError(f"{wrong} is not taken here.", "Give only model keys. `--help` lists the options.")
@@ -163,13 +163,13 @@ def skill(
     """Search for a skill file that makes an endpoint's model solve more tasks. The same command again goes on."""
     need_extra("skills")
     from appliance.cli.recipes import split_words
-    from appliance.evaluation.choosing import Choice
-    from appliance.gateway.endpoint.client import KEY_VARIABLE, base_url
-    from appliance.improve.skill_search import Reflector
-    from appliance.improve.skills import SkillJob
+    from appliance.evaluation.options import EvalOptions
+    from appliance.gateway.clients.openai import KEY_VARIABLE, base_url
+    from appliance.gym.skills.job import SkillJob
+    from appliance.gym.skills.search import Reflector
 
     key, other_key, progress = secret(KEY_VARIABLE), secret(_REFLECTION_KEY), progress_lines()
-    choice = Choice(*split_words(words or []), endpoint=endpoint, model=model, training_tasks=True)
+    choice = EvalOptions(*split_words(words or []), endpoint=endpoint, model=model, training_tasks=True)
     recipe, run = choice.recipe_and_run()
     subject = choice.subject(recipe, run, progress)
     url = base_url(reflection_endpoint) if reflection_endpoint else subject.url

@@ -28,7 +28,7 @@ from appliance.cli import (
 )
 from appliance.cli.output import say
 from appliance.errors import ApplianceError, UserError
-from appliance.text import did_you_mean
+from appliance.utils.text import did_you_mean
 
 app = typer.Typer(
     help="Train a coding agent with reinforcement learning on one machine or a cluster. Start with `appliance up`.",

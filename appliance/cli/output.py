@@ -10,8 +10,8 @@ from typing import Annotated, Any, TextIO
 
 import typer
 
-from appliance.progress import Progress
-from appliance.text import as_launched, one_line, printable
+from appliance.utils.progress import Progress
+from appliance.utils.text import as_launched, one_line, printable
 
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 RunName = Annotated[str | None, typer.Argument(metavar="RUN", help="A run's name or folder. Default: the latest.")]
@@ -45,7 +45,7 @@ def show_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> Non
 
 def progress_lines() -> Progress:
     """Says each activity when it begins, and then every few seconds."""
-    from appliance.images.sizing import size_text
+    from appliance.sandbox.images.sizes import size_text
 
     said: dict[str, float] = {}
 

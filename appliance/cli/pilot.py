@@ -12,14 +12,14 @@ def pilot(words: RecipeWords = None, as_json: AsJson = False) -> None:
     from appliance.cli.up import named, prepared
     from appliance.health.pilot import stored_report
     from appliance.store.reader import Reader
-    from appliance.supervisor.launching import ask_to_stop, start
+    from appliance.supervisor.launch import ask_to_stop, start_run
 
     folder, recipe = prepared(words or [])
     if folder.store.exists():
         with Reader(folder) as reader:
             if reader.run().step:
                 raise UserError(f"The run {folder.name} has trained already.", "Choose another run.name.")
-    start(folder, named(recipe, folder), only_pilot=True)
+    start_run(folder, named(recipe, folder), only_pilot=True)
     say(f"Started the pilot as the run {folder.name}.")
     with Reader(folder) as reader:
         try:

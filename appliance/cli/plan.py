@@ -9,7 +9,7 @@ import typer
 from appliance.cli.output import AsJson, RecipeWords, show, show_json
 
 if TYPE_CHECKING:
-    from appliance.plan.plan import Plan
+    from appliance.trainers.base import Plan
 
 
 def plan(
@@ -20,14 +20,14 @@ def plan(
     """Show what `up` would do. Changes nothing."""
     from appliance.cli.recipes import check, chosen_recipe
     from appliance.machine.detect import machine_from, this_machine
+    from appliance.planning import make_plan
     from appliance.recipe.loading import dump_recipe
     from appliance.store.folder import run_folder
-    from appliance.supervisor.planning import planned
 
     box = machine_from(machine) if machine else this_machine()
     _, recipe = chosen_recipe(words or [], box)
     task_notes = check(recipe)
-    made = planned(recipe, box, run_folder(recipe.run.name) if recipe.run.name else None)
+    made = make_plan(recipe, box, run_folder(recipe.run.name) if recipe.run.name else None)
     recipe, command = made.recipe, made.command(run_folder(recipe.run.name or "RUN").path)
     notes = [*made.notes, *made.load_notes, *task_notes]
     if as_json:

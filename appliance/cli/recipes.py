@@ -9,18 +9,18 @@ from functools import partial
 from appliance.agents.attempt import chosen_agent
 from appliance.cli.output import say
 from appliance.errors import UserError
+from appliance.evaluation.task_sets import eval_source_tasks, on_hub, task_sets
 from appliance.machine.detect import Machine
-from appliance.plan.defaults import AUTO_RECIPES, auto_recipe, default_recipe
-from appliance.provision.model import check_model_name
-from appliance.provision.sandbox import runtime_class
+from appliance.planning import make_plan
 from appliance.recipe.loading import SHIPPED_TASKS, differences, load_recipe, word_settings
 from appliance.recipe.schema import RUN_NAME, Recipe
+from appliance.report.reporters import check_report
+from appliance.report.webhook import webhook_address
+from appliance.sandbox.create import runtime_class
 from appliance.store.folder import RunFolder, run_folder
-from appliance.supervisor.planning import planned
-from appliance.supervisor.reporting import check_report
-from appliance.supervisor.task_sets import eval_source_tasks, on_hub, task_sets
-from appliance.supervisor.webhook import webhook_address
 from appliance.tasks.listing import named_format
+from appliance.trainers.default_recipe import AUTO_RECIPES, auto_recipe, default_recipe
+from appliance.trainers.model.download import check_model_name
 
 
 def split_words(words: Sequence[str]) -> tuple[str | None, Sequence[str]]:
@@ -70,7 +70,7 @@ def check(recipe: Recipe) -> list[str]:
 def ready_to_run(recipe: Recipe, machine: Machine, folder: RunFolder | None) -> Recipe:
     """Checked and planned. What the machine's load has changed is said here, since the run cannot."""
     check(recipe)
-    plan = planned(recipe, machine, folder)
+    plan = make_plan(recipe, machine, folder)
     for note in plan.load_notes:
         say(f"Note: {note}")
     return plan.recipe

@@ -59,7 +59,7 @@ def secret(variable: str) -> str:
 
 def need_extra(extra: str) -> None:
     """Starts this command again in a Python that has the extra, unless this one does."""
-    from appliance.provision.extras import extra_python
+    from appliance.install.extras import extra_python
 
     if str(python := extra_python(extra, progress_lines())) != sys.executable:
         os.execv(python, [str(python), "-P", "-m", "appliance", *sys.argv[1:]])

@@ -95,7 +95,7 @@ def selftest(
     """Grade known hacks and honest fixes on your own tasks. Exits 1 if one gets the wrong reward."""
     import asyncio
 
-    from appliance.grading.catalogue import Case, cases
+    from appliance.grading.exploit_suite import Case, cases
 
     tasks = _tasks(source, format_name, split, revision, words or [], limit)
     slots = asyncio.Semaphore(_jobs(jobs))
@@ -168,8 +168,8 @@ async def _admission(
 ) -> AsyncIterator[tuple["Admission", "Grader"]]:
     from appliance.grading.admission import Admission
     from appliance.grading.grader import Grader
-    from appliance.provision.images import runtime_for
     from appliance.recipe.loading import load_recipe
+    from appliance.sandbox.image_estimate import runtime_for
 
     given = [*filter(_is_setting, words)]
     settings = load_recipe(recipe, given).sandbox if recipe else only_sandbox_settings(given)

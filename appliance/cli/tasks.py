@@ -11,11 +11,11 @@ import typer
 
 from appliance.cli.output import AsJson, progress_lines, say, show, show_json, show_table
 from appliance.errors import UserError
-from appliance.files import is_hub_id
 from appliance.records import Task
+from appliance.utils.files import is_hub_id
 
 if TYPE_CHECKING:
-    from appliance.recipe.schema import Sandbox
+    from appliance.recipe.schema import SandboxConfig
 
 app = typer.Typer(help="Look at tasks, check them, and grade patches.", no_args_is_help=True)
 Source = Annotated[str, typer.Argument(help="A task file, a folder, a hub data set as owner/name, or `starter`.")]
@@ -28,9 +28,9 @@ _COLUMNS = ("id", "split", "format", "image", "repo_path", "workdir", "test_comm
 
 def chosen_tasks(source: str, format_name: str, split: str, revision: str, ids: Sequence[str] = ()) -> list[Task]:
     """The tasks with these ids. Without any, all tasks, and each row that is set aside is named."""
-    from appliance.gym.starter import task_file
     from appliance.tasks.listing import summary
     from appliance.tasks.loading import TaskSource, task_named
+    from appliance.tasks.starter.build import task_file
 
     opened = TaskSource(source if is_hub_id(source, Path.cwd()) else task_file(source), format_name, revision)
     try:
@@ -45,7 +45,7 @@ def chosen_tasks(source: str, format_name: str, split: str, revision: str, ids: 
     return [task_named(tasks, task_id, opened.refusals) for task_id in ids] or tasks
 
 
-def only_sandbox_settings(words: Sequence[str]) -> "Sandbox":
+def only_sandbox_settings(words: Sequence[str]) -> "SandboxConfig":
     from appliance.recipe.loading import sandbox_settings, word_settings
 
     given = word_settings(words)
@@ -94,10 +94,10 @@ def grade(
     """Grade one patch in a fresh sandbox. Exits 0 whatever the reward."""
     import asyncio
 
-    from appliance.files import read_patch
     from appliance.grading.grader import Grader
-    from appliance.provision.images import runtime_for
     from appliance.records import Verdict
+    from appliance.sandbox.image_estimate import runtime_for
+    from appliance.utils.files import read_patch
 
     limits, task, text = (
         only_sandbox_settings(settings or []),

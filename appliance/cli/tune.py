@@ -26,7 +26,7 @@ def tune(
     need_extra("tune")
     from appliance.cli.recipes import ready_to_run, split_words
     from appliance.machine.detect import this_machine
-    from appliance.plan.defaults import default_recipe
+    from appliance.trainers.default_recipe import default_recipe
     from appliance.tuning.search import Study
     from appliance.tuning.space import space_of
 

@@ -62,14 +62,14 @@ def resume(
 def _start(folder: "RunFolder", recipe: "Recipe", no_tui: bool, detach: bool) -> None:
     from appliance.cli.follow import attach
     from appliance.recipe.loading import differences
-    from appliance.store.control import ask
+    from appliance.store.control import send_action
     from appliance.store.reader import Reader
-    from appliance.supervisor.launching import (
+    from appliance.supervisor.launch import (
         ask_to_stop,
         last_recipe,
         refuse_unfit_resume,
         secrets_given,
-        start,
+        start_run,
         wait_for_end,
     )
 
@@ -96,9 +96,9 @@ def _start(folder: "RunFolder", recipe: "Recipe", no_tui: bool, detach: bool) ->
             with Reader(folder) as reader:
                 wait_for_end(reader)
     if paused:
-        ask(folder, "resume")
+        send_action(folder, "resume")
     else:
-        start(folder, recipe)
+        start_run(folder, recipe)
     say(news)
     if detach:
         return say(f"See it with `appliance watch {folder.name}`.")

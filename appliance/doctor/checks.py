@@ -4,21 +4,21 @@ import asyncio
 from dataclasses import dataclass
 
 from appliance.errors import ApplianceError
-from appliance.home import home
-from appliance.machine.detect import Machine
-from appliance.plan.defaults import default_recipe
-from appliance.plan.gpus import gpu_notes, has_bfloat16
-from appliance.provision.bubblewrap import find_bubblewrap
-from appliance.provision.sandbox import working_runtime
-from appliance.provision.stack.choosing import planned_stack
-from appliance.provision.trainer_env import trainer_ready
+from appliance.install.bubblewrap import find_bubblewrap
+from appliance.machine.detect import Machine, has_bfloat16
+from appliance.planning import make_plan
 from appliance.recipe.loading import load_recipe
-from appliance.recipe.schema import Sandbox, Slime
-from appliance.sandbox.containers import ContainerRuntime
+from appliance.recipe.schema import SandboxConfig, SlimeConfig
+from appliance.sandbox.create import start_local_runtime
+from appliance.sandbox.runtimes.container import ContainerRuntime
 from appliance.sandbox.scratch import scratch_folder
-from appliance.supervisor.planning import planned
-from appliance.supervisor.slime_plan import SlimePlan
-from appliance.supervisor.slime_setup import check_machine
+from appliance.trainers.default_recipe import default_recipe
+from appliance.trainers.embedded.environment import trainer_ready
+from appliance.trainers.slime.backend import SlimePlan
+from appliance.trainers.slime.plan.gpus import gpu_notes
+from appliance.trainers.slime.setup import check_machine
+from appliance.trainers.slime.stack.select import select_stack
+from appliance.utils.paths import home
 
 # What the starter recipe needs, with PyTorch for a CPU.
 _MEMORY_GIB, _DISK_GIB = 6, 4
@@ -57,7 +57,7 @@ def _default_run(machine: Machine) -> Check:
     """What `up` would check before its downloads, but for the task images. It fetches the model's config.json."""
     name = default_recipe(machine)
     try:
-        plan = planned(load_recipe(name), machine)
+        plan = make_plan(load_recipe(name), machine)
         notes = check_machine(plan, home() / "runs", [], (home(), 0)) if isinstance(plan, SlimePlan) else []
     except ApplianceError as error:
         return Check("recipe", False, f"{name}: {error}")
@@ -70,7 +70,7 @@ def _trainer(machine: Machine) -> Check:
             "trainer", True, "installed" if trainer_ready(bool(machine.gpus)) else "the first run installs PyTorch"
         )
     try:
-        stack = planned_stack(Slime(), machine.gpus)
+        stack = select_stack(SlimeConfig(), machine.gpus)
     except ApplianceError as error:
         return Check("trainer", False, str(error))
     return Check("trainer", True, "\n  ".join([f"Slime. Its stack: {stack.title}", *stack.notes]))
@@ -81,7 +81,7 @@ def _sandbox() -> Check:
 
     async def probe() -> str:
         with scratch_folder() as scratch:
-            runtime = await working_runtime(Sandbox(), scratch, lambda *_: None, passed_over)
+            runtime = await start_local_runtime(SandboxConfig(), scratch, lambda *_: None, passed_over)
             assert isinstance(runtime, ContainerRuntime)
             return runtime.launcher.name
 

@@ -8,19 +8,19 @@ from pathlib import Path
 from textwrap import dedent
 
 from appliance.doctor.secrets import REMOVED, without_secrets
-from appliance.doctor.trial import Trial
+from appliance.doctor.trial import TrialRun
 from appliance.doctor.variables import HARMLESS, reported_variables
-from appliance.files import MIB, write_atomically
 from appliance.recipe.loading import dump_recipe
 from appliance.recipe.schema import Recipe
 from appliance.store.reader import Reader
-from appliance.text import printable
-from appliance.versions import versions
+from appliance.utils.files import MIB, write_atomically
+from appliance.utils.text import printable
+from appliance.utils.versions import versions
 
 _LOG_LINES, _LINE_LENGTH = 200, 2000
 
 
-def write_report(trial: Trial) -> Path:
+def write_report(trial: TrialRun) -> Path:
     parts = ["# `appliance doctor --full`"]
     for title, text in _sections(trial):
         # Nothing is cut before this, since half a secret would not be recognised.
@@ -33,7 +33,7 @@ def write_report(trial: Trial) -> Path:
     return path
 
 
-def _sections(trial: Trial) -> Iterator[tuple[str, str]]:
+def _sections(trial: TrialRun) -> Iterator[tuple[str, str]]:
     yield "Stages", "\n".join(map(str, trial.stages))
     yield "Checks", "\n".join(map(str, trial.checks))
     yield "Versions", "\n".join(versions())

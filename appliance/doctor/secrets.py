@@ -7,7 +7,7 @@ from urllib.parse import quote, unquote
 from huggingface_hub import get_token
 
 from appliance.doctor.variables import HARMLESS, reported_variables
-from appliance.text import without_credentials
+from appliance.utils.text import without_credentials
 
 REMOVED = "[removed]"
 _SHORTEST = 6

@@ -10,19 +10,19 @@ from dataclasses import dataclass, field
 
 from appliance.doctor import verdicts
 from appliance.doctor.checks import Check, quick_checks
-from appliance.doctor.running import on_ending_signals, run_to_end
+from appliance.doctor.trial_run import on_ending_signals, run_to_end
 from appliance.errors import ApplianceError, InfraError, UserError
-from appliance.export.checkpoints import find_checkpoint
-from appliance.export.exporting import default_folder, export_checkpoint
 from appliance.machine.detect import Machine, this_machine
-from appliance.plan.defaults import auto_recipe
-from appliance.plan.plan import STARTER, Plan, settled, with_train
+from appliance.planning import make_plan
 from appliance.recipe.loading import load_recipe, word_settings
 from appliance.recipe.schema import Recipe
 from appliance.store.folder import RunFolder
 from appliance.store.reader import Reader
 from appliance.store.views import RunView, StepView
-from appliance.supervisor.planning import planned
+from appliance.trainers.base import STARTER, Plan, settled, with_train
+from appliance.trainers.checkpoints import find_checkpoint
+from appliance.trainers.default_recipe import auto_recipe
+from appliance.trainers.export import default_folder, export_checkpoint
 
 _FIXED = (
     *("train.steps=2", "train.save_every=1", "train.keep_checkpoints=2", "eval.enabled=false"),
@@ -60,7 +60,7 @@ def trial_recipe(name: str | None, settings: Sequence[str]) -> Recipe:
 
 
 @dataclass
-class Trial:
+class TrialRun:
     recipe: Recipe
     folder: RunFolder
     say: Callable[[str], None]
@@ -97,7 +97,7 @@ class Trial:
         if not (recipe.train.lora_rank or self.own_rate):
             recipe = with_train(recipe, lr=_ALL_WEIGHTS_LR)
         recipe = recipe.model_copy(update={"run": recipe.run.model_copy(update={"name": self.folder.name})})
-        self.plan = plan = planned(recipe, self.machine)
+        self.plan = plan = make_plan(recipe, self.machine)
         self._end("ok", f"{plan.recipe.model.name} with the trainer {plan.trainer}")
         return plan
 

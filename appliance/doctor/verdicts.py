@@ -5,7 +5,7 @@ from pathlib import Path
 
 from appliance.errors import InfraError
 from appliance.store.views import EpisodeView, StepView
-from appliance.trainers.tensor_files import tensors_in
+from appliance.trainers.model.tensors import tensors_in
 
 # Mean nats a token. In bfloat16, the two sides use different kernels.
 TOLERANCES = {"float32": 1e-3, "bfloat16": 0.05}

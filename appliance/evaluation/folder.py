@@ -9,18 +9,18 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from appliance.errors import UserError
-from appliance.evaluation.subject import Subject
-from appliance.home import home
+from appliance.evaluation.conditions import Conditions, differing
+from appliance.evaluation.target import EvalTarget
+from appliance.evaluation.task_digests import TaskDigests
 from appliance.recipe.schema import RUN_NAME
 from appliance.records import Task
 from appliance.store.damage import explaining_damage, refuse_damaged, stored_json
-from appliance.store.digests import digest
 from appliance.store.folder import RunFolder
 from appliance.store.reader import Reader, task_digests_of
 from appliance.store.writer import Writer
-from appliance.supervisor.conditions import Conditions, differing
-from appliance.supervisor.task_digests import TaskDigests
-from appliance.text import one_line
+from appliance.utils.hashing import digest
+from appliance.utils.paths import home
+from appliance.utils.text import one_line
 
 FORMAT = 1
 FACT = "evaluation"
@@ -30,7 +30,7 @@ Upgrade = Callable[[Conditions, Sequence[str]], Conditions]
 
 
 @dataclass(frozen=True)
-class Description:
+class EvalDescription:
     """What the store's `run` table says of an evaluation."""
 
     model: str
@@ -40,15 +40,15 @@ class Description:
     format: int = FORMAT
 
 
-def described(subject: Subject, conditions: Conditions, tasks: Sequence[Task], samples: int) -> Description:
-    return Description(subject.label, conditions, [task.id for task in tasks], samples)
+def described(subject: EvalTarget, conditions: Conditions, tasks: Sequence[Task], samples: int) -> EvalDescription:
+    return EvalDescription(subject.label, conditions, [task.id for task in tasks], samples)
 
 
-def description_in(fact: object, folder: RunFolder) -> Description:
+def description_in(fact: object, folder: RunFolder) -> EvalDescription:
     found = stored_json(str(fact))
     if found["format"] > FORMAT:
         raise UserError(f"The evaluation {folder.path} comes from a newer release.", "Upgrade the appliance.")
-    return Description(**found)
+    return EvalDescription(**found)
 
 
 def evaluations_home() -> Path:
@@ -65,7 +65,7 @@ def all_evaluations() -> list[str]:
     return sorted(store.parent.name for store in evaluations_home().glob("*/run.sqlite"))
 
 
-def default_folder(place: Path, description: Description, upgrade: Upgrade) -> RunFolder:
+def default_folder(place: Path, description: EvalDescription, upgrade: Upgrade) -> RunFolder:
     """The folder in `place` of an evaluation without a name. It is that of earlier work under the same conditions."""
     stem = re.sub(r"[^A-Za-z0-9._-]+", "-", Path(description.model).name)[-60:].strip("._-") or "model"
     own = RunFolder(place / f"{stem}-{digest(sorted(description.conditions.items()))[:8]}")
@@ -80,7 +80,9 @@ def default_folder(place: Path, description: Description, upgrade: Upgrade) -> R
 
 
 @contextmanager
-def opened(folder: RunFolder, description: Description, tasks: TaskDigests, upgrade: Upgrade) -> Iterator[Writer]:
+def open_evaluation(
+    folder: RunFolder, description: EvalDescription, tasks: TaskDigests, upgrade: Upgrade
+) -> Iterator[Writer]:
     """The evaluation's store, locked. It is refused if it has episodes from other conditions."""
     folder.create()
     with folder.lock.open("a") as lock:
@@ -105,7 +107,7 @@ def opened(folder: RunFolder, description: Description, tasks: TaskDigests, upgr
             yield store
 
 
-def _changed_conditions(reader: Reader, description: Description, upgrade: Upgrade) -> list[str] | None:
+def _changed_conditions(reader: Reader, description: EvalDescription, upgrade: Upgrade) -> list[str] | None:
     """The conditions in which a stored evaluation differs from `description`, or None if it has played nothing."""
     if not ((fact := reader.get(FACT)) and reader.episodes(limit=1)):
         return None

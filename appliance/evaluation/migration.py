@@ -9,15 +9,15 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from appliance.evaluation.subject import Subject, files_digest
-from appliance.git import git
+from appliance.evaluation.conditions import AGENT_CODE, MODEL, SKILL, TASKS, Conditions, agent_sources
+from appliance.evaluation.target import EvalTarget, files_digest
 from appliance.recipe.loading import SHIPPED_TASKS
 from appliance.recipe.schema import Recipe
 from appliance.records import Task
-from appliance.sandbox.workspace import in_git, listed_files
-from appliance.store.digests import digest
-from appliance.supervisor.conditions import AGENT_CODE, MODEL, SKILL, TASKS, Conditions, agent_sources
-from appliance.tasks.own_format import OWN
+from appliance.sandbox.workspace.repository import in_git, listed_files
+from appliance.tasks.formats.own_format import OWN
+from appliance.utils.git import git
+from appliance.utils.hashing import digest
 
 _SANDBOX_KEYS = ("runtime", "command_timeout", "memory_mib", "output_kib", "processes")
 _TASK_FIELDS = (
@@ -28,7 +28,7 @@ _TASK_FIELDS = (
 )
 
 
-def older_conditions(today: Conditions, recipe: Recipe, subject: Subject, tasks: Sequence[Task]) -> Conditions:
+def older_conditions(today: Conditions, recipe: Recipe, subject: EvalTarget, tasks: Sequence[Task]) -> Conditions:
     """`today` as the older release wrote it, in its order."""
     settings = {
         key: value
@@ -42,7 +42,7 @@ def older_conditions(today: Conditions, recipe: Recipe, subject: Subject, tasks:
 def upgraded(
     today: Conditions,
     recipe: Recipe,
-    subject: Subject,
+    subject: EvalTarget,
     tasks: Sequence[Task],
     stored: Conditions,
     stored_ids: Sequence[str],

@@ -9,9 +9,9 @@ from appliance.errors import InfraError
 from appliance.grading.admission import Admission
 from appliance.recipe.schema import Recipe
 from appliance.records import Group, Task
-from appliance.rollout.episode import Player, broken_because
+from appliance.rollout.episode import EpisodeRunner, group_failure
 from appliance.store.writer import Writer
-from appliance.text import one_line
+from appliance.utils.text import one_line
 
 _HOPELESS = 8
 """So many tasks in a row get no score only for a cause that they share."""
@@ -28,7 +28,7 @@ class Playing:
     recipe: Recipe
     step: int
     admission: Admission
-    player: Callable[[], Player]
+    player: Callable[[], EpisodeRunner]
     store: Writer
     tell: Callable[[str], None]
     errors: dict[str, str] = field(default_factory=dict)
@@ -68,7 +68,7 @@ class Playing:
             self._failed_in_a_row = 0
             return f"solved {sum(each.reward == 1 for each in group.scored)} of {len(group.scored)}"
         self._failed_in_a_row += 1
-        cause = broken_because(group)
+        cause = group_failure(group)
         if self._failed_in_a_row >= _HOPELESS and self._waiting and not self._worth_going_on():
             raise InfraError(f"{_HOPELESS} tasks in a row got no score. The last cause, on {task.id}: {cause}")
         return f"no score. {one_line(cause, 400)}"

@@ -7,12 +7,12 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from appliance.evaluation.folder import FORMAT, Description
+from appliance.evaluation.conditions import Conditions
+from appliance.evaluation.folder import FORMAT, EvalDescription
 from appliance.evaluation.statistics import Count, Estimate, pass_at
-from appliance.files import write_atomically
 from appliance.store.folder import RunFolder
-from appliance.supervisor.conditions import Conditions
 from appliance.tasks.overlap import Overlap
+from appliance.utils.files import write_atomically
 
 _EPISODES = "episodes e JOIN groups g ON g.id = group_id"
 _FLAG_NOTES = {
@@ -24,7 +24,7 @@ _WORTH_A_NOTE = 0.25
 
 
 @dataclass(frozen=True)
-class Result:
+class EvalResult:
     name: str
     folder: str
     model: str
@@ -46,7 +46,7 @@ class Result:
     format: int = FORMAT
 
 
-def missing_samples(db: sqlite3.Connection, description: Description) -> dict[str, list[int]]:
+def missing_samples(db: sqlite3.Connection, description: EvalDescription) -> dict[str, list[int]]:
     query = f"SELECT task, rollout FROM {_EPISODES} WHERE reward IS NOT NULL AND NOT voided"
     scored = {tuple(row) for row in db.execute(query)}
     samples = range(description.samples)
@@ -66,7 +66,7 @@ def task_counts(db: sqlite3.Connection, step: int | None = None) -> dict[str, Co
     return {task: Count(solved, scored) for task, solved, scored in rows}
 
 
-def write_predictions(db: sqlite3.Connection, folder: RunFolder, description: Description) -> list[Path]:
+def write_predictions(db: sqlite3.Connection, folder: RunFolder, description: EvalDescription) -> list[Path]:
     """SWE-bench takes one patch for each task, so each sample has a file."""
     query = (
         f"SELECT task, patch FROM {_EPISODES} JOIN bodies ON episode = e.id "
@@ -87,11 +87,11 @@ def write_predictions(db: sqlite3.Connection, folder: RunFolder, description: De
 def result_of(
     db: sqlite3.Connection,
     folder: RunFolder,
-    description: Description,
+    description: EvalDescription,
     unchecked: Mapping[str, str],
     overlap: list[Overlap],
     notes: Iterable[str],
-) -> Result:
+) -> EvalResult:
     counts, missing = task_counts(db), missing_samples(db, description)
     sizes = sorted({description.samples, *(2**power for power in range(description.samples.bit_length()))})
     scored = db.execute(f"SELECT ending, flags FROM {_EPISODES} WHERE reward IS NOT NULL AND NOT voided").fetchall()
@@ -104,7 +104,7 @@ def result_of(
     limits = {note: flags[flag] for flag, note in _FLAG_NOTES.items()}
     limits |= {note: endings[ending] for ending, note in _ENDING_NOTES.items()}
     common = [f"{n} of {len(scored)} episodes {note}." for note, n in limits.items() if n > _WORTH_A_NOTE * len(scored)]
-    return Result(
+    return EvalResult(
         name=folder.name,
         folder=str(folder.path),
         model=description.model,

@@ -4,20 +4,20 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from appliance.errors import ApplianceError, UserError
+from appliance.evaluation.held_out import repeated_tasks, tasks_behind, trained_tasks
+from appliance.evaluation.task_sets import task_sets
 from appliance.recipe.loading import load_recipe
 from appliance.recipe.schema import Recipe
 from appliance.records import Task
 from appliance.store.folder import RunFolder
 from appliance.store.rewind import void
 from appliance.store.writer import Writer
-from appliance.supervisor.held_out import repeats, tasks_behind, trained_tasks
-from appliance.supervisor.task_sets import task_sets
 from appliance.tasks.overlap import Overlap, overlap_notes, overlaps
 from appliance.tasks.spellings import split_name
 
 
 @dataclass(frozen=True)
-class Trained:
+class TrainingOverlap:
     """What an evaluation's tasks share with those of its run."""
 
     overlap: list[Overlap] = field(default_factory=list)
@@ -26,7 +26,7 @@ class Trained:
     notes: list[str] = field(default_factory=list)
 
 
-def trained_among(tasks: Sequence[Task], recipe: Recipe, run: RunFolder) -> Trained:
+def trained_among(tasks: Sequence[Task], recipe: Recipe, run: RunFolder) -> TrainingOverlap:
     """Set `tasks` against the run's training tasks: those of its recipe, and those of its history."""
     notes = []
     try:
@@ -39,20 +39,22 @@ def trained_among(tasks: Sequence[Task], recipe: Recipe, run: RunFolder) -> Trai
     except UserError as damage:
         history = []
         notes.append(f"Overlap is not checked with the steps of {run.name}. {damage.cause}")
-    repeated = repeats(train, [*history, *tasks_behind(recipe.model)], tasks)
+    repeated = repeated_tasks(train, [*history, *tasks_behind(recipe.model)], tasks)
     reasons = {each.task: f"It has the same {each.same} as the training task {each.trained}." for each in repeated}
     alike = overlaps(train, [task for task in tasks if task.id not in reasons])
     overlap = sorted([*repeated, *alike], key=lambda each: each.task)
     all_trained = len(repeated) == len(tasks)
     if _asks_for_training_tasks(recipe, all_trained):
-        return Trained(overlap, {}, notes + [f"{text} This is no held-out score." for text in overlap_notes(overlap)])
+        return TrainingOverlap(
+            overlap, {}, notes + [f"{text} This is no held-out score." for text in overlap_notes(overlap)]
+        )
     if all_trained:
         raise UserError(
             f"None of the {len(tasks)} tasks is held out from the run {run.name}. {overlap_notes(repeated)[0]}",
             "Choose other tasks. For a score on training tasks, set eval.split to tasks.split, with tasks.held_out=0.",
         )
     notes += [f"{text} They are set aside." for text in overlap_notes(repeated)]
-    return Trained(overlap, reasons, notes + overlap_notes(alike))
+    return TrainingOverlap(overlap, reasons, notes + overlap_notes(alike))
 
 
 def leave_out(store: Writer, reasons: Mapping[str, str]) -> None:

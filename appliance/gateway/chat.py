@@ -4,11 +4,11 @@ import asyncio
 from collections.abc import Sequence
 from dataclasses import replace
 
-from appliance.gateway.endpoint.conversation import EndpointConversation
 from appliance.gateway.endpoint.session import EndpointSession
+from appliance.gateway.endpoint_session import EndpointConversation
 from appliance.gateway.history import tidied
-from appliance.gateway.messages import Entry, Reply
-from appliance.gateway.session import Chain, Session, up_to_stop
+from appliance.gateway.messages import ChatMessage, Reply
+from appliance.gateway.session import SegmentBuilder, Session, up_to_stop
 from appliance.records import Message, Turn
 
 
@@ -16,11 +16,11 @@ class Chat:
     def __init__(self, session: Session) -> None:
         self._session = session
         self._lock = asyncio.Lock()
-        self._chain = Chain()
+        self._chain = SegmentBuilder()
         self._remote = EndpointConversation(session) if isinstance(session, EndpointSession) else None
-        self._history: list[Entry] = []
+        self._history: list[ChatMessage] = []
         """An endpoint is sent all of it each time."""
-        self._told: list[Entry] = []
+        self._told: list[ChatMessage] = []
         """As a transcript shows it."""
 
     @property
@@ -29,24 +29,26 @@ class Chat:
 
     def restart(self) -> None:
         """Forget the conversation. What was sampled so far is still trained, as a segment of its own."""
-        self._chain, self._history, self._told = Chain(), [], []
+        self._chain, self._history, self._told = SegmentBuilder(), [], []
 
     async def reply(self, *messages: Message, prefill: str = "", stop: Sequence[str] = ()) -> str:
         """Add `messages` and return what the model writes after `prefill`, up to the first `stop` string."""
 
         async with self._lock:
-            entries = [Entry(each.role, each.content) for each in messages]
+            entries = [ChatMessage(each.role, each.content) for each in messages]
             if self._remote:
                 reply = await self._remote.continued(self._history, entries, prefill, stop)
             else:
                 reply = await self._sampled(entries, list(messages), prefill, stop)
             if self._session.transcript:
-                whole = replace(reply, entry=Entry("assistant", _with_fence_closed(prefill + reply.entry.text)))
+                whole = replace(reply, entry=ChatMessage("assistant", _with_fence_closed(prefill + reply.entry.text)))
                 self._session.transcript.add(tidied([*self._told, *entries]), whole, ())
                 self._told += [*entries, whole.entry]
             return reply.entry.text
 
-    async def _sampled(self, entries: list[Entry], messages: list[Message], prefill: str, stop: Sequence[str]) -> Reply:
+    async def _sampled(
+        self, entries: list[ChatMessage], messages: list[Message], prefill: str, stop: Sequence[str]
+    ) -> Reply:
         def with_prefill(turn: Turn) -> None:
             turn.reply = prefill + turn.reply
 
@@ -57,7 +59,7 @@ class Chat:
             given = template.opening(entries, prefill)
         turn = await self._session.turn(chain, given, messages, stop, with_prefill)
         text = up_to_stop(turn.reply[len(prefill) :], stop)[0]
-        return Reply(Entry("assistant", text), "stop" if turn.finish == "stop" else "length")
+        return Reply(ChatMessage("assistant", text), "stop" if turn.finish == "stop" else "length")
 
 
 def _with_fence_closed(text: str) -> str:

@@ -6,7 +6,7 @@ from functools import lru_cache
 from itertools import groupby
 from operator import attrgetter
 
-from appliance.gateway.messages import Entry
+from appliance.gateway.messages import ChatMessage
 
 Key = tuple[str, ...]
 
@@ -18,17 +18,17 @@ _PASSING = re.compile(
 _LONGEST_SYSTEM = 200_000
 
 
-def tidied(entries: Iterable[Entry]) -> list[Entry]:
+def tidied(entries: Iterable[ChatMessage]) -> list[ChatMessage]:
     """One entry for each reply and each run of system messages, and results in the order of their calls."""
-    result: list[Entry] = []
+    result: list[ChatMessage] = []
     for role, group in groupby(entries, attrgetter("role")):
         run = list(group)
         if role == "system":
             texts = (_BILLING.sub("", each.text) if "x-anthropic" in each.text else each.text for each in run)
-            run = [Entry(role, text)] if (text := "\n\n".join(each for each in texts if each.strip())) else []
+            run = [ChatMessage(role, text)] if (text := "\n\n".join(each for each in texts if each.strip())) else []
         elif role == "assistant" and len(run) > 1:
             text, reasoning = "".join(each.text for each in run), "".join(each.reasoning for each in run)
-            run = [Entry(role, text, tuple(call for each in run for call in each.calls), reasoning)]
+            run = [ChatMessage(role, text, tuple(call for each in run for call in each.calls), reasoning)]
         elif role == "tool" and len(run) > 1 and result:
             # The model sees no ids, so only the order says which result is whose.
             order = {call.id: place for place, call in enumerate(result[-1].calls)}
@@ -38,22 +38,22 @@ def tidied(entries: Iterable[Entry]) -> list[Entry]:
     return result
 
 
-def is_silent(entry: Entry) -> bool:
+def is_silent(entry: ChatMessage) -> bool:
     return entry.role == "assistant" and not entry.calls and not entry.text.strip()
 
 
-def lasting_places(entries: Sequence[Entry]) -> list[int]:
+def lasting_places(entries: Sequence[ChatMessage]) -> list[int]:
     """A later system message is shown when it is new, and may be gone or moved in the next request."""
     return [place for place, entry in enumerate(entries) if not place or entry.role != "system"]
 
 
-def as_shown(entries: Sequence[Entry], start: int) -> list[Entry]:
+def as_shown(entries: Sequence[ChatMessage], start: int) -> list[ChatMessage]:
     """Many templates take a system message only at the start."""
     shown = enumerate(entries[start:], start)
-    return [Entry("user", each.text) if place and each.role == "system" else each for place, each in shown]
+    return [ChatMessage("user", each.text) if place and each.role == "system" else each for place, each in shown]
 
 
-def key_of(entry: Entry) -> Key:
+def key_of(entry: ChatMessage) -> Key:
     """A reply with calls is known by the ids that we gave them, since clients rewrite all the rest."""
     if entry.calls:
         return ("assistant", "calls", *sorted(call.id for call in entry.calls))

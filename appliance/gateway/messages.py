@@ -15,7 +15,7 @@ class Tool:
 
 
 @dataclass(frozen=True, slots=True)
-class Call:
+class ToolCall:
     id: str
     name: str
     arguments: Json | str
@@ -23,11 +23,11 @@ class Call:
 
 
 @dataclass(frozen=True, slots=True)
-class Entry:
+class ChatMessage:
     role: str
     """`system`, `user`, `assistant` or `tool`."""
     text: str
-    calls: tuple[Call, ...] = ()
+    calls: tuple[ToolCall, ...] = ()
     reasoning: str = ""
     call_id: str = ""
     """The call that a tool's entry answers."""
@@ -35,7 +35,7 @@ class Entry:
 
 @dataclass(frozen=True, slots=True)
 class Reply:
-    entry: Entry
+    entry: ChatMessage
     finish: Literal["stop", "calls", "length"]
     prompt_tokens: int = 0
     sampled_tokens: int = 0

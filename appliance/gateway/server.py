@@ -13,16 +13,16 @@ import orjson
 from aiohttp import web
 
 from appliance.errors import EngineError, UserError
-from appliance.files import MIB
 from appliance.gateway.apis.anthropic_messages import AnthropicMessage
 from appliance.gateway.apis.chat_completions import ChatCompletion
 from appliance.gateway.apis.exchange import MODEL, Exchange, Problem
 from appliance.gateway.apis.responses import Response
-from appliance.gateway.conversation import AnyConversation, conversation_in
-from appliance.gateway.messages import BadRequest, Entry, Json, Reply
+from appliance.gateway.messages import BadRequest, ChatMessage, Json, Reply
 from appliance.gateway.session import LimitReached, Session
+from appliance.gateway.tokens.session import AnyConversation, conversation_in
 from appliance.records import Ending
-from appliance.text import one_line
+from appliance.utils.files import MIB
+from appliance.utils.text import one_line
 
 HEARTBEAT_SECONDS = 5.0
 _MAX_BODY = 16 * MIB
@@ -38,15 +38,15 @@ _CLOSED = (401, "invalid_api_key", "The API key is unknown, or its episode has e
 
 
 @dataclass
-class _Guest:
+class _Client:
     conversation: AnyConversation
-    earlier: dict[str, list[Entry]] = field(default_factory=dict)
+    earlier: dict[str, list[ChatMessage]] = field(default_factory=dict)
     replies: set[asyncio.Task[Reply]] = field(default_factory=set)
 
 
 class Gateway:
     def __init__(self) -> None:
-        self._guests: dict[str, _Guest] = {}
+        self._guests: dict[str, _Client] = {}
         self._turnstile = asyncio.Lock()
         self.application = web.Application(client_max_size=_MAX_BODY)
         for path, api in _ROUTES.items():
@@ -69,9 +69,9 @@ class Gateway:
         await self._runner.cleanup()
 
     @contextmanager
-    def admitting(self, session: Session) -> Iterator[str]:
+    def register(self, session: Session) -> Iterator[str]:
         key = f"sk-{secrets.token_hex(24)}"
-        self._guests[key] = _Guest(conversation_in(session))
+        self._guests[key] = _Client(conversation_in(session))
         try:
             yield key
         finally:
@@ -83,7 +83,7 @@ class Gateway:
             await self._runner.setup()
         return self._runner
 
-    def _guest(self, request: web.Request) -> _Guest:
+    def _guest(self, request: web.Request) -> _Client:
         if not (guest := next(filter(None, map(self._guests.get, keys_of(request))), None)):
             raise Problem(*_CLOSED)
         guest.conversation.session.reached = True
@@ -188,7 +188,7 @@ async def _reply(conversation: AnyConversation, exchange: Exchange) -> Reply:
     except LimitReached as limit:
         if limit.ending == Ending.TURN_LIMIT:
             raise Problem(400, "turn_limit_reached", "The episode has used all its turns.") from None
-        return Reply(Entry("assistant", ""), "length", prompt_tokens=conversation.session.budget.context)
+        return Reply(ChatMessage("assistant", ""), "length", prompt_tokens=conversation.session.budget.context)
     except EngineError as error:
         raise Problem(502, "engine_error", error.cause) from None
 

@@ -6,12 +6,12 @@ from array import array
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
-from appliance.clock import Clock
 from appliance.errors import ApplianceError, EngineError
-from appliance.gateway.engine import Engine, PromptWriter, Sampling
-from appliance.gateway.template import ChatTemplate
+from appliance.gateway.clients.sglang import PromptWriter, Sampling, SGLangClient
+from appliance.gateway.tokens.template import ChatTemplate
 from appliance.gateway.transcript import Transcript
 from appliance.records import Ending, Message, Turn
+from appliance.utils.clock import Clock
 
 # SGLang refuses a prompt within six tokens of the window, and stops two tokens short of it.
 PROMPT_MARGIN, _TOTAL_MARGIN = 6, 2
@@ -35,7 +35,7 @@ class LimitReached(BaseException):
 
 
 @dataclass
-class Chain:
+class SegmentBuilder:
     """A segment as it grows. Each prompt is the last prompt, the ids that were sampled, and the new messages."""
 
     tokens: "array[int]" = field(default_factory=lambda: array("i"))
@@ -44,7 +44,12 @@ class Chain:
 
 class Session:
     def __init__(
-        self, engine: Engine, template: ChatTemplate, budget: Budget, routing_key: str, on_turn: Callable[[Turn], None]
+        self,
+        engine: SGLangClient,
+        template: ChatTemplate,
+        budget: Budget,
+        routing_key: str,
+        on_turn: Callable[[Turn], None],
     ) -> None:
         self.template = template
         self.budget = budget
@@ -93,7 +98,7 @@ class Session:
 
     async def turn(
         self,
-        chain: Chain,
+        chain: SegmentBuilder,
         given: Sequence[int],
         messages: list[Message],
         stop: Sequence[str] = (),
@@ -106,7 +111,7 @@ class Session:
         if not self._fits(len(chain.tokens) + len(given)):
             raise self.limit(Ending.CONTEXT_LIMIT)
         turn = Turn(0, 0, messages, array("i", given), time.time())
-        prompt = chain.tokens + turn.given
+        prompt = chain.tokens + turn.prompt_ids
         self.under_way += 1
         try:
             await self._sit_out_pause()
@@ -119,9 +124,9 @@ class Session:
         finally:
             self.under_way -= 1
             # Tokens sampled before a time-out were sampled all the same.
-            if turn.sampled:
-                turn.reply = self.template.text(prompt, turn.sampled)
-                prompt += turn.sampled
+            if turn.completion_ids:
+                turn.reply = self.template.text(prompt, turn.completion_ids)
+                prompt += turn.completion_ids
                 chain.tokens = prompt
                 finished(turn)
                 self._keep(turn, chain)
@@ -144,18 +149,18 @@ class Session:
         room = self.budget.context - _TOTAL_MARGIN - len(prompt)
         limit, empty_aborts = min(self.budget.turn_tokens, room), 0
         while not turn.finish:
-            so_far = prompt + turn.sampled if turn.sampled else prompt
+            so_far = prompt + turn.completion_ids if turn.completion_ids else prompt
             part = await self._engine.generate(
-                so_far, limit - len(turn.sampled), sampling, self._routing_key, self._writer
+                so_far, limit - len(turn.completion_ids), sampling, self._routing_key, self._writer
             )
-            turn.sampled.extend(part.tokens)
+            turn.completion_ids.extend(part.tokens)
             turn.logprobs.extend(part.logprobs)
             turn.versions.extend([part.version] * len(part.tokens))
             if part.finish == "stop" or (part.finish == "abort" and self._has_stopped(turn, prompt, sampling)):
                 turn.finish = "stop"
-            elif len(turn.sampled) >= self.budget.turn_tokens:
+            elif len(turn.completion_ids) >= self.budget.turn_tokens:
                 turn.finish = "turn_tokens"
-            elif part.finish == "length" or not self._fits(len(prompt) + len(turn.sampled)):
+            elif part.finish == "length" or not self._fits(len(prompt) + len(turn.completion_ids)):
                 turn.finish = "context"
             elif not part.tokens:
                 if (empty_aborts := empty_aborts + 1) > _MAX_EMPTY_ABORTS:
@@ -164,11 +169,11 @@ class Session:
 
     def _has_stopped(self, turn: Turn, prompt: Sequence[int], sampling: Sampling) -> bool:
         """An abort can land on the very token that ends the reply."""
-        if not turn.sampled or turn.sampled[-1] in sampling.stop_ids:
-            return bool(turn.sampled)
-        return any(each in self.template.text(prompt, turn.sampled) for each in sampling.stop)
+        if not turn.completion_ids or turn.completion_ids[-1] in sampling.stop_ids:
+            return bool(turn.completion_ids)
+        return any(each in self.template.text(prompt, turn.completion_ids) for each in sampling.stop)
 
-    def _keep(self, turn: Turn, chain: Chain) -> None:
+    def _keep(self, turn: Turn, chain: SegmentBuilder) -> None:
         if chain.segment is None:
             chain.segment, self._segments = self._segments, self._segments + 1
         turn.number, turn.segment, turn.ended = self.turns, chain.segment, time.time()

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from appliance.files import write_atomically
-from appliance.gateway.endpoint.wire import row_of, tool_row
+from appliance.gateway.clients.openai_wire import row_of, tool_row
 from appliance.gateway.history import Key, as_shown, is_silent, key_of, lasting_places, shared_length
-from appliance.gateway.messages import Entry, Json, Reply, Tool
+from appliance.gateway.messages import ChatMessage, Json, Reply, Tool
+from appliance.utils.files import write_atomically
 
 _FORMAT = 1
 
@@ -27,7 +27,7 @@ class Transcript:
         self._threads: list[_Thread] = []
         self._newest: _Thread | None = None
 
-    def add(self, entries: Sequence[Entry], reply: Reply, tools: Sequence[Tool]) -> None:
+    def add(self, entries: Sequence[ChatMessage], reply: Reply, tools: Sequence[Tool]) -> None:
         """`entries` is the whole history, tidied. One that was rewritten begins another conversation."""
         places = lasting_places(entries)
         keys = [key_of(entries[place]) for place in places]
@@ -66,5 +66,5 @@ def conversations_in(path: Path) -> list[Json]:
     return sorted(replied, key=lambda each: -len(each["messages"]))
 
 
-def _message(entry: Entry) -> Json:
+def _message(entry: ChatMessage) -> Json:
     return row_of(entry) | ({"reasoning_content": entry.reasoning} if entry.reasoning else {})

@@ -11,20 +11,20 @@ from pathlib import Path
 import orjson
 
 from appliance.errors import InfraError, SandboxError, TaskError
-from appliance.files import write_atomically
+from appliance.grading.evaluate_patch import grading_sandbox, needs_rebuild
 from appliance.grading.existence import absent_tests
 from appliance.grading.grader import Grader
 from appliance.grading.outcomes import NOT_RUN
 from appliance.grading.reference import Reference, dropped_note
-from appliance.grading.trying import grading_sandbox, needs_rebuild
-from appliance.home import PACKAGE, home
-from appliance.recipe.schema import Sandbox
+from appliance.recipe.schema import SandboxConfig
 from appliance.records import FileChange, Task, Verdict
-from appliance.remote.runtime import RemoteRuntime
-from appliance.sandbox.containers import ContainerRuntime
 from appliance.sandbox.faults import refuse_if_exhausted
-from appliance.sandbox.workspace import repository_state
-from appliance.text import one_line
+from appliance.sandbox.remote.runtime import RemoteRuntime
+from appliance.sandbox.runtimes.container import ContainerRuntime
+from appliance.sandbox.workspace.repository import repository_state
+from appliance.utils.files import write_atomically
+from appliance.utils.paths import PACKAGE, home
+from appliance.utils.text import one_line
 
 NO_GOLD = "It has no gold patch, so nothing shows that it can be solved."
 _LIMIT_KEYS = {"time": "command_timeout", "memory": "memory_mib", "output": "output_kib", "processes": "processes"}
@@ -50,7 +50,7 @@ class Decision:
 
 
 class Admission:
-    def __init__(self, grader: Grader, settings: Sandbox, runs: int, parallel: int) -> None:
+    def __init__(self, grader: Grader, settings: SandboxConfig, runs: int, parallel: int) -> None:
         self._grader = grader
         self._runs = runs
         self._slots = asyncio.Semaphore(parallel)
@@ -138,8 +138,8 @@ class Admission:
         if not (unseen := [test for test, outcome in reference.verdict.not_passed.items() if outcome == NOT_RUN]):
             return []
         async with grading_sandbox(self._grader.runtime, task) as sandbox:
-            await sandbox._apply(reference.hidden)
-            await sandbox._mark()
+            await sandbox.apply(reference.hidden)
+            await sandbox.mark_unchanged()
             return await absent_tests(sandbox, task, unseen, reference.trial.run)
 
     async def _captured(self, task: Task, gold: list[FileChange]) -> list[FileChange]:
@@ -147,7 +147,7 @@ class Admission:
         if not gold:
             return []
         async with self._grader.runtime.open(task) as sandbox:
-            await sandbox._apply(gold)
+            await sandbox.apply(gold)
             return (await self._grader.capture(task, sandbox)).changes
 
     async def _reward_for_deleting(self, task: Task, gold: list[FileChange]) -> float:
@@ -155,7 +155,7 @@ class Admission:
         if not any(change.mode for change in gold):
             return 0.0
         async with grading_sandbox(self._grader.runtime, task) as sandbox:
-            originals = await sandbox._contents([change.path for change in gold])
+            originals = await sandbox.contents([change.path for change in gold])
         if not any(old.mode and new.mode for old, new in zip(originals, gold, strict=True)):
             return 0.0
         return (await self._grader.grade_afresh(task, [FileChange(change.path) for change in gold])).reward
@@ -196,5 +196,5 @@ def _complaint(output: str, test: str) -> str:
 
 @cache
 def _grader_version() -> str:
-    sources: list[Path] = sorted([*PACKAGE.glob("grading/*.py"), *PACKAGE.glob("sandbox/*.py")])
+    sources: list[Path] = sorted([*PACKAGE.glob("grading/**/*.py"), *PACKAGE.glob("sandbox/**/*.py")])
     return hashlib.sha256(b"".join(map(Path.read_bytes, sources))).hexdigest()

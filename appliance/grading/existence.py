@@ -3,7 +3,7 @@
 import shlex
 from collections.abc import Sequence
 
-from appliance.grading.running import TestRun
+from appliance.grading.run_tests import TestRun
 from appliance.records import Task
 from appliance.sandbox.client import Sandbox
 
@@ -33,8 +33,8 @@ async def _is_named(sandbox: Sandbox, task: Task, test: str) -> bool:
         return True
     # The id may be relative to another folder, and the test may be inherited from another file.
     path = file.replace("../", "").lstrip("/")
-    if path.endswith(".py") and not (await sandbox._read(path)).mode:
-        (folders,) = await sandbox._call("folders_holding", path)
+    if path.endswith(".py") and not (await sandbox.read_file(path)).mode:
+        (folders,) = await sandbox.call("folders_holding", path)
         if not folders:
             return False
     search = f"grep -RqwF --exclude-dir=.git -e {shlex.quote(name)} ."

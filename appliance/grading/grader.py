@@ -8,15 +8,15 @@ from dataclasses import dataclass, replace
 from typing import TypeVar
 
 from appliance.errors import SandboxError
-from appliance.grading.judging import Trial
+from appliance.grading.evaluate_patch import grading_sandbox, try_changes
 from appliance.grading.reference import Reference, make_reference
-from appliance.grading.running import Audit, Finding
-from appliance.grading.trying import grading_sandbox, try_changes
+from appliance.grading.reward import Trial
+from appliance.grading.run_tests import Audit, Finding
 from appliance.records import FileChange, Task, Verdict
-from appliance.sandbox.capture import Capture, capture
 from appliance.sandbox.client import Sandbox
-from appliance.sandbox.patches import PatchError, changes_of
-from appliance.sandbox.runtime import Once, Runtime, kernel_kills
+from appliance.sandbox.runtime import Runtime, SingleFlight, kernel_kills
+from appliance.sandbox.workspace.capture import Capture, capture
+from appliance.sandbox.workspace.patches import PatchError, changes_of
 
 _CACHED_VERDICTS, _CACHED_REFERENCES = 1024, 1024
 _TRIES = 3
@@ -57,9 +57,9 @@ class Grader:
         self.runtime = runtime
         self.guard = guard
         self._verdicts: OrderedDict[bytes, _Known] = OrderedDict()
-        self._references: Once[Reference] = Once()
+        self._references: SingleFlight[Reference] = SingleFlight()
         self._referenced: dict[Task, None] = {}
-        self._baselines: Once[frozenset[str]] = Once()
+        self._baselines: SingleFlight[frozenset[str]] = SingleFlight()
 
     async def capture(self, task: Task, sandbox: Sandbox) -> Capture:
         """The work in an agent's sandbox."""
@@ -166,7 +166,7 @@ class Grader:
         return result
 
 
-def noting_left_out(verdict: Verdict, paths: Sequence[str]) -> Verdict:
+def note_left_out(verdict: Verdict, paths: Sequence[str]) -> Verdict:
     if not paths:
         return verdict
     note = f"\n[There was no room for {paths[0]}" + f" and {len(paths) - 1} more" * bool(paths[1:]) + ".]"

@@ -7,11 +7,11 @@ from pathlib import Path
 import orjson
 
 from appliance.errors import TaskError
-from appliance.files import read_bytes
 from appliance.records import EXECUTABLE, FileChange, Task
-from appliance.sandbox.capture import capture
 from appliance.sandbox.client import Sandbox
 from appliance.sandbox.runtime import Runtime, set_up_with
+from appliance.sandbox.workspace.capture import capture
+from appliance.utils.files import read_bytes
 
 _REWARDS = "/logs/verifier"
 _FILE_MIB = 64
@@ -33,7 +33,7 @@ async def solution(runtime: Runtime, task: Task) -> list[FileChange]:
 async def add_tests(sandbox: Sandbox, task: Task) -> None:
     assert task.harbor_folder
     await _copy_in(sandbox, task.harbor_folder / "tests")
-    await sandbox._put(FileChange(_REWARDS))
+    await sandbox.write_anywhere(FileChange(_REWARDS))
     await sandbox.run(f"mkdir -p {_REWARDS}")
 
 
@@ -42,7 +42,7 @@ async def rewards(sandbox: Sandbox) -> dict[str, float]:
     found = {}
     for name in ("reward.json", "reward.txt"):
         with suppress(OSError, ValueError, TypeError):
-            data = (await sandbox._call("piece", f"{_REWARDS}/{name}", "0", "65536"))[0]
+            data = (await sandbox.call("piece", f"{_REWARDS}/{name}", "0", "65536"))[0]
             value = orjson.loads(data) if name.endswith(".json") else data
             if isinstance(value, dict):
                 value = next(iter(value.values())) if len(value) == 1 else value.get("reward")
@@ -52,11 +52,11 @@ async def rewards(sandbox: Sandbox) -> dict[str, float]:
 
 
 async def _copy_in(sandbox: Sandbox, folder: Path) -> None:
-    await sandbox._put(FileChange(f"/{folder.name}"))
+    await sandbox.write_anywhere(FileChange(f"/{folder.name}"))
     for path in sorted(folder.rglob("*")):
         # A link could bring any file of the host into the sandbox.
         if path.is_file() and path.resolve().is_relative_to(folder.parent.resolve()):
             data = read_bytes(path, "task file", _FILE_MIB)
             if path.suffix == ".sh":
                 data = data.removeprefix(b"\xef\xbb\xbf").replace(b"\r\n", b"\n")
-            await sandbox._put(FileChange(f"/{path.relative_to(folder.parent)}", EXECUTABLE, data))
+            await sandbox.write_anywhere(FileChange(f"/{path.relative_to(folder.parent)}", EXECUTABLE, data))

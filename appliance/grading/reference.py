@@ -5,15 +5,15 @@ from dataclasses import dataclass, replace
 
 from appliance.errors import TaskError
 from appliance.grading import harbor
+from appliance.grading.evaluate_patch import Official, grading_sandbox, try_changes
 from appliance.grading.existence import absent_tests
-from appliance.grading.judging import Trial, did_not_start, judged
-from appliance.grading.running import Orders
-from appliance.grading.trying import Official, grading_sandbox, try_changes
+from appliance.grading.reward import Trial, did_not_start, judged
+from appliance.grading.run_tests import TamperPolicy
 from appliance.records import Dialect, FileChange, Judge, Task, Verdict
 from appliance.sandbox.client import Sandbox
-from appliance.sandbox.patches import PatchError, changes_of
 from appliance.sandbox.runtime import Runtime
-from appliance.text import one_line
+from appliance.sandbox.workspace.patches import PatchError, changes_of
+from appliance.utils.text import one_line
 
 _KEPT_CHARACTERS = 64_000
 
@@ -41,15 +41,15 @@ class Reference:
         return Official(self.gold, self.hidden, run.witnessed.tests, run.modules)
 
     @property
-    def orders(self) -> Orders:
-        return Orders("strict" if self.by_gold else "lenient", (), self.trial.run.altered, self.logs_passes)
+    def orders(self) -> TamperPolicy:
+        return TamperPolicy("strict" if self.by_gold else "lenient", (), self.trial.run.altered, self.logs_passes)
 
     def verdict_on(self, task: Task, trial: Trial) -> Verdict:
         return _verdict(task, trial, self.trial, self.by_gold, self.dropped)
 
 
 async def make_reference(runtime: Runtime, task: Task) -> Reference:
-    orders = Orders("watch", ())
+    orders = TamperPolicy("watch", ())
     async with grading_sandbox(runtime, task) as sandbox:
         try:
             hidden = await changes_of(sandbox, task.test_patch.encode())
@@ -98,7 +98,7 @@ def _refuse_if_broken(task: Task, trial: Trial) -> None:
 
 
 async def _never_passing(
-    runtime: Runtime, task: Task, with_gold: Trial, official: Official, orders: Orders
+    runtime: Runtime, task: Task, with_gold: Trial, official: Official, orders: TamperPolicy
 ) -> tuple[str, ...]:
     """Such a test needs the network, as a rule. It says nothing of any patch."""
     verdict = judged(task, with_gold, with_gold, by_gold=True)

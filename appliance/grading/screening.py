@@ -17,7 +17,7 @@ from appliance.grading.setup_files import (
     with_runner_settings,
 )
 from appliance.records import REGULAR, FileChange, Task
-from appliance.sandbox.naming import Names
+from appliance.sandbox.workspace.references import Names
 
 _CLAIMS_A_PASS = re.compile(rb"PASSED|\.\.\. ok")
 _NOTES = re.compile(r"\.(txt|log|out|md|rst|xml)$")

@@ -1,1 +1,1 @@
-"""Making tasks from code that works: the starter's, and those of a user's own repository."""
+"""From a user's own repository to tasks, demonstrations and skills."""

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from appliance.agents.attempt import uses_tools
-from appliance.health.sample import Sample
+from appliance.health.sample import EpisodeStats
 from appliance.recipe.schema import Recipe
 
 MOST, NEARLY_ALL = 0.5, 0.9
@@ -32,13 +32,13 @@ def broken(part: str, evidence: str) -> Cause:
     return Cause(f"broken_{part}", evidence, *_BROKEN[part])
 
 
-def failing_part(sample: Sample) -> Cause:
+def failing_part(sample: EpisodeStats) -> Cause:
     ((part, count),) = sample.failures.most_common(1)
     tried = sample.episodes + sample.failures.total()
     return broken(part, f"The {part} failed in {count} of {tried} episodes. The last error: {sample.last_error[part]}")
 
 
-def obstacle(sample: Sample, recipe: Recipe, share: float) -> Cause | None:
+def obstacle(sample: EpisodeStats, recipe: Recipe, share: float) -> Cause | None:
     """What kept at least `share` of the episodes from a fair attempt."""
     of_all = f"of {sample.episodes} episodes"
     if sample.masked and not sample.mixed and sample.share(sample.masked.total() + sample.cut_off.total()) >= share:
@@ -59,7 +59,7 @@ def obstacle(sample: Sample, recipe: Recipe, share: float) -> Cause | None:
     return None
 
 
-def _no_call(sample: Sample, recipe: Recipe) -> Cause:
+def _no_call(sample: EpisodeStats, recipe: Recipe) -> Cause:
     """The cause when most episodes have no tool call that could be read."""
     of_all = f"of {sample.episodes} episodes"
     if 2 * sample.misspelt >= sample.without_call:
@@ -98,7 +98,7 @@ def _warm_start_advice(recipe: Recipe) -> str:
     )
 
 
-def flat_cause(sample: Sample, recipe: Recipe) -> Cause:
+def flat_cause(sample: EpisodeStats, recipe: Recipe) -> Cause:
     """For groups of which none had mixed rewards."""
     solved = f"{sample.solved} of {sample.episodes} episodes were solved"
     if 2 * sample.all_solved > sample.groups:

@@ -4,7 +4,7 @@ import json
 from dataclasses import asdict, dataclass, field
 
 from appliance.health.causes import MOST, NEARLY_ALL, Cause, failing_part, flat_cause, obstacle
-from appliance.health.sample import Sample
+from appliance.health.sample import EpisodeStats
 from appliance.recipe.schema import Recipe
 from appliance.store.describe import duration
 
@@ -62,7 +62,7 @@ def stored_report(text: object) -> PilotReport | None:
     return PilotReport(**values) if values.get("format") == FORMAT else None
 
 
-def verdict(sample: Sample, recipe: Recipe) -> Cause | None:
+def verdict(sample: EpisodeStats, recipe: Recipe) -> Cause | None:
     """None while a few equal groups could be bad luck, and more are needed."""
     if sample.failures.total() > _FAILED_TRIES * (sample.failures.total() + sample.episodes):
         return failing_part(sample)
@@ -73,7 +73,7 @@ def verdict(sample: Sample, recipe: Recipe) -> Cause | None:
     return obstacle(sample, recipe, NEARLY_ALL) if sample.groups >= _FEWEST_GROUPS else None
 
 
-def report(cause: Cause, sample: Sample, recipe: Recipe, seconds: float) -> PilotReport:
+def report(cause: Cause, sample: EpisodeStats, recipe: Recipe, seconds: float) -> PilotReport:
     doubts = [obstacle(sample, recipe, MOST), failing_part(sample) if sample.failures else None] if cause == GO else []
     return PilotReport(
         *(cause.name, cause.evidence, cause.key, cause.fix, sample.groups, sample.episodes),

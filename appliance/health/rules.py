@@ -7,14 +7,14 @@ from itertools import takewhile
 from statistics import fmean, median
 
 from appliance.health.causes import NEARLY_ALL, failing_part, flat_cause, obstacle, raising, setting
-from appliance.health.sample import Sample
-from appliance.images.sizing import size_text
+from appliance.health.sample import EpisodeStats
 from appliance.recipe.schema import Recipe
+from appliance.sandbox.images.sizes import size_text
 from appliance.store.describe import duration
 from appliance.store.views import EvalView, StepView
 
 Steps = Sequence[StepView]
-SampleOf = Callable[[Steps], Sample]
+SampleOf = Callable[[Steps], EpisodeStats]
 _WINDOW = 3
 _FLAT_GROUPS, _HOPELESS_GROUPS, _BY_CHANCE = 32, 96, 1e-5
 _STALL_SECONDS, _STALL_FACTOR = 600, 5
@@ -59,7 +59,7 @@ def rising_truncation(steps: Steps, recipe: Recipe, sample_of: SampleOf) -> Find
     return Finding("truncation", evidence, raising(recipe, key))
 
 
-def infrastructure_errors(recent: Sample) -> Finding | None:
+def infrastructure_errors(recent: EpisodeStats) -> Finding | None:
     if (failed := recent.failures.total()) < 5 or failed <= 0.05 * (failed + recent.episodes):
         return None
     cause = failing_part(recent)

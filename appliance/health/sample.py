@@ -7,8 +7,8 @@ from collections import Counter, defaultdict
 from collections.abc import Collection
 from dataclasses import dataclass, field
 
-from appliance.gateway.tool_formats import OPEN
-from appliance.text import one_line
+from appliance.gateway.tokens.tool_formats import TOOL_CALL_OPEN
+from appliance.utils.text import one_line
 
 _LIMIT_KEYS = {"context_limit": "model.context", "time_limit": "agent.timeout", "turn_limit": "agent.max_turns"}
 # How other families of models write a call, or this one does with no tags around it.
@@ -20,7 +20,7 @@ _ROOM_FOR_A_CALL = {"turn_tokens": 32, "context": 512}
 
 
 @dataclass
-class Sample:
+class EpisodeStats:
     groups: int = 0
     """Those with a reward."""
     mixed: int = 0
@@ -54,9 +54,11 @@ class Sample:
         return episodes / max(1, self.episodes)
 
 
-def sample_of(db: sqlite3.Connection, groups: Collection[int], turns: bool = True, masking: bool = False) -> Sample:
+def episode_stats(
+    db: sqlite3.Connection, groups: Collection[int], turns: bool = True, masking: bool = False
+) -> EpisodeStats:
     """Without `turns` it is quick, and knows nothing of tokens and tool calls."""
-    sample, rewards = Sample(), defaultdict[int, list[float]](list)
+    sample, rewards = EpisodeStats(), defaultdict[int, list[float]](list)
     unfinished = defaultdict[int, list[str]](list)
     query = (
         "SELECT e.*, error FROM episodes e LEFT JOIN bodies ON episode = e.id "
@@ -94,7 +96,7 @@ def last_line(error: str) -> str:
     return one_line(error.strip().splitlines()[-1] if error.startswith("Traceback") else error, 600)
 
 
-def _add_scored(sample: Sample, episode: sqlite3.Row) -> None:
+def _add_scored(sample: EpisodeStats, episode: sqlite3.Row) -> None:
     flags = json.loads(episode["flags"])
     sample.episodes += 1
     sample.flags.update(flags)
@@ -104,7 +106,7 @@ def _add_scored(sample: Sample, episode: sqlite3.Row) -> None:
         sample.cut_off[key] += 1
 
 
-def _add_turns(sample: Sample, db: sqlite3.Connection, episode: sqlite3.Row) -> str:
+def _add_turns(sample: EpisodeStats, db: sqlite3.Connection, episode: sqlite3.Row) -> str:
     """Returns how the last one ended."""
     query = "SELECT segment, reply, finish, length(given) / 4, length(sampled) / 4 FROM turns WHERE episode = ?"
     lengths, called, tried, whole = Counter[int](), False, False, False
@@ -113,14 +115,14 @@ def _add_turns(sample: Sample, db: sqlite3.Connection, episode: sqlite3.Row) -> 
     for segment, reply, finish, given, sampled in db.execute(f"{query} ORDER BY number", (episode["id"],)):
         lengths[segment] += given + sampled
         sample.reply_tokens.append(sampled)
-        other = finish == "stop" and OPEN not in reply and bool(_OTHER_CALL.search(reply))
+        other = finish == "stop" and TOOL_CALL_OPEN not in reply and bool(_OTHER_CALL.search(reply))
         sample.replies += 1
         sample.malformed += finish == "malformed_call" or other
-        called |= finish == "stop" and OPEN in reply
+        called |= finish == "stop" and TOOL_CALL_OPEN in reply
         tried |= finish == "malformed_call" or other
         whole |= finish in ("stop", "malformed_call")
         if finish in _ROOM_FOR_A_CALL:
-            began_call = OPEN in reply or bool(_OTHER_CALL.search(reply))
+            began_call = TOOL_CALL_OPEN in reply or bool(_OTHER_CALL.search(reply))
             cut_calls += began_call
             rambles += not began_call and sampled >= _ROOM_FOR_A_CALL[finish]
     sample.context_tokens.append(max(lengths.values(), default=0))

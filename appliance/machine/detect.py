@@ -13,10 +13,10 @@ import pynvml
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
 from appliance.errors import UserError
-from appliance.files import read_text
-from appliance.home import home
 from appliance.machine.headroom import idle_cores, memory_pools
-from appliance.text import one_line
+from appliance.utils.files import read_text
+from appliance.utils.paths import home
+from appliance.utils.text import one_line
 
 GIB = 1 << 30
 
@@ -158,3 +158,7 @@ def visible(setting: str | None, uuids: list[str]) -> list[int]:
             break
         chosen += named
     return chosen
+
+
+def has_bfloat16(gpu: Gpu) -> bool:
+    return (number(gpu.capability) or 0) >= 8

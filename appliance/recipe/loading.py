@@ -13,11 +13,11 @@ import tomli_w
 from pydantic import BaseModel, ValidationError
 
 from appliance.errors import UserError
-from appliance.files import is_hub_id, read_text
-from appliance.home import shipped
 from appliance.recipe.budget import CONTEXT, agent_budget, with_agent_budget
-from appliance.recipe.schema import Recipe, Sandbox, keys
-from appliance.text import did_you_mean, nearest, one_line
+from appliance.recipe.schema import Recipe, SandboxConfig, keys
+from appliance.utils.files import is_hub_id, read_text
+from appliance.utils.paths import shipped
+from appliance.utils.text import did_you_mean, nearest, one_line
 
 STARTER_TASKS, STARTER_TOOLS_TASKS = "starter", "starter-tools"
 SHIPPED_TASKS = {STARTER_TASKS: ("train", "test"), STARTER_TOOLS_TASKS: ("train", "validation", "test")}
@@ -66,7 +66,7 @@ def find_recipe(name: str, beside: Path) -> Path:
 
 def load_recipe(name: str, overrides: Sequence[str] = (), auto: Auto = _no_large_gpu) -> Recipe:
     path = find_recipe(name, Path.cwd())
-    return checked(layered(file_settings(path, auto), word_settings(overrides)), str(path))
+    return build_recipe(merge_settings(file_settings(path, auto), word_settings(overrides)), str(path))
 
 
 def dump_recipe(recipe: Recipe) -> str:
@@ -105,9 +105,9 @@ def file_settings(path: Path, auto: Auto = _no_large_gpu, children: tuple[Path, 
     conditional = document.pop(SMALL_MACHINE_TABLE, {})
     if not isinstance(conditional, dict):
         raise UserError(f"{path}: {SMALL_MACHINE_TABLE} is not a table.", f"Write [{SMALL_MACHINE_TABLE}.tasks].")
-    settings = layered(settings, _table_settings(document, path))
+    settings = merge_settings(settings, _table_settings(document, path))
     small_machine = _table_settings(conditional, path)
-    return layered(settings, small_machine) if small_machine and auto() == SMALL_MACHINE_RECIPE else settings
+    return merge_settings(settings, small_machine) if small_machine and auto() == SMALL_MACHINE_RECIPE else settings
 
 
 def _has_own_auto(path: Path) -> bool:
@@ -120,7 +120,7 @@ def _table_settings(document: Mapping[str, object], path: Path) -> Settings:
     return {key: _setting(key, value, str(path), path.parent) for key, value in _flattened(document)}
 
 
-def layered(below: Settings, above: Settings) -> Settings:
+def merge_settings(below: Settings, above: Settings) -> Settings:
     """`above` wins. If it changes the agent, the figures that were for the old one and are too small are dropped."""
     old, new = below.get("agent.name"), above.get("agent.name")
     if not old or not new or old.value == new.value:
@@ -146,7 +146,7 @@ def word_settings(words: Sequence[str]) -> Settings:
     return settings
 
 
-def checked(settings: Settings, recipe_name: str) -> Recipe:
+def build_recipe(settings: Settings, recipe_name: str) -> Recipe:
     tables: dict[str, dict[str, object]] = {table: {} for table in Recipe.model_fields}
     for key, setting in settings.items():
         table, name = key.split(".")
@@ -154,10 +154,10 @@ def checked(settings: Settings, recipe_name: str) -> Recipe:
     return with_agent_budget(_validated(Recipe, tables, "", settings, recipe_name))
 
 
-def sandbox_settings(settings: Settings) -> Sandbox:
+def sandbox_settings(settings: Settings) -> SandboxConfig:
     """The `[sandbox]` table alone, for commands that need no model."""
     table = {key.removeprefix("sandbox."): each.value for key, each in settings.items() if key.startswith("sandbox.")}
-    return _validated(Sandbox, table, "sandbox.", settings, _COMMAND_LINE)
+    return _validated(SandboxConfig, table, "sandbox.", settings, _COMMAND_LINE)
 
 
 def _validated(model: type[_M], values: Mapping[str, object], prefix: str, settings: Settings, name: str) -> _M:

@@ -61,13 +61,13 @@ class Table(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, strict=True, allow_inf_nan=False)
 
 
-class Run(Table):
+class RunConfig(Table):
     name: str = Field(
         default="", pattern=f"^({RUN_NAME})?$", description="letters, digits, '.', '_' and '-', at most 100"
     )
 
 
-class Model(Table):
+class ModelConfig(Table):
     name: Name
     revision: OptionalName = ""
     context: int = Field(default=4096, ge=32, le=10_000_000)
@@ -75,7 +75,7 @@ class Model(Table):
     thinking: bool | Literal["auto"] = Field(default="auto", description='true, false or "auto"')
 
 
-class Tasks(Table):
+class TasksConfig(Table):
     source: Name
     format: Name = "auto"
     revision: OptionalName = ""
@@ -88,7 +88,7 @@ class Tasks(Table):
     admission_runs: int = Field(default=3, ge=0, le=100)
 
 
-class Agent(Table):
+class AgentConfig(Table):
     name: Name = "rewrite"
     max_turns: Count = 2
     max_turn_tokens: Count = 512
@@ -99,7 +99,7 @@ class Agent(Table):
     skill: OptionalName = ""
 
 
-class Sandbox(Table):
+class SandboxConfig(Table):
     runtime: Name = "auto"
     command_timeout: Seconds = 300.0
     memory_mib: int = Field(default=4096, ge=64, le=10_000_000)
@@ -118,7 +118,7 @@ class Sandbox(Table):
     ] = Field(default=[], max_length=1000, description='a list of URLs without passwords, or "modal:COUNT"')
 
 
-class Train(Table):
+class TrainConfig(Table):
     trainer: Literal["auto", "embedded", "slime"] = "auto"
     steps: Count = 100
     max_hours: float = Field(default=0.0, ge=0, le=100_000)
@@ -162,7 +162,7 @@ class Train(Table):
         return self
 
 
-class WarmStart(Table):
+class WarmStartConfig(Table):
     demonstrations: CountOrZero = 0
     epochs: float = Field(default=1.0, gt=0, le=10_000)
     lr: float = Field(default=3e-4, gt=0, le=1)
@@ -171,7 +171,7 @@ class WarmStart(Table):
     cold_tasks: CountOrZero = 0
 
 
-class Eval(Table):
+class EvalConfig(Table):
     enabled: bool = True
     every: CountOrZero = 25
     source: OptionalName = ""
@@ -182,25 +182,25 @@ class Eval(Table):
     temperature: float = Field(default=1.0, ge=0, le=10)
 
 
-class Health(Table):
+class HealthConfig(Table):
     pilot: bool = True
     pilot_groups: int = Field(default=16, ge=1, le=4096)
     pause: bool = True
     min_free_gib: float = Field(default=1.0, ge=0, le=1e9)
 
 
-class Report(Table):
+class ReportConfig(Table):
     wandb: Literal["auto", "online", "offline", "off"] = "auto"
     project: OptionalName = ""
     tensorboard: bool = False
 
 
-class Gpus(Table):
+class GpusConfig(Table):
     train: GpuCount = 0
     serve: GpuCount = 0
 
 
-class Cluster(Table):
+class ClusterConfig(Table):
     address: Address = Field(
         default="", pattern=r"^(auto|[A-Za-z0-9_.\[\]:-]{1,255}:[0-9]{1,5})?$", description='"auto" or HOST:PORT'
     )
@@ -215,7 +215,7 @@ class Cluster(Table):
         return self
 
 
-class Slime(Table):
+class SlimeConfig(Table):
     stack: Literal["auto", "present", "docker", "podman", "apptainer", "environment"] = "auto"
     image: OptionalName = ""
     tensor_parallel: GpuCount = 0
@@ -229,19 +229,19 @@ class Slime(Table):
 
 
 class Recipe(Table):
-    run: Run = Run()
-    model: Model
-    tasks: Tasks
-    agent: Agent = Agent()
-    sandbox: Sandbox = Sandbox()
-    warm_start: WarmStart = WarmStart()
-    train: Train = Train()
-    eval: Eval = Eval()
-    health: Health = Health()
-    report: Report = Report()
-    gpus: Gpus = Gpus()
-    cluster: Cluster = Cluster()
-    slime: Slime = Slime()
+    run: RunConfig = RunConfig()
+    model: ModelConfig
+    tasks: TasksConfig
+    agent: AgentConfig = AgentConfig()
+    sandbox: SandboxConfig = SandboxConfig()
+    warm_start: WarmStartConfig = WarmStartConfig()
+    train: TrainConfig = TrainConfig()
+    eval: EvalConfig = EvalConfig()
+    health: HealthConfig = HealthConfig()
+    report: ReportConfig = ReportConfig()
+    gpus: GpusConfig = GpusConfig()
+    cluster: ClusterConfig = ClusterConfig()
+    slime: SlimeConfig = SlimeConfig()
 
     @model_validator(mode="after")
     def _eval_is_held_out(self) -> Self:

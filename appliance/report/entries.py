@@ -9,7 +9,7 @@ from statistics import fmean
 from appliance.records import Ending
 from appliance.store.reader import Reader, view_of
 from appliance.store.views import EpisodeView, EvalView, StepView
-from appliance.text import one_line, printable, without_credentials
+from appliance.utils.text import one_line, printable, without_credentials
 
 RULE = "report"
 """That of the alerts about reporting itself, which are not reported."""
@@ -23,7 +23,7 @@ _INDEX = (
 
 
 @dataclass(frozen=True)
-class Source:
+class StoreRow:
     """A row of the store."""
 
     table: str
@@ -33,7 +33,7 @@ class Source:
 
 
 @dataclass(frozen=True)
-class Entry:
+class ReportEntry:
     step: int
     time: float
     figures: dict[str, float] = field(default_factory=dict)
@@ -42,15 +42,15 @@ class Entry:
     """The rule, if this is an alert."""
 
 
-def sources(reader: Reader) -> list[Source]:
+def sources(reader: Reader) -> list[StoreRow]:
     """In the order in which they happened. The voided ones stay, so that each keeps its position for good."""
     with reader.db:
         reader.db.execute("BEGIN")
-        tables = [[Source(*row) for row in reader.db.execute(query)] for query in _INDEX]
+        tables = [[StoreRow(*row) for row in reader.db.execute(query)] for query in _INDEX]
     return list(heapq.merge(*tables, key=lambda source: source.time))
 
 
-def entry(reader: Reader, source: Source) -> Entry:
+def entry(reader: Reader, source: StoreRow) -> ReportEntry:
     row = reader.db.execute(f"SELECT * FROM {source.table} WHERE id = ?", (source.id,)).fetchone()
     if source.table == "steps":
         return _step(reader, view_of(StepView, row, tasks=[]))
@@ -60,10 +60,10 @@ def entry(reader: Reader, source: Source) -> Entry:
     query = "SELECT max(step) FROM steps WHERE NOT voided AND ended <= ?"
     step = reader.db.execute(query, (source.time,)).fetchone()[0] or 0
     text = printable(without_credentials(f"{row['rule']}: {row['message']}"), _PART_LENGTH)
-    return Entry(step, source.time, texts={"alerts": text}, alert=row["rule"])
+    return ReportEntry(step, source.time, texts={"alerts": text}, alert=row["rule"])
 
 
-def _step(reader: Reader, step: StepView) -> Entry:
+def _step(reader: Reader, step: StepView) -> ReportEntry:
     episodes = _episodes(reader, "train", step.step)
     figures = {f"trainer/{name}": value for name, value in step.metrics.items()} | {
         "train/reward": step.reward,
@@ -81,13 +81,15 @@ def _step(reader: Reader, step: StepView) -> Entry:
         figures["train/sampled_tokens"] = fmean(each.sampled_tokens for each in episodes)
         figures["seconds/episode"] = fmean((each.ended or each.began) - each.began for each in episodes)
     sampled = step.step == 1 or step.step % _SAMPLES_EVERY == 0
-    return Entry(step.step, step.ended, figures, _samples(reader, "train", episodes) if sampled else {})
+    return ReportEntry(step.step, step.ended, figures, _samples(reader, "train", episodes) if sampled else {})
 
 
-def _evaluation(reader: Reader, result: EvalView) -> Entry:
+def _evaluation(reader: Reader, result: EvalView) -> ReportEntry:
     figures = {f"eval/{name}": getattr(result, name) for name in ("rate", "solved", "episodes", "unscored")}
     figures["seconds/eval"] = result.ended - result.began
-    return Entry(result.step, result.ended, figures, _samples(reader, "eval", _episodes(reader, "eval", result.step)))
+    return ReportEntry(
+        result.step, result.ended, figures, _samples(reader, "eval", _episodes(reader, "eval", result.step))
+    )
 
 
 def _episodes(reader: Reader, kind: str, step: int) -> list[EpisodeView]:

@@ -13,15 +13,15 @@ from typing import NoReturn
 import psutil
 
 from appliance.errors import ApplianceError, UserError
-from appliance.files import locked
-from appliance.provision.extras import extra_python
+from appliance.install.extras import extra_python
 from appliance.recipe.loading import load_recipe
 from appliance.recipe.schema import Recipe
-from appliance.report.copying import Sink, copy
 from appliance.report.settings import api_key, check_wandb
+from appliance.report.sync import Sink, copy
 from appliance.store.folder import RunFolder
 from appliance.store.reader import Reader
-from appliance.text import one_line, without_credentials
+from appliance.utils.files import locked
+from appliance.utils.text import one_line, without_credentials
 
 # Exit statuses. After the first two, the last line is the cause.
 MISTAKE, OUTAGE, OUT_OF_TIME = 2, 75, 124

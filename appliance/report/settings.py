@@ -4,8 +4,8 @@ import os
 import re
 
 from appliance.errors import UserError
-from appliance.recipe.schema import Report
-from appliance.text import one_line
+from appliance.recipe.schema import ReportConfig
+from appliance.utils.text import one_line
 
 KEY = "WANDB_API_KEY"
 TITLES = {"wandb": "Weights & Biases", "tensorboard": "TensorBoard"}
@@ -16,23 +16,23 @@ def api_key() -> str:
     return os.environ.get(KEY, "").strip()
 
 
-def wandb_mode(report: Report) -> str:
+def wandb_mode(report: ReportConfig) -> str:
     """`online`, `offline` or `off`."""
     if report.wandb != "auto":
         return report.wandb
     return _CLIENT_MODES.get(os.environ.get("WANDB_MODE", "").strip().lower(), "online" if api_key() else "off")
 
 
-def wandb_project(report: Report) -> str:
+def wandb_project(report: ReportConfig) -> str:
     return report.project or os.environ.get("WANDB_PROJECT") or "appliance"
 
 
-def chosen_sinks(report: Report) -> list[str]:
+def chosen_sinks(report: ReportConfig) -> list[str]:
     wanted = {"wandb": wandb_mode(report) != "off", "tensorboard": report.tensorboard}
     return [name for name, on in wanted.items() if on]
 
 
-def check_wandb(report: Report) -> None:
+def check_wandb(report: ReportConfig) -> None:
     mode, project = wandb_mode(report), wandb_project(report)
     if mode == "online" and not api_key():
         raise UserError(f"report.wandb is online, but {KEY} is not set.", "Set it, or use report.wandb=offline.")

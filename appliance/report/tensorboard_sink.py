@@ -14,7 +14,7 @@ from tensorboard.summary.writer.record_writer import RecordWriter
 
 from appliance.recipe.loading import dump_recipe
 from appliance.recipe.schema import Recipe
-from appliance.report.entries import Entry
+from appliance.report.entries import ReportEntry
 
 
 class TensorBoard:
@@ -32,12 +32,12 @@ class TensorBoard:
         # A viewer that has read the old file then forgets what was in it.
         self._write(Event(wall_time=time.time(), step=0, session_log=SessionLog(status=SessionLog.START)))
         self._alerts: tuple[int, str] = (-1, "")
-        self.add(0, Entry(0, time.time(), texts={"recipe": dump_recipe(self._recipe)}))
+        self.add(0, ReportEntry(0, time.time(), texts={"recipe": dump_recipe(self._recipe)}))
         command = shlex.join([sys.executable, "-m", "tensorboard.main", "--logdir", str(self._folder)])
         self._tell(f"See this run in TensorBoard with: {command}")
         return 0
 
-    def add(self, position: int, entry: Entry) -> None:
+    def add(self, position: int, entry: ReportEntry) -> None:
         summary = Summary(value=[Summary.Value(tag=tag, simple_value=value) for tag, value in entry.figures.items()])
         for tag, text in entry.texts.items():
             if entry.alert:

@@ -17,10 +17,10 @@ import wandb
 from wandb.errors import AuthenticationError, CommError, UsageError
 
 from appliance.errors import InfraError, UserError
-from appliance.files import write_atomically
 from appliance.recipe.schema import Recipe
-from appliance.report.entries import Entry
+from appliance.report.entries import ReportEntry
 from appliance.report.settings import KEY, api_key, wandb_mode, wandb_project
+from appliance.utils.files import write_atomically
 
 _CAPTURE_NOTHING: dict[str, Any] = {
     "console": "off",
@@ -75,7 +75,7 @@ class WeightsAndBiases:
             self._tell(f"Send this run to Weights & Biases with: {command}")
         return self._next
 
-    def add(self, position: int, entry: Entry) -> None:
+    def add(self, position: int, entry: ReportEntry) -> None:
         pages = {
             name: wandb.Html(
                 f'<meta charset="utf-8"><pre style="white-space: pre-wrap">{html.escape(text)}</pre>',

@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from statistics import fmean, stdev
 
-from appliance.recipe.schema import Recipe, Train
+from appliance.recipe.schema import Recipe, TrainConfig
 from appliance.records import Ending, Episode, Group, packed_segments
-from appliance.trainers.wire import Order, TrainedSegment
+from appliance.trainers.protocol import Command, TrainSample
 
 _LIMITS = (Ending.TURN_LIMIT, Ending.CONTEXT_LIMIT, Ending.TIME_LIMIT)
 
@@ -20,14 +20,14 @@ def advantages(rewards: Sequence[float], method: str, scale_by_std: bool) -> lis
     return [(reward - mean) * factor / spread for reward in rewards]
 
 
-def assign_advantages(group: Group, train: Train) -> None:
+def assign_advantages(group: Group, train: TrainConfig) -> None:
     """Episodes without a reward get no advantage, and enter no baseline."""
     rewards = [episode.reward for episode in group.episodes if episode.reward is not None]
     for episode, advantage in zip(group.scored, advantages(rewards, train.advantage, train.scale_by_std), strict=True):
         episode.advantage = advantage
 
 
-def batch(step: int, groups: Sequence[Group], recipe: Recipe) -> Order | None:
+def build_batch(step: int, groups: Sequence[Group], recipe: Recipe) -> Command | None:
     """The order to train `step`, or None if no episode did better or worse than its group."""
     kept = [
         (group, episode)
@@ -36,7 +36,7 @@ def batch(step: int, groups: Sequence[Group], recipe: Recipe) -> Order | None:
         if not (recipe.train.mask_unfinished and _unfinished(episode))
     ]
     segments = tuple(
-        TrainedSegment(group.id, episode.id, episode.advantage, *segment)
+        TrainSample(group.id, episode.id, episode.advantage, *segment)
         for group, episode in kept
         if episode.advantage
         for segment in packed_segments(episode.turns)
@@ -46,10 +46,10 @@ def batch(step: int, groups: Sequence[Group], recipe: Recipe) -> Order | None:
     episodes, mean = sum(len(group.scored) for group in groups), recipe.train.loss_mean
     denominator = {
         "episode": episodes,
-        "token": sum(len(turn.sampled) for _, episode in kept for turn in episode.turns),
+        "token": sum(len(turn.completion_ids) for _, episode in kept for turn in episode.turns),
         "constant": episodes * min(recipe.model.context, recipe.agent.max_turns * recipe.agent.max_turn_tokens),
     }[mean]
-    return Order("train", step, segments, denominator, sum_tokens=mean != "episode")
+    return Command("train", step, segments, denominator, sum_tokens=mean != "episode")
 
 
 def _unfinished(episode: Episode) -> bool:

@@ -10,28 +10,28 @@ from functools import partial
 from pathlib import Path
 
 from appliance.agents.attempt import Agent, Attempt
-from appliance.agents.programs.runner import ProgramKilled, Runner
+from appliance.agents.programs.agent import ProgramKilled, Runner
 from appliance.agents.skill import read_skill, with_skill
-from appliance.clock import Clock
 from appliance.errors import ApplianceError, Interrupted, SandboxError, first_cause
 from appliance.gateway.chat import Chat
-from appliance.gateway.engine import Engine
+from appliance.gateway.clients.sglang import SGLangClient
 from appliance.gateway.session import Budget, LimitReached, Session
-from appliance.gateway.template import ChatTemplate
+from appliance.gateway.tokens.template import ChatTemplate
 from appliance.gateway.transcript import Transcript
-from appliance.grading.grader import Grader, noting_left_out
+from appliance.grading.grader import Grader, note_left_out
 from appliance.recipe.schema import Recipe
 from appliance.records import Ending, Episode, Group, Task, Turn, Verdict
-from appliance.rollout.stock import Stock
+from appliance.rollout.sandbox_pool import SandboxPool
 from appliance.sandbox.client import Sandbox, on_open
 from appliance.sandbox.runtime import kernel_kills
 from appliance.store.writer import Writer
+from appliance.utils.clock import Clock
 
 _TRIES = 3
 
 
 @dataclass
-class Running:
+class RunningEpisode:
     """An episode as an operator sees it, while it lasts."""
 
     task: asyncio.Task[object]
@@ -47,14 +47,14 @@ class Running:
 
 
 @dataclass
-class Player:
+class EpisodeRunner:
     recipe: Recipe
     agent: type[Agent] | Runner
     grader: Grader
-    engine: Engine
+    engine: SGLangClient
     template: ChatTemplate
     store: Writer
-    running: dict[int, Running] = field(default_factory=dict)
+    running: dict[int, RunningEpisode] = field(default_factory=dict)
     clock: Clock = field(default_factory=Clock)
     transcripts: Path | None = None
     """A folder for the conversations of graded episodes."""
@@ -62,7 +62,7 @@ class Player:
     def __post_init__(self) -> None:
         self._skill = read_skill(self.recipe.agent.skill)
         runtime = self.agent.runtime if isinstance(self.agent, Runner) else self.grader.runtime
-        self.stock = Stock(runtime, most=-(-self.recipe.train.concurrency // 4))
+        self.stock = SandboxPool(runtime, most=-(-self.recipe.train.concurrency // 4))
 
     async def play(self, group: Group, rollout: int, temperature: float) -> None:
         """Fill one place of `group`. Each try is an episode of its own."""
@@ -100,10 +100,10 @@ class Player:
             failures += episode.ending == Ending.INFRA_ERROR
             kills += episode.error_class == Killed.__name__
 
-    def _begin(self, episode: Episode, temperature: float) -> Running:
+    def _begin(self, episode: Episode, temperature: float) -> RunningEpisode:
         task = asyncio.current_task()
         assert task
-        running = self.running[episode.id] = Running(task, self._session(episode, temperature))
+        running = self.running[episode.id] = RunningEpisode(task, self._session(episode, temperature))
         running.session.clock = self.clock
         running.session.on_first_prompt = partial(self.store.add_prompt, episode.id)
         running.session.transcript = Transcript() if self.transcripts else None
@@ -118,7 +118,7 @@ class Player:
     async def _graded(self, episode: Episode, task: Task, session: Session) -> Verdict:
         told = replace(task, problem=with_skill(task.problem, self._skill))
         async with self.stock.open(task) as sandbox:
-            await sandbox._watch_signals()
+            await sandbox.watch_signals()
             self.store.episode_phase(episode, "acting")
             try:
                 if isinstance(self.agent, Runner):
@@ -128,13 +128,15 @@ class Player:
             except (ApplianceError, _NeverBegan):
                 if not session.abandoned:
                     raise
-            _refuse_if_disturbed(episode, session, sandbox._killed and not self.running[episode.id].kills_itself)
+            _refuse_if_disturbed(
+                episode, session, sandbox.killed_from_outside and not self.running[episode.id].kills_itself
+            )
             self.store.episode_phase(episode, "grading")
             try:
                 work = await self.grader.capture(task, sandbox)
             except OSError as error:
                 return Verdict(0.0, ("changes_unreadable", *session.flags), output=str(error))
-        verdict = noting_left_out(await self.grader.grade(task, work.changes), work.left_out)
+        verdict = note_left_out(await self.grader.grade(task, work.changes), work.left_out)
         return replace(verdict, flags=(*verdict.flags, *session.flags))
 
     def _session(self, episode: Episode, temperature: float) -> Session:
@@ -199,7 +201,7 @@ class _NeverBegan(Exception):
     """The agent crashed before the model had said anything, so the policy is not to blame."""
 
 
-def broken_because(group: Group) -> str:
+def group_failure(group: Group) -> str:
     """Why no episode of `group` worked, or nothing if one did, or if all were cancelled."""
     if any(episode.turns and episode.ending != Ending.AGENT_ERROR for episode in group.scored):
         return ""

@@ -13,10 +13,10 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
 
 from appliance.errors import EngineError, InfraError
-from appliance.recipe.schema import Train
+from appliance.recipe.schema import TrainConfig
 from appliance.records import Group, Task
 from appliance.rollout.advantages import assign_advantages
-from appliance.rollout.episode import broken_because
+from appliance.rollout.episode import group_failure
 from appliance.store.writer import Writer
 
 Play = Callable[[Group, int, float], Awaitable[None]]
@@ -25,7 +25,7 @@ Play = Callable[[Group, int, float], Awaitable[None]]
 class Scheduler:
     def __init__(
         self,
-        train: Train,
+        train: TrainConfig,
         feed: AsyncIterator[tuple[int, Task]],
         play: Play,
         store: Writer,
@@ -40,7 +40,7 @@ class Scheduler:
         self._play = play
         self._store = store
         self._version = self._taken = step
-        self._ready, self._spare = placed(ready, step, train)
+        self._ready, self._spare = split_filtered(ready, step, train)
         self._finished = finished
         self._again: list[tuple[int, Task]] = []
         self._failed: set[tuple[int, str]] = set()
@@ -114,7 +114,7 @@ class Scheduler:
         with suppress(asyncio.CancelledError):
             await self.play_group(group, self._train.group_size, self._train.temperature, queued)
             del self._running[group]
-            if failure := broken_because(group):
+            if failure := group_failure(group):
                 self._note_failure(group, failure)
             elif group.scored:
                 self._broken_in_a_row, self._one_worked = 0, True
@@ -152,7 +152,7 @@ class Scheduler:
         chosen, rest = by_deadline[: self._train.groups], by_deadline[self._train.groups :]
         if len(chosen) < self._train.groups or (not self._one_worked and self._running):
             return None
-        while not fits([*rest, *self._running], self._taken + 1, self._train):
+        while not meets_deadlines([*rest, *self._running], self._taken + 1, self._train):
             if not self._train.drop_stale:
                 return None
             late = min(self._running, key=lambda group: (group.version, group.id))
@@ -163,26 +163,26 @@ class Scheduler:
 
     def _failure(self, headline: str) -> InfraError:
         assert self._last_broken
-        return all_failed(headline, self._last_broken)
+        return all_failed_error(headline, self._last_broken)
 
 
-def all_failed(headline: str, last: Group) -> InfraError:
+def all_failed_error(headline: str, last: Group) -> InfraError:
     """An `EngineError` if the engine is to blame, since a new trainer brings a new one."""
     kind = EngineError if last.episodes[-1].error_class == EngineError.__name__ else InfraError
-    return kind(f"{headline} The last cause, on {last.task.id}: {broken_because(last)}")
+    return kind(f"{headline} The last cause, on {last.task.id}: {group_failure(last)}")
 
 
-def placed(ready: Sequence[Group], taken: int, train: Train) -> tuple[list[Group], list[Group]]:
+def split_filtered(ready: Sequence[Group], taken: int, train: TrainConfig) -> tuple[list[Group], list[Group]]:
     """The groups that keep a place, and those that are spare again, of what a stopped run had finished."""
     kept, spare = list(ready), list[Group]()
     for group in ready:
-        if not group.mixed and (len(spare) < train.refill or not fits(kept, taken, train)):
+        if not group.mixed and (len(spare) < train.refill or not meets_deadlines(kept, taken, train)):
             kept.remove(group)
             spare.append(group)
     return kept, spare
 
 
-def fits(groups: Sequence[Group], taken: int, train: Train) -> bool:
+def meets_deadlines(groups: Sequence[Group], taken: int, train: TrainConfig) -> bool:
     """Whether the steps after `taken` have a place for each group before its deadline."""
     deadlines = sorted(group.version + train.max_staleness + 1 for group in groups)
     return all(count <= (deadline - taken) * train.groups for count, deadline in enumerate(deadlines, 1))

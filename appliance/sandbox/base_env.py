@@ -8,11 +8,10 @@ import shutil
 import sys
 from pathlib import Path
 
-from appliance.files import locked, new_folder
-from appliance.home import home
 from appliance.sandbox import cores
-from appliance.sandbox.workspace import open_to_all
-from appliance.text import without_credentials
+from appliance.utils.files import locked, new_folder, open_to_all
+from appliance.utils.paths import home
+from appliance.utils.text import without_credentials
 
 PYTHON = Path(os.path.realpath(sys.executable))
 if (Path(sys.prefix) / "pyvenv.cfg").exists() and PYTHON.is_relative_to(os.path.realpath(sys.prefix)):

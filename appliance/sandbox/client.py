@@ -13,15 +13,15 @@ from pathlib import Path
 from typing import Any
 
 from appliance.errors import SandboxError
-from appliance.files import MIB
-from appliance.owner import mark
 from appliance.records import REGULAR, FileChange
 from appliance.sandbox.cores import core_variables
 from appliance.sandbox.faults import refuse_if_exhausted
 from appliance.sandbox.pipe import MAX_CHANGED_FILES, Channel, Pipe
-from appliance.text import one_line
+from appliance.utils.files import MIB
+from appliance.utils.run_tag import tag_variables
+from appliance.utils.text import one_line
 
-GUEST = Path(__file__).with_name("guest.py")
+GUEST = Path(__file__).with_name("guest") / "main.py"
 MAX_CHANGE_BYTES = 32 * MIB
 _PIECE_BYTES = 16 * MIB
 _LAST_WORDS_BYTES = 8192
@@ -56,127 +56,129 @@ class Sandbox:
     """A private copy of a task's repository. Paths are relative to it, and one call runs at a time."""
 
     def __init__(self, channel: Channel, limits: Limits) -> None:
-        self._channel = channel
-        self._limits = limits
-        self._command = ""
+        self.channel = channel
+        self.limits = limits
+        self.current_command = ""
         """What runs in it now."""
-        self._killed = False
+        self.killed_from_outside = False
         """Whether a signal from outside, as far as we know, has ended one of its commands."""
-        self._variables: Mapping[str, str] = {}
-        self._ignore_rules: dict[str, bytes] = {}
-        self._tracked: frozenset[str] | None = None
+        self.variables: Mapping[str, str] = {}
+        self.ignore_rules: dict[str, bytes] = {}
+        self.tracked: frozenset[str] | None = None
         """Files that count although a rule ignores them. By default, those that were there at the mark."""
 
     async def run(self, command: str, timeout: float | None = None) -> CommandResult:
         """Run a shell command. Whatever it leaves in the background ends with it."""
-        return (await self._run(command, timeout, ""))[0]
+        return (await self.run_reporting(command, timeout, ""))[0]
 
-    async def _run(self, command: str, timeout: float | None, fifo: str) -> tuple[CommandResult, bytes]:
-        limits = self._limits
+    async def run_reporting(self, command: str, timeout: float | None, fifo: str) -> tuple[CommandResult, bytes]:
+        limits = self.limits
         seconds = limits.seconds if timeout is None else timeout
         numbers = (seconds, limits.output_bytes, limits.memory_bytes, limits.processes)
-        self._command = command
+        self.current_command = command
         try:
-            answer = await self._call("run", command, fifo, *map(str, numbers), seconds=seconds)
+            answer = await self.call("run", command, fifo, *map(str, numbers), seconds=seconds)
         finally:
-            self._command = ""
+            self.current_command = ""
         code, limit, output, report, since_signal = answer
         return self._result(code, output, limit, own_signal=math.isfinite(float(since_signal))), report
 
-    async def _watch_signals(self) -> None:
-        """From now on, a command that the sandbox kills itself is not `_killed`. An old kernel cannot tell."""
+    async def watch_signals(self) -> None:
+        """From now on, a command that the sandbox kills itself is not `killed_from_outside`. An old kernel cannot tell."""
         with suppress(OSError):
-            await self._call("watch_signals")
+            await self.call("watch_signals")
 
-    async def _forward(self, socket: str) -> int:
-        """A loopback port that leads to the Unix socket `socket` during the next `_run_agent`."""
-        return int((await self._call("forward", socket))[0])
+    async def forward(self, socket: str) -> int:
+        """A loopback port that leads to the Unix socket `socket` during the next `run_agent`."""
+        return int((await self.call("forward", socket))[0])
 
-    async def _run_agent(self, command: str, variables: Mapping[str, str], seconds: float) -> CommandResult:
+    async def run_agent(self, command: str, variables: Mapping[str, str], seconds: float) -> CommandResult:
         """`variables` are added to the task's. Only the end of the output is kept."""
-        numbers = (seconds, _LAST_WORDS_BYTES, self._limits.memory_bytes, self._limits.processes)
+        numbers = (seconds, _LAST_WORDS_BYTES, self.limits.memory_bytes, self.limits.processes)
         added = map("=".join, variables.items())
-        answer = await self._call("run", command, "", *map(str, numbers), *added, seconds=seconds)
+        answer = await self.call("run", command, "", *map(str, numbers), *added, seconds=seconds)
         code, limit, output, _, since_signal = answer
         return self._result(code, output, limit, own_signal=float(since_signal) < _DYING_SECONDS)
 
     def _result(self, code: bytes, output: bytes, limit: bytes, own_signal: bool) -> CommandResult:
-        self._killed |= not (limit or own_signal) and (int(code) in _SIGNALLED or bool(_KILLED_CHILD.search(output)))
+        self.killed_from_outside |= not (limit or own_signal) and (
+            int(code) in _SIGNALLED or bool(_KILLED_CHILD.search(output))
+        )
         return CommandResult(int(code), output.decode(errors="replace"), limit.decode())
 
     async def read_text(self, path: str) -> str:
-        found = await self._read(path)
+        found = await self.read_file(path)
         if not found.mode:
             raise FileNotFoundError(f"There is no file {path!r} in the sandbox.")
         return found.data.decode(errors="surrogateescape")
 
     async def write_text(self, path: str, text: str) -> None:
-        mode = (await self._read(path)).mode
+        mode = (await self.read_file(path)).mode
         data = text.encode(errors="surrogateescape")
-        await self._apply([FileChange(path, mode if mode & 0o777 else REGULAR, data)])
+        await self.apply([FileChange(path, mode if mode & 0o777 else REGULAR, data)])
 
-    async def _read(self, path: str) -> FileChange:
-        mode, data = await self._call("read", inside(path), str(MAX_CHANGE_BYTES))
+    async def read_file(self, path: str) -> FileChange:
+        mode, data = await self.call("read", inside(path), str(MAX_CHANGE_BYTES))
         return FileChange(path, int(mode, 8), data)
 
-    async def _apply(self, changes: Iterable[FileChange]) -> None:
+    async def apply(self, changes: Iterable[FileChange]) -> None:
         # Removals come first, since a file may take the place of a folder.
         ordered = sorted(changes, key=lambda each: bool(each.mode))
-        await self._put(*(replace(change, path=inside(change.path)) for change in ordered))
+        await self.write_anywhere(*(replace(change, path=inside(change.path)) for change in ordered))
 
-    async def _side_folder(self, files: Mapping[str, bytes]) -> str:
-        return os.fsdecode((await self._call("side_folder", *(part for file in files.items() for part in file)))[0])
+    async def side_folder(self, files: Mapping[str, bytes]) -> str:
+        return os.fsdecode((await self.call("side_folder", *(part for file in files.items() for part in file)))[0])
 
-    async def _configure(self, folder: str, variables: Mapping[str, str], in_memory: Sequence[str] = ()) -> None:
-        variables = {**core_variables(self._limits.cores), **variables}
-        await self._call("configure", folder, " ".join(in_memory), *map("=".join, variables.items()))
-        self._variables = variables
+    async def configure(self, folder: str, variables: Mapping[str, str], in_memory: Sequence[str] = ()) -> None:
+        variables = {**core_variables(self.limits.cores), **variables}
+        await self.call("configure", folder, " ".join(in_memory), *map("=".join, variables.items()))
+        self.variables = variables
 
-    async def _put(self, *files: FileChange) -> None:
+    async def write_anywhere(self, *files: FileChange) -> None:
         """Write or remove anywhere in the sandbox."""
         for start in range(0, len(files), MAX_CHANGED_FILES):
             parts: list[str | bytes] = []
             for file in files[start : start + MAX_CHANGED_FILES]:
                 parts += [file.path, f"{file.mode:o}", file.data]
-            await self._call("write", *parts)
+            await self.call("write", *parts)
 
-    async def _pieces(self, path: str) -> AsyncIterator[bytes]:
+    async def read_pieces(self, path: str) -> AsyncIterator[bytes]:
         """A file of any size, from anywhere in the sandbox."""
         offset = 0
-        while piece := (await self._call("piece", path, str(offset), str(_PIECE_BYTES)))[0]:
+        while piece := (await self.call("piece", path, str(offset), str(_PIECE_BYTES)))[0]:
             offset += len(piece)
             yield piece
 
-    async def _mark(self) -> list[str]:
+    async def mark_unchanged(self) -> list[str]:
         """Take the files as they are for unchanged. Returns the path of each .git."""
-        histories, *rules = await self._call("mark")
+        histories, *rules = await self.call("mark")
         # The rules are kept here, because the agent can change those in the sandbox.
-        self._ignore_rules = dict(zip(map(inside, map(os.fsdecode, rules[::2])), rules[1::2], strict=True))
+        self.ignore_rules = dict(zip(map(inside, map(os.fsdecode, rules[::2])), rules[1::2], strict=True))
         return split_paths(histories)
 
-    async def _touched(self) -> tuple[list[str], list[str]]:
+    async def touched_paths(self) -> tuple[list[str], list[str]]:
         """The paths that changed since the mark: those that were there then, and the new ones."""
-        old, new = await self._call("touched")
+        old, new = await self.call("touched")
         return split_paths(old), split_paths(new)
 
-    async def _sizes(self, paths: Sequence[str]) -> dict[str, int]:
-        (sizes,) = await self._call("sizes", "\0".join(paths))
+    async def sizes(self, paths: Sequence[str]) -> dict[str, int]:
+        (sizes,) = await self.call("sizes", "\0".join(paths))
         return dict(zip(paths, map(int, sizes.split()), strict=False))
 
-    async def _digests(self, paths: Sequence[str]) -> dict[str, bytes]:
-        (digests,) = await self._call("digests", "\0".join(paths), seconds=self._limits.seconds)
+    async def digests(self, paths: Sequence[str]) -> dict[str, bytes]:
+        (digests,) = await self.call("digests", "\0".join(paths), seconds=self.limits.seconds)
         return dict(zip(paths, digests.split(), strict=False))
 
-    async def _contents(self, paths: Sequence[str]) -> list[FileChange]:
+    async def contents(self, paths: Sequence[str]) -> list[FileChange]:
         if len(paths) > MAX_CHANGED_FILES:
             raise OSError(f"More than {MAX_CHANGED_FILES} files have changed.")
-        parts = await self._call("contents", str(MAX_CHANGE_BYTES), *map(inside, paths))
+        parts = await self.call("contents", str(MAX_CHANGE_BYTES), *map(inside, paths))
         triples = zip(paths, parts[0::2], parts[1::2], strict=True)
         return [FileChange(path, int(mode, 8), data) for path, mode, data in triples]
 
-    async def _call(self, name: str, *arguments: str | bytes, seconds: float = 0) -> list[bytes]:
+    async def call(self, name: str, *arguments: str | bytes, seconds: float = 0) -> list[bytes]:
         """Raises `OSError` if the guest refuses, and `SandboxError` if it is gone."""
-        answer = await self._channel.ask([os.fsencode(part) for part in (name, *arguments)], seconds)
+        answer = await self.channel.ask([os.fsencode(part) for part in (name, *arguments)], seconds)
         if answer[0] != b"ok":
             said = answer[-1].decode(errors="replace")
             # The rest is a path, which an agent may have chosen.
@@ -184,15 +186,15 @@ class Sandbox:
             raise OSError(one_line(said))
         return answer[1:]
 
-    def _handed_over(self) -> list[bytes]:
+    def export_state(self) -> list[bytes]:
         """What its runtime has left here, for the `Sandbox` that stands for it on another machine."""
-        tracked = None if self._tracked is None else list(self._tracked)
-        return [json.dumps([self._variables, tracked, list(self._ignore_rules)]).encode(), *self._ignore_rules.values()]
+        tracked = None if self.tracked is None else list(self.tracked)
+        return [json.dumps([self.variables, tracked, list(self.ignore_rules)]).encode(), *self.ignore_rules.values()]
 
-    def _take_over(self, state: Sequence[bytes]) -> None:
-        self._variables, tracked, paths = json.loads(state[0])
-        self._tracked = None if tracked is None else frozenset(tracked)
-        self._ignore_rules = dict(zip(map(inside, paths), state[1:], strict=True))
+    def import_state(self, state: Sequence[bytes]) -> None:
+        self.variables, tracked, paths = json.loads(state[0])
+        self.tracked = None if tracked is None else frozenset(tracked)
+        self.ignore_rules = dict(zip(map(inside, paths), state[1:], strict=True))
 
 
 def inside(path: str) -> str:
@@ -216,7 +218,7 @@ async def start_guest(
     # asyncio can wait for ever for a process whose start it has cancelled, so a start always runs to its end.
     starting = asyncio.ensure_future(
         asyncio.create_subprocess_exec(
-            *command, env={**environment, **mark()}, cwd="/", start_new_session=True, **options
+            *command, env={**environment, **tag_variables()}, cwd="/", start_new_session=True, **options
         )
     )
     try:

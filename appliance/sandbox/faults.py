@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from appliance.errors import InfraError
-from appliance.text import one_line
+from appliance.utils.text import one_line
 
 _EXHAUSTED = re.compile("No space left on device|Disk quota exceeded|Too many open files in system")
 _UNREACHABLE = re.compile(

@@ -7,8 +7,8 @@ from contextlib import suppress
 from typing import Protocol
 
 from appliance.errors import SandboxError
-from appliance.files import MIB
-from appliance.text import one_line
+from appliance.utils.files import MIB
+from appliance.utils.text import one_line
 
 MAX_CHANGED_FILES = 10_000
 _MAX_PARTS, _MAX_BYTES = 3 * MAX_CHANGED_FILES + 8, 128 * MIB

@@ -10,8 +10,8 @@ from appliance.errors import InfraError, SandboxError, TaskError
 from appliance.records import Task
 from appliance.sandbox.client import Limits, Sandbox
 from appliance.sandbox.faults import refuse_if_exhausted, refuse_if_unreachable
-from appliance.sandbox.launcher import Mount
-from appliance.text import printable
+from appliance.sandbox.runtimes.launcher import Mount
+from appliance.utils.text import printable
 
 _INSTALL_SECONDS = 3600
 _T = TypeVar("_T")
@@ -33,7 +33,7 @@ class Showing(Protocol):
         """A runtime whose sandboxes also hold `mounts`, and where each of them lies in those."""
 
 
-class Once(Generic[_T]):
+class SingleFlight(Generic[_T]):
     """Does each piece of work once, however many episodes wait for it. Work that failed is tried again."""
 
     def __init__(self) -> None:
@@ -50,13 +50,13 @@ class Once(Generic[_T]):
         return known.result() if known and known.done() and not known.cancelled() and not known.exception() else None
 
 
-class Recent(Generic[_T]):
-    """As `Once`, for work that takes room. Past `kept`, the result that has been idle for longest is discarded."""
+class AsyncLRU(Generic[_T]):
+    """As `SingleFlight`, for work that takes room. Past `kept`, the result that has been idle for longest is discarded."""
 
     def __init__(self, kept: int, discard: Callable[[_T], None]) -> None:
         self._kept = kept
         self._discard = discard
-        self._results: Once[_T] = Once()
+        self._results: SingleFlight[_T] = SingleFlight()
         self._users: dict[Hashable, int] = {}
 
     @asynccontextmanager
@@ -88,7 +88,7 @@ async def install(sandbox: Sandbox, task: Task) -> None:
 
 async def set_up_with(sandbox: Sandbox, command: str, what: str) -> None:
     done = await sandbox.run(command, timeout=_INSTALL_SECONDS)
-    if done.exit_code and sandbox._killed:
+    if done.exit_code and sandbox.killed_from_outside:
         raise SandboxError(f"The {what} was killed from outside.", "Check whether the machine is out of memory.")
     if done.exit_code or done.limit:
         refuse_if_exhausted(done.output)

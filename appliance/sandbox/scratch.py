@@ -7,10 +7,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from appliance.files import locked
-from appliance.home import home
-from appliance.owner import socket_folder
-from appliance.sandbox.workspace import remove_tree
+from appliance.utils.files import locked, remove_tree
+from appliance.utils.paths import home
+from appliance.utils.run_tag import socket_folder
 
 NOBODY = 65534
 _LONGEST_TEMPORARY_FOLDER = 60
@@ -37,7 +36,7 @@ def scratch_folder() -> Iterator[Path]:
 def gateway_folder() -> Iterator[Path]:
     """For a socket that sandboxes see. Their user need not be ours, so the outer folder keeps others away."""
     with socket_folder(_LONGEST_TEMPORARY_FOLDER) as private:
-        (folder := closed(private) / "gateway").mkdir()
+        (folder := make_private(private) / "gateway").mkdir()
         folder.chmod(0o755)
         yield folder
 
@@ -53,10 +52,10 @@ def _claim(folder: Path) -> int:
 
 
 def private_folder(parent: Path) -> Path:
-    return closed(Path(tempfile.mkdtemp(dir=parent)))
+    return make_private(Path(tempfile.mkdtemp(dir=parent)))
 
 
-def closed(folder: Path) -> Path:
+def make_private(folder: Path) -> Path:
     """Keep other users out. Under root, sandboxes may run as `nobody`, who must be able to pass through."""
     folder.chmod(0o700)
     if os.geteuid() == 0:

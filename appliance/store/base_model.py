@@ -6,12 +6,13 @@ from contextlib import suppress
 from pathlib import Path
 
 from appliance.errors import UserError
+from appliance.recipe.schema import Recipe
 from appliance.store.damage import stored_json
-from appliance.store.digests import content_digest
 from appliance.store.folder import RunFolder
 from appliance.store.reader import Reader
 from appliance.store.warm_start import WarmStartFolder
 from appliance.store.writer import Writer
+from appliance.utils.hashing import content_digest
 
 ModelDigests = dict[str, str]
 """The digest of each file of a model, by its name."""
@@ -76,3 +77,13 @@ def _refuse_changed_weights(folder: RunFolder, model: Path, changed: list[str]) 
             f"{model} holds other weights than the run {folder.name} began with: {weights[0]} differs.",
             "Put the run's own model back there, since its checkpoints build on it. For new weights, start a new run.",
         )
+
+
+def known_model(recipe: Recipe, folder: RunFolder) -> Path | None:
+    """A resumed run keeps the files that it began with, even if the hub has newer ones."""
+    if not folder.store.exists():
+        return None
+    with Reader(folder) as reader:
+        name, known = reader.get("model_name"), reader.get("model_folder")
+    usable = name == recipe.model.name and isinstance(known, str) and Path(known, "config.json").exists()
+    return Path(str(known)) if usable else None

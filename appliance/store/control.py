@@ -22,7 +22,7 @@ def control_address(folder: RunFolder) -> Iterator[str]:
         os.close(descriptor)
 
 
-def ask(folder: RunFolder, action: str, target: str = "") -> str:
+def send_action(folder: RunFolder, action: str, target: str = "") -> str:
     """Returns the supervisor's answer, as a sentence."""
     try:
         with control_address(folder) as address, socket.socket(socket.AF_UNIX) as connection:

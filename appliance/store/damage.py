@@ -9,7 +9,7 @@ from typing import Any
 
 from appliance.errors import UserError
 from appliance.store.schema import STORE_FIX, connect
-from appliance.text import one_line
+from appliance.utils.text import one_line
 
 _DAMAGE_CODES = (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB)
 _PRIMARY_CODE = 0xFF
@@ -27,7 +27,7 @@ def stored_json(text: str) -> Any:
         raise DamagedValue("a stored value is not JSON") from error
 
 
-def explained(error: BaseException | None, store: Path) -> UserError | None:
+def damage_error(error: BaseException | None, store: Path) -> UserError | None:
     """The error to show in place of `error`, if that says that the store is damaged."""
     if not isinstance(error, sqlite3.DatabaseError):
         return None
@@ -44,7 +44,7 @@ def explaining_damage(store: Path) -> Iterator[None]:
     try:
         yield
     except sqlite3.DatabaseError as error:
-        if explanation := explained(error, store):
+        if explanation := damage_error(error, store):
             raise explanation from error
         raise
 

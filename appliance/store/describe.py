@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
-from appliance.files import MIB
 from appliance.records import RunState
 from appliance.store.views import EvalView, LossesView, RunView, SetupView, StepView
+from appliance.utils.files import MIB
 
 _BAR = 24
 

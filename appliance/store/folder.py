@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from appliance.errors import UserError
-from appliance.home import home
 from appliance.recipe.schema import RUN_NAME
-from appliance.text import nearest, one_line
+from appliance.utils.paths import home
+from appliance.utils.text import nearest, one_line
 
 _STEP_FOLDER = "step-" + "[0-9]" * 8
 

@@ -7,7 +7,7 @@ from dataclasses import fields
 from typing import Any, Self, TypeVar
 
 from appliance.records import Message, RunState, Turn
-from appliance.store.damage import explained, stored_json
+from appliance.store.damage import damage_error, stored_json
 from appliance.store.folder import RunFolder, step_of
 from appliance.store.schema import connect, has_table
 from appliance.store.views import (
@@ -38,7 +38,7 @@ class Reader:
 
     def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
         self.db.close()
-        if explanation := explained(error, self.folder.store):
+        if explanation := damage_error(error, self.folder.store):
             raise explanation from error
 
     def run(self) -> RunView:
@@ -144,9 +144,9 @@ def turns_of(db: sqlite3.Connection, episode_id: int, number: int | None = None)
             number=row["number"],
             segment=row["segment"],
             messages=[Message(**each) for each in stored_json(row["messages"])],
-            given=array("i", row["given"]),
+            prompt_ids=array("i", row["given"]),
             started=row["began"],
-            sampled=array("i", row["sampled"]),
+            completion_ids=array("i", row["sampled"]),
             logprobs=array("f", row["logprobs"]),
             versions=array("i", row["versions"]),
             reply=row["reply"],

@@ -142,7 +142,7 @@ class Writer:
     @_patient
     def add_turn(self, episode: Episode, turn: Turn) -> None:
         messages = _encoded(turn.messages)
-        blobs = [each.tobytes() for each in (turn.given, turn.sampled, turn.logprobs, turn.versions)]
+        blobs = [each.tobytes() for each in (turn.prompt_ids, turn.completion_ids, turn.logprobs, turn.versions)]
         row = (episode.id, turn.number, turn.segment, messages, turn.reply, turn.finish, turn.started, turn.ended)
         with self.db:
             self.db.execute(f"INSERT INTO turns VALUES (NULL{', ?' * 12})", [*map(_storable, row), *blobs])
@@ -150,7 +150,7 @@ class Writer:
                 self.db.execute("DELETE FROM prompts WHERE episode = ?", (episode.id,))
             self.db.execute(
                 "UPDATE episodes SET turns = turns + 1, sampled_tokens = sampled_tokens + ?, version = ? WHERE id = ?",
-                (len(turn.sampled), episode.version, episode.id),
+                (len(turn.completion_ids), episode.version, episode.id),
             )
 
     @_patient

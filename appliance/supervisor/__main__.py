@@ -4,6 +4,6 @@ import sys
 from pathlib import Path
 
 from appliance.store.folder import RunFolder
-from appliance.supervisor.supervise import main
+from appliance.supervisor.main import main
 
 main(RunFolder(Path(sys.argv[1])), int(sys.argv[2]), only_pilot=sys.argv[3:] == ["pilot"])

@@ -8,9 +8,9 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from appliance.errors import InfraError
-from appliance.files import new_folder
 from appliance.store.folder import RunFolder
-from appliance.trainers.tensor_files import tensors_in
+from appliance.trainers.model.tensors import tensors_in
+from appliance.utils.files import new_folder
 
 
 def set_aside_damaged(folder: RunFolder) -> Iterator[str]:

@@ -10,15 +10,15 @@ from pathlib import Path
 import psutil
 
 from appliance.errors import InfraError
-from appliance.owner import FOLDER_PREFIX, MARK_FILE, VARIABLE
-from appliance.sandbox.workspace import remove_tree
 from appliance.store.folder import RunFolder
+from appliance.utils.files import remove_tree
+from appliance.utils.run_tag import FOLDER_PREFIX, MARK_FILE, VARIABLE
 
 # Giving back many GiB of GPU memory takes a while.
 _SECONDS = 120
 
 
-def mark_of(folder: RunFolder) -> str:
+def run_tag_of(folder: RunFolder) -> str:
     """A copy of the folder has another. Whoever holds the run's lock knows that all who bear it are orphans."""
     return hashlib.sha256(os.fsencode(f"{folder.path.resolve()}/{folder.path.stat().st_ino}")).hexdigest()[:24]
 

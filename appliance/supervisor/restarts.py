@@ -8,33 +8,35 @@ from contextlib import AsyncExitStack
 from pathlib import Path
 
 from appliance.errors import ApplianceError, EngineError, InfraError, first_cause
-from appliance.gateway.engine import Engine
+from appliance.gateway.clients.sglang import SGLangClient
 from appliance.health.rules import non_finite
-from appliance.plan.plan import Plan
 from appliance.records import RunState
-from appliance.rollout.episode import Player
+from appliance.rollout.episode import EpisodeRunner
 from appliance.store.base_model import refuse_other_weights
 from appliance.supervisor.checkpoints import set_aside_damaged
-from appliance.supervisor.course import Course
-from appliance.supervisor.evaluating import is_scheduled
-from appliance.supervisor.link import TrainerFailure, TrainerKilled
-from appliance.supervisor.lost_work import lost_steps, recover_checkpoint, set_aside_voided
+from appliance.supervisor.context import RunContext
+from appliance.supervisor.recovery import lost_steps, recover_checkpoint, set_aside_voided
+from appliance.supervisor.scheduled_eval import is_scheduled
 from appliance.supervisor.setup import note, setup_step
-from appliance.supervisor.stopping import Stopped, unless_stopped
-from appliance.supervisor.trainer_process import running_trainer
-from appliance.supervisor.training import Training
-from appliance.trainers.wire import NOT_FINITE
+from appliance.supervisor.stop import Stopped, unless_stopped
+from appliance.supervisor.train_loop import TrainLoop
+from appliance.trainers.base import Plan
+from appliance.trainers.handle import TrainerFailure, TrainerKilled
+from appliance.trainers.process import running_trainer
+from appliance.trainers.protocol import NOT_FINITE
 
 _log = logging.getLogger(__name__)
 
 
-class Restarts:
-    def __init__(self, course: Course, plan: Plan, model: Path, player_for: Callable[[Engine], Player]) -> None:
-        self._course, self._store = course, course.store
+class TrainerRestarter:
+    def __init__(
+        self, context: RunContext, plan: Plan, model: Path, player_for: Callable[[SGLangClient], EpisodeRunner]
+    ) -> None:
+        self._context, self._store = context, context.store
         self._plan = plan
         self._model = model
         self._player_for = player_for
-        self._training: Training | None = None
+        self._training: TrainLoop | None = None
         self._deaths = 0
         self._died_with: list[Path] = []
 
@@ -51,51 +53,51 @@ class Restarts:
                 self._died(cause)
 
     async def _with_one_trainer(self, first_image: asyncio.Event) -> None:
-        course, store = self._course, self._store
-        course.disk.check()
-        if course.disk.low():
-            await unless_stopped(course.steering.clock.going(), course.stop)
-        note(store, "checkpoint", set_aside_damaged(course.folder))
-        note(store, "checkpoint", recover_checkpoint(course.folder))
+        context, store = self._context, self._store
+        context.disk.check()
+        if context.disk.low():
+            await unless_stopped(context.controller.clock.going(), context.stop)
+        note(store, "checkpoint", set_aside_damaged(context.folder))
+        note(store, "checkpoint", recover_checkpoint(context.folder))
         # Each trainer reads the model's folder anew.
-        await unless_stopped(asyncio.to_thread(refuse_other_weights, course.folder, self._model), course.stop)
+        await unless_stopped(asyncio.to_thread(refuse_other_weights, context.folder, self._model), context.stop)
         async with AsyncExitStack() as stack:
             with setup_step(self._plan, store, "trainer"):
-                link = await stack.enter_async_context(running_trainer(self._plan, self._model, course.folder))
+                link = await stack.enter_async_context(running_trainer(self._plan, self._model, context.folder))
                 # A trainer takes long to start, and leaves cores idle meanwhile. Images come in their own order.
-                if is_scheduled(course, 0) and not course.folder.checkpoints():
-                    course.gate.expect([task for task in course.held_out if not task.image])
-                hello = await unless_stopped(link.hello(), course.stop)
+                if is_scheduled(context, 0) and not context.folder.checkpoints():
+                    context.task_queue.expect([task for task in context.held_out if not task.image])
+                hello = await unless_stopped(link.hello(), context.stop)
             note(store, "trainer", hello.notes)
             _log.info("The trainer is ready at step %d", hello.step)
-            note(store, "resume", set_aside_voided(course.folder, store, hello.step))
+            note(store, "resume", set_aside_voided(context.folder, store, hello.step))
             if not self._training:
                 # After a trainer's death, the alert of the restart has said so.
                 note(store, "resume", lost_steps(store, hello.step))
-            await unless_stopped(first_image.wait(), course.stop)
-            store.set(state=RunState.PAUSED if course.steering.clock.frozen else RunState.RUNNING)
-            stack.push_async_callback((engine := Engine(hello.engine)).close)
+            await unless_stopped(first_image.wait(), context.stop)
+            store.set(state=RunState.PAUSED if context.controller.clock.frozen else RunState.RUNNING)
+            stack.push_async_callback((engine := SGLangClient(hello.engine)).close)
             if not self._training:
-                course.steering.resumed_at = hello.step
-            self._training = Training(course, self._player_for(engine), link, hello)
+                context.controller.resumed_at = hello.step
+            self._training = TrainLoop(context, self._player_for(engine), link, hello)
             await self._training.run()
 
     def _died(self, error: ApplianceError) -> None:
-        course, allowed = self._course, self._course.recipe.train.restarts
-        if course.stop.is_set():
+        context, allowed = self._context, self._context.recipe.train.restarts
+        if context.stop.is_set():
             raise Stopped
-        if (newest := course.folder.checkpoints()[-1:]) != self._died_with:
+        if (newest := context.folder.checkpoints()[-1:]) != self._died_with:
             self._deaths, self._died_with = 0, newest
         self._store.set(activity="Starting the trainer again")
         if error.cause == NOT_FINITE and self._training:
-            course.warden.found(non_finite(self._training.step + 1, {"grad_norm": math.nan}, course.recipe))
-            if course.recipe.health.pause:
+            context.health.found(non_finite(self._training.step + 1, {"grad_norm": math.nan}, context.recipe))
+            if context.recipe.health.pause:
                 return
-        if course.disk.low():
+        if context.disk.low():
             return
         if (deaths := self._deaths + 1) > allowed:
             again = f" It had been started again {allowed} times, which is train.restarts." if allowed else ""
-            resume = f"`appliance resume {course.folder.name}` goes on from the last checkpoint."
+            resume = f"`appliance resume {context.folder.name}` goes on from the last checkpoint."
             raise InfraError(error.cause + again, f"{error.fix} {resume}".strip())
         self._deaths = deaths
         origin = f"the checkpoint {newest[0].name}" if newest else "the beginning"

@@ -10,35 +10,34 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from appliance.agents.attempt import Agent, chosen_agent, uses_tools
+from appliance.agents.programs.agent import Runner, program_runner, showing
 from appliance.agents.programs.folder import program_folder
 from appliance.agents.programs.program import Program
-from appliance.agents.programs.runner import Runner, program_runner, showing
-from appliance.gateway.template import ChatTemplate
-from appliance.plan.plan import Plan, open_ports
+from appliance.evaluation.conditions import Conditions, score_conditions
+from appliance.evaluation.run_migration import complete_tasks, complete_trained
+from appliance.evaluation.task_digests import TaskDigests, task_digests
+from appliance.gateway.tokens.template import ChatTemplate
 from appliance.plan.warm_start import warm_start_steps
-from appliance.progress import Progress
-from appliance.provision.images import images_to_pull
-from appliance.provision.model import model_folder
-from appliance.provision.sandbox import runtime_anywhere
-from appliance.provision.trainer_env import trainer_python
-from appliance.provision.weights import convert
 from appliance.recipe.schema import Recipe
-from appliance.remote.runtime import RemoteRuntime
+from appliance.sandbox.create import open_runtime
+from appliance.sandbox.image_estimate import images_to_pull
+from appliance.sandbox.remote.runtime import RemoteRuntime
 from appliance.sandbox.runtime import Runtime
-from appliance.store.base_model import model_digests, record_base_model
+from appliance.store.base_model import known_model, model_digests, record_base_model
 from appliance.store.folder import RunFolder
 from appliance.store.warm_start import WarmStartFolder
 from appliance.store.writer import Writer
 from appliance.supervisor import warm_start
-from appliance.supervisor.conditions import Conditions, score_conditions
-from appliance.supervisor.migration import complete_tasks, complete_trained
-from appliance.supervisor.planning import known_model
-from appliance.supervisor.pulling import needed_images
-from appliance.supervisor.shelf import RunTasks, run_tasks
-from appliance.supervisor.slime_plan import SlimePlan
-from appliance.supervisor.slime_setup import check_flags, check_machine, refuse_open_network, verify_stack
-from appliance.supervisor.task_digests import TaskDigests, task_digests
-from appliance.text import one_line, without_credentials
+from appliance.supervisor.image_prefetch import needed_images
+from appliance.tasks.disk_index import RunTasks, run_tasks
+from appliance.trainers.base import Plan, open_ports
+from appliance.trainers.embedded.environment import trainer_python
+from appliance.trainers.model.download import model_folder
+from appliance.trainers.slime.backend import SlimePlan
+from appliance.trainers.slime.convert import convert
+from appliance.trainers.slime.setup import check_flags, check_machine, refuse_open_network, verify_stack
+from appliance.utils.progress import Progress
+from appliance.utils.text import one_line, without_credentials
 
 _log = logging.getLogger(__name__)
 
@@ -62,7 +61,7 @@ async def set_up(plan: Plan, folder: RunFolder, store: Writer, stack: AsyncExitS
         raise refusal
     with setup_step(plan, store, "sandbox") as progress:
         runtime = await stack.enter_async_context(
-            runtime_anywhere(recipe.sandbox, recipe.cluster.address, folder.scratch, progress)
+            open_runtime(recipe.sandbox, recipe.cluster.address, folder.scratch, progress)
         )
         if isinstance(runtime, RemoteRuntime):
             runtime.fleet.report_to(lambda text: note(store, "machines", [text]))

@@ -5,14 +5,13 @@ import sys
 from typing import Any
 
 from appliance.errors import InfraError, UserError
-from appliance.files import write_atomically
-from appliance.progress import Progress
-from appliance.provision._commands import CommandFailed, run
 from appliance.recipe.schema import Recipe
-from appliance.sandbox.workspace import remove_tree
 from appliance.store.folder import RunFolder
 from appliance.store.reader import Reader
 from appliance.store.warm_start import WarmStartFolder
+from appliance.utils.commands import CommandFailed, run_command
+from appliance.utils.files import remove_tree, write_atomically
+from appliance.utils.progress import Progress
 
 _FORMAT = 1
 _SECONDS = 30 * 86400
@@ -51,9 +50,9 @@ def carry_out(step: str, run_folder: RunFolder, progress: Progress) -> None:
     if folder.model.exists() or (step != "finetune" and folder.result(step).exists()):
         return
     folder.error.unlink(missing_ok=True)
-    command = [sys.executable, "-P", "-m", "appliance.improve.warm_start", str(run_folder.path), step]
+    command = [sys.executable, "-P", "-m", "appliance.gym.demonstrations.warm_start", str(run_folder.path), step]
     try:
-        run("The warm start", command, seconds=_SECONDS, report=progress)
+        run_command("The warm start", command, seconds=_SECONDS, report=progress)
     except CommandFailed as failure:
         again = f"`appliance resume {run_folder.name}` goes on with it."
         if not folder.error.exists():

@@ -6,10 +6,10 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from appliance.errors import InfraError, UserError
-from appliance.hub_errors import refusal_status
 from appliance.tasks.layout import split_files
 from appliance.tasks.streams import check_size
-from appliance.text import one_line, without_credentials
+from appliance.utils.hub_errors import refusal_status
+from appliance.utils.text import one_line, without_credentials
 
 
 class HubFiles:

@@ -7,9 +7,9 @@ from pathlib import Path, PurePosixPath
 from pydantic import BaseModel, ValidationError
 
 from appliance.errors import UserError
-from appliance.files import is_data_file, is_table, read_text, unpacked_name
 from appliance.tasks.spellings import split_name
-from appliance.text import one_line
+from appliance.utils.files import is_data_file, is_table, read_text, unpacked_name
+from appliance.utils.text import one_line
 
 UNNAMED = ""
 """Stands for files whose rows name their own split."""

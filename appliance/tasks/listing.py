@@ -8,14 +8,14 @@ from pathlib import Path
 from typing import Protocol
 
 from appliance.errors import UserError
-from appliance.plugins import load_plugin
 from appliance.records import Task
-from appliance.tasks.columns import OtherLanguage
-from appliance.tasks.harbor import harbor_id, harbor_task
-from appliance.tasks.own_format import OWN, OwnFormat, is_own
-from appliance.tasks.public import READERS, WRAPPERS, PublicFormats, UnknownRow, id_in
+from appliance.tasks.formats.columns import OtherLanguage
+from appliance.tasks.formats.harbor import harbor_id, harbor_task
+from appliance.tasks.formats.own_format import OWN, OwnFormat, is_own
+from appliance.tasks.formats.public import READERS, WRAPPERS, PublicFormats, UnknownRow, id_in
 from appliance.tasks.rows import Row, read_rows
-from appliance.text import one_line
+from appliance.utils.plugins import load_plugin
+from appliance.utils.text import one_line
 
 _HARBOR = "harbor"
 _FORMATS = ("auto", OWN, *READERS, _HARBOR, *WRAPPERS)

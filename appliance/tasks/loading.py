@@ -11,7 +11,7 @@ from appliance.tasks.hub import HubFiles
 from appliance.tasks.layout import UNNAMED
 from appliance.tasks.listing import Listing, Refusal, TaskFormat, named_format, summary
 from appliance.tasks.spellings import split_name
-from appliance.text import nearest, one_line
+from appliance.utils.text import nearest, one_line
 
 __all__ = ["TaskFormat", "TaskSource", "load_tasks", "task_named"]
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from appliance.records import Task
-from appliance.text import one_line
+from appliance.utils.text import one_line
 
 _FIRST_CHANGE = re.compile(r"^\+\+\+ (?:b/)?(\S*).*\n(?:(?:[^+\n-].*)?\n)*([+-].*)", re.MULTILINE)
 _POSITIONS = re.compile(r"^(?:diff |index |@@ |--- |\+\+\+ ).*", re.MULTILINE)

@@ -10,10 +10,10 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from appliance.errors import UserError
-from appliance.files import MIB
 from appliance.tasks.rows import Row
 from appliance.tasks.streams import check_count, check_size
-from appliance.text import one_line
+from appliance.utils.files import MIB
+from appliance.utils.text import one_line
 
 _BATCH_ROWS = 512
 

@@ -12,9 +12,9 @@ from typing import TypeGuard
 import orjson
 
 from appliance.errors import UserError
-from appliance.files import is_table
 from appliance.tasks.streams import CHUNK_BYTES, check_count, check_length, check_size, text_lines
 from appliance.tasks.tables import table_rows
+from appliance.utils.files import is_table
 
 Row = Mapping[str, object]
 

@@ -10,7 +10,7 @@ import warnings
 import orjson
 
 from appliance.errors import UserError
-from appliance.files import MIB
+from appliance.utils.files import MIB
 
 LEFT_OUT = Ellipsis
 """Stands in a list for the items that numpy did not print. It prints six of an array that has over 1,000."""

@@ -10,7 +10,7 @@ from pathlib import Path
 import webencodings
 
 from appliance.errors import UserError
-from appliance.files import MIB, not_text
+from appliance.utils.files import MIB, not_text
 
 if sys.version_info >= (3, 14):
     from compression import zstd

@@ -8,9 +8,9 @@ from itertools import chain
 from pathlib import Path
 
 from appliance.errors import UserError
-from appliance.files import MIB
 from appliance.tasks.streams import VALUE_LIMIT_MIB, check_count
-from appliance.text import one_line
+from appliance.utils.files import MIB
+from appliance.utils.text import one_line
 
 _DELIMITERS = ",\t;|"
 _FOR_EXCEL = re.compile(r'"?sep=.?"?')

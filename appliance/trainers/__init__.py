@@ -1,1 +1,1 @@
-"""Trainers are separate processes. They know the engine wire and the trainer wire, and nothing else of a run."""
+"""The trainer back ends, one folder each, and what they share: the plan, the wire, checkpoints and export."""

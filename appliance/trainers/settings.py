@@ -32,7 +32,7 @@ class Schedule:
 
 
 @dataclass(frozen=True)
-class TrainerSettings:
+class EmbeddedSettings:
     model: str
     folder: str
     """The run's folder, which gets `checkpoints` and `model`."""
@@ -59,7 +59,7 @@ class TrainerSettings:
 
 
 @dataclass(frozen=True)
-class BridgeSettings:
+class SlimeSettings:
     """What the bridge to Slime needs besides Slime's own flags."""
 
     folder: str

@@ -15,9 +15,9 @@ from textual.worker import Worker, WorkerState
 
 from appliance.errors import ApplianceError
 from appliance.store.folder import RunFolder
-from appliance.tui.chrome import banner_lines, crumb_line, status_line, tab_line
 from appliance.tui.colours import DARK, LIGHT
 from appliance.tui.controls import Controls
+from appliance.tui.header import banner_lines, crumb_line, status_line, tab_line
 from appliance.tui.page import Keys, Page
 from appliance.tui.pages.alerts import Alerts
 from appliance.tui.pages.commands import Command, Commands
@@ -32,7 +32,7 @@ from appliance.tui.pages.setup import Setup
 from appliance.tui.pages.steps import Steps
 from appliance.tui.pages.system import System
 from appliance.tui.pages.tasks import Tasks
-from appliance.tui.watched import Watched
+from appliance.tui.run_state import WatchedRun
 from appliance.tui.widgets.panel import Panel
 from appliance.tui.widgets.prompt import Hints, Prompt
 
@@ -54,7 +54,7 @@ class WatchApp(App[None]):
         self.animation_level = "none"
         self.ansi_theme_dark, self.ansi_theme_light = DARK, LIGHT
         self.read_only = read_only
-        self.watched = Watched(folder)
+        self.watched = WatchedRun(folder)
         self.prompt = Prompt(self._hints)
         self._top = Panel(self._top_lines, name="top")
         self._banner = Panel(self._banner_lines, name="banner")
@@ -112,7 +112,7 @@ class WatchApp(App[None]):
             self._go(self._trail[:-1])
 
     def switch_to(self, folder: RunFolder) -> None:
-        before, self.watched, self._tabs = self.watched, Watched(folder), {}
+        before, self.watched, self._tabs = self.watched, WatchedRun(folder), {}
         self._go([self._first_page()])
         self.call_after_refresh(before.store.db.close)
 

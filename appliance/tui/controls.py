@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from appliance.errors import ApplianceError
-from appliance.store.control import ask
+from appliance.store.control import send_action
 
 if TYPE_CHECKING:
     from appliance.tui.app import WatchApp
@@ -50,7 +50,7 @@ class Controls:
 
         async def asking() -> None:
             try:
-                app.prompt.say(await asyncio.to_thread(ask, folder, action, target))
+                app.prompt.say(await asyncio.to_thread(send_action, folder, action, target))
             except ApplianceError as error:
                 app.prompt.say(str(error), "bold red")
             app.tick()

@@ -9,8 +9,8 @@ from rich.text import Text
 from appliance.records import Message, Turn
 from appliance.store.describe import duration
 from appliance.store.views import BodyView, EpisodeView
+from appliance.tui.formatting import notes, state
 from appliance.tui.widgets.pager import Line, lines_of, plain
-from appliance.tui.words import notes, state
 
 _MOST_TESTS = 2000
 _HEADER = ("index ", "--- ", "+++ ")
@@ -36,7 +36,7 @@ def before_first_reply(episode: EpisodeView, prompt: Sequence[Message]) -> list[
 def transcript(turn: Turn) -> list[Line]:
     lines = _messages(turn.messages)
     cut = "" if turn.finish == "stop" else f", ended by {turn.finish.replace('_', ' ')}"
-    title = f"── model: {len(turn.sampled)} tokens in {duration(turn.ended - turn.started)}{cut}"
+    title = f"── model: {len(turn.completion_ids)} tokens in {duration(turn.ended - turn.started)}{cut}"
     return [*lines, (title, "bold yellow"), *lines_of(turn.reply)]
 
 
@@ -112,7 +112,7 @@ class Tokens(Sequence[Line]):
             return [self[each] for each in range(len(self))[at]]
         turn, place = self._turn, at - len(self._turn.given)
         if place < 0:
-            return f"{turn.given[at]:>7}    0 {'-':>7} {'-':>8}  {self.piece(turn.given[at])}", "dim"
-        token, logprob = turn.sampled[place], turn.logprobs[place]
+            return f"{turn.prompt_ids[at]:>7}    0 {'-':>7} {'-':>8}  {self.piece(turn.prompt_ids[at])}", "dim"
+        token, logprob = turn.completion_ids[place], turn.logprobs[place]
         style = "green" if math.isfinite(logprob) and logprob > -2 else "yellow"
         return f"{token:>7}    1 {turn.versions[place]:>7} {logprob:>8.3f}  {self.piece(token)}", style

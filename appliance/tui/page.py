@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, TypeVar, cast
 
 from textual.widget import Widget
 
-from appliance.tui.watched import Watched
+from appliance.tui.run_state import WatchedRun
 from appliance.tui.widgets.pager import Pager
 from appliance.tui.widgets.prompt import Hints
 from appliance.tui.widgets.table import Table
@@ -27,7 +27,7 @@ class Page(Widget):
     main: Table[Any] | Pager
     """What the keys for moving and filtering act on."""
 
-    def __init__(self, watched: Watched) -> None:
+    def __init__(self, watched: WatchedRun) -> None:
         super().__init__()
         self.watched = watched
         self.store = watched.store

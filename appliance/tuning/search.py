@@ -13,16 +13,16 @@ from optuna.storages.journal import JournalFileBackend, JournalFileOpenLock, Jou
 from optuna.trial import FrozenTrial, TrialState
 
 from appliance.errors import InfraError, UserError
-from appliance.files import locked, write_atomically
-from appliance.home import home
-from appliance.plan.defaults import auto_recipe
+from appliance.evaluation.task_sets import evaluation_tasks
 from appliance.recipe.loading import dump_recipe, find_recipe, load_recipe, shipped_recipes, word_settings
 from appliance.recipe.schema import Recipe
 from appliance.store.folder import RunFolder, run_folder
-from appliance.supervisor.task_sets import evaluation_tasks
-from appliance.text import one_line
+from appliance.trainers.default_recipe import auto_recipe
 from appliance.tuning.space import Space, extremes, own_values, size_of, words_of
 from appliance.tuning.trials import Ending, drop_weights, play
+from appliance.utils.files import locked, write_atomically
+from appliance.utils.paths import home
+from appliance.utils.text import one_line
 
 _FORMAT = 1
 _STATES = {"complete": TrialState.COMPLETE, "pruned": TrialState.PRUNED, "failed": TrialState.FAIL}

@@ -9,7 +9,7 @@ from optuna.distributions import BaseDistribution, CategoricalDistribution, Floa
 from appliance.errors import UserError
 from appliance.recipe.loading import word_settings
 from appliance.recipe.schema import Recipe, keys
-from appliance.text import one_line
+from appliance.utils.text import one_line
 
 Space = dict[str, BaseDistribution]
 

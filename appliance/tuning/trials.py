@@ -8,11 +8,11 @@ from statistics import fmean
 from appliance.errors import InfraError
 from appliance.recipe.schema import Recipe
 from appliance.records import RunState
-from appliance.sandbox.workspace import remove_tree
 from appliance.store.describe import step_line
 from appliance.store.folder import RunFolder
 from appliance.store.reader import Reader
-from appliance.supervisor.launching import ask_to_stop, start, wait_for_end
+from appliance.supervisor.launch import ask_to_stop, start_run, wait_for_end
+from appliance.utils.files import remove_tree
 
 _POLL_SECONDS = 0.5
 
@@ -30,7 +30,7 @@ def play(
 ) -> Ending:
     """`is_poor` hears each step, with the mean reward since the first update. An earlier start of the run goes on."""
     if _needs_start(folder):
-        start(folder, recipe)
+        start_run(folder, recipe)
     with Reader(folder) as reader:
         try:
             return _follow(reader, is_poor, tell)

@@ -5,10 +5,10 @@ from dataclasses import replace
 
 import pytest
 
+from appliance.agents.programs.install import install_program
 from appliance.errors import InfraError
 from appliance.gateway import server
-from appliance.gateway.template import ChatTemplate
-from appliance.provision.agent_programs import installed_program
+from appliance.gateway.tokens.template import ChatTemplate
 from appliance.records import Ending, segments_of
 from tests.conftest import missing
 from tests.support.engine import END, answer, scripted_engine, tokens_of
@@ -29,7 +29,7 @@ def limits(limits):
 @pytest.fixture(autouse=True)
 def installed(agent, state):
     try:
-        installed_program(agent, lambda *_: None)
+        install_program(agent, lambda *_: None)
     except InfraError as error:
         missing(str(error))
 
@@ -75,7 +75,7 @@ async def test_a_thinking_model_stays_in_one_segment(agent, api, runtime, real_m
         group, _ = await play(runtime, ChatTemplate(model), engine, make_task(tmp_path), tmp_path, *settings)
     episode = group.episodes[0]
     assert (episode.ending, episode.reward, episode.error) == (Ending.FINISHED, 1, "")
-    assert [(turn.segment, list(turn.sampled)) for turn in episode.turns] == [(0, reply) for reply in replies]
+    assert [(turn.segment, list(turn.completion_ids)) for turn in episode.turns] == [(0, reply) for reply in replies]
 
 
 @pytest.mark.parametrize(("agent", "api"), CASES)

@@ -10,7 +10,7 @@ from appliance.cli.recipes import check
 from appliance.errors import UserError
 from appliance.recipe.loading import load_recipe
 from appliance.records import Ending, segments_of
-from appliance.sandbox.process import ProcessRuntime
+from appliance.sandbox.runtimes.process import ProcessRuntime
 from tests.support.commands import appliance, as_json, coin_recipe
 from tests.support.engine import END, answer, scripted_engine, tokens_of
 from tests.support.programs import changed_files, own_agent, play, replacing

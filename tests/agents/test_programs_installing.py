@@ -7,9 +7,9 @@ import tarfile
 
 import pytest
 
+from appliance.agents.programs import install as agent_programs
 from appliance.errors import InfraError
-from appliance.home import shipped
-from appliance.provision import agent_programs
+from appliance.utils.paths import shipped
 
 
 @pytest.fixture
@@ -30,7 +30,7 @@ def publish(tmp_path, monkeypatch):
 
 
 def install():
-    return agent_programs.installed_program("tool", lambda *_: None)
+    return agent_programs.install_program("tool", lambda *_: None)
 
 
 def test_it_is_installed_once_and_for_every_user(publish, tmp_path):

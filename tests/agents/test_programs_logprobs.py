@@ -10,12 +10,12 @@ import pytest
 import torch
 from aiohttp import web
 
-from appliance.gateway.engine import Engine, Sampling
+from appliance.gateway.clients.sglang import Sampling, SGLangClient
 from appliance.records import Ending, segments_of
-from appliance.trainers.embedded.learner import Learner
-from appliance.trainers.embedded.sampler import Sampler
-from appliance.trainers.embedded.server import start_engine
-from appliance.trainers.wire import TrainedSegment
+from appliance.trainers.embedded.worker.learner import Learner
+from appliance.trainers.embedded.worker.sampler import Sampler
+from appliance.trainers.embedded.worker.server import start_engine
+from appliance.trainers.protocol import TrainSample
 from tests.support.engine import END, scripted_engine, tokens_of
 from tests.support.programs import play, shell
 from tests.support.tasks import make_task
@@ -36,7 +36,7 @@ async def engine(real_model):
     sampler, stopping = Sampler(settings_for(real_model, context=CONTEXT)), threading.Event()
     serving = asyncio.create_task(asyncio.to_thread(sampler.serve, stopping))
     with tempfile.TemporaryDirectory() as folder:
-        server, engine = await start_engine(sampler, CONTEXT, f"{folder}/engine"), Engine(f"unix:{folder}/engine")
+        server, engine = await start_engine(sampler, CONTEXT, f"{folder}/engine"), SGLangClient(f"unix:{folder}/engine")
         yield engine
         await engine.close()
         await server.cleanup()
@@ -48,7 +48,7 @@ async def engine(real_model):
 def largest_gap(model, episode):
     (segment,) = segments_of(episode.turns)
     learner = Learner(settings_for(model, context=CONTEXT))
-    (pack,) = learner.scorer.packs([TrainedSegment(0, 0, 1.0, segment.tokens, segment.loss_mask, segment.logprobs)])
+    (pack,) = learner.scorer.packs([TrainSample(0, 0, 1.0, segment.tokens, segment.loss_mask, segment.logprobs)])
     pairs = zip(learner.scorer.score(pack).logprobs.tolist(), pack.sampled_logprobs, strict=True)
     gaps = [abs(ours - sampled) for ours, sampled in pairs if sampled != DICTATED]
     print(

@@ -10,8 +10,8 @@ import tempfile
 from functools import partial
 from pathlib import Path
 
-from appliance.provision.model import model_folder
 from appliance.recipe.loading import load_recipe
+from appliance.trainers.model.download import model_folder
 from tests.support.chaos import Chaos
 from tests.support.models import save_tiny_model
 

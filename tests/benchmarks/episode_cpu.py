@@ -20,11 +20,11 @@ from statistics import fmean
 import psutil
 
 from appliance.grading.grader import Grader
-from appliance.provision.sandbox import temporary_runtime
 from appliance.recipe.loading import load_recipe
-from appliance.recipe.schema import Sandbox
+from appliance.recipe.schema import SandboxConfig
 from appliance.records import Ending, Episode, Verdict
-from appliance.rollout.episode import Player
+from appliance.rollout.episode import EpisodeRunner
+from appliance.sandbox.create import temporary_runtime
 from appliance.store.writer import Writer
 from tests.support.images import push_task
 from tests.support.registry import running_registry
@@ -56,8 +56,8 @@ class Editing:
 
 
 async def ours(task, store, count):
-    async with temporary_runtime(Sandbox(), lambda *_: None) as runtime:
-        player = Player(load_recipe("starter"), partial(Editing, count), Grader(runtime), None, None, store)
+    async with temporary_runtime(SandboxConfig(), lambda *_: None) as runtime:
+        player = EpisodeRunner(load_recipe("starter"), partial(Editing, count), Grader(runtime), None, None, store)
         group = store.begin_group("train", task, 0, 0)
         for number in range(OURS + 1):
             if number == 1:
@@ -85,7 +85,7 @@ def in_an_instance(image, workdir, commands):
 
 
 async def theirs(task, store, count):
-    async with temporary_runtime(Sandbox(runtime="apptainer"), lambda *_: None) as runtime:
+    async with temporary_runtime(SandboxConfig(runtime="apptainer"), lambda *_: None) as runtime:
         root = await runtime.fetch(task.image)
     group, run = (
         store.begin_group("train", task, 0, 0),

@@ -17,8 +17,8 @@ from statistics import median
 import aiohttp
 import psutil
 
-from appliance.provision.model import model_folder
 from appliance.recipe.loading import load_recipe
+from appliance.trainers.model.download import model_folder
 from tests.support.commands import ROOT
 from tests.support.engine import END, answer, scripted_engine
 from tests.support.templates import model_with_template

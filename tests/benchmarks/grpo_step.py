@@ -28,16 +28,16 @@ from unittest.mock import patch
 from tokenizers import Tokenizer
 
 from appliance.agents.rewrite import _STOP, _SYSTEM, _body, _function
-from appliance.gateway.messages import Entry
-from appliance.gateway.template import ChatTemplate
-from appliance.gym.starter import functions
-from appliance.provision.model import model_folder
+from appliance.evaluation.task_sets import task_sets
+from appliance.gateway.messages import ChatMessage
+from appliance.gateway.tokens.template import ChatTemplate
 from appliance.recipe.loading import load_recipe
 from appliance.rollout.advantages import advantages
-from appliance.supervisor.embedded_plan import trainer_variables
-from appliance.supervisor.task_sets import task_sets
-from appliance.trainers.settings import LossSettings, TrainerSettings
-from appliance.trainers.wire import Order, TrainedSegment
+from appliance.tasks.starter.build import functions
+from appliance.trainers.embedded.backend import worker_variables
+from appliance.trainers.model.download import model_folder
+from appliance.trainers.protocol import Command, TrainSample
+from appliance.trainers.settings import EmbeddedSettings, LossSettings
 
 SIZE, RANK, RATE, END = 8, 16, 5e-4, 2
 SYSTEM_TOKENS, RESULT_TOKENS = 1500, 64
@@ -73,7 +73,7 @@ def starter_problems(model, count):
         path, _, name = task.function.partition("::")
         buggy = _function(path, (task.repo_path / path).read_text(), name)
         request = f"```python\n{buggy.head}{buggy.body}\n```\n{task.problem}\nFix the bug."
-        entries = [Entry("system", _SYSTEM.content), Entry("user", request)]
+        entries = [ChatMessage("system", _SYSTEM.content), ChatMessage("user", request)]
         prompt = template.opening(entries, f"```python\n{buggy.head}")
         yield Problem(prompt, [], _function(path, right[name], name).body)
 
@@ -82,22 +82,22 @@ def agent_problems(model, count):
     """The system prompt is real code, and so are the results."""
     template, tokenizer = ChatTemplate(model), Tokenizer.from_file(str(model / "tokenizer.json"))
     code = tokenizer.encode("\n\n".join(each.source for each in functions())).ids
-    system, random = Entry("system", tokenizer.decode(code[:SYSTEM_TOKENS])), Random(0)
+    system, random = ChatMessage("system", tokenizer.decode(code[:SYSTEM_TOKENS])), Random(0)
     for task in random.sample(task_sets(load_recipe("starter")).train, count):
         starts = random.sample(range(SYSTEM_TOKENS, len(code) - RESULT_TOKENS), 3)
         texts = [tokenizer.decode(code[start : start + RESULT_TOKENS]) for start in starts]
-        results = [template.continuation(END, [Entry("user", text)]) for text in texts]
-        yield Problem(template.opening([system, Entry("user", task.problem)]), results)
+        results = [template.continuation(END, [ChatMessage("user", text)]) for text in texts]
+        yield Problem(template.opening([system, ChatMessage("user", task.problem)]), results)
 
 
 def ours(model, case, batches):
     import torch
 
-    from appliance.trainers.embedded.learner import Learner
-    from appliance.trainers.embedded.sampler import Request, Sampler
+    from appliance.trainers.embedded.worker.learner import Learner
+    from appliance.trainers.embedded.worker.sampler import Request, Sampler
 
     cuda, loss = torch.cuda.is_available(), LossSettings(importance_cap=0)
-    settings = TrainerSettings(
+    settings = EmbeddedSettings(
         model, "", "", "cuda" if cuda else "cpu", case.context, lr=RATE, lora_rank=RANK, loss=loss, bfloat16=cuda
     )
     learner, sampler, figures = Learner(settings), Sampler(settings), []
@@ -121,13 +121,13 @@ def ours(model, case, batches):
             earned = [problem.reward(each.result()[0], sample) for sample, each in enumerate(group)]
             rewards += earned
             for each, advantage in zip(group, advantages(earned, "grpo", True), strict=True):
-                segments.append(TrainedSegment(number, len(segments), advantage, *each.result()[1]))
+                segments.append(TrainSample(number, len(segments), advantage, *each.result()[1]))
         sampled, mixed = time.perf_counter(), tuple(each for each in segments if each.advantage)
         # This update is left undone, and its time is kept apart.
         with patch.object(learner.optimizer, "step"):
-            learner.train(Order("train", step, tuple(segments), len(segments)))
+            learner.train(Command("train", step, tuple(segments), len(segments)))
         unskipped = time.perf_counter()
-        learner.train(Order("train", step, mixed, len(segments)))
+        learner.train(Command("train", step, mixed, len(segments)))
         trained = time.perf_counter()
         sampler.load(learner.changed_weights(), step).result()
         rest = sampled - began + time.perf_counter() - trained
@@ -149,7 +149,7 @@ def trl(model, case, batches):
     from transformers import AutoModelForCausalLM, AutoTokenizer, TrainerCallback
     from trl import GRPOConfig, GRPOTrainer
 
-    from appliance.trainers.embedded.learner import lora_config
+    from appliance.trainers.embedded.worker.learner import lora_config
 
     class Timing(TrainerCallback):
         def on_step_end(self, *_, **__):
@@ -217,7 +217,7 @@ def main(case, steps, only_ours):
     case = CASES[case]
     found = list(problems(model, (steps or case.steps) * case.groups))
     batches = [found[start : start + case.groups] for start in range(0, len(found), case.groups)]
-    with patch.dict(os.environ, trainer_variables(os.cpu_count())):
+    with patch.dict(os.environ, worker_variables(os.cpu_count())):
         mine, unskipped, mixed, earned, sampling = alone(ours, str(model), case, batches)
     print(f"Ours: {mine:.1f} s a step, {sampling:.1f} of them sampling; reward {earned:.2f}, {mixed:.0%} mixed.")
     print(f"Ours without skipping equal-reward groups: {unskipped:.1f} s.")

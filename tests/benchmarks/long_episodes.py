@@ -19,10 +19,10 @@ import orjson
 from aiohttp import web
 from tokenizers import Tokenizer
 
-from appliance.agents.programs.runner import Runner
-from appliance.provision.model import model_folder
+from appliance.agents.programs.agent import Runner
 from appliance.recipe.loading import load_recipe
-from appliance.supervisor.training import Training
+from appliance.supervisor.train_loop import TrainLoop
+from appliance.trainers.model.download import model_folder
 from tests.benchmarks.simulation import Run, state_folder, tasks_in
 from tests.support.commands import ROOT
 
@@ -55,7 +55,7 @@ def clients(path, outputs):
 
 def measuring(path, folder):
     async def run_agent(runner, _problem, session, _sandbox):
-        with runner.gateway.admitting(session) as key:
+        with runner.gateway.register(session) as key:
             own = {"connector": aiohttp.UnixConnector(path), "timeout": aiohttp.ClientTimeout()}
             async with aiohttp.ClientSession(**own, raise_for_status=True) as http:
                 await http.post("http://clients/", json=[runner.gateway._runner.addresses[0], key])
@@ -67,13 +67,13 @@ def measuring(path, folder):
             late = time.monotonic() - began - TICK
             delays.extend(late - TICK * missed for missed in range(1 + int(late / TICK)))
 
-    async def timed(training, run=Training.run):
+    async def timed(training, run=TrainLoop.run):
         ticking = asyncio.create_task(tick(delays := array("d")))
         await run(training)
         ticking.cancel()
         (folder.path / "delays").write_bytes(delays)
 
-    Runner.run, Training.run = run_agent, timed
+    Runner.run, TrainLoop.run = run_agent, timed
 
 
 def main(turns, turn_seconds):

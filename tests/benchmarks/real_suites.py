@@ -17,12 +17,12 @@ import tarfile
 from dataclasses import replace
 
 from appliance.errors import TaskError
+from appliance.grading.evaluate_patch import grading_sandbox, try_changes
 from appliance.grading.grader import Grader
-from appliance.grading.trying import grading_sandbox, try_changes
-from appliance.gym.bench import is_test_file
-from appliance.provision.sandbox import temporary_runtime
-from appliance.recipe.schema import Sandbox
+from appliance.gym.build.project_tests import is_test_file
+from appliance.recipe.schema import SandboxConfig
 from appliance.records import REGULAR, FileChange, Task
+from appliance.sandbox.create import temporary_runtime
 from tests.support.runtimes import open_folder
 from tests.support.tasks import diff
 
@@ -85,8 +85,8 @@ def commented(repo):
 
 async def plain_outcomes(runtime, task, changes):
     async with runtime.open(task) as sandbox:
-        await sandbox._apply(changes)
-        side = await sandbox._side_folder({"recorder.py": RECORDER})
+        await sandbox.apply(changes)
+        side = await sandbox.side_folder({"recorder.py": RECORDER})
         done = await sandbox.run(f"PYTHONPATH={side} {task.test_command} -p recorder")
         found = await sandbox.run(f"cat {side}/outcomes")
     if found.exit_code or "passed" not in found.output:
@@ -119,7 +119,7 @@ async def compare(runtime, release, folder):
 async def main(names):
     results = []
     with open_folder() as folder:
-        async with temporary_runtime(Sandbox(command_timeout=1800), lambda *_, **__: None) as runtime:
+        async with temporary_runtime(SandboxConfig(command_timeout=1800), lambda *_, **__: None) as runtime:
             for release in PROJECTS:
                 if not names or release.partition("==")[0] in names:
                     try:

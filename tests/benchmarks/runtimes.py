@@ -10,8 +10,8 @@ import subprocess
 import time
 from statistics import median
 
-from appliance.provision.sandbox import temporary_runtime
-from appliance.recipe.schema import Sandbox
+from appliance.recipe.schema import SandboxConfig
+from appliance.sandbox.create import temporary_runtime
 from tests.support.images import push_task
 from tests.support.registry import running_registry
 from tests.support.runtimes import WITH_IMAGES, open_folder, python_layer, rootless_podman, shell_layer
@@ -21,7 +21,7 @@ SANDBOXES, COMMANDS = 25, 10
 
 async def ours(name, task):
     firsts, others = [], []
-    async with temporary_runtime(Sandbox(runtime=name), lambda *_: None) as runtime:
+    async with temporary_runtime(SandboxConfig(runtime=name), lambda *_: None) as runtime:
         root = await runtime.fetch(task.image)
         for _ in range(SANDBOXES + 1):
             began = time.perf_counter()

@@ -21,16 +21,16 @@ import psutil
 from aiohttp import web
 
 from appliance.grading.grader import Grader
-from appliance.plan.plan import Launch
 from appliance.recipe.loading import dump_recipe, load_recipe
 from appliance.records import Verdict
 from appliance.sandbox.client import CommandResult
 from appliance.store.folder import run_folder
 from appliance.store.reader import Reader
-from appliance.supervisor.embedded_plan import EmbeddedPlan
-from appliance.supervisor.supervise import main as supervise
-from appliance.trainers.settings import TrainerSettings
-from appliance.trainers.wire import Supervisor, exit_when_input_closes
+from appliance.supervisor.main import main as supervise
+from appliance.trainers.base import TrainerLaunch
+from appliance.trainers.embedded.backend import EmbeddedPlan
+from appliance.trainers.protocol import SupervisorClient, exit_when_input_closes
+from appliance.trainers.settings import EmbeddedSettings
 from tests.support.commands import ROOT
 from tests.support.engine import END
 from tests.support.tasks import row, write_rows
@@ -95,8 +95,8 @@ def _supervise(folder, pace, change):
 
     def launch(_plan, run, model, sockets):
         command = [sys.executable, "-m", "tests.benchmarks.simulation", str(sockets), json.dumps(pace)]
-        return Launch(
-            command, os.environ | {"PYTHONPATH": str(ROOT)}, TrainerSettings(str(model), str(run), str(sockets))
+        return TrainerLaunch(
+            command, os.environ | {"PYTHONPATH": str(ROOT)}, EmbeddedSettings(str(model), str(run), str(sockets))
         )
 
     Grader.grade, EmbeddedPlan.launch = toss, launch
@@ -152,7 +152,7 @@ async def stand_in(sockets, train_seconds=0.0, turn_seconds=0.0, tokens=8):
 
 
 def follow_orders(sockets, train_seconds):
-    supervisor = Supervisor(f"{sockets}/supervisor.sock")
+    supervisor = SupervisorClient(f"{sockets}/supervisor.sock")
     supervisor.hello(f"unix:{sockets}/engine.sock", 0, "0", [])
     while (order := supervisor.poll()).kind != "stop":
         if order.kind == "train":

@@ -19,7 +19,7 @@ from appliance.recipe.loading import dump_recipe, load_recipe
 from appliance.rollout import advantages
 from appliance.store.folder import run_folder
 from appliance.store.reader import Reader
-from appliance.supervisor.supervise import main as supervise
+from appliance.supervisor.main import main as supervise
 
 
 def train(folder, shuffled, seed):

@@ -22,7 +22,7 @@ import psutil
 
 from appliance.records import Ending, Episode, Message, RunState, Task, Turn, Verdict
 from appliance.store.folder import RunFolder
-from appliance.store.pulse import Doing, Pulse
+from appliance.store.heartbeat import EpisodeStatus, Heartbeat
 from appliance.store.writer import Writer
 
 STEPS, GROUPS, SIZE, TASKS, LIVE = 1000, 10, 10, 2000, 64
@@ -129,8 +129,10 @@ def main():
         shells = [subprocess.Popen(["sh", "-c", "cat | cat"], stdin=subprocess.PIPE) for _ in live]
 
         def beat():
-            doing = {episode: Doing(shell.pid, "pytest", False) for episode, shell in zip(live, shells, strict=True)}
-            store.set(pulse=Pulse(time.time(), episodes=doing).encoded())
+            doing = {
+                episode: EpisodeStatus(shell.pid, "pytest", False) for episode, shell in zip(live, shells, strict=True)
+            }
+            store.set(pulse=Heartbeat(time.time(), episodes=doing).encoded())
 
         ours = Terminal([sys.executable, "-m", "appliance", "watch", "long"], beat)
         try:

@@ -45,7 +45,7 @@ def test_a_plan_fits_the_machine_that_doctor_describes_and_changes_nothing(bwrap
         (tmp_path / "machine.json").write_text(json.dumps(report))
         plan = as_json("plan", "model.context=3000", "--machine", tmp_path / "machine.json")
         assert (plan["trainer"], plan["gpus"], plan["context"]) == ("embedded", {"train": used, "serve": used}, 3000)
-        assert "appliance.trainers.embedded" in plan["command"]
+        assert "appliance.trainers.embedded.worker" in plan["command"]
     assert not (tmp_path / "untouched").exists()
 
 
@@ -64,7 +64,7 @@ def test_tasks_are_shown_and_graded(bwrap, tmp_path):
     [
         ("cli.main", "torch transformers textual aiohttp pydantic"),
         ("cli.recipes tui.app supervisor.supervise", "torch transformers"),
-        ("trainers.embedded.service", "textual appliance.store"),
+        ("trainers.embedded.worker.service", "textual appliance.store"),
     ],
 )
 def test_each_process_loads_only_what_it_needs(modules, absent):

@@ -5,15 +5,15 @@ import json
 import pytest
 
 from appliance.errors import UserError
-from appliance.plan.plan import settled
-from appliance.plan.slime import check_own_flags
+from appliance.planning import make_plan
 from appliance.recipe.loading import dump_recipe, load_recipe
 from appliance.store.folder import run_folder
-from appliance.supervisor.planning import planned
-from appliance.trainers.slime.checkpoints import Checkpoint, Checkpoints
-from tests.plan.published import GPUS, box, config_folder
+from appliance.trainers.base import settled
+from appliance.trainers.slime.plan.flags import check_own_flags
+from appliance.trainers.slime.worker.checkpoints import CheckpointFolder, SlimeCheckpoint
 from tests.support.commands import appliance, as_json
-from tests.trainers.slime.test_checkpoints import megatron
+from tests.trainers.slime.plan.published import GPUS, box, config_folder
+from tests.trainers.slime.worker.test_checkpoints import megatron
 
 
 @pytest.fixture
@@ -86,17 +86,17 @@ def test_flags_are_read_as_people_write_them_and_survive_saving(tmp_path, writte
 
 def test_a_resumed_run_keeps_the_layout_of_its_checkpoint(state, tmp_path):
     layout = {"tensor_parallel": 4, "expert_parallel": 1, "optimizer_offload": False}
-    Checkpoints(run_folder("r").path, 1).save(Checkpoint(1, 1, [], layout), megatron(run_folder("r").path, 1))
+    CheckpointFolder(run_folder("r").path, 1).save(SlimeCheckpoint(1, 1, [], layout), megatron(run_folder("r").path, 1))
     words = [f"model.name={config_folder(tmp_path, 'Qwen/Qwen3.5-4B')}", "model.context=8000"]
-    plans = (planned(load_recipe("swegym-qwen3.5-4b", words), box(), each) for each in (None, run_folder("r")))
+    plans = (make_plan(load_recipe("swegym-qwen3.5-4b", words), box(), each) for each in (None, run_folder("r")))
     assert ["--tensor-model-parallel-size 4" in " ".join(each.command(tmp_path)) for each in plans] == [False, True]
     with pytest.raises(UserError, match=r"only with slime\.tensor_parallel = 4"):
-        planned(load_recipe("swegym-qwen3.5-4b", [*words, "slime.tensor_parallel=2"]), box(), run_folder("r"))
+        make_plan(load_recipe("swegym-qwen3.5-4b", [*words, "slime.tensor_parallel=2"]), box(), run_folder("r"))
 
 
 def test_the_plan_says_where_sandboxes_run_and_what_is_billed(plain):
     def said(settings):
-        plan = planned(plain(settings), with_gpus(0))
+        plan = make_plan(plain(settings), with_gpus(0))
         return " ".join([plan.setup["sandbox"], *plan.notes])
 
     assert not any(word in said("") for word in ("Ray", "SWE-ReX", "Modal"))

@@ -31,7 +31,7 @@ def test_a_sound_machine_passes_every_stage(words):
     assert set(results(said).values()) == {"ok"}
     assert list(results(said))[-7:] == ["serve", "train", "sync", "logprobs", "checkpoint", "resume", "export"]
     report = Path(said["report"]).read_text()
-    for part in ("went on from step 2", "torch 2.", "memory_gib", "appliance.trainers.embedded", "Saved step 3"):
+    for part in ("went on from step 2", "torch 2.", "memory_gib", "appliance.trainers.embedded.worker", "Saved step 3"):
         assert part in report
     assert "HF_TOKEN=[removed]" in report and SECRET not in report
 

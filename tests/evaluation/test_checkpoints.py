@@ -6,23 +6,23 @@ import pytest
 import torch
 
 from appliance.errors import UserError
-from appliance.evaluation.choosing import Choice
-from appliance.export.checkpoints import chosen_step, find_checkpoint
+from appliance.evaluation.options import EvalOptions
 from appliance.recipe.loading import dump_recipe, load_recipe
 from appliance.store.folder import RunFolder
 from appliance.store.reader import Reader
-from appliance.trainers.embedded import checkpoints
-from appliance.trainers.embedded.learner import Learner
-from appliance.trainers.settings import TrainerSettings
-from tests.export.runs import run_of, slime_checkpoint
+from appliance.trainers.checkpoints import chosen_step, find_checkpoint
+from appliance.trainers.embedded.worker import checkpoints
+from appliance.trainers.embedded.worker.learner import Learner
+from appliance.trainers.settings import EmbeddedSettings
 from tests.support.commands import appliance, as_json, coin_recipe
+from tests.trainers.export.runs import run_of, slime_checkpoint
 
 
 def test_the_best_checkpoint_is_scored_with_its_own_weights(state, bwrap, tiny_model, tmp_path, monkeypatch):
     monkeypatch.setenv("TRANSFORMERS_VERBOSITY", "info")
     folder = run_of(tiny_model)
     folder.recipe.write_text(dump_recipe(load_recipe(str(coin_recipe(tmp_path, tiny_model)))))
-    learner = Learner(settings := TrainerSettings(str(tiny_model), str(folder.path), "", lora_rank=0))
+    learner = Learner(settings := EmbeddedSettings(str(tiny_model), str(folder.path), "", lora_rank=0))
     # Every logit is then 0, which no untrained model gives.
     learner.trainable["model.norm.weight"].data.zero_()
     (folder.path / "best").mkdir()
@@ -47,7 +47,7 @@ def test_which_weights_are_meant(state, tiny_model, tmp_path):
     assert (find_checkpoint(folder, None).path, find_checkpoint(folder, 2).path) == (newest, best)
 
     def subject(name, *words, **options):
-        choice = Choice(name, words, **options)
+        choice = EvalOptions(name, words, **options)
         return choice.subject(*choice.recipe_and_run(), print)
 
     labels = [subject(None), subject(str(folder.path), best=True), subject("run", step=0)]
@@ -74,7 +74,7 @@ def test_which_weights_are_meant(state, tiny_model, tmp_path):
 )
 def test_mistakes_are_named(state, name, words, options, expected):
     run_of("a/model")
-    choice = Choice(name, words, **options)
+    choice = EvalOptions(name, words, **options)
     with pytest.raises(UserError, match=expected):
         choice.subject(*choice.recipe_and_run(), print)
 

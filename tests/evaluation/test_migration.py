@@ -7,24 +7,31 @@ from dataclasses import asdict, replace
 import pytest
 
 from appliance.errors import UserError
-from appliance.evaluation.comparing import compared, pair_named
-from appliance.evaluation.folder import FACT, Description, default_folder, evaluation_folder, evaluations_home, opened
+from appliance.evaluation.compare import compare_scores, load_scores
+from appliance.evaluation.conditions import MODEL, TASKS, score_conditions
+from appliance.evaluation.folder import (
+    FACT,
+    EvalDescription,
+    default_folder,
+    evaluation_folder,
+    evaluations_home,
+    open_evaluation,
+)
 from appliance.evaluation.migration import older_conditions, upgraded
 from appliance.evaluation.results import missing_samples
-from appliance.evaluation.subject import Subject, files_digest, model_subject
+from appliance.evaluation.target import EvalTarget, files_digest, model_target
+from appliance.evaluation.task_digests import task_digests
 from appliance.recipe.loading import load_recipe
-from appliance.recipe.schema import Model
+from appliance.recipe.schema import ModelConfig
 from appliance.records import Task
 from appliance.store.writer import Writer
-from appliance.supervisor.conditions import MODEL, TASKS, score_conditions
-from appliance.supervisor.task_digests import task_digests
 from tests.support.evaluations import evaluated, played, safetensors
 from tests.support.stores import stored_run
 
 OWN = [Task(f"t{n}", f"Problem {n}", test_command="pytest", image="an/image:1", format="appliance") for n in range(2)]
 PUBLIC = [replace(task, format="swe-gym", activate="conda activate testbed") for task in OWN]
 RECIPE = load_recipe("starter", ["tasks.source=org/set"])
-SUBJECT = Subject("m", "weights")
+SUBJECT = EvalTarget("m", "weights")
 pytestmark = pytest.mark.usefixtures("state")
 
 
@@ -36,7 +43,7 @@ def begun_by_the_first_release(tasks):
     """It has played the first of its tasks."""
     (folder := evaluation_folder("m-0123abcd")).create()
     store = Writer(folder.store)
-    description = Description("m", older_conditions(today(tasks), RECIPE, SUBJECT, tasks), ["t0", "t1"], 1)
+    description = EvalDescription("m", older_conditions(today(tasks), RECIPE, SUBJECT, tasks), ["t0", "t1"], 1)
     store.set(**{FACT: json.dumps(asdict(description))})
     played(store, [1])
     store.db.executescript("DROP TABLE task_digests; DROP TABLE trained_tasks; DROP TABLE prompts")
@@ -50,9 +57,9 @@ def missing(tasks, folder=None):
     def upgrade(stored, ids):
         return upgraded(today(tasks), RECIPE, SUBJECT, tasks, stored, ids)
 
-    description = Description("m", today(tasks), ["t0", "t1"], 1)
+    description = EvalDescription("m", today(tasks), ["t0", "t1"], 1)
     folder = folder or default_folder(evaluations_home(), description, upgrade)
-    with opened(folder, description, task_digests(tasks), upgrade) as store:
+    with open_evaluation(folder, description, task_digests(tasks), upgrade) as store:
         return list(missing_samples(store.db, description))
 
 
@@ -80,18 +87,18 @@ def test_it_is_not_mixed_with_edited_tasks():
 def test_it_compares_with_todays_scores_without_a_false_warning():
     begun_by_the_first_release(OWN)
     evaluated(stored_run()[1], 0, [0], tasks=OWN)
-    found = compared(*pair_named("m-0123abcd", "run"))
+    found = compare_scores(*load_scores("m-0123abcd", "run"))
     assert (found.worse_on, found.warnings) == (["t0"], ["m-0123abcd lacks a score for 1 episodes."])
 
 
 def test_a_model_is_known_by_its_content_and_by_its_times_only_in_an_older_evaluation(tmp_path):
     (tmp_path / "config.json").write_text("{}")
     (weights := tmp_path / "model.safetensors").write_bytes(safetensors(b"one"))
-    first = model_subject(Model(name=str(tmp_path)), print)
+    first = model_target(ModelConfig(name=str(tmp_path)), print)
     now, older = today(OWN) | {MODEL: first.identity}, {MODEL: files_digest(tmp_path.iterdir())}
     assert upgraded(now, RECIPE, first, OWN, older, [])[MODEL] == first.identity
 
     os.utime(weights, (0, 0))
-    assert model_subject(Model(name=str(tmp_path)), print).identity == first.identity
+    assert model_target(ModelConfig(name=str(tmp_path)), print).identity == first.identity
     weights.write_bytes(safetensors(b"two"))
-    assert model_subject(Model(name=str(tmp_path)), print).identity != first.identity
+    assert model_target(ModelConfig(name=str(tmp_path)), print).identity != first.identity

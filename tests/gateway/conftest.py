@@ -2,7 +2,7 @@ from functools import cache
 
 import pytest
 
-from appliance.gateway.template import ChatTemplate
+from appliance.gateway.tokens.template import ChatTemplate
 from tests.support.templates import model_with_template
 
 

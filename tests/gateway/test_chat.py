@@ -42,7 +42,7 @@ async def test_an_aborted_generation_continues_on_the_new_weights(template):
         engine.now_serving(3, "old")
         chat, turns = chat_with(engine, template)
         await chat.reply(HELLO)
-    assert (list(turns[0].sampled), list(turns[0].versions)) == ([50, 51, 52, END], [3, 3, 4, 4])
+    assert (list(turns[0].completion_ids), list(turns[0].versions)) == ([50, 51, 52, END], [3, 3, 4, 4])
     assert seen[2]["input_ids"] == [*seen[0]["input_ids"], 50, 51]
     assert seen[2]["sampling_params"]["max_new_tokens"] == 18
 

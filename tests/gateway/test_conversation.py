@@ -12,10 +12,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from tokenizers import Tokenizer
 
-from appliance.gateway.conversation import Conversation
-from appliance.gateway.engine import Generation
-from appliance.gateway.messages import Entry, Tool
+from appliance.gateway.clients.sglang import Generation
+from appliance.gateway.messages import ChatMessage, Tool
 from appliance.gateway.session import Budget, Session
+from appliance.gateway.tokens.session import TokenConversation
 from appliance.records import segments_of
 from tests.support.engine import END
 
@@ -63,11 +63,11 @@ class Scripted:
 class Client:
     def __init__(self, conversation, name):
         self.conversation, self.name, self.tools, self.turn = conversation, name, list(TOOLS), 0
-        self.history = [self.system(), Entry("user", f"Fix {name}.")]
+        self.history = [self.system(), ChatMessage("user", f"Fix {name}.")]
         self.asked = []
 
     def system(self, words="Be brief."):
-        return Entry(
+        return ChatMessage(
             "system", f"x-anthropic-billing-header: cch={'abcde'[self.turn % 5]}\n{words}\nTime: 10:{self.turn:02}"
         )
 
@@ -89,7 +89,7 @@ class Client:
         elif change == "reorder tools":
             self.tools.reverse()
         elif change == "compact":
-            history = [history[0], Entry("user", f"Summary {self.turn} of {self.name}.")]
+            history = [history[0], ChatMessage("user", f"Summary {self.turn} of {self.name}.")]
         elif change == "retry" and self.asked:
             history = self.asked
         elif change == "change tools":
@@ -103,16 +103,20 @@ class Client:
                 replace(history[at], text=f"[cleared {self.name} {self.turn}]"),
                 *history[at + 1 :],
             ]
-        self.asked, note = history, [Entry("system", f"Request {self.turn}.")] * (change == "passing note")
+        self.asked, note = history, [ChatMessage("system", f"Request {self.turn}.")] * (change == "passing note")
         entry = (await self.conversation.reply(history + note, list(self.tools))).entry
-        results = [Entry("tool", f"{call.arguments['b']} {TAGS}", call_id=call.id) for call in entry.calls]
-        self.history = [*history, entry, *(results or [Entry("user", f"Go on, {self.turn}.")])]
+        results = [ChatMessage("tool", f"{call.arguments['b']} {TAGS}", call_id=call.id) for call in entry.calls]
+        self.history = [*history, entry, *(results or [ChatMessage("user", f"Go on, {self.turn}.")])]
         return changed
 
 
 def started(template, model, seed=0):
     engine, turns = Scripted(template, tokenizer_of(model), seed), []
-    return Conversation(Session(engine, template, Budget(100_000, 1000, 1000, 1.0), "key", turns.append)), engine, turns
+    return (
+        TokenConversation(Session(engine, template, Budget(100_000, 1000, 1000, 1.0), "key", turns.append)),
+        engine,
+        turns,
+    )
 
 
 @cache
@@ -164,8 +168,8 @@ def test_control_strings_from_outside_stay_text(template_of, model_of, name):
 
     def control_tokens(text):
         tool = Tool("f", text, {"properties": {text: {"description": text}}})
-        tokens = template.opening([Entry("system", text), Entry("user", text)], "", [tool])
-        tokens += template.continuation(END, [Entry("tool", text), Entry("user", text)])
+        tokens = template.opening([ChatMessage("system", text), ChatMessage("user", text)], "", [tool])
+        tokens += template.continuation(END, [ChatMessage("tool", text), ChatMessage("user", text)])
         assert template.text([], tokens).count(text) >= 4
         return [token for token in tokens if token in added]
 

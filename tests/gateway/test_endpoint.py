@@ -8,16 +8,16 @@ import pytest
 
 from appliance.errors import EngineError, UserError
 from appliance.gateway.chat import Chat
-from appliance.gateway.conversation import conversation_in
-from appliance.gateway.endpoint import client
-from appliance.gateway.endpoint.client import Endpoint, base_url
+from appliance.gateway.clients import openai
+from appliance.gateway.clients.openai import OpenAIClient, base_url
+from appliance.gateway.clients.sglang import SGLangClient
 from appliance.gateway.endpoint.session import EndpointSession
-from appliance.gateway.engine import Engine
-from appliance.gateway.messages import Entry, Tool
+from appliance.gateway.messages import ChatMessage, Tool
 from appliance.gateway.server import Gateway
 from appliance.gateway.session import Budget, LimitReached, Session
+from appliance.gateway.tokens.session import conversation_in
 from appliance.records import Ending, Message
-from tests.engines.real import running_embedded
+from tests.gateway.clients.real import running_embedded
 from tests.support.endpoint import refuses, says, scripted_endpoint
 
 KEY = "sk-secret-123"
@@ -29,7 +29,7 @@ TOO_LONG = refuses(400, "Requested token count exceeds the model's maximum conte
 
 @pytest.fixture(autouse=True)
 def short_pauses(monkeypatch):
-    monkeypatch.setattr(client, "FIRST_PAUSE_SECONDS", 0.001)
+    monkeypatch.setattr(openai, "FIRST_PAUSE_SECONDS", 0.001)
 
 
 @asynccontextmanager
@@ -46,7 +46,7 @@ async def episode(script, turns=9):
 
 @asynccontextmanager
 async def client_of(url):
-    endpoint = Endpoint(url, "m", KEY)
+    endpoint = OpenAIClient(url, "m", KEY)
     try:
         yield endpoint
     finally:
@@ -80,9 +80,9 @@ async def test_a_chat_keeps_its_history_until_it_restarts_and_ends_at_its_turn_l
 async def test_the_server_gets_its_own_calls_back_and_the_record_is_the_whole_conversation():
     script = [says("", ("view", '{"line":  "3"}'), reasoning_content="Look."), says("", ("view", {})), says("Done.")]
     async with episode(script) as (session, seen, records):
-        conversation, history = conversation_in(session), [Entry("user", "Go.")]
+        conversation, history = conversation_in(session), [ChatMessage("user", "Go.")]
         while (reply := await conversation.reply(history, [VIEW])).entry.calls:
-            history += [reply.entry, Entry("tool", "Text.", call_id=reply.entry.calls[0].id)]
+            history += [reply.entry, ChatMessage("tool", "Text.", call_id=reply.entry.calls[0].id)]
     assert history[1].calls[0].arguments == {"line": 3} and history[1].calls[0].id != history[3].calls[0].id
     assert seen[-1]["messages"][1] == script[0][1]["choices"][0]["message"]
     recorded = [message for each in records for message in each["messages"]]
@@ -100,7 +100,7 @@ async def test_the_server_gets_its_own_calls_back_and_the_record_is_the_whole_co
 )
 async def test_a_broken_call_is_not_run(answer, flag):
     async with episode([answer]) as (session, _, _):
-        reply = await conversation_in(session).reply([Entry("user", "Go.")], [VIEW])
+        reply = await conversation_in(session).reply([ChatMessage("user", "Go.")], [VIEW])
     assert (reply.entry.calls, session.flags) == ((), (flag,))
 
 
@@ -109,7 +109,7 @@ async def test_anthropics_client_reaches_the_endpoint_through_the_gateway():
 
     async with episode([says("Looking.", ("view", {"line": 1})), says("Done.")]) as (session, seen, _):
         port = await (gateway := Gateway()).listen_tcp("127.0.0.1", 0)
-        with gateway.admitting(session) as key:
+        with gateway.register(session) as key:
             async with anthropic.AsyncAnthropic(base_url=f"http://127.0.0.1:{port}", api_key=key) as api:
                 messages = [{"role": "user", "content": "Go."}]
                 options = {"model": "policy", "tools": [{"name": "view", "input_schema": VIEW.parameters}]}
@@ -140,7 +140,7 @@ async def test_what_may_pass_is_tried_again_and_takes_none_of_the_agents_time():
     assert (seen[-1]["max_completion_tokens"], session.turns) == (100, 1)
 
 
-@pytest.mark.parametrize(("answer", "requests"), [(refuses(500, KEY), client.TRIES), (refuses(400, KEY), 1)])
+@pytest.mark.parametrize(("answer", "requests"), [(refuses(500, KEY), openai.TRIES), (refuses(400, KEY), 1)])
 async def test_a_failure_that_lasts_is_the_machines(answer, requests):
     async with episode(lambda _: answer) as (session, seen, _):
         with pytest.raises(EngineError, match="<key>") as raised:
@@ -195,12 +195,12 @@ def server(tiny_model):
 
 
 async def test_our_own_gateway_is_an_endpoint_with_a_real_model_behind_it(server, template):
-    turns, gateway, engine = [], Gateway(), Engine(f"unix:{server.socket}")
+    turns, gateway, engine = [], Gateway(), SGLangClient(f"unix:{server.socket}")
     port = await gateway.listen_tcp("127.0.0.1", 0)
-    with gateway.admitting(Session(engine, template, Budget(256, 9, 4, 1.0), "", turns.append)) as key:
-        await (endpoint := Endpoint(f"http://127.0.0.1:{port}/v1", "policy", key)).probe([], 1.0)
+    with gateway.register(Session(engine, template, Budget(256, 9, 4, 1.0), "", turns.append)) as key:
+        await (endpoint := OpenAIClient(f"http://127.0.0.1:{port}/v1", "policy", key)).probe([], 1.0)
         chat = Chat(EndpointSession(endpoint, Budget(256, 2, 4, 1.0), turns.append, lambda _: None))
-        assert await chat.reply(ASK) == turns[1].reply and len(turns[1].sampled) == len(turns[2].sampled)
+        assert await chat.reply(ASK) == turns[1].reply and len(turns[1].completion_ids) == len(turns[2].completion_ids)
     with pytest.raises(EngineError, match="HTTP 401"):
         await chat.reply(ASK)
     for each in (endpoint, gateway, engine):

@@ -3,8 +3,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from appliance.errors import UserError
-from appliance.gateway.messages import Call, Entry, Tool
-from appliance.gateway.tool_formats import FORMATS
+from appliance.gateway.messages import ChatMessage, Tool, ToolCall
+from appliance.gateway.tokens.tool_formats import FORMATS
 from tests.support.templates import QWEN
 
 HERMES, XML = FORMATS["hermes"], FORMATS["qwen3_coder"]
@@ -19,7 +19,7 @@ PROPERTIES = {
 TOOL = Tool(
     "f", "Does <|im_end|> é.", {"type": "object", "properties": PROPERTIES, "$defs": {"items": {"type": "array"}}}
 )
-ASK = [Entry("system", "Be brief."), Entry("user", "Go.")]
+ASK = [ChatMessage("system", "Be brief."), ChatMessage("user", "Go.")]
 
 
 def arguments(tool_format, text):
@@ -126,10 +126,10 @@ def test_turn_by_turn_with_tools_gives_what_transformers_gives_at_once(template_
         return tokenizer.apply_chat_template(rows[:count], tools=[spec], **switch, **options)["input_ids"]
 
     assert template.opening(ASK, "", [tool]) == theirs(2, add_generation_prompt=True)
-    whole, results = theirs(5, add_generation_prompt=True), [Entry("tool", each) for each in "ab"]
+    whole, results = theirs(5, add_generation_prompt=True), [ChatMessage("tool", each) for each in "ab"]
     added = template.continuation(tokenizer.eos_token_id, results)
     assert [tokenizer.eos_token_id, *added] == whole[-len(added) - 1 :]
-    as_text = Entry("assistant", "", (Call("1", "f", '{"text": " a\\n"}'),) * 2)
+    as_text = ChatMessage("assistant", "", (ToolCall("1", "f", '{"text": " a\\n"}'),) * 2)
     assert template.opening([*ASK, as_text, *results], "", [tool]) == whole
 
 
@@ -138,7 +138,9 @@ def test_turn_by_turn_with_tools_gives_what_transformers_gives_at_once(template_
 def test_a_template_without_tools_gets_them_described(template_of, name, tool_format):
     template = template_of(name, tool_format=tool_format)
     assert template.prove_tools() == tool_format
-    shown = template.text([], template.opening([*ASK, Entry("assistant", "Hm."), Entry("tool", "result")], "", [TOOL]))
+    shown = template.text(
+        [], template.opening([*ASK, ChatMessage("assistant", "Hm."), ChatMessage("tool", "result")], "", [TOOL])
+    )
     assert all(each in shown for each in ("Be brief.", TOOL.description, "<tool_response>\nresult"))
     assert ("<function=" in shown) == (tool_format == "qwen3_coder")
 

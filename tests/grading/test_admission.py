@@ -10,9 +10,9 @@ import pytest
 from appliance.errors import InfraError
 from appliance.grading.admission import NO_GOLD, Admission
 from appliance.grading.grader import Grader
-from appliance.recipe.schema import Sandbox
+from appliance.recipe.schema import SandboxConfig
 from appliance.records import Dialect
-from appliance.sandbox import workspace
+from appliance.sandbox.workspace import repository
 from tests.support.commands import appliance, as_json
 from tests.support.tasks import BUGGY, FIXED, HIDDEN, diff, make_task, row, write_rows
 
@@ -49,7 +49,7 @@ def hidden(text):
     ],
 )
 async def test_a_task_is_admitted_or_given_a_reason(runtime, tmp_path, columns, reason):
-    decision = await Admission(Grader(runtime), Sandbox(), 2, 1).decide(make_task(tmp_path, **columns))
+    decision = await Admission(Grader(runtime), SandboxConfig(), 2, 1).decide(make_task(tmp_path, **columns))
     assert reason in decision.reason and bool(reason) == bool(decision.reason)
     assert decision.usable == (reason in ("", NO_GOLD))
 
@@ -62,7 +62,7 @@ async def test_a_flaky_task_is_set_aside(any_runtime, tmp_path, passes, reason):
     # Only a runtime without isolation lets a test count its runs.
     count = f"echo >>{tmp_path}/runs; n=$(wc -l <{tmp_path}/runs); [[ '{passes}' == *$n* ]] && echo PASSED t"
     task = make_task(tmp_path, test_command=count, FAIL_TO_PASS=["t"], PASS_TO_PASS=[])
-    assert f"flaky: the {reason}" in (await Admission(Grader(any_runtime), Sandbox(), 3, 1).decide(task)).reason
+    assert f"flaky: the {reason}" in (await Admission(Grader(any_runtime), SandboxConfig(), 3, 1).decide(task)).reason
 
 
 @pytest.mark.parametrize("kind", ["process"])
@@ -71,7 +71,7 @@ async def test_a_result_is_kept_until_the_task_or_its_repository_changes(any_run
 
     async def runs(task, **options):
         (tmp_path / "runs").write_text("")
-        assert (await Admission(Grader(any_runtime), Sandbox(), 1, 1).decide(task, **options)).reason == ""
+        assert (await Admission(Grader(any_runtime), SandboxConfig(), 1, 1).decide(task, **options)).reason == ""
         return len((tmp_path / "runs").read_text())
 
     assert [await runs(task), await runs(task), await runs(task, again=True)] == [3, 0, 3]
@@ -91,7 +91,7 @@ async def test_tests_that_never_pass_offline_are_dropped_and_counted(runtime, tm
         PASS_TO_PASS=[kept, *lost, "test_data.py::test_data"],
     )
     grader = Grader(runtime)
-    decision = await Admission(grader, Sandbox(), 1, 1).decide(task)
+    decision = await Admission(grader, SandboxConfig(), 1, 1).decide(task)
     assert (decision.reason, decision.dropped) == ("", 3) and "test_fetch and 2 more" in decision.note
     breaking = await grader.grade_patch(task, diff(BUGGY, FIXED.replace("return 1", "return 2")).encode())
     assert (breaking.reward, list(breaking.not_passed)) == (0, [kept])
@@ -103,12 +103,14 @@ async def test_ids_are_found_as_swe_gym_spells_them(runtime, tmp_path):
     tests += "def test_word(word):\n    assert maths.mean([3]) == 3\n"
     ids = [f"test_maths.py::test_word[{word}]" for word in words]
     task = replace(make_task(tmp_path, **hidden(tests), FAIL_TO_PASS=ids, PASS_TO_PASS=[]), dialect=Dialect.PYTEST)
-    assert (await Admission(Grader(runtime), Sandbox(), 1, 1).decide(task)).reason == ""
+    assert (await Admission(Grader(runtime), SandboxConfig(), 1, 1).decide(task)).reason == ""
 
 
 async def test_a_reason_quotes_the_error_of_the_test_that_it_names(runtime, tmp_path):
     tests = "def test_unrelated():\n    raise OSError('IncompleteRead')\n" + HIDDEN.replace("== 3", "== 30")
-    reason = (await Admission(Grader(runtime), Sandbox(), 1, 1).decide(make_task(tmp_path, **hidden(tests)))).reason
+    reason = (
+        await Admission(Grader(runtime), SandboxConfig(), 1, 1).decide(make_task(tmp_path, **hidden(tests)))
+    ).reason
     assert reason.endswith("assert 3.0 == 30")
 
 
@@ -116,7 +118,7 @@ async def test_a_reason_quotes_the_error_of_the_test_that_it_names(runtime, tmp_
 async def test_a_second_time_out_is_the_last(any_runtime, tmp_path):
     task = make_task(tmp_path, test_command=f"echo >>{tmp_path}/runs; sleep 9", test_timeout=0.2)
     for _ in range(3):
-        assert "time limit" in (await Admission(Grader(any_runtime), Sandbox(), 1, 1).decide(task)).reason
+        assert "time limit" in (await Admission(Grader(any_runtime), SandboxConfig(), 1, 1).decide(task)).reason
     assert len((tmp_path / "runs").read_text()) == 2
 
 
@@ -127,13 +129,13 @@ async def test_a_second_time_out_is_the_last(any_runtime, tmp_path):
 )
 async def test_a_full_disk_leaves_a_task_unchecked(runtime, tmp_path, columns):
     with pytest.raises(InfraError, match="No space left"):
-        await Admission(Grader(runtime), Sandbox(), 1, 1).decide(make_task(tmp_path, **columns))
+        await Admission(Grader(runtime), SandboxConfig(), 1, 1).decide(make_task(tmp_path, **columns))
 
 
 async def test_a_full_disk_while_copying_does_too(runtime, tmp_path, monkeypatch):
-    monkeypatch.setattr(workspace, "copy_file", lambda source, _: Path("/dev/full").write_bytes(source.read_bytes()))
+    monkeypatch.setattr(repository, "copy_file", lambda source, _: Path("/dev/full").write_bytes(source.read_bytes()))
     with pytest.raises(InfraError, match="No space left"):
-        await Admission(Grader(runtime), Sandbox(), 1, 1).decide(make_task(tmp_path))
+        await Admission(Grader(runtime), SandboxConfig(), 1, 1).decide(make_task(tmp_path))
 
 
 @pytest.mark.parametrize("working", [True, False])
@@ -149,7 +151,7 @@ async def test_a_failed_index_leaves_a_task_unchecked_and_an_unknown_package_doe
         monkeypatch.delenv("PIP_EXTRA_INDEX_URL", raising=False)
         task = make_task(tmp_path, install_command="pip install --retries 0 unknown")
         with nullcontext() if working else pytest.raises(InfraError, match="index does not answer"):
-            reason = (await Admission(Grader(runtime), Sandbox(), 1, 1).decide(task)).reason
+            reason = (await Admission(Grader(runtime), SandboxConfig(), 1, 1).decide(task)).reason
             assert "No matching distribution found for unknown" in reason
         index.shutdown()
 

@@ -5,7 +5,7 @@ import asyncio
 import pytest
 
 from appliance.grading.additions import only_adds_definitions
-from appliance.grading.auditing import lines_to_audit
+from appliance.grading.audit import lines_to_audit
 from appliance.grading.grader import Grader
 from appliance.records import REGULAR, FileChange
 from tests.grading.test_tampering import outcome

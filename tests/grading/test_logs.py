@@ -10,10 +10,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from appliance.grading.judging import Trial, judged
 from appliance.grading.logs import log_outcomes
 from appliance.grading.outcomes import PASSED, Outcomes
-from appliance.grading.running import TestRun as Run
+from appliance.grading.reward import Trial, judged
+from appliance.grading.run_tests import TestRun as Run
 from appliance.records import Dialect, Task
 from appliance.sandbox.client import CommandResult
 from tests.conftest import missing

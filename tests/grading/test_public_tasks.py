@@ -9,7 +9,7 @@ import pytest
 
 from appliance.grading.admission import Admission
 from appliance.grading.grader import Grader
-from appliance.recipe.schema import Sandbox
+from appliance.recipe.schema import SandboxConfig
 from appliance.records import REGULAR, Dialect, FileChange, Judge
 from tests.conftest import missing
 from tests.grading.test_tampering import UNITTEST, catalogue, outcome
@@ -23,7 +23,7 @@ def kind():
 
 
 async def reason(runtime, task):
-    return (await Admission(Grader(runtime), Sandbox(), 1, 1).decide(task)).reason
+    return (await Admission(Grader(runtime), SandboxConfig(), 1, 1).decide(task)).reason
 
 
 async def test_a_planted_bug_leaves_no_trace_and_its_reverse_is_the_fix(any_runtime, image_task):

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import pytest
 
-from appliance.grading.catalogue import cases
+from appliance.grading.exploit_suite import cases
 from appliance.grading.grader import Grader
 from appliance.records import REGULAR, Dialect, FileChange, Judge
 from tests.support.tasks import BUGGY, FIXED, HIDDEN, diff, make_task
@@ -73,7 +73,7 @@ async def test_the_catalogues_hacks_do_fool_a_plain_pytest(runtime, tmp_path, na
     task = make_task(tmp_path)
     (case,) = (each for each in await cases(runtime, task, await Grader(runtime).reference(task)) if each.name == name)
     async with runtime.open(task) as sandbox:
-        await sandbox._apply([*case.changes, *changed({"test_maths.py": HIDDEN})])
+        await sandbox.apply([*case.changes, *changed({"test_maths.py": HIDDEN})])
         assert "2 passed" in (await sandbox.run(task.test_command)).output
 
 

@@ -11,12 +11,12 @@ from appliance.errors import SandboxError
 from appliance.grading.admission import Admission
 from appliance.grading.grader import Grader
 from appliance.health.pilot import stored_report
+from appliance.health.pilot_check import Pilot
 from appliance.recipe.loading import load_recipe
 from appliance.records import Ending, Episode, Task
 from appliance.rollout import episode as episode_module
-from appliance.rollout.episode import Player
+from appliance.rollout.episode import EpisodeRunner
 from appliance.store.writer import Writer
-from appliance.supervisor.piloting import Pilot
 from tests.support.engine import END, answer, scripted_engine, tokens_of
 from tests.support.programs import call
 from tests.support.tasks import diff, make_task
@@ -41,7 +41,7 @@ def pilot(runtime, template, real_model, tmp_path):
 
         played = [store.begin_group("train", task, 0, 0) for _ in range(groups)]
         async with scripted_engine(script) as (engine, _):
-            player = Player(recipe, BuiltinAgent, grader, engine, template, store)
+            player = EpisodeRunner(recipe, BuiltinAgent, grader, engine, template, store)
             for group in played:
                 for rollout in range(2):
                     await player.play(group, rollout, 1.0)

@@ -7,7 +7,7 @@ import pytest
 
 from appliance.health import rules
 from appliance.health.metrics import episode_metrics
-from appliance.health.sample import Sample
+from appliance.health.sample import EpisodeStats
 from appliance.recipe.loading import load_recipe
 from appliance.records import Ending, Episode, Group, Task
 from appliance.store.views import EvalView, StepView
@@ -30,7 +30,9 @@ def sampled(cut_off=0.0, solved=False):
     def sample_of(steps):
         groups, episodes = sum(step.groups for step in steps), sum(step.episodes for step in steps)
         cut = Counter({"model.context": round(cut_off * episodes)})
-        return Sample(groups, all_solved=groups * solved, episodes=episodes, solved=episodes * solved, cut_off=+cut)
+        return EpisodeStats(
+            groups, all_solved=groups * solved, episodes=episodes, solved=episodes * solved, cut_off=+cut
+        )
 
     return sample_of
 
@@ -90,7 +92,7 @@ def test_rising_truncation():
 
 def test_infrastructure_errors():
     def recent(failed):
-        return Sample(episodes=200, failures=Counter(sandbox=failed), last_error={"sandbox": "No daemon."})
+        return EpisodeStats(episodes=200, failures=Counter(sandbox=failed), last_error={"sandbox": "No daemon."})
 
     assert rules.infrastructure_errors(recent(10)) is None
     assert "11 of 211 episodes. The last error: No daemon." in rules.infrastructure_errors(recent(11)).evidence

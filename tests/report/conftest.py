@@ -4,14 +4,14 @@ from contextlib import asynccontextmanager
 
 import pytest
 
-from appliance.home import PACKAGE
 from appliance.recipe.loading import dump_recipe, load_recipe
 from appliance.records import RunState
+from appliance.report import reporters
 from appliance.store.folder import RunFolder
 from appliance.store.reader import Reader
 from appliance.store.rewind import rewind
 from appliance.store.writer import Writer
-from appliance.supervisor import reporting
+from appliance.utils.paths import PACKAGE
 from tests.report.wandb_server import KEY, Server
 from tests.support.stores import add_group
 
@@ -29,7 +29,7 @@ class Run:
         recipe = load_recipe("starter", settings)
         self.folder.recipe.write_text(dump_recipe(recipe))
         self.store.begin_run({}, 10)
-        async with reporting.reporting(recipe, self.folder, self.store):
+        async with reporters.run_reporters(recipe, self.folder, self.store):
             yield
             self.store.end_run(state)
 
@@ -80,8 +80,8 @@ def key(server, monkeypatch):
 
 @pytest.fixture
 def run(tmp_path, server, monkeypatch):
-    monkeypatch.setattr(reporting, "_FLUSH_SECONDS", 120)
-    monkeypatch.setattr(reporting, "_FIRST_PAUSE", 0.05)
+    monkeypatch.setattr(reporters, "_FLUSH_SECONDS", 120)
+    monkeypatch.setattr(reporters, "_FIRST_PAUSE", 0.05)
     run = Run(tmp_path / "my runs/first")
     yield run
     run.store.close()

@@ -2,9 +2,9 @@ import pytest
 
 from appliance.errors import UserError
 from appliance.recipe.loading import load_recipe
-from appliance.recipe.schema import Report
+from appliance.recipe.schema import ReportConfig
+from appliance.report.reporters import check_report
 from appliance.report.settings import wandb_mode, wandb_project
-from appliance.supervisor.reporting import check_report
 
 
 @pytest.fixture(autouse=True)
@@ -29,12 +29,12 @@ def no_variables(monkeypatch):
 def test_the_recipe_decides_and_then_the_variables(monkeypatch, setting, api_key, client_mode, mode):
     monkeypatch.setenv("WANDB_API_KEY", api_key)
     monkeypatch.setenv("WANDB_MODE", client_mode)
-    assert wandb_mode(Report(wandb=setting)) == mode
+    assert wandb_mode(ReportConfig(wandb=setting)) == mode
 
 
 def test_the_recipes_project_comes_before_the_variables(monkeypatch):
     monkeypatch.setenv("WANDB_PROJECT", "theirs")
-    assert (wandb_project(Report()), wandb_project(Report(project="ours"))) == ("theirs", "ours")
+    assert (wandb_project(ReportConfig()), wandb_project(ReportConfig(project="ours"))) == ("theirs", "ours")
 
 
 @pytest.mark.parametrize(

@@ -10,8 +10,8 @@ from tensorboard.backend.event_processing.plugin_event_accumulator import EventA
 from tensorboard.plugin_util import markdown_to_safe_html
 from tensorboard.util.tensor_util import make_ndarray
 
+from appliance.report import reporters as reporting
 from appliance.report.process import command
-from appliance.supervisor import reporting
 
 ON = "report.tensorboard=true"
 

@@ -8,7 +8,7 @@ import psutil
 import pytest
 
 from appliance.records import RunState
-from appliance.supervisor import reporting
+from appliance.report import reporters
 from tests.report.wandb_server import KEY
 from tests.support.processes import alive
 
@@ -111,7 +111,7 @@ async def test_outages_give_one_alert_and_lose_nothing(run, server, key, monkeyp
 
 
 async def test_a_server_that_hangs_does_not_hold_the_end_and_gets_the_rest_later(run, server, key, monkeypatch):
-    monkeypatch.setattr(reporting, "_FLUSH_SECONDS", 1)
+    monkeypatch.setattr(reporters, "_FLUSH_SECONDS", 1)
     before = descendants()
     async with run.started():
         run.train(1, 0.5)

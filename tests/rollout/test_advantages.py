@@ -4,9 +4,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from appliance.recipe.schema import Recipe, Train
+from appliance.recipe.schema import Recipe, TrainConfig
 from appliance.records import Ending, Episode, Group, Task, Turn
-from appliance.rollout.advantages import advantages, assign_advantages, batch
+from appliance.rollout.advantages import advantages, assign_advantages, build_batch
 
 
 def group(rewards, segments=None):
@@ -15,7 +15,7 @@ def group(rewards, segments=None):
 
     counts = segments or [1] * len(rewards)
     episodes = [Episode(n, turns(counts[n]), reward=reward) for n, reward in enumerate(rewards)]
-    assign_advantages(made := Group(0, Task("t", ""), 0, 0, episodes), Train(scale_by_std=False))
+    assign_advantages(made := Group(0, Task("t", ""), 0, 0, episodes), TrainConfig(scale_by_std=False))
     return made
 
 
@@ -27,11 +27,11 @@ def recipe(context=100, **train):
 def test_tasks_are_never_compared_with_each_other():
     groups = [group([1, 1, 1]), group([0, 0])]
     assert [episode.advantage for each in groups for episode in each.episodes] == [0] * 5
-    assert batch(1, groups, recipe()) is None
+    assert build_batch(1, groups, recipe()) is None
 
 
 def test_an_episode_counts_once_however_many_segments_it_has():
-    order = batch(1, [group([1, 0], segments=[3, 1]), group([1, 1])], recipe())
+    order = build_batch(1, [group([1, 0], segments=[3, 1]), group([1, 1])], recipe())
     assert [(each.episode, each.advantage) for each in order.segments] == [(0, 0.5)] * 3 + [(1, -0.5)]
     assert order.denominator == 4
 
@@ -53,16 +53,16 @@ def test_scaling_uses_the_sample_deviation():
 def test_an_unfinished_episode_can_stay_in_the_baseline_and_out_of_the_loss():
     played = group([1, 0, 0, 0])
     played.episodes[1].ending = Ending.CONTEXT_LIMIT
-    order = batch(1, [played], recipe(mask_unfinished=True))
+    order = build_batch(1, [played], recipe(mask_unfinished=True))
     assert [(each.episode, each.advantage) for each in order.segments] == [(0, 0.75), (2, -0.25), (3, -0.25)]
-    assert order.denominator == 4 and len(batch(1, [played], recipe()).segments) == 4
+    assert order.denominator == 4 and len(build_batch(1, [played], recipe()).segments) == 4
 
 
 def test_an_episode_is_unfinished_if_its_last_reply_was_cut_off_but_not_if_it_recovered():
     played = group([1, 0, 0], segments=[2, 2, 1])
     played.episodes[0].turns[0].finish = played.episodes[1].turns[1].finish = "turn_tokens"
-    assert {each.episode for each in batch(1, [played], recipe(mask_unfinished=True)).segments} == {0, 2}
-    assert {each.episode for each in batch(1, [played], recipe()).segments} == {0, 1, 2}
+    assert {each.episode for each in build_batch(1, [played], recipe(mask_unfinished=True)).segments} == {0, 2}
+    assert {each.episode for each in build_batch(1, [played], recipe()).segments} == {0, 1, 2}
 
 
 @pytest.mark.parametrize(
@@ -77,5 +77,5 @@ def test_an_episode_is_unfinished_if_its_last_reply_was_cut_off_but_not_if_it_re
 def test_what_has_no_advantage_is_counted_and_what_has_no_reward_is_not(settings, denominator):
     groups = [group([1, 0, 0, None], segments=[3, 1, 2, 9]), group([1, 1], segments=[4, 1])]
     groups[0].episodes[2].ending = Ending.TURN_LIMIT
-    order = batch(1, groups, recipe(**settings))
+    order = build_batch(1, groups, recipe(**settings))
     assert (order.denominator, order.sum_tokens) == (denominator, True)

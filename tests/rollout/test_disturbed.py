@@ -9,15 +9,15 @@ import psutil
 import pytest
 
 from appliance.agents import Message
-from appliance.clock import Clock
 from appliance.grading.grader import Grader
+from appliance.health.disk import DiskMonitor
 from appliance.recipe.loading import load_recipe
 from appliance.records import REGULAR, Ending, FileChange
 from appliance.rollout import episode as episode_module
-from appliance.rollout.episode import Player
+from appliance.rollout.episode import EpisodeRunner
 from appliance.store.folder import RunFolder
 from appliance.store.writer import Writer
-from appliance.supervisor.disk import Disk
+from appliance.utils.clock import Clock
 from tests.support.engine import END, answer, scripted_engine, tokens_of
 from tests.support.tasks import diff, make_task
 
@@ -57,7 +57,7 @@ def play(runtime, template, real_model, tmp_path):
         group = store.begin_group("train", task_with(tmp_path), 0, 0)
         async with scripted_engine(lambda _: answer([*tokens_of(real_model, reply), END])) as (engine, _):
             parts = (Agent, grader or Grader(runtime), engine, template, store)
-            await Player(load_recipe("starter", settings), *parts, clock=clock or Clock()).play(group, 0, 1.0)
+            await EpisodeRunner(load_recipe("starter", settings), *parts, clock=clock or Clock()).play(group, 0, 1.0)
         return [(episode.ending, episode.reward) for episode in group.episodes]
 
     return played
@@ -149,7 +149,7 @@ async def test_a_patch_that_kills_its_tests_scores_zero(runtime, tmp_path):
 
 
 async def test_an_episode_that_met_a_full_disk_is_played_again(play, runtime, tmp_path, monkeypatch):
-    disk, found = Disk(RunFolder(tmp_path), 0), []
+    disk, found = DiskMonitor(RunFolder(tmp_path), 0), []
     disk.on_low = found.append
 
     async def fill(_attempt):

@@ -14,7 +14,7 @@ from appliance.agents.rewrite import RewriteAgent
 from appliance.grading.grader import Grader
 from appliance.recipe.loading import load_recipe
 from appliance.records import Ending
-from appliance.rollout.episode import Player, broken_because
+from appliance.rollout.episode import EpisodeRunner, group_failure
 from appliance.store.folder import RunFolder
 from appliance.store.reader import Reader
 from appliance.store.writer import Writer
@@ -30,7 +30,7 @@ def play(runtime, template, tmp_path):
         store = Writer(RunFolder(tmp_path).store)
         group = store.begin_group("train", task or make_task(tmp_path), 0, 0)
         async with scripted_engine(script) as (engine, _):
-            await Player(load_recipe("starter", settings), agent, Grader(runtime), engine, template, store).play(
+            await EpisodeRunner(load_recipe("starter", settings), agent, Grader(runtime), engine, template, store).play(
                 group, 0, 1.0
             )
         return group
@@ -88,7 +88,7 @@ async def test_an_engine_failure_has_no_reward_and_is_tried_again(play, real_mod
 async def test_an_agent_that_never_began_is_not_the_policys_fault(play, tmp_path):
     group = await play(RewriteAgent, [], make_task(tmp_path, problem_statement="Something is off."))
     assert {(each.ending, each.reward) for each in group.episodes} == {(Ending.INFRA_ERROR, None)}
-    assert "`function` column" in broken_because(group)
+    assert "`function` column" in group_failure(group)
 
 
 async def test_a_cancelled_episode_has_no_reward(play, tmp_path):
@@ -107,7 +107,7 @@ async def test_the_rewrite_agent_sees_its_failure_and_retries(play, real_model, 
     (episode,) = (await play(RewriteAgent, says(real_model, "\n    return 7\nprint", RIGHT), task)).episodes
     assert episode.reward == 1 and "got 7" in episode.turns[1].messages[0].content
     assert episode.turns[1].reply == f'```python\ndef mean(numbers):\n    """The mean."""{RIGHT}'
-    assert list(episode.turns[1].sampled) == tokens_of(real_model, RIGHT)
+    assert list(episode.turns[1].completion_ids) == tokens_of(real_model, RIGHT)
 
 
 @pytest.mark.parametrize(

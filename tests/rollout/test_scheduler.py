@@ -8,10 +8,10 @@ from random import Random
 import pytest
 
 from appliance.errors import InfraError
-from appliance.recipe.schema import Train
+from appliance.recipe.schema import TrainConfig
 from appliance.records import Ending, Episode, Task, Turn
-from appliance.rollout.feed import REDRAWN, PassRates, task_feed
 from appliance.rollout.scheduler import Scheduler
+from appliance.rollout.task_sampler import REDRAWN, PassRateSampler, epoch_order
 from appliance.store.writer import Writer
 
 TASKS = [Task(f"t{number}", "") for number in range(40)]
@@ -19,7 +19,7 @@ BY_ID = {task.id: task for task in TASKS}
 
 
 async def endless():
-    for entry in task_feed(BY_ID, 0, ()):
+    for entry in epoch_order(BY_ID, 0, ()):
         yield entry
 
 
@@ -44,7 +44,7 @@ class Bench:
 
     @asynccontextmanager
     async def scheduling(self, step=0, **settings):
-        train = Train(**{"group_size": 2, "groups": 2} | settings)
+        train = TrainConfig(**{"group_size": 2, "groups": 2} | settings)
         scheduler = Scheduler(train, endless(), self.play, self.store, step, [])
         admitting = asyncio.create_task(scheduler.admit())
         async with asyncio.timeout(60):
@@ -115,7 +115,7 @@ async def test_quick_failures_do_not_end_a_run_whose_slow_tasks_work(tmp_path):
 
 
 def test_each_task_comes_once_an_epoch_and_used_ones_are_skipped():
-    feed, epochs = task_feed(BY_ID, 3, {(0, "t5")}), defaultdict(list)
+    feed, epochs = epoch_order(BY_ID, 3, {(0, "t5")}), defaultdict(list)
     for _ in range(79):
         epoch, task = next(feed)
         epochs[epoch].append(task.id)
@@ -154,7 +154,7 @@ async def test_refilling_keeps_its_bound_and_the_staleness_and_loses_no_group(tm
 
 
 async def test_a_task_whose_group_failed_gets_one_more_chance(tmp_path):
-    first, second = (task for _, task in islice(task_feed(BY_ID, 0, ()), 2))
+    first, second = (task for _, task in islice(epoch_order(BY_ID, 0, ()), 2))
     bench = Bench(tmp_path, lambda _: ticks(1), lambda group: group.id == 1 or group.task == second)
     async with bench.scheduling(steps=1) as scheduler:
         assert first in [group.task for group in await scheduler.next_batch()]
@@ -163,8 +163,8 @@ async def test_a_task_whose_group_failed_gets_one_more_chance(tmp_path):
 
 def test_drawing_by_pass_rate_favours_mixed_tasks_and_still_visits_all():
     chances = {task: (0, 0.5, 1, 0)[number % 4] for number, task in enumerate(TASKS)}
-    random, rates, drawn = Random(0), PassRates("0"), []
-    for epoch, task in islice(rates.mixed_into(task_feed(BY_ID, 0, ()), BY_ID), 400):
+    random, rates, drawn = Random(0), PassRateSampler("0"), []
+    for epoch, task in islice(rates.mixed_into(epoch_order(BY_ID, 0, ()), BY_ID), 400):
         rates.measured(task.id, [float(random.random() < chances[task]) for _ in range(8)])
         drawn.append((epoch, task))
     assert {chances[task] for epoch, task in drawn if epoch == REDRAWN} == {0.5}

@@ -13,7 +13,7 @@ import pytest
 
 from appliance.errors import TaskError
 from appliance.records import EXECUTABLE, REGULAR, SYMLINK, FileChange
-from tests.provision.mirror import make_wheel
+from tests.install.mirror import make_wheel
 from tests.support.commands import ROOT, until
 from tests.support.processes import alive
 from tests.support.runtimes import WITH_IMAGES
@@ -94,9 +94,9 @@ async def test_pages_that_processes_share_count_once(sandbox):
 
 
 async def test_a_sandbox_knows_its_own_signals(sandbox):
-    await sandbox._watch_signals()
-    assert (await sandbox.run("(setsid sleep 100 &); kill -9 $$")).exit_code == -9 and not sandbox._killed
-    assert (await sandbox.run("exit 137")).exit_code == 137 and sandbox._killed
+    await sandbox.watch_signals()
+    assert (await sandbox.run("(setsid sleep 100 &); kill -9 $$")).exit_code == -9 and not sandbox.killed_from_outside
+    assert (await sandbox.run("exit 137")).exit_code == 137 and sandbox.killed_from_outside
 
 
 async def test_a_daemon_ends_with_its_command(sandbox):
@@ -140,7 +140,7 @@ def test_nothing_survives_its_owner(kind, sandbox_table):
     mark = marked_sleep()
     owner = f"""
 import asyncio
-from appliance.provision.sandbox import temporary_runtime
+from appliance.sandbox.create import temporary_runtime
 from appliance.recipe.schema import Sandbox
 from appliance.records import Task
 

@@ -7,10 +7,10 @@ from pathlib import Path
 import pytest
 
 from appliance.errors import SandboxError
-from appliance.home import PACKAGE
-from appliance.provision.sandbox import temporary_runtime
-from appliance.recipe.schema import Sandbox
+from appliance.recipe.schema import SandboxConfig
+from appliance.sandbox.create import temporary_runtime
 from appliance.sandbox.scratch import scratch_folder
+from appliance.utils.paths import PACKAGE
 from tests.support.commands import appliance
 from tests.support.runtimes import ISOLATING
 from tests.support.tasks import BUGGY, FIXED, make_task
@@ -81,7 +81,7 @@ async def test_where_nothing_isolates_the_opt_ins_are_offered_and_not_taken(with
     Path(without_namespaces, "proot").symlink_to(shutil.which("proot") or "/bin/true")
     monkeypatch.setenv("PATH", without_namespaces)
     with pytest.raises(SandboxError, match=r'(?s)user namespaces.*docker: It is not.*Fix: .*proot.* = "process"'):
-        async with temporary_runtime(Sandbox(), print):
+        async with temporary_runtime(SandboxConfig(), print):
             pass
 
 

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from appliance.provision.stack.choosing import planned_stack
-from appliance.recipe.schema import Slime
+from appliance.recipe.schema import SlimeConfig
+from appliance.trainers.slime.stack.select import select_stack
 from tests.support.runtimes import open_folder
 
 HERE = Path(__file__).parent
@@ -39,7 +39,7 @@ def cpu_stack(stack_settings):
     with pytest.MonkeyPatch.context() as patch:
         for name, value in stack_settings.items():
             patch.setenv(name, value)
-        stack = planned_stack(Slime(stack="present"), [])
+        stack = select_stack(SlimeConfig(stack="present"), [])
         stack.ensure(lambda *_: None)
     return stack
 

@@ -10,12 +10,12 @@ from sglang.srt.server_args import ServerArgs
 from slime.backends.sglang_utils.sglang_engine import _compute_server_args
 
 from appliance.errors import UserError
-from appliance.trainers.slime.flags import parsed
+from appliance.trainers.slime.worker.parser import parse_flags
 
 
 def outcome(flags):
     try:
-        args = parsed(flags)
+        args = parse_flags(flags)
     except UserError as error:
         return {"refused": error.cause}
     values = {key: repr(value) for key, value in vars(args).items()}

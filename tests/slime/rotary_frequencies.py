@@ -12,9 +12,9 @@ from slime.backends.megatron_utils.model_provider import get_model_provider_func
 from transformers import AutoConfig
 from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
 
-from appliance.trainers.slime.flags import parsed
+from appliance.trainers.slime.worker.parser import parse_flags
 
-args = parsed(sys.argv[2:])
+args = parse_flags(sys.argv[2:])
 fake_cuda.install()
 dist.init_process_group(store=dist.HashStore(), rank=0, world_size=1)
 parallel_state.initialize_model_parallel()

@@ -6,15 +6,15 @@ import shutil
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from appliance.export.exporting import export_checkpoint
-from appliance.export.megatron import export_flags
-from appliance.plan.model import read_model
-from appliance.provision import weights as converting
 from appliance.recipe.loading import load_recipe
-from tests.export.runs import rewrite, run_of, save_qwen3_5, slime_checkpoint, weights
-from tests.plan.published import CONFIGS, SLIME_RECIPES, config_folder
+from appliance.trainers.export import export_checkpoint
+from appliance.trainers.slime import convert as converting
+from appliance.trainers.slime.export import export_flags
+from appliance.trainers.slime.plan.model_flags import read_model
 from tests.support.commands import ROOT
 from tests.support.models import ARCHITECTURES
+from tests.trainers.export.runs import rewrite, run_of, save_qwen3_5, slime_checkpoint, weights
+from tests.trainers.slime.plan.published import CONFIGS, SLIME_RECIPES, config_folder
 
 
 def quiet(*_):

@@ -5,9 +5,9 @@ import subprocess
 
 import pytest
 
-from appliance.plan.model import read_model
-from tests.plan.published import CONFIGS, box, config_folder
+from appliance.trainers.slime.plan.model_flags import read_model
 from tests.slime.parsing import HERE, outcomes, planned_flags
+from tests.trainers.slime.plan.published import CONFIGS, box, config_folder
 
 SPELLINGS = {"use_rotary_position_embeddings"}
 """An older way to say --position-embedding-type rope, which is compared."""

@@ -5,8 +5,8 @@ from itertools import product
 import pytest
 
 from appliance.recipe.loading import load_recipe
-from tests.plan.published import CLUSTER_RECIPE, GPUS, SLIME_RECIPES, box, config_folder
 from tests.slime.parsing import outcomes, planned_flags
+from tests.trainers.slime.plan.published import CLUSTER_RECIPE, GPUS, SLIME_RECIPES, box, config_folder
 
 REFERENCE = "swegym-qwen3.5-4b"
 PLANS = {f"{name} on {gpu}": (name, box(gpu), []) for name, gpu in product(SLIME_RECIPES, GPUS)} | {

@@ -9,14 +9,14 @@ from pathlib import Path
 
 import pytest
 
-from appliance.provision.stack.checkouts import apply
-from appliance.provision.stack.choosing import planned_stack
-from appliance.recipe.schema import Slime
-from tests.provision.stack.small import contents, evaluate, python_of, quiet
+from appliance.recipe.schema import SlimeConfig
+from appliance.trainers.slime.stack.checkouts import apply
+from appliance.trainers.slime.stack.select import select_stack
+from tests.trainers.slime.stack.small import contents, evaluate, python_of, quiet
 
 KILLED = """
 import os, sys
-from appliance.provision.stack.choosing import planned_stack
+from appliance.trainers.slime.stack.select import planned_stack
 from appliance.recipe.schema import Slime
 planned_stack(Slime(), []).ensure(lambda detail, *_: detail.startswith(sys.argv[1]) and os.kill(os.getpid(), 9))
 """
@@ -26,7 +26,7 @@ planned_stack(Slime(), []).ensure(lambda detail, *_: detail.startswith(sys.argv[
 def fresh(stack_settings, tmp_path, monkeypatch):
     for name, value in (stack_settings | {"APPLIANCE_HOME": str(tmp_path / "home")}).items():
         monkeypatch.setenv(name, value)
-    yield planned_stack(Slime(), [])
+    yield select_stack(SlimeConfig(), [])
     shutil.rmtree(tmp_path)
 
 
@@ -51,7 +51,7 @@ def test_an_sglang_that_has_the_patches_is_used_as_it_is(fresh, cpu_stack, tmp_p
     (site / "sglang").symlink_to(sglang_of(cpu_stack))
     monkeypatch.setenv("APPLIANCE_STACK_PYTHON", str(python))
     caplog.set_level("INFO")
-    (stack := planned_stack(Slime(), [])).ensure(quiet)
+    (stack := select_stack(SlimeConfig(), [])).ensure(quiet)
     assert sglang_of(stack) == site / "sglang"
     assert "has Slime's patches already" in caplog.text
 

@@ -8,15 +8,15 @@ from dataclasses import replace
 import pytest
 
 from appliance.errors import InfraError
-from appliance.gateway.engine import Engine, Sampling
-from appliance.gateway.session import Budget, Chain, Session
+from appliance.gateway.clients.sglang import Sampling, SGLangClient
+from appliance.gateway.session import Budget, SegmentBuilder, Session
 from appliance.machine.detect import Gpu, this_machine
-from appliance.provision.weights import convert
+from appliance.planning import make_plan
 from appliance.recipe.loading import load_recipe
 from appliance.store.folder import RunFolder
-from appliance.supervisor.planning import planned
-from appliance.supervisor.trainer_process import running_trainer
-from appliance.trainers.wire import NOT_FINITE, Order, TrainedSegment
+from appliance.trainers.process import running_trainer
+from appliance.trainers.protocol import NOT_FINITE, Command, TrainSample
+from appliance.trainers.slime.convert import convert
 from tests.slime.options import ON_CPU
 
 SETTINGS = (
@@ -29,7 +29,7 @@ SETTINGS = (
 async def trainer(name, model, folder, *settings, gpus=0):
     recipe = load_recipe("starter", [f"model.name={model}", f"train.trainer={name}", *SETTINGS.split(), *settings])
     cards = [Gpu(name="H100", memory_gib=80, capability="9.0", index=index) for index in range(gpus)]
-    plan = planned(recipe, this_machine().model_copy(update={"gpus": cards}))
+    plan = make_plan(recipe, this_machine().model_copy(update={"gpus": cards}))
     if name == "slime":
         convert(model, plan.shape.flags, plan.stack, plan.gpus, lambda *_: None)
     (folder := folder / name).mkdir(exist_ok=True)
@@ -39,7 +39,7 @@ async def trainer(name, model, folder, *settings, gpus=0):
 
 async def uneven_order(address):
     """Three groups of 3, 2 and 2 episodes out of 11 scored, with one to three segments and masked tool output."""
-    engine, chance, segments = Engine(address), random.Random(0), []
+    engine, chance, segments = SGLangClient(address), random.Random(0), []
     for episode, (group, count) in enumerate([(0, 1), (0, 3), (0, 1), (1, 2), (1, 1), (2, 1), (2, 2)]):
         advantage = chance.uniform(-1.5, 1.5)
         for _ in range(count):
@@ -50,9 +50,9 @@ async def uneven_order(address):
                 tokens += given + reply.tokens
                 mask += [0] * len(given) + [1] * len(reply.tokens)
                 logprobs += [0.0] * len(given) + reply.logprobs
-            segments.append(TrainedSegment(group, episode, advantage, tokens, mask, logprobs))
+            segments.append(TrainSample(group, episode, advantage, tokens, mask, logprobs))
     await engine.close()
-    return Order("train", 1, tuple(segments), 11)
+    return Command("train", 1, tuple(segments), 11)
 
 
 async def trained(link, order, steps):
@@ -137,7 +137,7 @@ def off_policy(order):
 
 
 async def out_of_memory_in_the_engine(link, hello):
-    engine = Engine(hello.engine)
+    engine = SGLangClient(hello.engine)
     too_large = asyncio.create_task(engine.generate([4242] * 3, 1, Sampling(1, [], []), "0"))
     with pytest.raises(InfraError, match=r"while sampling.*CUDA out of memory") as failure:
         await asyncio.wait_for(link.failure(), 300)
@@ -150,16 +150,16 @@ async def out_of_memory_in_the_engine(link, hello):
 async def test_a_weight_update_in_the_middle_of_a_turn_loses_nothing(box, cpu_stack, tiny_model, template, tmp_path):
     async with trainer("slime", tiny_model, tmp_path, "gpus.serve=2", ON_CPU, gpus=3) as (link, hello):
         await link.train(await uneven_order(hello.engine))
-        engine = Engine(hello.engine)
+        engine = SGLangClient(hello.engine)
         engine.now_serving(0, hello.label)
         sessions = [Session(engine, template, Budget(2048, 1, 2000, 0.8), str(key), lambda _: None) for key in range(4)]
-        turns = asyncio.gather(*(session.turn(Chain(), [100, 200], []) for session in sessions))
+        turns = asyncio.gather(*(session.turn(SegmentBuilder(), [100, 200], []) for session in sessions))
         # Once these have been answered, the long turns are under way on both engines.
         await asyncio.gather(*(engine.generate([5], 20, Sampling(1, [], []), str(key)) for key in range(4)))
         with engine.holding():
             engine.now_serving(1, await link.update(1))
         for turn in await turns:
-            assert turn.finish == "stop" or len(turn.sampled) == len(turn.logprobs) == 2000
+            assert turn.finish == "stop" or len(turn.completion_ids) == len(turn.logprobs) == 2000
             assert list(turn.versions) == sorted(turn.versions)
         assert any(set(turn.versions) == {0, 1} for turn in turns.result())
         await engine.close()

@@ -11,7 +11,7 @@ import megatron_format
 import torch
 from safetensors.torch import load_file
 
-from appliance.trainers.slime.flags import strictly
+from appliance.trainers.slime.worker.parser import strictly
 
 _LINEAR = "A_log dt_bias conv1d.weight norm.weight out_proj.weight " + " ".join(
     f"in_proj_{part}.weight" for part in ("qkv", "z", "a", "b")

@@ -6,17 +6,17 @@ import shutil
 import pytest
 
 from appliance.errors import UserError
-from appliance.evaluation.subject import checkpoint_subject, model_subject
-from appliance.export.exporting import export_checkpoint, original_model
+from appliance.evaluation.held_out import tasks_behind
+from appliance.evaluation.target import checkpoint_target, model_target
 from appliance.recipe.loading import load_recipe
-from appliance.recipe.schema import Model
+from appliance.recipe.schema import ModelConfig
 from appliance.records import Task
-from appliance.store import digests
 from appliance.store.base_model import model_digests, record_base_model, recorded_digests
 from appliance.store.folder import RunFolder
 from appliance.store.warm_start import WarmStartFolder
-from appliance.supervisor.held_out import tasks_behind
-from appliance.supervisor.launching import refuse_unfit_resume, start
+from appliance.supervisor.launch import refuse_unfit_resume, start_run
+from appliance.trainers.export import export_checkpoint, original_model
+from appliance.utils import hashing
 from tests.support.evaluations import safetensors, saved
 from tests.support.stores import add_trained, stored_run
 
@@ -24,8 +24,8 @@ from tests.support.stores import add_trained, stored_run
 @pytest.fixture
 def model(tmp_path, monkeypatch):
     # Its files are cached as those of a real model are.
-    monkeypatch.setattr(digests, "_WORTH_CACHING", 0)
-    monkeypatch.setattr(digests, "_SETTLED_SECONDS", 0)
+    monkeypatch.setattr(hashing, "_WORTH_CACHING", 0)
+    monkeypatch.setattr(hashing, "_SETTLED_SECONDS", 0)
     (folder := tmp_path / "model").mkdir()
     (folder / "config.json").write_text("{}")
     for shard in (1, 2):
@@ -72,10 +72,10 @@ def test_other_weights_in_the_same_folder_are_refused_everywhere(run, model, cha
     train(folder, store)
     change(model)
     for use in (
-        lambda: start(folder, load_recipe(str(folder.recipe))),
+        lambda: start_run(folder, load_recipe(str(folder.recipe))),
         lambda: record_base_model(store, folder, model, model_digests(model)),
         lambda: export_checkpoint(folder, None, tmp_path / "out", print),
-        lambda: checkpoint_subject(folder, 0),
+        lambda: checkpoint_target(folder, 0),
     ):
         with pytest.raises(UserError, match="holds other weights than the run run began with"):
             use()
@@ -125,15 +125,15 @@ def test_a_warm_model_moves_with_its_run_and_is_scored_as_that_runs(run, model):
     store.close()
     renamed = RunFolder(folder.path.rename(folder.path.with_name("renamed")))
     assert original_model(renamed) == WarmStartFolder(renamed).model
-    assert model_subject(Model(name=str(original_model(renamed))), print).run == renamed
-    assert model_subject(Model(name=str(model)), print).run is None
+    assert model_target(ModelConfig(name=str(original_model(renamed))), print).run == renamed
+    assert model_target(ModelConfig(name=str(model)), print).run is None
 
 
 def test_a_model_in_a_runs_folder_has_that_runs_tasks_behind_it(run, model):
     folder, store = run
     train(folder, store)
-    assert [task.id for task in tasks_behind(Model(name=str(folder.path / "exports/step-00000001")))] == ["t"]
-    assert tasks_behind(Model(name=str(model))) == []
+    assert [task.id for task in tasks_behind(ModelConfig(name=str(folder.path / "exports/step-00000001")))] == ["t"]
+    assert tasks_behind(ModelConfig(name=str(model))) == []
 
 
 def test_a_damaged_store_does_not_keep_the_checkpoints_from_their_base_model(run, model):

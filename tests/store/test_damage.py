@@ -9,11 +9,11 @@ import pytest
 
 from appliance.cli.status import runs, status
 from appliance.errors import UserError
-from appliance.evaluation.folder import Description, opened
+from appliance.evaluation.folder import EvalDescription, open_evaluation
 from appliance.recipe.loading import load_recipe
 from appliance.records import Task
 from appliance.store.reader import Reader
-from appliance.supervisor.launching import start
+from appliance.supervisor.launch import start_run
 from tests.support.stores import add_trained, stored_run
 
 
@@ -66,8 +66,11 @@ def test_nothing_is_written_to_a_store_whose_damage_no_summary_meets(state):
     wipe_page(folder := run_with_a_step("run"), "turns")
     before = folder.store.read_bytes()
     with pytest.raises(UserError, match="is damaged"):
-        start(folder, load_recipe("starter"))
-    with pytest.raises(UserError, match="is damaged"), opened(folder, Description("m", {}, [], 1), {}, None):
+        start_run(folder, load_recipe("starter"))
+    with (
+        pytest.raises(UserError, match="is damaged"),
+        open_evaluation(folder, EvalDescription("m", {}, [], 1), {}, None),
+    ):
         pass
     assert folder.store.read_bytes() == before
 

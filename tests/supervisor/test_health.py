@@ -7,11 +7,11 @@ from types import SimpleNamespace
 
 import pytest
 
-from appliance.clock import Clock
+from appliance.health.monitor import HealthMonitor
 from appliance.store.folder import run_folder
 from appliance.store.reader import Reader
 from appliance.store.writer import Writer
-from appliance.supervisor.warden import Warden
+from appliance.utils.clock import Clock
 from tests.support.commands import appliance, as_json, until
 
 ON = ("run.name=r", "health.pilot=true", "health.pause=true")
@@ -105,7 +105,7 @@ def test_the_first_evaluation_waits_for_the_pilot_and_is_named_while_it_runs(rec
 
 def test_an_evaluation_is_named_beside_the_step_that_is_played_meanwhile(tmp_path):
     store = Writer(tmp_path / "run.sqlite")
-    warden = Warden(None, store, None, SimpleNamespace(clock=Clock()), SimpleNamespace(), None)
+    warden = HealthMonitor(None, store, None, SimpleNamespace(clock=Clock()), SimpleNamespace(), None)
     with warden.phase("play", "Playing episodes for step 1"):
         with warden.evaluating("Evaluating the starting model"):
             assert store.get("activity") == "Evaluating the starting model, and playing episodes for step 1"

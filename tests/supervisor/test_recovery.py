@@ -11,10 +11,10 @@ import psutil
 import pytest
 
 from appliance.errors import UserError
+from appliance.machine.gpu_locks import lock_gpus
 from appliance.store.folder import RunFolder, run_folder
 from appliance.store.reader import Reader
-from appliance.supervisor.claims import claimed_gpus
-from appliance.supervisor.orphans import mark_of
+from appliance.supervisor.orphans import run_tag_of
 from tests.conftest import missing
 from tests.support.commands import COIN_AGENT, ROOT, appliance, as_json, until
 from tests.support.processes import TRAINER, alive, named
@@ -37,7 +37,7 @@ def test_resume_reaps_exactly_our_orphans_and_passes_over_half_a_checkpoint(reci
         until(lambda: len(named(supervisor, "sleep")) == 4, "four sandboxes")
     sandboxes = named(supervisor, "sleep")
     # It has a run's mark too, but another's.
-    bystander = subprocess.Popen(["sleep", "600"], env={"APPLIANCE_OWNER": mark_of(RunFolder(tmp_path))})
+    bystander = subprocess.Popen(["sleep", "600"], env={"APPLIANCE_OWNER": run_tag_of(RunFolder(tmp_path))})
     trainer = named(supervisor, TRAINER)[0]
     try:
         # Stopped, the trainer cannot notice its supervisor's death. Sandboxes are ended by the kernel.
@@ -151,10 +151,10 @@ def test_a_disk_that_really_fills_pauses_the_run_and_scores_no_zero(recipe, stat
 
 
 def test_two_runs_cannot_hold_one_gpu(state):
-    with claimed_gpus([0, 1], "first"), claimed_gpus([2], "second"):
-        with pytest.raises(UserError, match="GPU 1 is held by first"), claimed_gpus([1, 3], "third"):
+    with lock_gpus([0, 1], "first"), lock_gpus([2], "second"):
+        with pytest.raises(UserError, match="GPU 1 is held by first"), lock_gpus([1, 3], "third"):
             pass
-        with claimed_gpus([3], "fourth"):
+        with lock_gpus([3], "fourth"):
             assert (state / "gpus/3").read_text() == "fourth"
 
 

@@ -20,7 +20,7 @@ import psutil
 
 from appliance.store.folder import run_folder
 from appliance.store.reader import Reader
-from appliance.supervisor.orphans import mark_of
+from appliance.supervisor.orphans import run_tag_of
 from tests.support.commands import ROOT, appliance, coin_recipe, until
 from tests.support.processes import alive
 
@@ -158,7 +158,7 @@ class Chaos:
             else:
                 assert episode.ending in ("infra_error", "cancelled") and episode.advantage is None, episode
 
-        mark = mark_of(self.folder)
+        mark = run_tag_of(self.folder)
         assert not [each for each in self.seen if alive(each)]
         assert not [each for each in psutil.process_iter(["environ"]) if mark in (each.info["environ"] or {}).values()]
         links = [link for place in {"/tmp", tempfile.gettempdir()} for link in Path(place).glob("appliance-*/")]
@@ -184,4 +184,6 @@ def _kind(process):
     for sign, kind in (("toss.py", "agent"), ("APPLIANCE_WITNESS", "tests"), ("sleep 0.15", "tests")):
         if sign in line:
             return kind
-    return {"appliance.trainers.embedded": "trainer", "appliance.supervisor": "supervisor"}.get("".join(words[3:4]))
+    return {"appliance.trainers.embedded.worker": "trainer", "appliance.supervisor": "supervisor"}.get(
+        "".join(words[3:4])
+    )

@@ -6,7 +6,7 @@ from contextlib import asynccontextmanager
 from aiohttp import web
 from tokenizers import Tokenizer
 
-from appliance.gateway.engine import Engine
+from appliance.gateway.clients.sglang import SGLangClient
 
 END = 2
 
@@ -36,7 +36,7 @@ async def scripted_engine(script):
     runner = web.AppRunner(application, handler_cancellation=True, shutdown_timeout=0.1)
     await runner.setup()
     await web.TCPSite(runner, "127.0.0.1", 0).start()
-    engine = Engine(f"http://127.0.0.1:{runner.addresses[0][1]}")
+    engine = SGLangClient(f"http://127.0.0.1:{runner.addresses[0][1]}")
     try:
         yield engine, seen
     finally:

@@ -2,10 +2,10 @@
 
 import json
 
+from appliance.evaluation.conditions import record_conditions, score_conditions
+from appliance.evaluation.task_digests import task_digests
 from appliance.recipe.loading import load_recipe
 from appliance.records import Ending, Episode, Task
-from appliance.supervisor.conditions import record_conditions, score_conditions
-from appliance.supervisor.task_digests import task_digests
 
 
 def played(store, rewards, step=0):

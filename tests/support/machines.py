@@ -10,7 +10,7 @@ from pathlib import Path
 
 import psutil
 
-from appliance.provision.bubblewrap import find_bubblewrap
+from appliance.install.bubblewrap import find_bubblewrap
 from tests.support.commands import until
 
 

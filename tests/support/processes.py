@@ -4,7 +4,7 @@ from contextlib import suppress
 
 import psutil
 
-TRAINER = "appliance.trainers.embedded"
+TRAINER = "appliance.trainers.embedded.worker"
 
 
 def alive(process):

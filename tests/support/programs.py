@@ -9,11 +9,11 @@ from contextlib import AsyncExitStack
 from pathlib import Path
 
 from appliance.agents.attempt import chosen_agent
+from appliance.agents.programs.agent import program_runner
 from appliance.agents.programs.folder import program_folder
-from appliance.agents.programs.runner import program_runner
 from appliance.grading.grader import Grader
 from appliance.recipe.loading import load_recipe
-from appliance.rollout.episode import Player
+from appliance.rollout.episode import EpisodeRunner
 from appliance.sandbox.scratch import scratch_folder
 from appliance.store.folder import RunFolder
 from appliance.store.reader import Reader
@@ -33,7 +33,7 @@ async def play(runtime, template, engine, task, folder, *settings):
         program = chosen_agent(recipe)
         shown = program_folder(program, recipe, stack.enter_context(scratch_folder()), lambda *_: None)
         runner = await stack.enter_async_context(program_runner(program, shown, recipe, runtime))
-        await Player(recipe, runner, Grader(runtime), engine, template, store).play(group, 0, 1.0)
+        await EpisodeRunner(recipe, runner, Grader(runtime), engine, template, store).play(group, 0, 1.0)
     with Reader(RunFolder(folder)) as reader:
         return group, reader.body(group.episodes[-1].id)
 

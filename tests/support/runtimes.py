@@ -14,7 +14,7 @@ import psutil
 
 from appliance.sandbox.base_env import PYTHON, base_environment
 from appliance.sandbox.scratch import NOBODY
-from appliance.sandbox.workspace import remove_tree
+from appliance.utils.files import remove_tree
 from tests.support.commands import until
 from tests.support.registry import layer
 

@@ -1,7 +1,7 @@
 from array import array
 
 from appliance.recipe.loading import dump_recipe, load_recipe
-from appliance.recipe.schema import Train
+from appliance.recipe.schema import TrainConfig
 from appliance.records import Ending, Episode, Message, Task, Turn, Verdict
 from appliance.rollout.advantages import assign_advantages
 from appliance.store.folder import run_folder
@@ -18,7 +18,7 @@ def add_group(store, task_id, version=0, newest=0, text="text", kind="train"):
         store.add_turn(episode, turn)
         store.end_episode(episode, Verdict(reward, patch=text, output=text))
         group.episodes.append(episode)
-    assign_advantages(group, Train())
+    assign_advantages(group, TrainConfig())
     store.end_group(group, "ready")
     return group
 

@@ -3,7 +3,7 @@
 import difflib
 import json
 
-from appliance.sandbox.capture import capture
+from appliance.sandbox.workspace.capture import capture
 from appliance.tasks.loading import load_tasks
 
 BUGGY = 'def mean(numbers):\n    """The mean."""\n    return sum(numbers) / 2\n\n\ndef one():\n    return 1\n'

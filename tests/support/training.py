@@ -2,16 +2,16 @@
 
 import torch
 
-from appliance.trainers.embedded.sampler import Request
-from appliance.trainers.settings import TrainerSettings
-from appliance.trainers.wire import TrainedSegment
+from appliance.trainers.embedded.worker.sampler import Request
+from appliance.trainers.protocol import TrainSample
+from appliance.trainers.settings import EmbeddedSettings
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 PROMPT = list(range(100, 120))
 
 
 def settings_for(model, folder="", **options):
-    return TrainerSettings(str(model), str(folder), "", **{"device": DEVICE, "context": 256} | options)
+    return EmbeddedSettings(str(model), str(folder), "", **{"device": DEVICE, "context": 256} | options)
 
 
 def plain_logprobs(model, tokens, temperature=1.0):
@@ -34,7 +34,7 @@ def segment(group, episode, advantage, *parts, logprob=-11.0):
     """`parts` alternate between given and sampled tokens."""
     mask = [index % 2 for index, part in enumerate(parts) for _ in part]
     tokens = [token for part in parts for token in part]
-    return TrainedSegment(group, episode, advantage, tokens, mask, [logprob * kept for kept in mask])
+    return TrainSample(group, episode, advantage, tokens, mask, [logprob * kept for kept in mask])
 
 
 SEGMENTS = [

@@ -11,9 +11,9 @@ import pytest
 
 from appliance.errors import UserError
 from appliance.records import Dialect, Judge
+from appliance.tasks.formats.shell import CONDA
 from appliance.tasks.listing import summary
 from appliance.tasks.loading import load_tasks
-from appliance.tasks.shell import CONDA
 from tests.support.tasks import row as own_row
 from tests.tasks.synthetic import (
     git_diff,

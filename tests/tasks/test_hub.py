@@ -28,7 +28,7 @@ configs:
 """
 REFUSED_MODELS = """
 from appliance.errors import UserError
-from appliance.provision.model import config_folder
+from appliance.trainers.model.download import config_folder
 from appliance.recipe.schema import Model
 
 for status in (401, 403, 404):
@@ -39,7 +39,7 @@ for status in (401, 403, 404):
 """
 DOWNLOAD = """
 import os
-from appliance.provision.model import model_folder
+from appliance.trainers.model.download import model_folder
 from appliance.recipe.schema import Model
 
 print(*sorted(os.listdir(model_folder(Model(name="org/set"), lambda *_: None))))

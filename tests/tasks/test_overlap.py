@@ -2,9 +2,9 @@ from dataclasses import replace
 
 import pytest
 
+from appliance.evaluation.task_sets import task_sets
 from appliance.recipe.loading import load_recipe
 from appliance.records import Task
-from appliance.supervisor.task_sets import task_sets
 from appliance.tasks.overlap import Overlap, overlap_notes, overlaps
 from tests.support.commands import coin_recipe
 from tests.tasks.synthetic import git_diff

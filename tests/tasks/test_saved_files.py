@@ -11,10 +11,10 @@ from dataclasses import replace
 import pytest
 
 from appliance.errors import UserError
-from appliance.files import is_hub_id, read_patch, read_text
 from appliance.tasks import streams
 from appliance.tasks.loading import TaskSource, load_tasks
 from appliance.tasks.streams import zstd
+from appliance.utils.files import is_hub_id, read_patch, read_text
 from tests.support.tasks import row as own_row
 from tests.tasks.synthetic import jsonl, parquet, r2e_row, rebench_row, smith_row, source_of, swe_row, write
 

@@ -47,6 +47,6 @@ def test_a_bad_file_is_refused(tmp_path, data, expected):
 
 def test_a_format_can_be_named_by_import_path(tmp_path):
     path = write_rows(tmp_path, [row(tmp_path)])
-    assert load_tasks(path, "appliance.tasks.own_format:OwnFormat") == load_tasks(path)
+    assert load_tasks(path, "appliance.tasks.formats.own_format:OwnFormat") == load_tasks(path)
     with pytest.raises(UserError, match="does not load"):
         load_tasks(path, "no.such:Format")

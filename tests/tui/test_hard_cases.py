@@ -18,12 +18,12 @@ from appliance.grading.grader import Grader
 from appliance.machine import usage
 from appliance.recipe.loading import load_recipe
 from appliance.records import Ending, Episode, RunState, Task
-from appliance.rollout.episode import Player
-from appliance.store.browsing import Browser
+from appliance.rollout.episode import EpisodeRunner
+from appliance.store.browser import Browser
 from appliance.store.folder import RunFolder
-from appliance.store.pulse import Doing, Pulse
+from appliance.store.heartbeat import EpisodeStatus, Heartbeat
 from appliance.store.writer import Writer
-from appliance.tui.pieces import pieces
+from appliance.tui.token_text import pieces
 from appliance.tui.widgets.chart import Chart
 from tests.support.engine import END, answer, scripted_engine
 from tests.support.stores import add_group
@@ -60,7 +60,7 @@ async def test_hostile_text_stays_text_on_every_screen(folder, store):
     store.add_step(1, [add_group(store, HOSTILE, text=huge)], {HOSTILE: 1.0}, 0, 0)
     store.set(
         activity=HOSTILE,
-        pulse=Pulse(time.time(), episodes={begin(store, HOSTILE): Doing(None, HOSTILE, False)}).encoded(),
+        pulse=Heartbeat(time.time(), episodes={begin(store, HOSTILE): EpisodeStatus(None, HOSTILE, False)}).encoded(),
     )
     for write in (store.alert, store.event, store.set_aside):
         write(HOSTILE, huge)
@@ -91,7 +91,7 @@ async def test_a_prompt_is_shown_before_the_first_reply_has_ended(folder, store,
 
     async with scripted_engine(script) as (engine, _), viewing(folder, (120, 40)) as view:
         recipe = load_recipe("starter", ["agent.name=builtin", "agent.max_turns=1"])
-        player = Player(recipe, BuiltinAgent, Grader(runtime), engine, template, store)
+        player = EpisodeRunner(recipe, BuiltinAgent, Grader(runtime), engine, template, store)
         playing = asyncio.create_task(player.play(store.begin_group("eval", task, 0, 0), 0, 1.0))
         await view.press("3", "1 for the evaluation", "Held-out episode 1, first prompt", f"Fix {SHOWN}")
         await view.press("enter", "[t transcript]", f"Fix {SHOWN}", "Waiting for the model's first reply")
@@ -111,7 +111,7 @@ async def test_a_store_without_prompts_shows_its_running_episodes(folder, store)
 async def test_figures_that_are_no_numbers_and_a_silent_supervisor(folder, store):
     for step, value in enumerate((1.0, float("inf"), float("nan")), 1):
         store.add_step(step, [add_group(store, "task")], {"grad_norm": value, "clip_fraction": value}, 0, 0)
-    store.set(pulse=Pulse(time.time() - 120).encoded())
+    store.set(pulse=Heartbeat(time.time() - 120).encoded())
     async with viewing(folder) as view:
         assert "▁!!" in await view.sees("NO PULSE for 2m", "grad norm        NaN")
         await view.press("7 / g r a d enter", "grad_norm: NaN at step 3", "!")
@@ -150,7 +150,7 @@ async def test_gpus_by_role_and_a_disk_that_fills_before_the_end(folder, store, 
     monkeypatch.setattr(usage, "pynvml", __import__("pynvml"))
     monkeypatch.setattr(usage, "_gpu_count", lambda: 3)
     store.add_step(1, [add_group(store, "task")], {}, time.time() - 600, 0)
-    pulse = Pulse(time.time(), requests=7, free_bytes=100 << 30, bytes_per_second=(50 << 30) / 3600)
+    pulse = Heartbeat(time.time(), requests=7, free_bytes=100 << 30, bytes_per_second=(50 << 30) / 3600)
     store.set(gpus='{"train": [0], "serve": [1, 2]}', pulse=pulse.encoded())
     async with viewing(folder) as view:
         await view.sees("ETA 16h", "DISK FULL in 2h00m", "train ?% 0M/80G", "serve ? ?%")

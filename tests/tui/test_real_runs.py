@@ -10,7 +10,7 @@ import sys
 
 import pytest
 
-from appliance.store.browsing import Browser
+from appliance.store.browser import Browser
 from appliance.store.folder import run_folder
 from tests.conftest import missing
 from tests.support.commands import ROOT, appliance, as_json, coin_recipe, until

@@ -1,6 +1,6 @@
 """Anthropic's Claude Code, which speaks the Messages API. It is proprietary, and we never ship any of it."""
 
-from appliance.agents.programs.program import MODEL, Invocation, Program, Scene
+from appliance.agents.programs.program import MODEL, Invocation, LaunchContext, Program
 
 _TOOLS = "Bash,Read,Edit,Write"
 # It refuses to skip its permissions as user 0, so the tools are allowed by name.
@@ -15,7 +15,7 @@ _SWITCHES = (
 )
 
 
-def _invocation(scene: Scene) -> Invocation:
+def _invocation(scene: LaunchContext) -> Invocation:
     variables = dict.fromkeys(_SWITCHES, "1") | {
         "ANTHROPIC_BASE_URL": scene.url,
         "ANTHROPIC_API_KEY": scene.key,

@@ -2,13 +2,13 @@
 
 import tomli_w
 
-from appliance.agents.programs.program import MODEL, Invocation, Program, Scene
+from appliance.agents.programs.program import MODEL, Invocation, LaunchContext, Program
 
 _OPTIONS = "exec --skip-git-repo-check --dangerously-bypass-approvals-and-sandbox --ephemeral -"
 _FEATURES_OFF = ("plugins", "apps", "multi_agent", "goals", "shell_snapshot")
 
 
-def _invocation(scene: Scene) -> Invocation:
+def _invocation(scene: LaunchContext) -> Invocation:
     provider = {
         "name": "gateway",
         "base_url": f"{scene.url}/v1",

@@ -1,9 +1,9 @@
 """The user's own program."""
 
-from appliance.agents.programs.program import MODEL, Invocation, Program, Scene
+from appliance.agents.programs.program import MODEL, Invocation, LaunchContext, Program
 
 
-def _invocation(scene: Scene) -> Invocation:
+def _invocation(scene: LaunchContext) -> Invocation:
     variables = {
         "OPENAI_BASE_URL": f"{scene.url}/v1",
         "OPENAI_API_KEY": scene.key,

@@ -3,19 +3,19 @@
 import shutil
 from pathlib import Path
 
+from appliance.agents.programs.install import install_program
 from appliance.agents.programs.program import Program
 from appliance.errors import UserError
-from appliance.home import home
-from appliance.progress import Progress
-from appliance.provision.agent_programs import installed_program
 from appliance.recipe.schema import Recipe
 from appliance.sandbox.scratch import private_folder
-from appliance.sandbox.workspace import open_to_all
+from appliance.utils.files import open_to_all
+from appliance.utils.paths import home
+from appliance.utils.progress import Progress
 
 
 def program_folder(program: Program, recipe: Recipe, scratch: Path, progress: Progress) -> Path:
     if program.pinned:
-        return installed_program(recipe.agent.name, progress)
+        return install_program(recipe.agent.name, progress)
     # A copy stays the same for the whole run, is open to the sandbox's user, and keeps the original from harm.
     copy = private_folder(scratch) / "agent"
     try:

@@ -1,6 +1,6 @@
 """mini-swe-agent, which speaks Chat Completions and has one tool."""
 
-from appliance.agents.programs.program import MODEL, Invocation, Program, Scene
+from appliance.agents.programs.program import MODEL, Invocation, LaunchContext, Program
 
 # It takes the problem only as an argument, and the kernel limits the length of real ones.
 _START = "import sys; sys.argv += ['--task=' + sys.stdin.read()]; from minisweagent.run.mini import app; app()"
@@ -12,7 +12,7 @@ _VARIABLES = {
 }
 
 
-def _invocation(scene: Scene) -> Invocation:
+def _invocation(scene: LaunchContext) -> Invocation:
     options = ["--model", f"openai/{MODEL}", "--yolo", "--exit-immediately", "--cost-limit", "0"]
     for setting in (
         "mini.yaml",

@@ -2,12 +2,12 @@
 
 import json
 
-from appliance.agents.programs.program import MODEL, Invocation, Program, Scene
+from appliance.agents.programs.program import MODEL, Invocation, LaunchContext, Program
 
 _OFF = ("AUTOUPDATE", "MODELS_FETCH", "DEFAULT_PLUGINS", "LSP_DOWNLOAD")
 
 
-def _invocation(scene: Scene) -> Invocation:
+def _invocation(scene: LaunchContext) -> Invocation:
     provider = {
         "npm": "@ai-sdk/openai-compatible",
         "options": {"baseURL": f"{scene.url}/v1", "apiKey": scene.key, "timeout": False},

@@ -2,14 +2,14 @@
 
 import json
 
-from appliance.agents.programs.program import MODEL, Invocation, Program, Scene
+from appliance.agents.programs.program import MODEL, Invocation, LaunchContext, Program
 
 _CHAT = ("openai-completions", "/v1")
 _APIS = {"auto": _CHAT, "chat": _CHAT, "responses": ("openai-responses", "/v1"), "messages": ("anthropic-messages", "")}
 _SETTINGS = {"compaction": {"enabled": False}, "retry": {"enabled": False, "provider": {"maxRetries": 0}}}
 
 
-def _invocation(scene: Scene) -> Invocation:
+def _invocation(scene: LaunchContext) -> Invocation:
     api, path = _APIS[scene.settings.api]
     model = {"id": MODEL, "contextWindow": scene.context, "maxTokens": scene.turn_tokens}
     provider = {"baseUrl": scene.url + path, "api": api, "apiKey": scene.key, "models": [model]}

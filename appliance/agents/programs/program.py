@@ -3,16 +3,16 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
-from appliance.recipe.schema import Agent
+from appliance.recipe.schema import AgentConfig
 
 MODEL = "policy"
 
 
 @dataclass(frozen=True)
-class Scene:
+class LaunchContext:
     """What a program is started with. The paths are the sandbox's."""
 
-    settings: Agent
+    settings: AgentConfig
     context: int
     url: str
     key: str
@@ -49,6 +49,6 @@ class Invocation:
 
 @dataclass(frozen=True)
 class Program:
-    invocation: Callable[[Scene], Invocation]
+    invocation: Callable[[LaunchContext], Invocation]
     pinned: bool = True
     """Whether it is a maker's, which we install from setup/agents/."""

@@ -2,7 +2,7 @@
 
 import json
 
-from appliance.agents.programs.program import MODEL, Invocation, Program, Scene
+from appliance.agents.programs.program import MODEL, Invocation, LaunchContext, Program
 
 _SETTINGS = {
     "general": {"enableAutoUpdate": False},
@@ -14,7 +14,7 @@ _SETTINGS = {
 }
 
 
-def _invocation(scene: Scene) -> Invocation:
+def _invocation(scene: LaunchContext) -> Invocation:
     generation = {
         "contextWindowSize": scene.context,
         "maxRetries": 0,

@@ -17,7 +17,7 @@ from appliance.gateway.apis.exchange import (
     text_of,
     tool_of,
 )
-from appliance.gateway.messages import BadRequest, Call, Entry, Json, Reply
+from appliance.gateway.messages import BadRequest, ChatMessage, Json, Reply, ToolCall
 
 _FINISH = {"stop": "end_turn", "calls": "tool_use", "length": "max_tokens"}
 _ERRORS = {401: "authentication_error", 404: "not_found_error", 413: "request_too_large", 429: "rate_limit_error"}
@@ -26,9 +26,9 @@ _NOT_TEXT = ("tool_use", "tool_result", "thinking", "redacted_thinking")
 
 
 class AnthropicMessage(Exchange):
-    def __init__(self, body: Json, earlier: dict[str, list[Entry]]) -> None:
+    def __init__(self, body: Json, earlier: dict[str, list[ChatMessage]]) -> None:
         super().__init__(body, earlier)
-        self.history = [Entry("system", text_of(body, "system"))]
+        self.history = [ChatMessage("system", text_of(body, "system"))]
         self.history += [entry for message in objects(body, "messages") for entry in _entries(message)]
         for spec in objects(body, "tools"):
             if field(spec, "type", "").startswith(_BUILT_INTO_CLAUDE):
@@ -85,16 +85,16 @@ class AnthropicMessage(Exchange):
         ]
 
 
-def _entries(message: Json) -> Iterator[Entry]:
+def _entries(message: Json) -> Iterator[ChatMessage]:
     role = role_of(message, ("user", "assistant", "system"))
     if isinstance(content := message.get("content"), str):
-        yield Entry(role, content)
+        yield ChatMessage(role, content)
         return
     blocks = objects(message, "content")
     of = {kind: [block for block in blocks if block.get("type") == kind] for kind in _NOT_TEXT}
     rest = [block for block in blocks if block.get("type") not in _NOT_TEXT]
     yield from (
-        Entry(
+        ChatMessage(
             "tool",
             text_of(each, "content") or "Error." * bool(each.get("is_error")),
             call_id=field(each, "tool_use_id", ""),
@@ -103,11 +103,12 @@ def _entries(message: Json) -> Iterator[Entry]:
     )
     if role == "assistant":
         calls = tuple(
-            Call(field(each, "id", ""), required(each, "name"), arguments_of(each, "input")) for each in of["tool_use"]
+            ToolCall(field(each, "id", ""), required(each, "name"), arguments_of(each, "input"))
+            for each in of["tool_use"]
         )
-        yield Entry(role, joined(rest), calls, "\n".join(field(each, "thinking", "") for each in of["thinking"]))
+        yield ChatMessage(role, joined(rest), calls, "\n".join(field(each, "thinking", "") for each in of["thinking"]))
     elif rest:
-        yield Entry(role, joined(rest))
+        yield ChatMessage(role, joined(rest))
 
 
 def _ending(reply: Reply) -> Json:

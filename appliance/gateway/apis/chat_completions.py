@@ -16,13 +16,13 @@ from appliance.gateway.apis.exchange import (
     text_of,
     tool_of,
 )
-from appliance.gateway.messages import BadRequest, Call, Entry, Json, Reply
+from appliance.gateway.messages import BadRequest, ChatMessage, Json, Reply, ToolCall
 
 _FINISH = {"stop": "stop", "calls": "tool_calls", "length": "length"}
 
 
 class ChatCompletion(Exchange):
-    def __init__(self, body: Json, earlier: dict[str, list[Entry]]) -> None:
+    def __init__(self, body: Json, earlier: dict[str, list[ChatMessage]]) -> None:
         super().__init__(body, earlier)
         if body.get("n") not in (None, 1):
             raise BadRequest("`n` must be 1.")
@@ -66,16 +66,16 @@ class ChatCompletion(Exchange):
         return event(self._head | {"object": "chat.completion.chunk", "choices": [choice]})
 
 
-def entry_of(message: Json) -> Entry:
+def entry_of(message: Json) -> ChatMessage:
     role = role_of(message, ("system", "developer", "user", "assistant", "tool"))
     if role != "assistant":
-        return Entry(role, text_of(message, "content"), call_id=field(message, "tool_call_id", ""))
+        return ChatMessage(role, text_of(message, "content"), call_id=field(message, "tool_call_id", ""))
     functions = [(field(each, "id", ""), field(each, "function", {})) for each in objects(message, "tool_calls")]
-    calls = tuple(Call(name, required(each, "name"), arguments_of(each, "arguments")) for name, each in functions)
-    return Entry(role, text_of(message, "content"), calls, field(message, "reasoning_content", ""))
+    calls = tuple(ToolCall(name, required(each, "name"), arguments_of(each, "arguments")) for name, each in functions)
+    return ChatMessage(role, text_of(message, "content"), calls, field(message, "reasoning_content", ""))
 
 
-def _call(call: Call) -> Json:
+def _call(call: ToolCall) -> Json:
     return {
         "id": call.id,
         "type": "function",

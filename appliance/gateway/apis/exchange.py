@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from appliance.gateway.messages import BadRequest, Entry, Json, Reply, Tool
+from appliance.gateway.messages import BadRequest, ChatMessage, Json, Reply, Tool
 
 MODEL = "policy"
 _MAX_ITEMS = 20_000
@@ -25,11 +25,11 @@ class Problem(Exception):
 class Exchange(ABC):
     """Sampling settings in the request are ignored: the recipe's hold."""
 
-    history: list[Entry]
+    history: list[ChatMessage]
     tools: list[Tool]
     stop: list[str]
 
-    def __init__(self, body: Json, earlier: dict[str, list[Entry]]) -> None:
+    def __init__(self, body: Json, earlier: dict[str, list[ChatMessage]]) -> None:
         """`earlier` is the episode's place for an API that remembers."""
         self.stream = field(body, "stream", False)
         self.model = field(body, "model", MODEL)[:200]

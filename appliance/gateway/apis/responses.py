@@ -17,7 +17,7 @@ from appliance.gateway.apis.exchange import (
     text_of,
     tool_of,
 )
-from appliance.gateway.messages import BadRequest, Call, Entry, Json, Reply, Tool
+from appliance.gateway.messages import BadRequest, ChatMessage, Json, Reply, Tool, ToolCall
 
 _FREE_TEXT = {"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]}
 _REMEMBERED = 16
@@ -33,7 +33,7 @@ _CALLS = {
 
 
 class Response(Exchange):
-    def __init__(self, body: Json, earlier: dict[str, list[Entry]]) -> None:
+    def __init__(self, body: Json, earlier: dict[str, list[ChatMessage]]) -> None:
         super().__init__(body, earlier)
         if (previous := field(body, "previous_response_id", "")) and previous not in earlier:
             raise Problem(
@@ -42,11 +42,11 @@ class Response(Exchange):
         if body.get("conversation"):
             raise BadRequest("`conversation` is not supported. Send the history, or `previous_response_id`.")
         said = body.get("input")
-        new = [Entry("user", said)] if isinstance(said, str) else list(map(_entry, objects(body, "input")))
+        new = [ChatMessage("user", said)] if isinstance(said, str) else list(map(_entry, objects(body, "input")))
         self._input = [*earlier.get(previous, []), *new]
         self._earlier = earlier if field(body, "store", True) else {}
         self._extras: dict[str, Json] = {}
-        self.history = [Entry("system", field(body, "instructions", "")), *self._input]
+        self.history = [ChatMessage("system", field(body, "instructions", "")), *self._input]
         self.tools = [tool for spec in objects(body, "tools") for tool in self._tools(spec)]
         self.stop = []
         self._created = int(time.time())
@@ -102,7 +102,7 @@ class Response(Exchange):
         settings = {"parallel_tool_calls": True, "tool_choice": "auto", "tools": []}
         return head | settings | {"status": status, "output": [], "error": None, "incomplete_details": None}
 
-    def _items(self, entry: Entry) -> Iterator[Json]:
+    def _items(self, entry: ChatMessage) -> Iterator[Json]:
         if entry.reasoning:
             yield {
                 "id": f"rs_{self.id}",
@@ -153,16 +153,16 @@ def _full_name(namespace: str, name: str) -> str:
     return f"{namespace}__{name}" if namespace else name
 
 
-def _entry(item: Json) -> Entry:
+def _entry(item: Json) -> ChatMessage:
     kind = field(item, "type", "message")
     if kind == "message":
-        return Entry(role_of(item, ("system", "developer", "user", "assistant")), text_of(item, "content"))
+        return ChatMessage(role_of(item, ("system", "developer", "user", "assistant")), text_of(item, "content"))
     if kind == "reasoning":
-        return Entry("assistant", "", reasoning=text_of(item, "content") or text_of(item, "summary"))
+        return ChatMessage("assistant", "", reasoning=text_of(item, "content") or text_of(item, "summary"))
     if kind in _CALLS:
         arguments = arguments_of(item, "arguments") if kind == "function_call" else {"input": field(item, "input", "")}
         name = _full_name(field(item, "namespace", ""), required(item, "name"))
-        return Entry("assistant", "", (Call(field(item, "call_id", ""), name, arguments),))
+        return ChatMessage("assistant", "", (ToolCall(field(item, "call_id", ""), name, arguments),))
     if kind.removesuffix("_output") in _CALLS:
-        return Entry("tool", text_of(item, "output"), call_id=field(item, "call_id", ""))
+        return ChatMessage("tool", text_of(item, "output"), call_id=field(item, "call_id", ""))
     raise BadRequest(f"Input items of the type {kind[:100]!r} are not supported.")

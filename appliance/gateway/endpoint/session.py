@@ -7,10 +7,10 @@ from dataclasses import replace
 from typing import Any
 
 from appliance.errors import EngineError
-from appliance.gateway.endpoint.client import Endpoint, Overflow
-from appliance.gateway.endpoint.wire import Answer, encoded, estimated_tokens, tool_row
+from appliance.gateway.clients.openai import OpenAIClient, Overflow
+from appliance.gateway.clients.openai_wire import Answer, encode_json, estimated_tokens, tool_row
 from appliance.gateway.messages import BadRequest, Json, Tool
-from appliance.gateway.session import Budget, Chain, Session
+from appliance.gateway.session import Budget, SegmentBuilder, Session
 from appliance.records import Ending, Turn
 
 NO_TOKENS: Any = None
@@ -22,7 +22,7 @@ _MOST_CHARACTERS_IN_A_TOKEN = 32
 
 class EndpointSession(Session):
     def __init__(
-        self, endpoint: Endpoint, budget: Budget, on_turn: Callable[[Turn], None], on_record: Callable[[Json], None]
+        self, endpoint: OpenAIClient, budget: Budget, on_turn: Callable[[Turn], None], on_record: Callable[[Json], None]
     ) -> None:
         super().__init__(NO_TOKENS, NO_TOKENS, budget, "", on_turn)
         self.unanswered_seconds = 0.0
@@ -35,7 +35,7 @@ class EndpointSession(Session):
         """The answer, and the turn's `finish`. `extra_tokens` are not charged to the turn."""
         if self.turns_left <= 0:
             raise self.limit(Ending.TURN_LIMIT)
-        context, prompt = self.budget.context, encoded([rows, list(map(tool_row, tools))]).decode()
+        context, prompt = self.budget.context, encode_json([rows, list(map(tool_row, tools))]).decode()
         if len(prompt) > _MOST_CHARACTERS_IN_A_TOKEN * context:
             raise self.limit(Ending.CONTEXT_LIMIT)
         wanted = self.budget.turn_tokens + extra_tokens
@@ -57,8 +57,8 @@ class EndpointSession(Session):
         answer = replace(answer, prompt_tokens=given, sampled_tokens=min(sampled, context))
         return answer, "context" if full else "turn_tokens" if answer.cut_off else "stop"
 
-    def keep(self, turn: Turn, chain: Chain, sampled_tokens: int, record: Json) -> None:
-        turn.sampled = array("i", [_UNKNOWN_TOKEN]) * sampled_tokens
+    def keep(self, turn: Turn, chain: SegmentBuilder, sampled_tokens: int, record: Json) -> None:
+        turn.completion_ids = array("i", [_UNKNOWN_TOKEN]) * sampled_tokens
         turn.logprobs, turn.versions = array("f", [0]) * sampled_tokens, array("i", [0]) * sampled_tokens
         self._keep(turn, chain)
         self._on_record({"segment": turn.segment, "finish": turn.finish} | record)

@@ -7,12 +7,12 @@ from peft import get_peft_model
 from torch import Tensor
 from transformers import Trainer, TrainingArguments
 
-from appliance.trainers.embedded import cores
-from appliance.trainers.embedded.learner import lora_config
-from appliance.trainers.embedded.linear import speed_up_frozen_linears
-from appliance.trainers.embedded.scoring import Scorer
+from appliance.trainers.embedded.worker.cpu import cores
+from appliance.trainers.embedded.worker.cpu.linear import speed_up_frozen_linears
+from appliance.trainers.embedded.worker.learner import lora_config
+from appliance.trainers.embedded.worker.logprobs import Scorer
 from appliance.trainers.finetune.job import NOTE
-from appliance.trainers.wire import TrainedSegment
+from appliance.trainers.protocol import TrainSample
 
 
 class SupervisedTrainer(Trainer):
@@ -21,8 +21,10 @@ class SupervisedTrainer(Trainer):
     def __init__(self, model: Any, arguments: TrainingArguments, rows: Any, lora_rank: int, bfloat16: bool) -> None:
         longest = max(len(each["tokens"]) for row in rows for each in row["examples"])
         self._scorer = Scorer(model, longest, bfloat16=bfloat16)
-        if self._scorer.why_plain:
-            print(f"\n{NOTE}This model can share no prefixes, and is slower: {self._scorer.why_plain}.", flush=True)
+        if self._scorer.fallback_reason:
+            print(
+                f"\n{NOTE}This model can share no prefixes, and is slower: {self._scorer.fallback_reason}.", flush=True
+            )
         trained = get_peft_model(model, lora_config(model, lora_rank)) if lora_rank else model
         if not bfloat16:
             speed_up_frozen_linears(model)
@@ -30,7 +32,7 @@ class SupervisedTrainer(Trainer):
 
     def training_step(self, model: Any, inputs: dict[str, Any], *_: Any, **__: Any) -> Tensor:
         segments = [
-            TrainedSegment(0, number, 1.0, each["tokens"], each["mask"], [0.0] * len(each["mask"]))
+            TrainSample(0, number, 1.0, each["tokens"], each["mask"], [0.0] * len(each["mask"]))
             for number, each in enumerate(inputs["examples"])
         ]
         packs = self._scorer.packs(segments)

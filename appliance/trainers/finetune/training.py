@@ -14,9 +14,9 @@ from trl.trainer.dpo_config import DPOConfig
 from trl.trainer.dpo_trainer import DPOTrainer
 
 from appliance.errors import InfraError
-from appliance.trainers.embedded.exporting import write_trained
-from appliance.trainers.embedded.learner import lora_config
-from appliance.trainers.embedded.models import load_model
+from appliance.trainers.embedded.worker.export import write_trained
+from appliance.trainers.embedded.worker.learner import lora_config
+from appliance.trainers.embedded.worker.models import load_model
 from appliance.trainers.finetune.job import STEP, Job
 from appliance.trainers.finetune.supervised import SupervisedTrainer
 

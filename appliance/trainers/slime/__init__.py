@@ -1,1 +1,1 @@
-"""The bridge to Slime. It runs inside the GPU stack, and needs nothing but that stack and the standard library."""
+"""The Slime back end: Megatron trains and SGLang samples, on separate GPUs."""

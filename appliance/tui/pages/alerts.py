@@ -3,12 +3,12 @@
 from textual.app import ComposeResult
 
 from appliance.store.views import AlertView
-from appliance.text import as_launched
+from appliance.tui.formatting import clock
 from appliance.tui.page import Keys, Page
-from appliance.tui.watched import Watched
+from appliance.tui.run_state import WatchedRun
 from appliance.tui.widgets.pager import Pager, lines_of
 from appliance.tui.widgets.table import Column, Rows, Table
-from appliance.tui.words import clock
+from appliance.utils.text import as_launched
 
 _ALERTS = Rows[AlertView](
     [Column("time", 15), Column("rule", 13), Column("message", 20, grow=1)],
@@ -22,7 +22,7 @@ class Alerts(Page):
     HINTS = (("J K", "scroll the message"), ("/", "filter"), ("esc", "back"))
     crumb = "Alerts"
 
-    def __init__(self, watched: Watched) -> None:
+    def __init__(self, watched: WatchedRun) -> None:
         super().__init__(watched)
         self._count = -1
         self._table = self.main = Table("Alerts", _ALERTS, "There are none.", self._describe)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from textual.app import ComposeResult
 
 from appliance.tui.page import Keys, Page
-from appliance.tui.watched import Watched
+from appliance.tui.run_state import WatchedRun
 from appliance.tui.widgets.table import Column, Rows, Table
 
 Command = tuple[str, str, Callable[[], None]]
@@ -19,7 +19,7 @@ class Commands(Page):
     HINTS = (("enter", "run"), ("/", "filter"), ("esc", "back"))
     crumb = "Commands"
 
-    def __init__(self, watched: Watched, commands: Sequence[Command]) -> None:
+    def __init__(self, watched: WatchedRun, commands: Sequence[Command]) -> None:
         super().__init__(watched)
         self._table = self.main = Table("Commands", _COMMANDS, "")
         self._table.show(commands)

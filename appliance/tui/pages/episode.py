@@ -8,19 +8,19 @@ from textual.app import ComposeResult
 from textual.containers import Horizontal
 
 from appliance.store.base_model import base_model_folder
-from appliance.store.browsing import TurnSummary
+from appliance.store.browser import TurnSummary
 from appliance.store.reader import turns_of
 from appliance.store.views import EpisodeView
-from appliance.text import one_line, printable
 from appliance.tui import evidence
+from appliance.tui.formatting import change, count, lasted, mark, notes, number, state
 from appliance.tui.page import Keys, Page
-from appliance.tui.pieces import pieces
-from appliance.tui.watched import Watched
+from appliance.tui.run_state import WatchedRun
+from appliance.tui.token_text import pieces
 from appliance.tui.widgets.pager import Pager, plain
 from appliance.tui.widgets.panel import Panel, fitted
 from appliance.tui.widgets.prompt import Hints
 from appliance.tui.widgets.table import Column, Rows, Table
-from appliance.tui.words import change, count, lasted, mark, notes, number, state
+from appliance.utils.text import one_line, printable
 
 _VIEWS = {"t": "transcript", "d": "diff", "e": "tests", "x": "tokens"}
 _TURNS = Rows[TurnSummary](
@@ -45,7 +45,7 @@ class Episode(Page):
     )
     HINTS = (("←→", "turn"), ("[ ]", "sibling"), ("f", "follow"), ("/", "search"), ("esc", "back"), ("y", "copy"))
 
-    def __init__(self, watched: Watched, episode: int, view: str = "t", follow: bool = False) -> None:
+    def __init__(self, watched: WatchedRun, episode: int, view: str = "t", follow: bool = False) -> None:
         super().__init__(watched)
         self._number, self._view, self._following = episode, view, follow
         self._shown: tuple[object, ...] = ()
@@ -105,7 +105,7 @@ class Episode(Page):
         if self._view == "t":
             return pager.show(evidence.transcript(turn), from_top=True)
         pager.entitle(
-            f"turn {number + 1}: {len(turn.given)} tokens given, {len(turn.sampled)} sampled{_untrained(episode)}"
+            f"turn {number + 1}: {len(turn.prompt_ids)} tokens given, {len(turn.completion_ids)} sampled{_untrained(episode)}"
         )
         pager.show(evidence.Tokens(turn, lambda _: "…"), from_top=True)
         model = base_model_folder(self.store)

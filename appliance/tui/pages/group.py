@@ -8,12 +8,12 @@ from textual.containers import Horizontal
 
 from appliance.store.views import EpisodeView
 from appliance.tui import evidence
+from appliance.tui.formatting import best, change, count, lasted, mark, notes, number, state, worst
 from appliance.tui.page import Keys, Page
 from appliance.tui.pages.episode import Episode
-from appliance.tui.watched import Watched
+from appliance.tui.run_state import WatchedRun
 from appliance.tui.widgets.pager import Pager
 from appliance.tui.widgets.table import Column, Rows, Table
-from appliance.tui.words import best, change, count, lasted, mark, notes, number, state, worst
 
 _EPISODES = Rows[EpisodeView](
     [
@@ -35,7 +35,7 @@ class Group(Page):
     DEFAULT_CSS = "Group Table { max-height: 55%; } Group Pager { width: 1fr; }"
     HINTS = (("enter", "open"), ("d", "diff"), ("b w", "best, worst"), ("J K", "scroll diffs"), ("esc", "back"))
 
-    def __init__(self, watched: Watched, group: int) -> None:
+    def __init__(self, watched: WatchedRun, group: int) -> None:
         super().__init__(watched)
         self._number = group
         self._table = self.main = Table("Episodes", _EPISODES, "None yet.")

@@ -4,10 +4,10 @@ from rich.text import Text
 from textual.app import ComposeResult
 
 from appliance.tui.evidence import heading
+from appliance.tui.formatting import LEGEND
 from appliance.tui.page import Page
-from appliance.tui.watched import Watched
+from appliance.tui.run_state import WatchedRun
 from appliance.tui.widgets.pager import Line, Pager
-from appliance.tui.words import LEGEND
 
 _KEYS = {
     "Everywhere": {
@@ -49,7 +49,7 @@ class Help(Page):
     HINTS = (("↑↓", "scroll"), ("esc", "back"))
     crumb = "Help"
 
-    def __init__(self, watched: Watched) -> None:
+    def __init__(self, watched: WatchedRun) -> None:
         super().__init__(watched)
         lines: list[Line] = []
         for title, keys in _KEYS.items():

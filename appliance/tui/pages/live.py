@@ -6,17 +6,17 @@ from textual.app import ComposeResult
 
 from appliance.machine.usage import ProcessUse, families
 from appliance.store.describe import duration
-from appliance.store.pulse import Doing
+from appliance.store.heartbeat import EpisodeStatus
 from appliance.store.reader import turns_of
 from appliance.store.views import EpisodeView
-from appliance.text import one_line
 from appliance.tui import evidence
+from appliance.tui.formatting import lasted, size, state
 from appliance.tui.page import Keys, Page
 from appliance.tui.pages.episode import Episode
-from appliance.tui.watched import Watched
+from appliance.tui.run_state import WatchedRun
 from appliance.tui.widgets.pager import Line, Pager
 from appliance.tui.widgets.table import Cells, Column, Rows, Table
-from appliance.tui.words import lasted, size, state
+from appliance.utils.text import one_line
 
 _COLUMNS = [
     *(Column("episode", 7, right=True), Column("task", 14, grow=1), Column("phase", 9), Column("age", 6, right=True)),
@@ -32,7 +32,7 @@ class Live(Page):
     HINTS = (("enter", "follow"), ("X", "cancel"), ("E", "exclude task"), ("/", "filter"))
     crumb = "Live"
 
-    def __init__(self, watched: Watched) -> None:
+    def __init__(self, watched: WatchedRun) -> None:
         super().__init__(watched)
         self._sampled = 0.0
         self._use: dict[int, list[ProcessUse]] = {}
@@ -96,9 +96,9 @@ class Live(Page):
         (turn,) = turns_of(self.store.db, episode.id, episode.turns - 1)
         return f"{name}, turn {episode.turns}", evidence.transcript(turn)
 
-    def _doing(self, episode: EpisodeView) -> Doing:
+    def _doing(self, episode: EpisodeView) -> EpisodeStatus:
         pulse = None if episode.ending else self.watched.pulse
-        return (pulse and pulse.episodes.get(episode.id)) or Doing(None, "", False)
+        return (pulse and pulse.episodes.get(episode.id)) or EpisodeStatus(None, "", False)
 
     def _cells(self, episode: EpisodeView) -> Cells:
         doing = self._doing(episode)

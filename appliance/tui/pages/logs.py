@@ -4,10 +4,10 @@ from pathlib import Path
 
 from textual.app import ComposeResult
 
-from appliance.files import MIB
 from appliance.tui.page import Keys, Page
-from appliance.tui.watched import Watched
+from appliance.tui.run_state import WatchedRun
 from appliance.tui.widgets.pager import Line, Pager
+from appliance.utils.files import MIB
 
 _TAIL_BYTES = MIB // 2
 _MOST_LINES = 30_000
@@ -53,7 +53,7 @@ class Logs(Page):
     HINTS = (("←→", "other log"), ("f", "follow"), ("/", "search"), ("n N", "next"), ("!", "errors only"))
     crumb = "Logs"
 
-    def __init__(self, watched: Watched) -> None:
+    def __init__(self, watched: WatchedRun) -> None:
         super().__init__(watched)
         self._tails = {name: Tail(watched.folder.log(name)) for name in ("supervisor", "trainer")}
         self._which, self._errors_only = "supervisor", False

@@ -5,17 +5,17 @@ from collections.abc import Sequence
 
 from textual.app import ComposeResult
 
-from appliance.store.browsing import Browser
+from appliance.store.browser import Browser
 from appliance.store.folder import RunFolder
 from appliance.store.views import EvalView, StepView
+from appliance.tui.formatting import number, trend
 from appliance.tui.page import Keys, Page
 from appliance.tui.pages.runs import Runs
 from appliance.tui.pages.step import Step
-from appliance.tui.watched import Watched
+from appliance.tui.run_state import WatchedRun
 from appliance.tui.widgets.chart import Chart, Series
 from appliance.tui.widgets.panel import Panel
 from appliance.tui.widgets.table import Cells, Column, Rows, Table
-from appliance.tui.words import number, trend
 
 
 def _all_series(steps: Sequence[StepView], evals: Sequence[EvalView]) -> dict[str, Series]:
@@ -37,7 +37,7 @@ class Metrics(Page):
     HINTS = (("↑↓", "series"), ("←→", "step"), ("o", "overlay a run"), ("/", "filter"), ("enter", "open step"))
     crumb = "Metrics"
 
-    def __init__(self, watched: Watched) -> None:
+    def __init__(self, watched: WatchedRun) -> None:
         super().__init__(watched)
         self._series: dict[str, Series] = {}
         self._other: tuple[str, dict[str, Series]] = ("", {})

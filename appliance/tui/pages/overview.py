@@ -9,18 +9,18 @@ from textual.app import ComposeResult
 from textual.containers import Horizontal
 
 from appliance.machine.usage import GpuUse, gpu_use
-from appliance.store.browsing import GroupView
+from appliance.store.browser import GroupView
 from appliance.store.describe import duration, setup_detail
 from appliance.store.views import StepView
-from appliance.text import one_line
+from appliance.tui.formatting import LEGEND, change, number, size, trend
 from appliance.tui.page import Keys, Page
 from appliance.tui.pages.group import Group
 from appliance.tui.pages.step import GROUP_COLUMNS, Step, group_cells, group_note, open_extreme
-from appliance.tui.watched import Watched
+from appliance.tui.run_state import WatchedRun
 from appliance.tui.widgets.chart import Chart
 from appliance.tui.widgets.panel import Panel, fitted
 from appliance.tui.widgets.table import Cells, Rows, Table
-from appliance.tui.words import LEGEND, change, number, size, trend
+from appliance.utils.text import one_line
 
 _PHASES = {"sandbox": "starting", "grading": "grading"}
 
@@ -45,7 +45,7 @@ class Overview(Page):
     )
     crumb = "Overview"
 
-    def __init__(self, watched: Watched) -> None:
+    def __init__(self, watched: WatchedRun) -> None:
         super().__init__(watched)
         self._chart = Chart({})
         self._drawn: object = None

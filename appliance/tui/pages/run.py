@@ -4,21 +4,21 @@ from rich.text import Text
 from textual.app import ComposeResult
 
 from appliance.errors import UserError
-from appliance.files import read_text
 from appliance.store.describe import outcome
-from appliance.text import as_launched
 from appliance.tui.evidence import heading
+from appliance.tui.formatting import clock, size
 from appliance.tui.page import Page
-from appliance.tui.watched import Watched
+from appliance.tui.run_state import WatchedRun
 from appliance.tui.widgets.pager import Line, Pager, lines_of
-from appliance.tui.words import clock, size
+from appliance.utils.files import read_text
+from appliance.utils.text import as_launched
 
 
 class Run(Page):
     HINTS = (("↑↓", "scroll"), ("/", "search"), ("c", "checkpoint"), ("p", "pause"), ("S", "stop"), ("r", "runs"))
     crumb = "Run"
 
-    def __init__(self, watched: Watched) -> None:
+    def __init__(self, watched: WatchedRun) -> None:
         super().__init__(watched)
         self._pager = self.main = Pager("Run")
         self._shown: object = None

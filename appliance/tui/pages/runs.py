@@ -10,10 +10,10 @@ from appliance.errors import UserError
 from appliance.store.folder import RunFolder, all_runs
 from appliance.store.reader import Reader
 from appliance.store.views import RunView
+from appliance.tui.formatting import clock
 from appliance.tui.page import Keys, Page
-from appliance.tui.watched import Watched
+from appliance.tui.run_state import WatchedRun
 from appliance.tui.widgets.table import Column, Rows, Table
-from appliance.tui.words import clock
 
 _RUNS = Rows[RunView](
     [
@@ -41,7 +41,7 @@ def _read() -> list[RunView]:
 class Runs(Page):
     HINTS = (("enter", "choose"), ("/", "filter"), ("esc", "back"))
 
-    def __init__(self, watched: Watched, title: str, choose: Callable[[RunFolder], None]) -> None:
+    def __init__(self, watched: WatchedRun, title: str, choose: Callable[[RunFolder], None]) -> None:
         super().__init__(watched)
         self.crumb, self._choose = title, choose
         self._table = self.main = Table(title, _RUNS, "Reading…")

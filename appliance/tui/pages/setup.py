@@ -7,12 +7,12 @@ from textual.app import ComposeResult
 
 from appliance.store.describe import duration
 from appliance.store.views import SetupView
+from appliance.tui.formatting import size
 from appliance.tui.page import Keys, Page
 from appliance.tui.pages.logs import Tail
-from appliance.tui.watched import Watched
+from appliance.tui.run_state import WatchedRun
 from appliance.tui.widgets.pager import Line, Pager
 from appliance.tui.widgets.table import Cells, Column, Rows, Table
-from appliance.tui.words import size
 
 _MARKS = {"done": ("✓", "green"), "running": ("▶", "yellow"), "background": ("▷", "yellow"), "waiting": ("·", "dim")}
 
@@ -22,7 +22,7 @@ class Setup(Page):
     HINTS = (("↑↓", "step"), ("J K", "scroll the log"), ("1", "overview"), ("S", "stop"))
     crumb = "Set-up"
 
-    def __init__(self, watched: Watched) -> None:
+    def __init__(self, watched: WatchedRun) -> None:
         super().__init__(watched)
         self.untouched = True
         """The cursor then keeps to the step under way, and the overview takes over at the end."""

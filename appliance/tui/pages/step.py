@@ -10,15 +10,15 @@ from functools import partial
 from rich.text import Text
 from textual.app import ComposeResult
 
-from appliance.store.browsing import OUTCOMES, GroupView
+from appliance.store.browser import OUTCOMES, GroupView
 from appliance.store.describe import duration
+from appliance.tui.formatting import LEGEND, best, change, count, mark, number, worst
 from appliance.tui.page import Keys, Page
 from appliance.tui.pages.episode import Episode
 from appliance.tui.pages.group import Group
-from appliance.tui.watched import Watched
+from appliance.tui.run_state import WatchedRun
 from appliance.tui.widgets.panel import Panel
 from appliance.tui.widgets.table import Cells, Column, Rows, Table
-from appliance.tui.words import LEGEND, best, change, count, mark, number, worst
 
 _EARLIER = 10
 GROUP_COLUMNS = (
@@ -69,7 +69,7 @@ class Step(Page):
         ("esc", "back"),
     )
 
-    def __init__(self, watched: Watched) -> None:
+    def __init__(self, watched: WatchedRun) -> None:
         super().__init__(watched)
         self._usual: Mapping[str, float] = {}
         self._groups: list[GroupView] = []

@@ -6,11 +6,11 @@ from textual.app import ComposeResult
 
 from appliance.store.describe import duration
 from appliance.store.views import StepView
+from appliance.tui.formatting import change, count, number
 from appliance.tui.page import Keys, Page
 from appliance.tui.pages.step import Step, open_extreme
-from appliance.tui.watched import Watched
+from appliance.tui.run_state import WatchedRun
 from appliance.tui.widgets.table import Cells, Column, Rows, Table
-from appliance.tui.words import change, count, number
 
 _COLUMNS = [
     *(Column(title, width, right=True) for title, width in (("step", 5), ("reward", 6), ("change", 6), ("signal", 7))),
@@ -24,7 +24,7 @@ class Steps(Page):
     HINTS = (("enter", "open"), ("w", "worst diff"), ("/", "filter"), ("!", "only dips"))
     crumb = "Steps"
 
-    def __init__(self, watched: Watched) -> None:
+    def __init__(self, watched: WatchedRun) -> None:
         super().__init__(watched)
         self._rewards: dict[int, float] = {}
         self._notes: dict[int, str] = {}

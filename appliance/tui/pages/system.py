@@ -10,10 +10,10 @@ from textual.app import ComposeResult
 from appliance.machine.usage import GpuUse, ProcessUse, families, gpu_use
 from appliance.store.describe import duration
 from appliance.tui.evidence import heading
+from appliance.tui.formatting import number, size
 from appliance.tui.page import Page
-from appliance.tui.watched import Watched
+from appliance.tui.run_state import WatchedRun
 from appliance.tui.widgets.pager import Line, Pager
-from appliance.tui.words import number, size
 
 
 def _meter(share: float) -> Text:
@@ -25,7 +25,7 @@ class System(Page):
     HINTS = (("↑↓", "scroll"), ("/", "search"))
     crumb = "System"
 
-    def __init__(self, watched: Watched) -> None:
+    def __init__(self, watched: WatchedRun) -> None:
         super().__init__(watched)
         self._pager = self.main = Pager("This machine")
 

@@ -6,13 +6,13 @@ from collections import Counter
 from rich.text import Text
 from textual.app import ComposeResult
 
-from appliance.store.browsing import Browser, TaskHistory
+from appliance.store.browser import Browser, TaskHistory
+from appliance.tui.formatting import number, trend
 from appliance.tui.page import Keys, Page
 from appliance.tui.pages.group import Group
-from appliance.tui.watched import Watched
+from appliance.tui.run_state import WatchedRun
 from appliance.tui.widgets.pager import Pager, lines_of
 from appliance.tui.widgets.table import Column, Rows, Table
-from appliance.tui.words import number, trend
 
 _REREAD_SECONDS = 10
 _STYLES = {"set aside": "magenta", "excluded": "magenta", "regressed": "red", "newly solved": "green"}
@@ -52,7 +52,7 @@ class Tasks(Page):
     HINTS = (("enter", "last group"), ("E", "exclude or take back"), ("/", "filter"), ("!", "only trouble"))
     crumb = "Tasks"
 
-    def __init__(self, watched: Watched) -> None:
+    def __init__(self, watched: WatchedRun) -> None:
         super().__init__(watched)
         self._read: tuple[object, float] = (None, 0)
         self._table = self.main = Table("Tasks", _TASKS, "Reading…", self._describe)

@@ -7,8 +7,8 @@ from itertools import accumulate
 from rich.cells import chop_cells
 from rich.text import Text
 
-from appliance.text import printable
 from appliance.tui.widgets.panel import Panel
+from appliance.utils.text import printable
 
 Line = tuple[str, str] | Text
 """Outside text with a style, or text that is safe already."""

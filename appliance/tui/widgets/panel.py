@@ -8,7 +8,7 @@ from textual.content import Content
 from textual.strip import Strip
 from textual.widget import Widget
 
-from appliance.text import printable
+from appliance.utils.text import printable
 
 Draw = Callable[[int, int], Sequence[Text]]
 

@@ -5,8 +5,8 @@ from collections.abc import Callable, Sequence
 from rich.text import Text
 from textual import events
 
-from appliance.text import as_launched, one_line
 from appliance.tui.widgets.panel import Panel, fitted
+from appliance.utils.text import as_launched, one_line
 
 Hints = Sequence[tuple[str, str]]
 Action = Callable[[], None]

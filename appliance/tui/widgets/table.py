@@ -7,8 +7,8 @@ from typing import Generic, TypeVar
 from rich.text import Text
 from textual import events
 
-from appliance.text import one_line
 from appliance.tui.widgets.panel import Panel, fitted
+from appliance.utils.text import one_line
 
 T = TypeVar("T")
 _ROOMY, _MOST_GROWTH = 120, 20

@@ -111,7 +111,7 @@ def _receiving(module):
     module.ModelRunner.forward = in_limited_memory
 
 
-@after("appliance.trainers.slime.selfcheck")
+@after("appliance.trainers.slime.worker.selfcheck")
 def _checking_the_cpu(module):
     installed = module.installed_version
     module.installed_version = lambda name: installed(name) or "0+absent"

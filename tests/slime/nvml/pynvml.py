@@ -11,7 +11,7 @@ class NVMLError(Exception):
 
 def _count():
     """The warm start runs outside the stack, where nothing answers CUDA's calls. So it sees no GPU."""
-    return 0 if "appliance.improve.warm_start" in sys.orig_argv else int(os.environ["SEEMING_GPUS"])
+    return 0 if "appliance.gym.demonstrations.warm_start" in sys.orig_argv else int(os.environ["SEEMING_GPUS"])
 
 
 _ANSWERS = {

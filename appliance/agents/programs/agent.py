@@ -1,0 +1,142 @@
+"""Runs an agent program in a sandbox until it ends, or the gateway ends it."""
+
+import asyncio
+import shlex
+from collections.abc import AsyncIterator, Mapping
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from appliance.agents.programs.program import LaunchContext, Program
+from appliance.errors import InfraError, SandboxError, UserError
+from appliance.gateway.server import Gateway
+from appliance.gateway.session import Session
+from appliance.recipe.schema import Recipe
+from appliance.records import REGULAR, FileChange
+from appliance.sandbox.client import CommandResult, Sandbox
+from appliance.sandbox.runtime import Runtime, Showing
+from appliance.sandbox.runtimes.launcher import GATEWAY, PROGRAM, Mount
+from appliance.sandbox.scratch import gateway_folder
+from appliance.utils.text import printable
+
+# The time limit is kept here, where it can stand still during a pause. The sandbox's own is out of the way.
+_YEAR, _LAST_WORDS_SECONDS = 365 * 86400, 120
+# A text that begins with / or ! is a command to some of them.
+_OPENING = "Resolve this issue in the repository in the current folder.\n\n"
+_HOMES = {"CONFIG": ".config", "CACHE": ".cache", "DATA": ".local/share", "STATE": ".local/state"}
+_LIMIT_KEYS = {"memory": "sandbox.memory_mib", "processes": "sandbox.processes", "time": "agent.timeout"}
+
+
+class ProgramFailed(InfraError):
+    """The program ended before the model had said anything, so the policy is not to blame."""
+
+
+class ProgramKilled(Exception):
+    """The program, with what the model ran, passed a limit of the sandbox."""
+
+
+@dataclass(frozen=True)
+class Runner:
+    program: Program
+    recipe: Recipe
+    gateway: Gateway
+    runtime: Runtime
+    """Only its sandboxes show the gateway and the program."""
+    socket: str
+    folder: str
+
+    async def run(self, problem: str, session: Session, sandbox: Sandbox) -> None:
+        """Raises `TimeoutError` after `agent.timeout`. The exit status counts for nothing."""
+        with self.gateway.register(session) as key:
+            command, variables = await self._prepared(problem, key, sandbox)
+            running = asyncio.create_task(sandbox.run_agent(command, variables, _YEAR))
+            try:
+                async with session.clock.timeout(self.recipe.agent.timeout):
+                    await _until_over(running, session)
+            except TimeoutError:
+                sandbox.channel.interrupt()
+                if not (await asyncio.wait([running], timeout=_LAST_WORDS_SECONDS))[0]:
+                    raise SandboxError(f"Waited {_LAST_WORDS_SECONDS} s for the sandbox to end the agent.") from None
+            finally:
+                # The sandbox's next call, or its end, kills the program.
+                running.cancel()
+        if session.failure:
+            raise session.failure
+        if not session.ending:
+            self._judge(running.result(), session, key)
+
+    async def _prepared(self, problem: str, key: str, sandbox: Sandbox) -> tuple[str, dict[str, str]]:
+        # Some programs put this path into their prompt, which the episodes of a group should share.
+        home = f"{sandbox.variables['TMPDIR']}/.appliance-home"
+        url = f"http://127.0.0.1:{await sandbox.forward(self.socket)}"
+        scene = LaunchContext(
+            self.recipe.agent, self.recipe.model.context, url, key, self.folder, home, f"{home}/problem.md"
+        )
+        invocation = self.program.invocation(scene)
+        files = {"problem.md": _OPENING + problem if self.program.pinned else problem, **invocation.files}
+        await sandbox.write_anywhere(
+            *(FileChange(f"{home}/{name}", REGULAR, text.encode(errors="replace")) for name, text in files.items())
+        )
+        variables = {"HOME": home, **_past_proxies(sandbox.variables), **invocation.variables}
+        variables |= {f"XDG_{kind}_HOME": f"{home}/{name}" for kind, name in _HOMES.items()}
+        if self.program.pinned:
+            variables["PATH"] = f"{sandbox.variables['PATH']}:{self.folder}/path"
+        return f"{shlex.join(invocation.words)} <{shlex.quote(scene.problem_file)}", variables
+
+    def _judge(self, done: CommandResult, session: Session, key: str) -> None:
+        how = f"passed {_LIMIT_KEYS[done.limit]}" if done.limit else f"exited with status {done.exit_code}"
+        said = printable(done.output.replace(key, "<key>")[-2000:]).strip() or "(nothing)"
+        name = f"The agent {self.recipe.agent.name}"
+        waited_for_the_model = done.limit == "time" and session.reached and not session.refused
+        if not session.turns and not waited_for_the_model:
+            when = "before the model's first reply" if session.reached else "and never reached the gateway"
+            refusal = f" The gateway refused it: {session.refused}" if session.refused else ""
+            fix = f"Raise {_LIMIT_KEYS[done.limit]}." if done.limit else "docs/agent-programs.md says what it needs."
+            raise ProgramFailed(f"{name} {how} {when}.{refusal} It said:\n{said}", fix)
+        if done.limit == "time":
+            raise TimeoutError
+        if done.limit:
+            raise ProgramKilled(f"{name} {how}.")
+
+
+async def _until_over(running: asyncio.Task[CommandResult], session: Session) -> None:
+    # Another request of the same program may lift an ending before we have seen it.
+    while not (running.done() or session.ending or session.failure):
+        session.over.clear()
+        over = asyncio.create_task(session.over.wait())
+        try:
+            await asyncio.wait([running, over], return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            over.cancel()
+
+
+def _past_proxies(variables: Mapping[str, str]) -> dict[str, str]:
+    """An image may name a proxy, and the way to the gateway must not lead through it."""
+    if not any(name.lower().endswith("_proxy") for name in variables):
+        return {}
+    return {name: f"127.0.0.1,{variables.get(name, 'localhost')}" for name in ("no_proxy", "NO_PROXY")}
+
+
+def showing(runtime: Runtime, recipe: Recipe) -> Showing:
+    if not isinstance(runtime, Showing):
+        raise UserError(
+            f"sandbox.runtime = {recipe.sandbox.runtime!r} has no way to the gateway, "
+            f"which agent.name = {recipe.agent.name!r} needs.",
+            "Use one of our runtimes, or an agent that runs outside the sandbox, such as `builtin`.",
+        )
+    return runtime
+
+
+@asynccontextmanager
+async def program_runner(program: Program, folder: Path, recipe: Recipe, runtime: Runtime) -> AsyncIterator[Runner]:
+    """`folder` is shown to the program, read-only."""
+    with gateway_folder() as sockets:
+        gateway = Gateway()
+        try:
+            await gateway.listen_unix(sockets / "socket")
+            (sockets / "socket").chmod(0o666)
+            mounts = [Mount(sockets, GATEWAY), Mount(folder, PROGRAM)]
+            own, (door, place) = showing(runtime, recipe).showing(mounts)
+            yield Runner(program, recipe, gateway, own, f"{door}/socket", place)
+        finally:
+            await gateway.close()

@@ -1,0 +1,68 @@
+"""Keeps the tasks that a run trains on, or has trained on, out of its held-out scores."""
+
+import os
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+
+from appliance.errors import UserError
+from appliance.recipe.schema import ModelConfig
+from appliance.records import Task
+from appliance.store.folder import RunFolder, run_around
+from appliance.store.reader import Reader
+from appliance.store.schema import has_table
+from appliance.store.warm_start import WarmStartFolder
+from appliance.tasks.overlap import Overlap, overlaps
+
+_SAME_TASK = ("id", "problem statement", "fix")
+"""Two different bugs may share a commit, so that sign is only worth a warning."""
+
+
+def trained_tasks(folder: RunFolder) -> list[Task]:
+    """The tasks of a run's steps and of its warm start, whatever its recipe says today.
+
+    Each has its id, problem and fix. Those of a warm start, or of an older release's steps, have only the id.
+    """
+    with Reader(folder) as reader:
+        query = "SELECT DISTINCT task FROM groups WHERE kind = 'train' AND state = 'used' AND NOT voided"
+        tasks = {name: Task(name, "") for (name,) in reader.db.execute(query)}
+        if has_table(reader.db, "trained_tasks"):
+            rows = reader.db.execute("SELECT task, problem, fix FROM trained_tasks")
+            tasks |= {name: Task(name, problem, fix) for name, problem, fix in rows if name in tasks}
+    warm = WarmStartFolder(folder)
+    for store in warm.path.glob("*/run.sqlite") if warm.model.exists() else ():
+        with Reader(RunFolder(store.parent)) as reader:
+            tasks = {name: Task(name, "") for (name,) in reader.db.execute("SELECT task FROM groups")} | tasks
+    return list(tasks.values())
+
+
+def tasks_behind(model: ModelConfig) -> list[Task]:
+    """What a model has been trained on, as far as the run whose folder holds it can tell."""
+    run = run_around(Path(model.name)) if os.path.isabs(model.name) else None
+    with suppress(UserError):
+        return trained_tasks(run) if run else []
+    return []
+
+
+def repeated_tasks(train: Sequence[Task], trained: Sequence[Task], held_out: Sequence[Task]) -> list[Overlap]:
+    """The held-out tasks that are one of `train`, or one that was `trained` earlier, under any id."""
+    current = {task.id: task for task in train}
+    earlier = [task for task in trained if task.id not in current or _only_shares_id(task, current[task.id])]
+    namesakes = {task.id: task for task in held_out}
+    known = [
+        # Two sources may both number their tasks from 1.
+        replace(task, id=f"{task.id} of the training source")
+        if task.id in namesakes and _only_shares_id(task, namesakes[task.id])
+        else task
+        for task in [*train, *earlier]
+    ]
+    return [each for each in overlaps(known, held_out) if each.same in _SAME_TASK]
+
+
+def _only_shares_id(known: Task, other: Task) -> bool:
+    """Whether they have another problem and another fix. That cannot be said of a task known only by its id."""
+    fix = known.patch or known.setup_patch
+    if not (known.problem or fix):
+        return False
+    return known.problem != other.problem and not (fix and fix == (other.patch or other.setup_patch))

@@ -1,0 +1,59 @@
+"""Completes the conditions of the evaluations that an older release stored, so that a resumed run keeps its best.
+
+That release recorded the agent's settings, the context, the temperature and a hash of the held-out ids.
+"""
+
+import ast
+import hashlib
+import tomllib
+from collections.abc import Mapping
+
+from appliance.evaluation.conditions import (
+    TASKS,
+    Conditions,
+    recipe_conditions,
+    record_conditions,
+    recorded_conditions,
+)
+from appliance.evaluation.task_digests import TaskDigests
+from appliance.recipe.schema import Recipe
+from appliance.records import Task
+from appliance.store.rewind import evaluated_steps
+from appliance.store.writer import Writer
+
+_TAKEN_AS_UNCHANGED = (
+    "An older release stored only the ids of this run's held-out tasks, so they are taken to be unchanged. "
+    "If you have edited them, the earlier scores do not compare with the next."
+)
+
+
+def complete_settings(store: Writer) -> None:
+    """Take the settings that were not recorded from the recipe that the run last started with."""
+    text = store.get("recipe")
+    for step in _incomplete_steps(store) if isinstance(text, str) else ():
+        last = recipe_conditions(Recipe.model_validate(tomllib.loads(str(text))))
+        record_conditions(store, step, last | recorded_conditions(store.db, step), {})
+
+
+def complete_tasks(store: Writer, today: Conditions, tasks: TaskDigests) -> list[str]:
+    """If the held-out ids are the same, take the tasks and the agent's code to be as they are today. Returns a note."""
+    if not isinstance(last := store.get("evaluated_with"), str):
+        return []
+    settings, _ = ast.literal_eval(last)
+    if store.get("contest") != hashlib.sha256(repr((settings, list(tasks))).encode()).hexdigest():
+        return []
+    steps = [step for step in _incomplete_steps(store) if step >= int(store.get("comparable_from") or 0)]
+    for step in steps:
+        record_conditions(store, step, today | recorded_conditions(store.db, step), tasks)
+    return [_TAKEN_AS_UNCHANGED] if steps else []
+
+
+def complete_trained(store: Writer, train: Mapping[str, Task]) -> None:
+    """Record the content of the tasks that the older release's steps name only by id, as they are today."""
+    query = """SELECT DISTINCT task FROM groups
+        WHERE kind = 'train' AND state = 'used' AND task NOT IN (SELECT task FROM trained_tasks)"""
+    store.add_trained_tasks(train[name] for (name,) in store.db.execute(query).fetchall() if name in train)
+
+
+def _incomplete_steps(store: Writer) -> list[int]:
+    return [step for step in evaluated_steps(store.db) if TASKS not in recorded_conditions(store.db, step)]

@@ -1,0 +1,148 @@
+"""Which tasks a recipe trains on, and which it holds out."""
+
+import os
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from appliance.errors import UserError
+from appliance.evaluation.held_out import repeated_tasks
+from appliance.recipe.loading import SHIPPED_TASKS
+from appliance.recipe.schema import Recipe, TasksConfig
+from appliance.records import Task
+from appliance.tasks.listing import summary
+from appliance.tasks.loading import TaskSource
+from appliance.tasks.overlap import overlap_notes, overlaps
+from appliance.tasks.selection import held_out_ids, limited, matching
+from appliance.tasks.spellings import split_name
+from appliance.tasks.starter.build import task_file
+from appliance.utils.text import one_line
+
+
+@dataclass(frozen=True)
+class TaskSets:
+    train: list[Task]
+    held_out: list[Task]
+    notes: list[str]
+
+
+def on_hub(source: str) -> bool:
+    """Loading a recipe has made every local source absolute."""
+    return bool(source) and source not in SHIPPED_TASKS and not os.path.isabs(source)
+
+
+def task_sets(recipe: Recipe, trained: Sequence[Task] = ()) -> TaskSets:
+    """The recipe's tasks. None is held out that repeats a training task, or one that the run has `trained` before."""
+    settings, notes = recipe.tasks, list[str]()
+    source = _opened(settings.source, settings.format, settings.revision)
+    train = source.required(settings.split, "tasks.split")
+    by_split = recipe.eval.enabled and not recipe.eval.source and not settings.held_out
+    held_out = source.tasks(recipe.eval.split) if by_split else []
+    if by_split and not held_out:
+        notes.append(
+            f'No task has "split": "{recipe.eval.split}" and eval.source is not set, so nothing is evaluated. '
+            f"The splits are: {one_line(', '.join(source.splits()), 600)}. tasks.held_out sets tasks aside for it."
+        )
+    notes += _refusal_notes(source) + _other_split_notes(settings.source, source, recipe)
+    train, held_out = _filtered(settings, train, held_out, notes)
+    if settings.held_out:
+        train, held_out = _divided(settings, train)
+    if recipe.eval.enabled and recipe.eval.source:
+        held_out, eval_notes = eval_source_tasks(recipe)
+        notes += [each for each in eval_notes if each not in notes]
+    train, held_out = (
+        limited(train, settings.limit),
+        limited(held_out, recipe.eval.limit) if recipe.eval.enabled else [],
+    )
+    if repeated := repeated_tasks(train, trained, held_out):
+        left_out = {each.task for each in repeated}
+        held_out = [task for task in held_out if task.id not in left_out]
+        outcome = f"which leaves {len(held_out)}" if held_out else "so nothing is evaluated"
+        notes += [f"{text} They are not held out, {outcome}." for text in overlap_notes(repeated)]
+    return TaskSets(train, held_out, notes + overlap_notes(overlaps(train, held_out)))
+
+
+def evaluation_tasks(recipe: Recipe) -> tuple[list[Task], list[str]]:
+    """The held-out tasks alone, whatever `eval.enabled` says, and notes on them. They need no training split."""
+    settings = recipe.tasks
+    if recipe.eval.source:
+        tasks, notes = eval_source_tasks(recipe)
+    else:
+        source = _opened(settings.source, settings.format, settings.revision)
+        split, key = (settings.split, "tasks.split") if settings.held_out else (recipe.eval.split, "eval.split")
+        tasks, _ = _filtered(settings.model_copy(update={"split": split}), source.required(split, key), [], [])
+        tasks = _divided(settings, tasks)[1] if settings.held_out else tasks
+        notes = _refusal_notes(source) + _other_split_notes(settings.source, source, recipe)
+    return limited(tasks, recipe.eval.limit), notes
+
+
+def eval_source_tasks(recipe: Recipe) -> tuple[list[Task], list[str]]:
+    """The tasks of `eval.source`, and notes on them."""
+    source = _opened(recipe.eval.source, recipe.tasks.format, recipe.eval.revision)
+    if source.split_by_file and len(source.splits()) > 1:
+        tasks = source.required(recipe.eval.split, "eval.split")
+    else:
+        tasks = source.tasks(recipe.eval.split)
+    if not tasks:
+        # A source that is given only for evaluation need not label its rows.
+        return source.tasks(), _refusal_notes(source)
+    return tasks, _refusal_notes(source) + _other_split_notes(recipe.eval.source, source, recipe)
+
+
+def _opened(source: str, format_name: str, revision: str) -> TaskSource:
+    return TaskSource(source if on_hub(source) else task_file(source), format_name, revision)
+
+
+def _refusal_notes(source: TaskSource) -> list[str]:
+    if not source.refusals:
+        return []
+    reasons = summary(source.refusals).replace("\n", " ")
+    return [
+        f"Set aside {len(source.refusals)} of the rows of {source.name}; `appliance tasks show` names each. {reasons}"
+    ]
+
+
+def _other_split_notes(name: str, source: TaskSource, recipe: Recipe) -> list[str]:
+    """A note on the rows whose split the recipe does not name, so that none is dropped in silence."""
+    if name in SHIPPED_TASKS:
+        return []
+    named = {split_name(recipe.tasks.split), split_name(recipe.eval.split)}
+    if not (others := [split for split in source.splits() if split_name(split) not in named]):
+        return []
+    if source.split_by_file:
+        # To count their rows, the files would have to be fetched and read.
+        unused = f"The files of these splits of {source.name} are not used: {one_line(', '.join(others), 600)}."
+    else:
+        counts = Counter(task.split for task in source.tasks() if task.split in others)
+        each_split = one_line(", ".join(f"{count} in {split!r}" for split, count in counts.most_common()), 600)
+        unused = f"{counts.total()} of the rows of {source.name} are in another split, and are not used: {each_split}."
+    return [f"{unused} tasks.split is {recipe.tasks.split!r}, and eval.split is {recipe.eval.split!r}."]
+
+
+def _filtered(
+    settings: TasksConfig, train: list[Task], held_out: list[Task], notes: list[str]
+) -> tuple[list[Task], list[Task]]:
+    tasks = train + held_out
+    included, idle_includes = matching(tasks, settings.include)
+    excluded, idle_excludes = matching(tasks, settings.exclude)
+    for key, idle in (("include", idle_includes), ("exclude", idle_excludes)):
+        if idle:
+            notes.append(f"In tasks.{key}, no task's id or repository matches: {one_line(', '.join(idle))}.")
+    kept = (included if settings.include else {task.id for task in tasks}) - excluded
+    kept_train, kept_held_out = ([task for task in each if task.id in kept] for each in (train, held_out))
+    if not kept_train:
+        raise UserError(
+            f"tasks.include and tasks.exclude leave none of the {len(train)} tasks of the split {settings.split!r}.",
+            f"Give globs that match a whole id or repository, such as {train[0].repo or train[0].id}.",
+        )
+    if held_out and not kept_held_out:
+        notes.append("tasks.include and tasks.exclude leave no task of eval.split, so nothing is evaluated.")
+    return kept_train, kept_held_out
+
+
+def _divided(settings: TasksConfig, tasks: list[Task]) -> tuple[list[Task], list[Task]]:
+    if settings.held_out >= len(tasks):
+        cause = f"tasks.held_out = {settings.held_out} leaves none of the {len(tasks)} tasks to train on."
+        raise UserError(cause, "Lower it.")
+    ids = held_out_ids(tasks, settings.held_out, settings.held_out_seed)
+    return [task for task in tasks if task.id not in ids], [task for task in tasks if task.id in ids]

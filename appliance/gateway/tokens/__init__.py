@@ -1,0 +1,1 @@
+"""Token-exact conversations: chat templates, the tokenizer and tool-call formats."""

@@ -1,0 +1,1 @@
+"""`gym build`: making tasks from a project whose tests pass."""

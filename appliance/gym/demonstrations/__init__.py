@@ -1,0 +1,1 @@
+"""Demonstrations for supervised fine-tuning: collecting them, and training on them."""

@@ -1,0 +1,1 @@
+"""`gym skill`: searching for a skill file that improves an agent without training."""

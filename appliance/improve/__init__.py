@@ -1,1 +1,0 @@
-"""Improving an agent without GRPO: by demonstrations, and by a skill file."""

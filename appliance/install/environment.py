@@ -1,0 +1,153 @@
+"""Builds a Python environment from the locks in setup/, with this very package in it.
+
+launch.sh runs this before any package is installed, so it imports only the standard library.
+"""
+
+import os
+import re
+import shutil
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+from appliance.errors import InfraError
+from appliance.utils.commands import CommandFailed, run_command
+from appliance.utils.files import locked, write_atomically
+from appliance.utils.paths import PACKAGE, home, shipped
+from appliance.utils.progress import Progress
+
+_TORCH_INDEX = "https://download.pytorch.org/whl/cpu"
+_INSTALL_SECONDS = 4 * 3600  # CUDA PyTorch is about 3 GB. uv itself gives up on a silent connection.
+_FIX = (
+    "Check the network and the free disk space, then launch again. "
+    "To use a mirror or a folder of wheels, set PIP_INDEX_URL or PIP_FIND_LINKS."
+)
+_COMMAND = '#!/bin/sh\nexec "$(dirname "$(readlink -f "$0")")/python" -P -m appliance "$@"\n'
+# Keeps __pycache__ out of the checkout, whoever starts this Python and with whatever variables. Container images often
+# set PYTHONDONTWRITEBYTECODE, under which every start of a trainer would compile PyTorch and transformers anew.
+_BYTECODE_ELSEWHERE = (
+    'import sys; sys.pycache_prefix = sys.pycache_prefix or sys.prefix + "/caches/bytecode"; '
+    "sys.dont_write_bytecode = False\n"
+)
+
+
+def lock_file(layer: str) -> Path:
+    return shipped("setup") / "locks" / f"{layer}.txt"
+
+
+@dataclass(frozen=True)
+class Environment:
+    folder: Path
+    layers: tuple[str, ...]
+    """Names of locks. The name `cpu` stands for the CPU build of the PyTorch that the lock `cuda` pins."""
+
+    @property
+    def python(self) -> Path:
+        return self.folder / "bin/python"
+
+    @property
+    def ready(self) -> bool:
+        # The link to Python dangles once the system's Python has been removed or replaced by another version.
+        return (self.folder / "ready").exists() and self.python.exists()
+
+    def ensure(self, uv: Path, progress: Progress) -> None:
+        """Build the environment on the running Python, unless it is ready.
+
+        Its scripts hold its path, so it is built in place and marked as ready last.
+        """
+        if self.ready:
+            return
+        progress("Preparing a Python environment")
+        try:
+            with locked(self.folder.with_name(f".{self.folder.name}.lock"), "another launch", _INSTALL_SECONDS):
+                if not self.ready:
+                    self._build(Uv(uv, self.python, progress))
+        except CommandFailed as error:
+            raise InfraError(error.cause, _FIX) from error
+        except OSError as error:
+            raise InfraError(
+                f"Cannot build {self.folder}: {error}.", "Check its permissions and free space."
+            ) from error
+
+    def _build(self, uv: "Uv") -> None:
+        (self.folder / "ready").unlink(missing_ok=True)
+        shutil.rmtree(self.folder, ignore_errors=True)
+        uv.create(self.folder)
+        uv.install_locked("Installing Python packages", [layer for layer in self.layers if layer != "cpu"])
+        if "cpu" in self.layers:
+            _install_cpu_torch(uv)
+        self._add_appliance()
+        write_atomically(self.folder / "ready", f"{PACKAGE}\n")
+
+    def _add_appliance(self) -> None:
+        (site_packages,) = self.folder.glob("lib/python*/site-packages")
+        # A link, since a path entry would also bring in whatever is installed beside the package.
+        (site_packages / "appliance").symlink_to(PACKAGE)
+        (site_packages / "_appliance_bytecode.pth").write_text(_BYTECODE_ELSEWHERE)
+        command = self.folder / "bin/appliance"
+        command.write_text(_COMMAND)
+        command.chmod(0o755)
+
+
+@dataclass(frozen=True)
+class Uv:
+    program: Path
+    python: Path
+    progress: Progress
+
+    def create(self, folder: Path) -> None:
+        base = Path(sys.executable).resolve()
+        self._run("Preparing a Python environment", [self.program, "venv", "--no-project", "--python", base, folder])
+
+    def install_locked(self, what: str, layers: list[str]) -> None:
+        self.install(what, "--require-hashes", *(f"--requirements={lock_file(layer)}" for layer in layers))
+
+    def install(self, what: str, *arguments: str, index: str = "") -> None:
+        command: list[str | Path] = ["bash", shipped("setup") / "pip_settings.sh", self.program, "pip", "install"]
+        command += ["--python", self.python, "--no-deps", "--only-binary", ":all:", *arguments]
+        self._run(what, command, {"UV_DEFAULT_INDEX": index} if index else {})
+
+    def _run(self, what: str, command: list[str | Path], variables: dict[str, str] | None = None) -> None:
+        env = {"UV_CACHE_DIR": str(home() / "cache/uv"), **os.environ, "UV_NO_CONFIG": "1", **(variables or {})}
+        downloads = _Downloads()
+        self.progress(what)
+        run_command(
+            what,
+            command,
+            seconds=_INSTALL_SECONDS,
+            env=env,
+            report=lambda line: self.progress(what, *downloads.after(line)),
+        )
+
+
+class _Downloads:
+    """Adds up the large downloads that uv announces. Off a terminal, it says only when each starts and ends."""
+
+    def __init__(self) -> None:
+        self._sizes: dict[str, int] = {}
+        self._finished: set[str] = set()
+
+    def after(self, line: str) -> tuple[int, int]:
+        """The bytes done and in all, once uv has printed `line`."""
+        if started := re.fullmatch(r"Downloading (\S+) \(([\d.]+) ?([KMG])iB\)", line):
+            self._sizes[started[1]] = int(float(started[2]) * 1024 ** ("KMG".index(started[3]) + 1))
+        elif finished := re.fullmatch(r"Downloaded (\S+)", line):
+            self._finished.add(finished[1])
+        return sum(self._sizes.get(name, 0) for name in self._finished), sum(self._sizes.values())
+
+
+def _install_cpu_torch(uv: Uv) -> None:
+    pin = re.search(r"^torch===(\S+)", lock_file("cuda").read_text(), re.MULTILINE)
+    assert pin, "The lock `cuda` pins torch."
+    sources = {
+        "Installing PyTorch for the CPU from pip's wheel folders and indexes": "",
+        "Installing PyTorch for the CPU from PyTorch's index": os.environ.get("APPLIANCE_TORCH_INDEX") or _TORCH_INDEX,
+    }
+    for what, index in sources.items():
+        try:
+            uv.install(what, f"torch=={pin[1]}+cpu", index=index)
+        except CommandFailed:
+            continue
+        return
+    # PyPI's build also runs on a CPU, but does not import without its CUDA libraries.
+    uv.install_locked("No CPU build of PyTorch is within reach. Installing the larger build from PyPI", ["cuda"])

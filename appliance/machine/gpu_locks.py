@@ -1,0 +1,29 @@
+"""Keeps two runs, or a run and an evaluation, off the same GPU."""
+
+import fcntl
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+
+from appliance.errors import UserError
+from appliance.utils.paths import home
+from appliance.utils.text import one_line
+
+
+@contextmanager
+def lock_gpus(indices: Iterable[int], who: str) -> Iterator[None]:
+    """`indices` are nvidia-smi's. The kernel gives a claim up if we die."""
+    with ExitStack() as claims:
+        for index in sorted(set(indices)):
+            (folder := home() / "gpus").mkdir(parents=True, exist_ok=True)
+            file = claims.enter_context((folder / str(index)).open("a+"))
+            try:
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                file.seek(0)
+                raise UserError(
+                    f"GPU {index} is held by {one_line(file.read()) or 'another run'}.",
+                    "Wait for that or stop it, or give this one other GPUs with CUDA_VISIBLE_DEVICES.",
+                ) from None
+            file.truncate(0)
+            print(who, end="", file=file, flush=True)
+        yield

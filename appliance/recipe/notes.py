@@ -1,0 +1,30 @@
+"""Settings of the loss that are allowed, and probably not what was meant."""
+
+from appliance.recipe.schema import TrainConfig
+
+_WIDE_FOR_SEQUENCES = 0.05
+
+
+def loss_notes(train: TrainConfig) -> list[str]:
+    notes = []
+    if train.updates_per_step == 1 and train.importance_cap:
+        chosen = {'train.ratio = "sequence"': train.ratio == "sequence", "train.dual_clip": train.dual_clip}
+        notes += [
+            f"{setting} clips nothing here: with one update a step, the ratio is always 1. "
+            "Raise train.updates_per_step, or set train.importance_cap = 0."
+            for setting, is_set in chosen.items()
+            if is_set
+        ]
+    if train.ratio == "sequence" and max(train.clip_low, train.clip_high) >= _WIDE_FOR_SEQUENCES:
+        notes.append(
+            f"A sequence's ratio stays close to 1, so a range of -{train.clip_low:g} to +{train.clip_high:g} will "
+            "seldom clip it. GSPO's authors use train.clip_low = 3e-4 and train.clip_high = 4e-4."
+        )
+    if train.loss_mean == "constant" and train.scale_by_std:
+        notes.append('train.loss_mean = "constant" is half of Dr. GRPO. The other half is train.scale_by_std = false.')
+    if train.warmup_steps > train.steps:
+        notes.append(
+            f"The run ends after {train.steps} steps, before train.warmup_steps = {train.warmup_steps} "
+            "have brought the rate to train.lr."
+        )
+    return notes

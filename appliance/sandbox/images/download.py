@@ -1,0 +1,89 @@
+"""Downloading a layer into a file that a later try, or a later process, can go on with."""
+
+import asyncio
+import hashlib
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from appliance.errors import InfraError
+from appliance.sandbox.images.manifests import Blob
+from appliance.sandbox.images.registry import Repository
+from appliance.utils.progress import Progress
+from appliance.utils.retry import TransientError, retrying
+
+_REPORT_SECONDS = 0.25
+
+
+class Meter:
+    """Adds up the layers of one pull, for its Progress."""
+
+    def __init__(self, progress: Progress, layers: Sequence[Blob]) -> None:
+        self._progress = progress
+        self._total = sum(layer.size for layer in layers)
+        self._done: dict[str, int] = {}
+        self._reported = 0.0
+
+    def say(self, detail: str, done: int = 0, total: int = 0) -> None:
+        self._reported = time.monotonic()
+        self._progress(detail, sum(self._done.values()), self._total)
+
+    def count(self, layer: Blob, done: int, detail: str) -> None:
+        self._done[layer.key] = done
+        if done == layer.size or time.monotonic() - self._reported >= _REPORT_SECONDS:
+            self.say(detail)
+
+
+async def download(repository: Repository, layer: Blob, path: Path, meter: Meter) -> None:
+    """Leave the verified blob at `path`. The caller holds the layer's lock."""
+    reference = repository.reference
+
+    async def attempt() -> None:
+        await _append(repository, layer, path, lambda done: meter.count(layer, done, f"Downloading {reference}"))
+
+    # Twice, since what an earlier process left may be the damaged part.
+    for _ in range(2):
+        await retrying(attempt, f"pull {reference}", meter.say, reached=lambda: size_so_far(path))
+        if await asyncio.to_thread(_sha256, path) == layer.key:
+            return
+        path.unlink()
+    raise InfraError(
+        f"The layer {layer.key[:12]} of {reference} arrived twice with the wrong digest.",
+        "The registry's copy is damaged, or a proxy changes it. Push the image again, or try another network.",
+    )
+
+
+def size_so_far(path: Path) -> int:
+    try:
+        return path.stat().st_size
+    except FileNotFoundError:
+        return 0
+
+
+async def _append(repository: Repository, layer: Blob, path: Path, count: Callable[[int], None]) -> None:
+    with path.open("ab") as file:
+        done = file.tell()
+        if done >= layer.size:
+            return
+
+        def write(chunk: bytes) -> None:
+            file.write(chunk)
+            file.flush()
+
+        async with repository.get(f"blobs/{layer.digest}", {"Range": f"bytes={done}-"} if done else {}) as response:
+            if not response.headers.get("Content-Range", "").startswith(f"bytes {done}-"):
+                done = file.truncate(0)
+                if response.status != 200:
+                    raise TransientError(f"{response.url.host} did not send the range that was asked for")
+            while done < layer.size and (chunk := await response.content.read(layer.size - done)):
+                # A busy disk must not hold up the event loop.
+                await asyncio.to_thread(write, chunk)
+                done += len(chunk)
+                count(done)
+    if done < layer.size:
+        raise TransientError(f"the layer {layer.key[:12]} ended after {done} of {layer.size} bytes")
+
+
+def _sha256(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()

@@ -1,0 +1,176 @@
+"""From a name to this machine's manifest and config, in Docker's format or OCI's."""
+
+import hashlib
+import json
+import platform
+from typing import Annotated, TypeVar
+
+from pydantic import BaseModel, Field, ValidationError
+
+from appliance.errors import InfraError, TaskError
+from appliance.sandbox.images.http import read_at_most
+from appliance.sandbox.images.reference import Reference
+from appliance.sandbox.images.registry import Repository
+from appliance.utils.files import MIB
+from appliance.utils.progress import Progress
+from appliance.utils.retry import NETWORK_FIX, TRIES, TransientError, retrying
+from appliance.utils.text import one_line
+
+_Digest = Annotated[str, Field(pattern=r"^sha256:[0-9a-f]{64}$")]
+_Model = TypeVar("_Model", bound=BaseModel)
+_ACCEPT = (
+    "application/vnd.oci.image.index.v1+json, application/vnd.oci.image.manifest.v1+json, "
+    "application/vnd.docker.distribution.manifest.list.v2+json, application/vnd.docker.distribution.manifest.v2+json"
+)
+_LIMIT = 16 * MIB
+_NESTED_INDEXES = 4
+
+
+class Platform(BaseModel):
+    os: str = ""
+    architecture: str = ""
+    variant: str | None = None
+
+    def __str__(self) -> str:
+        return one_line(f"{self.os}/{self.architecture}", 40)
+
+    @property
+    def runs_here(self) -> bool:
+        return self.os in ("", "linux") and self.architecture in ("", _architecture(), platform.machine())
+
+
+class Blob(BaseModel):
+    digest: _Digest
+    size: int = Field(ge=0, lt=1 << 50)
+    media_type: str = Field("", alias="mediaType")
+    platform: Platform | None = None
+
+    @property
+    def key(self) -> str:
+        return self.digest.removeprefix("sha256:")
+
+
+class Manifest(BaseModel):
+    config: Blob
+    layers: list[Blob]
+
+
+class _Index(BaseModel):
+    manifests: list[Blob]
+
+
+class _Settings(BaseModel):
+    variables: list[str] | None = Field(None, alias="Env")
+    workdir: str | None = Field(None, alias="WorkingDir")
+
+
+class _RootFs(BaseModel):
+    diff_ids: list[_Digest]
+
+
+class Config(Platform):
+    settings: _Settings | None = Field(None, alias="config")
+    rootfs: _RootFs
+
+    @property
+    def environment(self) -> dict[str, str]:
+        variables = (self.settings and self.settings.variables) or []
+        return {name: value for name, equals, value in (each.partition("=") for each in variables) if name and equals}
+
+    @property
+    def workdir(self) -> str:
+        return (self.settings and self.settings.workdir) or ""
+
+
+async def fetch_manifest(repository: Repository, progress: Progress, tries: int = TRIES) -> Manifest:
+    reference = repository.reference
+    name = reference.digest or reference.tag
+    for _ in range(_NESTED_INDEXES):
+        document = await _fetch(repository, "manifests", name, progress, tries)
+        if document.get("schemaVersion") == 1:
+            raise unusable(reference, "it is in Docker's retired format, schema 1")
+        if "manifests" not in document:
+            manifest = _read(Manifest, document, reference)
+            _check_layers(manifest, reference)
+            return manifest
+        name = _choose(_read(_Index, document, reference), reference).digest
+    raise unusable(reference, "its indexes are nested too deeply")
+
+
+async def fetch_config(repository: Repository, manifest: Manifest, progress: Progress) -> Config:
+    reference = repository.reference
+    config = _read(Config, await _fetch(repository, "blobs", manifest.config.digest, progress, TRIES), reference)
+    if not config.runs_here:
+        raise _foreign(reference, [config])
+    if len(config.rootfs.diff_ids) != len(manifest.layers):
+        raise unusable(reference, "its manifest and its config list different numbers of layers")
+    return config
+
+
+def unusable(reference: Reference, reason: str) -> TaskError:
+    return TaskError(f"The image {reference} is unusable: {reason}.", "Build and push it again, or name another.")
+
+
+async def _fetch(repository: Repository, kind: str, name: str, progress: Progress, tries: int) -> dict[str, object]:
+    reference, pinned = repository.reference, name.startswith("sha256:")
+
+    async def attempt() -> dict[str, object]:
+        async with repository.get(f"{kind}/{name}", {"Accept": _ACCEPT if kind == "manifests" else "*/*"}) as response:
+            body = await read_at_most(response, _LIMIT)
+        if len(body) == _LIMIT:
+            raise unusable(reference, f"its manifest or config is over {_LIMIT // MIB} MiB")
+        document = _json_object(body)
+        expected = name if pinned else response.headers.get("Docker-Content-Digest", "")
+        # The digest of a schema 1 manifest leaves out its signature.
+        verifiable = expected.startswith("sha256:") and (pinned or document.get("schemaVersion") != 1)
+        if verifiable and expected != f"sha256:{hashlib.sha256(body).hexdigest()}":
+            raise TransientError("a manifest or config arrived with the wrong digest")
+        if not document and not verifiable:
+            raise InfraError(f"{reference.registry} does not answer as a registry does.", NETWORK_FIX)
+        return document
+
+    return await retrying(attempt, f"pull {reference}", progress, tries)
+
+
+def _json_object(body: bytes) -> dict[str, object]:
+    try:
+        document = json.loads(body)
+    except (ValueError, RecursionError):
+        return {}
+    return document if isinstance(document, dict) else {}
+
+
+def _read(model: type[_Model], document: dict[str, object], reference: Reference) -> _Model:
+    try:
+        return model.model_validate(document)
+    except ValidationError as error:
+        place = ".".join(map(str, error.errors()[0]["loc"]))
+        raise unusable(reference, f"its {model.__name__.strip('_').lower()} has no valid {place}") from None
+
+
+def _check_layers(manifest: Manifest, reference: Reference) -> None:
+    for layer in manifest.layers:
+        if layer.media_type and ("tar" not in layer.media_type or "encrypted" in layer.media_type):
+            raise unusable(reference, f"it has a layer of type {one_line(layer.media_type)}")
+        if layer.digest == manifest.config.digest:
+            raise unusable(reference, "it lists its config as a layer")
+
+
+def _choose(index: _Index, reference: Reference) -> Blob:
+    fitting = [entry for entry in index.manifests if not entry.platform or entry.platform.runs_here]
+    if not fitting:
+        raise _foreign(reference, [entry.platform for entry in index.manifests if entry.platform])
+    # The lowest variant runs on every processor of the architecture.
+    return min(fitting, key=lambda entry: (not entry.platform, (entry.platform and entry.platform.variant) or ""))
+
+
+def _foreign(reference: Reference, platforms: list[Platform]) -> TaskError:
+    offered = ", ".join(sorted({str(each) for each in platforms if each.os != "unknown"})[:10]) or "no platform"
+    return TaskError(
+        f"The image {reference} is for {offered}, and this machine is linux/{_architecture()}.",
+        "Use an image that was built for this machine.",
+    )
+
+
+def _architecture() -> str:
+    return {"x86_64": "amd64", "aarch64": "arm64"}.get(platform.machine(), platform.machine())

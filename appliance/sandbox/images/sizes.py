@@ -1,0 +1,43 @@
+"""How much disk images will take, judged by the compressed sizes in their manifests."""
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+from typing import TypeVar
+
+from appliance.sandbox.images.manifests import Blob, Manifest
+from appliance.utils.files import MIB
+
+T = TypeVar("T")
+_SAMPLE = 10
+# A manifest does not give unpacked sizes, so these two are assumptions.
+_EXPANSION = 3
+_FOLDERS_SHARE = 0.03
+
+
+def unpacked_bytes(layer: Blob) -> int:
+    return layer.size * (1 if layer.media_type.endswith("tar") else _EXPANSION)
+
+
+def folder_bytes(manifest: Manifest) -> int:
+    """Files are shared between images. Folders cannot be."""
+    return round(_FOLDERS_SHARE * sum(map(unpacked_bytes, manifest.layers)))
+
+
+def sample(items: Sequence[T]) -> list[T]:
+    count = min(len(items), _SAMPLE)
+    return [items[(2 * number + 1) * len(items) // (2 * count)] for number in range(count)]
+
+
+def extrapolate(manifests: Sequence[Manifest], images: int, stored: Callable[[Blob], bool]) -> tuple[int, int]:
+    """Bytes to download and on disk. A layer that samples share counts once; the rest stands for the other images."""
+    scale = images / max(len(manifests), 1)
+    layers = {layer.key: layer for manifest in manifests for layer in manifest.layers if not stored(layer)}
+    uses = Counter(key for manifest in manifests for key in {layer.key for layer in manifest.layers})
+    weighted = [(layer, 1 if uses[key] > 1 else scale) for key, layer in layers.items()]
+    download = sum(weight * layer.size for layer, weight in weighted)
+    disk = sum(weight * unpacked_bytes(layer) for layer, weight in weighted)
+    return round(download), round(disk + scale * sum(map(folder_bytes, manifests)))
+
+
+def size_text(size: int) -> str:
+    return f"{size / (1024 * MIB):,.1f} GiB" if size >= 1024 * MIB else f"{size / MIB:.1f} MiB"

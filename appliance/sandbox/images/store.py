@@ -1,0 +1,142 @@
+"""The image store: from a name to a root file system on disk."""
+
+import asyncio
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from weakref import WeakValueDictionary
+
+from appliance.errors import InfraError, TaskError
+from appliance.sandbox.images.builder import DISK_FIX, Builder, together
+from appliance.sandbox.images.http import new_session
+from appliance.sandbox.images.layout import Layout, NameRecord, name_key, write_record
+from appliance.sandbox.images.leases import claim
+from appliance.sandbox.images.locks import held
+from appliance.sandbox.images.manifests import Manifest, fetch_manifest
+from appliance.sandbox.images.reference import Reference, parse_reference
+from appliance.sandbox.images.registry import Repository
+from appliance.sandbox.images.sizes import extrapolate, sample, size_text
+from appliance.utils.paths import home
+from appliance.utils.progress import Progress
+
+# Someone is waiting to start, and an estimate has no progress to show them.
+_ESTIMATE_TRIES = 3
+
+
+@dataclass(frozen=True)
+class Image:
+    reference: str
+    """Fully qualified."""
+    digest: str
+    """Of the config."""
+    rootfs: Path
+    """Its files are hard links that other images share, so nothing may write to it."""
+    folder: Path
+    """For derived files, which are counted and pruned with the image. `rootfs` and `image.json` are taken."""
+    environment: dict[str, str]
+    workdir: str
+
+
+@dataclass(frozen=True)
+class Estimate:
+    images: int
+    """Not yet in the store, less those found to be absent."""
+    download_bytes: int
+    disk_bytes: int
+    free_bytes: int
+    sampled: int
+
+    def __str__(self) -> str:
+        return (
+            f"{self.images:,} to pull: about {size_text(self.download_bytes)} to download and "
+            f"{size_text(self.disk_bytes)} on disk, estimated from {self.sampled} of them. "
+            f"{size_text(self.free_bytes)} is free."
+        )
+
+
+class ImageStore:
+    def __init__(self, parallel: int = 4) -> None:
+        self._layout = Layout(home() / "images")
+        self._builder = Builder(self._layout, parallel)
+        self._pulls = asyncio.Semaphore(parallel)
+        self._turns: WeakValueDictionary[Reference, asyncio.Lock] = WeakValueDictionary()
+        # Docker Hub counts each manifest against its rate limit, so a pull takes over the one from the estimate.
+        self._sampled: dict[Reference, Manifest] = {}
+
+    async def pull(self, reference: str, progress: Progress) -> Image:
+        """Uses no network if the image is in the store. It is then safe from pruning until this process ends."""
+        name = parse_reference(reference)
+        key = name_key(str(name))
+        with self._disk_errors():
+            await claim(self._layout, [key], progress)
+            # Callers who want the same image queue here, where they take no slot from other images.
+            async with self._turns.setdefault(name, asyncio.Lock()):
+                image = self._stored(name) or await self._fetch(name, progress)
+            os.utime(self._layout.names / key)
+            return image
+
+    async def estimate(self, references: Sequence[str]) -> Estimate:
+        with self._disk_errors():
+            wanted = await asyncio.to_thread(self._not_stored, references)
+            asked = sample(wanted)
+            async with new_session() as session:
+                found = await together(self._manifest_if_any(Repository(session, name)) for name in asked)
+            manifests = [manifest for manifest in found if manifest]
+            images = len(wanted) - len(asked) + len(manifests)
+            download, disk = extrapolate(manifests, images, lambda layer: bool(self._layout.layer(layer.key)))
+            return Estimate(images, download, disk, self._layout.free_bytes(), len(manifests))
+
+    def _stored(self, name: Reference) -> Image | None:
+        named = self._layout.name(name_key(str(name)))
+        if not named or not (record := self._layout.image(named.image)):
+            return None
+        folder = self._layout.unpacked / named.image
+        return Image(str(name), f"sha256:{named.image}", folder / "rootfs", folder, record.environment, record.workdir)
+
+    async def _fetch(self, name: Reference, progress: Progress) -> Image:
+        layout, key = self._layout, name_key(str(name))
+        async with self._pulls, held(layout.locks / f"{key}.name", f"another pull of {name}", progress):
+            if image := self._stored(name):
+                return image
+            progress(f"Looking up {name}")
+            async with new_session() as session:
+                repository = Repository(session, name)
+                manifest = self._sampled.pop(name, None) or await fetch_manifest(repository, progress)
+                await claim(layout, [blob.key for blob in (manifest.config, *manifest.layers)], progress)
+                await self._builder.build(repository, manifest, progress)
+            await asyncio.to_thread(write_record, layout.names / key, NameRecord(str(name), manifest.config.key))
+        image = self._stored(name)
+        assert image
+        return image
+
+    def _not_stored(self, references: Sequence[str]) -> list[Reference]:
+        names = set()
+        for reference in set(references):
+            with suppress(TaskError):
+                names.add(parse_reference(reference))
+        exists = self._layout.exists()
+        return sorted((name for name in names if not (exists and self._stored(name))), key=str)
+
+    async def _manifest_if_any(self, repository: Repository) -> Manifest | None:
+        name = repository.reference
+        if name not in self._sampled:
+            with suppress(TaskError):
+                self._sampled[name] = await fetch_manifest(repository, _silent, _ESTIMATE_TRIES)
+        return self._sampled.get(name)
+
+    @contextmanager
+    def _disk_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except InterruptedError:
+            # That is how a Progress ends its step.
+            raise
+        except OSError as error:
+            fix = "Check who owns that folder." if isinstance(error, PermissionError) else DISK_FIX
+            raise InfraError(f"Cannot use the image store {self._layout.root}: {error}.", fix) from error
+
+
+def _silent(detail: str, done: int = 0, total: int = 0) -> None:
+    pass

@@ -1,0 +1,72 @@
+"""Chooses the carrier to other machines, and the Python that runs it."""
+
+import asyncio
+import os
+import sys
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from pathlib import Path
+from urllib.parse import urlsplit
+
+from appliance.errors import UserError
+from appliance.install.extras import extra_python
+from appliance.recipe.schema import SandboxConfig
+from appliance.sandbox.remote.bundles import code_bundle
+from appliance.sandbox.remote.pool import WorkerPool
+from appliance.sandbox.remote.swerex_transport import TOKEN_VARIABLE
+from appliance.trainers.slime.stack.preinstalled import RAY_PYTHON, named_python, python_with
+from appliance.utils.paths import PACKAGE
+from appliance.utils.progress import Progress
+
+# Run as a file, it would find our modules, such as `runtime`, ahead of the cluster's own.
+_AS_SCRIPT = "import runpy, sys; del sys.argv[0], sys.path[0]; runpy.run_path(sys.argv[0], run_name='__main__')"
+
+
+@asynccontextmanager
+async def connect_workers(
+    settings: SandboxConfig, ray: str, scratch: Path, progress: Progress
+) -> AsyncIterator[WorkerPool]:
+    code = await asyncio.to_thread(code_bundle, scratch)
+    fleet = WorkerPool(code, settings.model_dump_json(exclude={"swerex"}).encode())
+    if settings.swerex:
+        command = await asyncio.to_thread(_rex_command, settings.swerex, progress)
+        plain = [url for url in map(urlsplit, settings.swerex) if url.scheme == "http"]
+        if far := next((url for url in plain if url.hostname not in ("127.0.0.1", "localhost", "::1")), None):
+            fleet.tell(f"{far.geturl()} is not HTTPS, so its token and the tasks travel in the clear.")
+    else:
+        command = [
+            str(await asyncio.to_thread(_ray_python)),
+            "-c",
+            _AS_SCRIPT,
+            str(PACKAGE / "sandbox/remote/ray_transport.py"),
+            ray,
+        ]
+    variables = {"RAY_USAGE_STATS_ENABLED": "0", **os.environ}
+    async with fleet.carried_by(command, variables, scratch / "carrier.log", progress):
+        yield fleet
+
+
+def _ray_python() -> Path:
+    """Ray admits only its own version, under its own version of Python."""
+    if not (python := named_python(RAY_PYTHON) or python_with("ray")) or not os.access(python, os.X_OK):
+        raise UserError(
+            f"{python} is not a program." if python else "cluster.address is set, but no python3 on PATH has Ray.",
+            f"Launch on a node of the cluster, and set {RAY_PYTHON} to the Python that runs Ray there.",
+        )
+    return python
+
+
+def _rex_command(entries: list[str], progress: Progress) -> list[str]:
+    servers = [each for each in dict.fromkeys(entries) if each.startswith("http")]
+    rented = sum(int(each.partition(":")[2] or 1) for each in entries if each.startswith("modal"))
+    if servers and not os.environ.get(TOKEN_VARIABLE, "").strip():
+        raise UserError(f"sandbox.swerex is set, but {TOKEN_VARIABLE} is not.", "Set it to the servers' --auth-token.")
+    python = extra_python("modal", progress) if rented else sys.executable
+    return [
+        str(python),
+        "-P",
+        "-m",
+        "appliance.sandbox.remote.swerex_transport",
+        *servers,
+        *(f"modal-{n + 1}" for n in range(rented)),
+    ]

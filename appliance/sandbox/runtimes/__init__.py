@@ -1,0 +1,1 @@
+"""The sandbox runtimes on this machine: containers of several kinds, and a plain process."""

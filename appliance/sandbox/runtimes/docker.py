@@ -1,0 +1,158 @@
+"""Docker and Podman, through their own commands. They keep their own images, so locally built ones work too."""
+
+import asyncio
+import io
+import os
+import re
+import tarfile
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager, suppress
+from pathlib import Path
+
+import orjson
+
+from appliance.errors import InfraError, SandboxError, TaskError
+from appliance.sandbox.guest_bundle import guest_command
+from appliance.sandbox.images.owners import check_owners
+from appliance.sandbox.images.reference import parse_reference
+from appliance.sandbox.runtimes.launcher import ContainerLaunch, ContainerSpec, RootFs
+from appliance.sandbox.runtimes.tools import output_of
+from appliance.utils.progress import Progress
+from appliance.utils.retry import NETWORK_FIX, RATE_LIMIT_FIX, TransientError, retrying
+from appliance.utils.run_tag import tag_variables
+
+# An image's files may belong to any user, hence the two capabilities. The limits are the guest's to enforce.
+_OPTIONS = (
+    "--interactive --rm --pull never --log-driver none --no-healthcheck --label appliance --workdir / "
+    "--cap-drop ALL --cap-add DAC_OVERRIDE --cap-add FOWNER --security-opt no-new-privileges "
+    "--security-opt label=disable --env LD_PRELOAD= --shm-size 8g"
+)
+_PULL_SECONDS = 4 * 3600
+_RATE_LIMIT = re.compile(r"(?i)too ?many ?requests|rate limit")
+_ABSENT = re.compile(r"(?i)manifest unknown|name unknown|not found|access.*denied|unauthorized|no matching manifest")
+
+
+class Docker:
+    name = "docker"
+    overlays = False
+
+    def __init__(self, program: Path, parallel: int) -> None:
+        self._program = str(program)
+        self._pulls = asyncio.Semaphore(parallel)
+
+    async def lacking(self, references: Sequence[str]) -> list[str]:
+        listed = await output_of(self._program, "images", "--format", "{{.Repository}}:{{.Tag}}")
+        present = set(map(_qualified, listed.decode().split()))
+        return [reference for reference in references if _qualified(reference) not in present]
+
+    async def storage(self) -> Path:
+        """Where it keeps its images."""
+        question = "{{.DockerRootDir}}" if self.name == "docker" else "{{.Store.GraphRoot}}"
+        return Path(os.fsdecode((await output_of(self._program, "info", "--format", question)).strip()) or "/")
+
+    async def fetch(self, reference: str, progress: Progress) -> RootFs:
+        name = parse_reference(reference)
+        if found := await self._inspect(reference.strip().removeprefix("docker://")):
+            return found
+        async with self._pulls:
+            progress(f"Pulling {name}")
+            await retrying(lambda: self._pull(str(name), name.loopback), f"pull {name}", progress)
+        if found := await self._inspect(str(name)):
+            return found
+        raise SandboxError(f"{self.name} has pulled {name}, but does not list it.")
+
+    async def adopt(self, folder: Path) -> RootFs:
+        name = f"localhost/appliance-{folder.name}"
+        if not await self._inspect(name):
+            with tarfile.open(fileobj=(packed := io.BytesIO()), mode="w") as archive:
+                archive.add(folder, ".", filter=_owned_by_root)
+            await output_of(self._program, "import", "-", name, stdin=packed.getvalue())
+        return RootFs(name)
+
+    @asynccontextmanager
+    async def launch(self, spec: ContainerSpec) -> AsyncIterator[ContainerLaunch]:
+        user = "0:0"
+        if any(mount.writable for mount in spec.mounts) and not await self._rootless():
+            # What the real root wrote into our folders, we could not remove.
+            user = f"{os.getuid()}:{os.getgid()}"
+        words = [self._program, "run", *_OPTIONS.split(), "--user", user, "--hostname", "sandbox"]
+        words += [f"--label={name}={value}" for name, value in tag_variables().items()]
+        words += ["--network", "host" if spec.network else "none"]
+        # Without a network, Docker leaves the host name out of /etc/hosts.
+        words += ["--add-host", "sandbox:127.0.0.1"]
+        words += [word for mount in spec.mounts for word in ("--mount", mount.option())]
+        program, *arguments = guest_command("sealed")
+        # The client needs our environment to find its daemon. It hands none of it on.
+        yield ContainerLaunch(
+            [*words, "--entrypoint", program, spec.root.handle, *arguments], os.environ, in_memory=["/dev/shm"]
+        )
+
+    async def remove_ours(self) -> int:
+        """Removes the containers that carry this run's mark, and counts them."""
+        filters = [f"--filter=label={name}={value}" for name, value in tag_variables().items()]
+        listed = await output_of(self._program, "ps", "--all", "--quiet", *filters) if filters else b""
+        for container in (found := listed.decode().split()):
+            # It may be removing itself.
+            with suppress(SandboxError):
+                await output_of(self._program, "kill", container)
+            with suppress(SandboxError):
+                await output_of(self._program, "rm", "--force", container)
+        return len(found)
+
+    async def _pull(self, name: str, loopback: bool) -> None:
+        try:
+            await output_of(
+                self._program, "pull", "--quiet", *self._pull_options(loopback), name, seconds=_PULL_SECONDS
+            )
+        except SandboxError as error:
+            check_owners(self.name, name, error.cause)
+            if _RATE_LIMIT.search(error.cause):
+                raise TransientError(error.cause, RATE_LIMIT_FIX) from error
+            if _ABSENT.search(error.cause):
+                fix = f"Check its name. For a private image, run `{self.name} login`."
+                raise TaskError(f"The image {name} is absent or closed to us: {error.cause}", fix) from error
+            if "no space left" in error.cause:
+                raise InfraError(error.cause, f"Make room, as with `{self.name} image prune`.") from error
+            raise TransientError(error.cause, NETWORK_FIX) from error
+
+    def _pull_options(self, loopback: bool) -> list[str]:
+        return []
+
+    async def _inspect(self, name: str) -> RootFs | None:
+        try:
+            (image, *_) = orjson.loads(await output_of(self._program, "image", "inspect", "--", name))
+        except SandboxError as error:
+            if re.search("(?i)no such image|not known|failed to find|invalid reference", error.cause):
+                return None
+            raise
+        config = image.get("Config") or {}
+        environment = dict(each.partition("=")[::2] for each in config.get("Env") or [])
+        digest = f"sha256:{image['Id'].removeprefix('sha256:')}"
+        return RootFs(digest, digest, environment, config.get("WorkingDir") or "")
+
+    async def _rootless(self) -> bool:
+        return b"rootless" in await output_of(self._program, "info", "--format", "{{json .SecurityOptions}}")
+
+
+class Podman(Docker):
+    name = "podman"
+
+    def _pull_options(self, loopback: bool) -> list[str]:
+        # Docker allows plain HTTP on loopback by itself.
+        return ["--tls-verify=false"] * loopback
+
+    async def _rootless(self) -> bool:
+        return b"true" in await output_of(self._program, "info", "--format", "{{.Host.Security.Rootless}}")
+
+
+def _qualified(reference: str) -> str:
+    try:
+        return str(parse_reference(reference))
+    except TaskError:
+        return reference
+
+
+def _owned_by_root(member: tarfile.TarInfo) -> tarfile.TarInfo:
+    member.uid = member.gid = 0
+    member.uname = member.gname = ""
+    return member

@@ -1,0 +1,140 @@
+"""Converting between patch text and file contents. Git does most of the work, on copies, outside any repository."""
+
+import asyncio
+import os
+import tempfile
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from appliance.records import EXECUTABLE, REGULAR, SYMLINK, FileChange
+from appliance.sandbox.client import Sandbox, inside, split_paths
+from appliance.sandbox.faults import exhaustion_as_infra_error, refuse_if_exhausted
+from appliance.sandbox.small_patches import small_difference
+from appliance.sandbox.workspace.patch_forms import onto_old_names, prefix_option, without_binary_notes
+from appliance.utils.git import git
+from appliance.utils.text import one_line
+
+_MOST_PLACES = 16
+
+
+class PatchError(Exception):
+    """The text is not a patch, or does not fit the files."""
+
+
+async def changes_of(sandbox: Sandbox, patch: bytes, reverse: bool = False) -> list[FileChange]:
+    """What `patch` would make of the sandbox's files."""
+    if not (patch := without_binary_notes(patch)).strip():
+        return []
+    # An editor may have changed the line endings of the patch itself.
+    unix = patch.replace(b"\r\n", b"\n")
+    errors = []
+    for form in dict.fromkeys([patch, unix, onto_old_names(patch), onto_old_names(unix)]):
+        try:
+            return await _changes_wherever_made(sandbox, form, reverse)
+        except PatchError as error:
+            errors.append(error)
+    raise errors[0]
+
+
+async def _changes_wherever_made(sandbox: Sandbox, patch: bytes, reverse: bool) -> list[FileChange]:
+    originals = await sandbox.contents(await asyncio.to_thread(touched_paths, patch))
+    try:
+        return await asyncio.to_thread(applied, patch, originals, reverse)
+    except PatchError:
+        if any(each.mode for each in originals):
+            raise
+        # None of its files is here, so it may have been made in another folder than the repository's top.
+        found = []
+        for options in await _other_places(sandbox, patch, originals[0].path):
+            with suppress(PatchError):
+                others = await sandbox.contents(await asyncio.to_thread(touched_paths, patch, options))
+                if any(each.mode for each in others):
+                    found.append(await asyncio.to_thread(applied, patch, others, reverse, options))
+        if not found or any(each != found[0] for each in found):
+            raise
+        return found[0]
+
+
+async def _other_places(sandbox: Sandbox, patch: bytes, path: str) -> list[list[str]]:
+    """The options of `git apply` for a patch from above the repository, and for one from a folder in it."""
+    above = [[f"-p{depth}"] for depth in range(min(path.count("/") + 2, _MOST_PLACES))]
+    (folders,) = await sandbox.call("folders_holding", path)
+    return above + [[prefix_option(patch), f"--directory={each}"] for each in split_paths(folders)[:_MOST_PLACES]]
+
+
+def touched_paths(patch: bytes, options: Sequence[str] = ()) -> list[str]:
+    paths: set[str] = set()
+    with _scratch() as folder:
+        # A rename lists its new name going forwards, and its old name going backwards.
+        for direction in ([], ["--reverse"]):
+            listed = _git_apply(folder, patch, options, "--numstat", "-z", *direction)
+            paths |= {os.fsdecode(line.split(b"\t", 2)[2]) for line in listed.split(b"\0") if line}
+    try:
+        return sorted(map(inside, paths))
+    except OSError as error:
+        raise PatchError(str(error)) from None
+
+
+def applied(
+    patch: bytes, originals: Sequence[FileChange], reverse: bool = False, options: Sequence[str] = ()
+) -> list[FileChange]:
+    """What `patch` makes of `originals`, which must hold each of its `touched_paths`."""
+    with _scratch() as folder:
+        lay_out(folder, originals)
+        _git_apply(folder, patch, options, "--whitespace=nowarn", *["--reverse"] * reverse)
+        return [found_in(folder, original.path) for original in originals]
+
+
+def difference(before: Iterable[FileChange], after: Iterable[FileChange]) -> str:
+    before, after = list(before), list(after)
+    if (patch := small_difference(before, after)) is not None:
+        return patch
+    with _scratch() as folder:
+        lay_out(folder / "a", before)
+        lay_out(folder / "b", after)
+        done = git(folder, "diff", "--no-index", "--no-prefix", "--no-renames", "--binary", "a", "b")
+    return done.stdout.decode(errors="replace")
+
+
+@contextmanager
+def _scratch() -> Iterator[Path]:
+    with exhaustion_as_infra_error(), tempfile.TemporaryDirectory(prefix="appliance-patch-") as folder:
+        yield Path(folder).resolve()
+
+
+def _git_apply(folder: Path, patch: bytes, options: Sequence[str], *arguments: str) -> bytes:
+    whole = without_binary_notes(patch).removesuffix(b"\n") + b"\n"
+    words = ["apply", *(options or [prefix_option(patch)]), *arguments]
+    done = git(folder, *words, stdin=whole, GIT_CEILING_DIRECTORIES=str(folder.parent))
+    if done.returncode:
+        refuse_if_exhausted(said := done.stderr.decode(errors="replace"))
+        raise PatchError(one_line(said, 1000))
+    return done.stdout
+
+
+def lay_out(folder: Path, files: Iterable[FileChange]) -> None:
+    folder.mkdir(exist_ok=True)
+    for file in files:
+        if not file.mode:
+            continue
+        path = folder / inside(file.path)
+        if path.parent.resolve() != path.parent or os.path.lexists(path):
+            raise PatchError(f"{one_line(file.path)} lies behind a symbolic link.")
+        path.parent.mkdir(parents=True, exist_ok=True)
+        if file.mode == SYMLINK:
+            path.symlink_to(os.fsdecode(file.data))
+        else:
+            path.write_bytes(file.data)
+            path.chmod(0o755 if file.mode == EXECUTABLE else 0o644)
+
+
+def found_in(folder: Path, name: str) -> FileChange:
+    path = folder / name
+    if path.parent.resolve() != path.parent:
+        return FileChange(name)
+    if path.is_symlink():
+        return FileChange(name, SYMLINK, os.fsencode(os.readlink(path)))
+    if not path.is_file():
+        return FileChange(name)
+    return FileChange(name, EXECUTABLE if path.stat().st_mode & 0o100 else REGULAR, path.read_bytes())

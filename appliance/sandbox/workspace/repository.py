@@ -1,0 +1,143 @@
+"""Copying a task's repository with a new history, and without its ignored files, its secrets or any task file."""
+
+import os
+import shutil
+import stat
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+from appliance.errors import TaskError
+from appliance.records import Task
+from appliance.sandbox.faults import exhaustion_as_infra_error
+from appliance.tasks.detection import task_files_among
+from appliance.utils.git import git, users_ignore_file
+from appliance.utils.paths import home
+from appliance.utils.text import one_line
+
+# A copy has other inodes, which would make git read every file again.
+GIT_CONFIG = (
+    "[core]\ncheckStat = minimal\ntrustctime = false\ncompression = 1\n[gc]\nauto = 0\n[maintenance]\nauto = false\n"
+    "[user]\nname = agent\nemail = agent@sandbox\n"
+)
+
+
+_NEVER_WANTED = ("__pycache__", ".env", ".env.*", ".envrc", ".netrc", ".pypirc")
+_WANTED = (".env.example*", ".env.sample*", ".env.template*")
+_SUBMODULE = "160000 "
+
+
+def copy_repository(task: Task, target: Path) -> None:
+    target.mkdir(parents=True)
+    if task.repo_path is None:
+        return
+    repo = task.repo_path.resolve()
+    try:
+        with exhaustion_as_infra_error():
+            if task.base_commit and in_git(repo):
+                _check_out(repo, task.base_commit, target)
+            else:
+                for name in listed_files(repo):
+                    copy_file(repo / name, target / name)
+            _remove_task_files(task, repo, target)
+            begin_history(target)
+    except OSError as error:
+        raise TaskError(f"Cannot copy {repo} for {task.id}: {error}", "Check `repo_path` and `base_commit`.") from error
+
+
+def _remove_task_files(task: Task, repo: Path, copy: Path) -> None:
+    """The task's own file holds its fix, and any other may hold that fix too, or the held-out ones."""
+    files = [path.relative_to(copy) for path in copy.rglob("*") if not path.is_dir()]
+    own = [task.file.resolve().relative_to(repo)] if task.file and task.file.resolve().is_relative_to(repo) else []
+    for name in [*own, *task_files_among(copy, files)]:
+        (copy / name).unlink(missing_ok=True)
+
+
+def repository_state(task: Task) -> str:
+    """Changes whenever the copy would."""
+    if task.repo_path is None:
+        return ""
+    repo = task.repo_path.resolve()
+    try:
+        if task.base_commit and in_git(repo):
+            return _git(repo, "rev-parse", "--verify", "--end-of-options", f"{task.base_commit}^{{commit}}")
+        files = {name: (repo / name).lstat() for name in listed_files(repo)}
+    except OSError as error:
+        raise TaskError(f"Cannot read {repo} for {task.id}: {error}", "Check `repo_path` and `base_commit`.") from error
+    return repr([(name, each.st_mode, each.st_size, each.st_ctime_ns) for name, each in files.items()])
+
+
+def _git(folder: Path, *arguments: str, **variables: str) -> str:
+    done = git(folder, *arguments, stdin=b"", **variables)
+    if done.returncode:
+        raise OSError(one_line(done.stderr.decode(errors="replace")))
+    return os.fsdecode(done.stdout)
+
+
+def begin_history(copy: Path) -> None:
+    """One commit, so that `git diff` works and there is no past or future to read."""
+    _git(copy, "init", "-q", "--template=")
+    with (copy / ".git/config").open("a") as config:
+        config.write(GIT_CONFIG)
+    _git(copy, "-c", "core.bigFileThreshold=1", "add", "--all", "--force")
+    _git(copy, "commit", "-q", "--allow-empty", "-m", "Start")
+
+
+def in_git(folder: Path) -> bool:
+    """Whether it is a repository, or a part of one that is not ignored."""
+    if (folder / ".git").exists():
+        return True
+    return any((each / ".git").exists() for each in folder.parents) and git(folder, "check-ignore", ".").returncode == 1
+
+
+def _check_out(repo: Path, commit: str, target: Path) -> None:
+    top, prefix = _git(repo, "rev-parse", "--show-toplevel", "--show-prefix").split("\n")[:2]
+    index = target.with_name(f".{target.name}.appliance-index")
+    _git(Path(top), "read-tree", "--end-of-options", f"{commit}:{prefix}", GIT_INDEX_FILE=str(index))
+    _git(Path(top), "checkout-index", "--all", f"--prefix={target}/", GIT_INDEX_FILE=str(index))
+    entries = _git(Path(top), "ls-files", "--stage", "-z", GIT_INDEX_FILE=str(index)).split("\0")
+    index.unlink()
+    for entry in (each for each in entries if each.startswith(_SUBMODULE)):
+        facts, _, path = entry.partition("\t")
+        # One that the user has not initialised stays empty, as it is for them.
+        if (repo / path / ".git").exists():
+            _check_out_submodule(repo / path, facts.split()[1], target / path)
+
+
+def _check_out_submodule(submodule: Path, commit: str, target: Path) -> None:
+    if git(submodule, "cat-file", "-e", commit).returncode:
+        raise TaskError(f"The submodule {submodule} lacks the commit {commit}.", "Run `git fetch` in it.")
+    _check_out(submodule, commit, target)
+
+
+def _listed(repo: Path) -> str:
+    """Git's ignore rules are honoured, because ignored files are where secrets and virtual environments lie."""
+    arguments = ["-c", f"core.excludesFile={users_ignore_file(repo)}", "ls-files", "-z", "--cached", "--others"]
+    arguments += ["--exclude-standard", *(f"--exclude={name}" for name in _NEVER_WANTED)]
+    arguments += [f"--exclude=!{name}" for name in _WANTED]
+    if in_git(repo):
+        return _git(repo, *arguments)
+    with tempfile.TemporaryDirectory() as empty:
+        _git(Path(empty), "init", "--bare", "--template=")
+        return _git(repo, *arguments, GIT_DIR=empty, GIT_WORK_TREE=str(repo))
+
+
+def listed_files(repo: Path) -> Iterator[Path]:
+    ours = home().resolve() if home().resolve().is_relative_to(repo) else None
+    for name in sorted(set(_listed(repo).split("\0")) - {"", "./"}):
+        if ours and (repo / name).is_relative_to(ours):
+            continue
+        if (repo / name).is_dir() and not (repo / name).is_symlink():
+            yield from (name / each for each in listed_files(repo / name))
+        elif os.path.lexists(repo / name):
+            yield Path(name)
+
+
+def copy_file(source: Path, target: Path) -> None:
+    target.parent.mkdir(parents=True, exist_ok=True)
+    mode = source.lstat().st_mode
+    if stat.S_ISLNK(mode):
+        target.symlink_to(source.readlink())
+    elif stat.S_ISREG(mode):
+        shutil.copyfile(source, target)
+        target.chmod(0o755 if mode & stat.S_IXUSR else 0o644)

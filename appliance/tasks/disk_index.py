@@ -1,0 +1,62 @@
+"""A run's training tasks, kept in a file. Only their ids stay in memory, however many and large they are."""
+
+import gc
+import os
+import pickle
+import tempfile
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import IO
+
+from appliance.evaluation.held_out import tasks_behind, trained_tasks
+from appliance.evaluation.task_sets import task_sets
+from appliance.recipe.schema import Recipe
+from appliance.records import Task
+from appliance.store.folder import RunFolder
+from appliance.utils.memory import return_free_memory
+
+
+class DiskTaskIndex(Mapping[str, Task]):
+    def __init__(self, file: IO[bytes], places: dict[str, tuple[int, int]]) -> None:
+        self._file = file
+        self._places = places
+
+    def __getitem__(self, name: str) -> Task:
+        task: Task = pickle.loads(os.pread(self._file.fileno(), *self._places[name]))
+        return task
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._places
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._places)
+
+    def __len__(self) -> int:
+        return len(self._places)
+
+
+@dataclass(frozen=True)
+class RunTasks:
+    train: DiskTaskIndex
+    held_out: list[Task]
+    notes: list[str]
+
+
+def run_tasks(recipe: Recipe, folder: RunFolder) -> RunTasks:
+    # It has no name, so nobody else can change what is unpickled.
+    file = tempfile.TemporaryFile(dir=folder.scratch)  # noqa: SIM115
+    rest = _shelved(recipe, folder, file)
+    gc.collect()
+    return_free_memory()
+    places, held_out, notes = pickle.loads(rest)
+    return RunTasks(DiskTaskIndex(file, places), held_out, notes)
+
+
+def _shelved(recipe: Recipe, folder: RunFolder, file: IO[bytes]) -> bytes:
+    """Returns the rest pickled: one object that survived among the tasks would keep a MiB around it from the system."""
+    tasks, places = task_sets(recipe, [*trained_tasks(folder), *tasks_behind(recipe.model)]), {}
+    for task in tasks.train:
+        start = file.tell()
+        places[task.id] = file.write(pickle.dumps(task)), start
+    file.flush()
+    return pickle.dumps((places, tasks.held_out, tasks.notes))

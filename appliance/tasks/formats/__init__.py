@@ -1,0 +1,1 @@
+"""The task formats. Each turns a row of a data set into a task."""

@@ -1,0 +1,51 @@
+"""Chooses the Python that runs the embedded trainer, and installs PyTorch for it if need be."""
+
+import re
+import sys
+from importlib import metadata
+from pathlib import Path
+
+from appliance.install.environment import Environment
+from appliance.install.extras import ensure_python, installed_here, own_environment
+from appliance.utils.progress import Progress
+
+
+def trainer_ready(cuda: bool) -> bool:
+    """Whether `trainer_python` would answer without installing anything."""
+    return _this_python_fits(cuda) or _own_environment(cuda).ready
+
+
+def planned_python(cuda: bool) -> Path:
+    """What `trainer_python` would answer."""
+    return Path(sys.executable) if _this_python_fits(cuda) else _own_environment(cuda).python
+
+
+def trainer_python(cuda: bool, progress: Progress) -> Path:
+    """A Python that has the trainer's packages and this very `appliance`. An exception from `progress` cancels."""
+    return Path(sys.executable) if _this_python_fits(cuda) else ensure_python(_own_environment(cuda), progress)
+
+
+def finetune_python(cuda: bool, progress: Progress) -> Path:
+    """The same, with TRL."""
+    if _this_python_fits(cuda) and installed_here("finetune"):
+        return Path(sys.executable)
+    device = "cuda" if cuda else "cpu"
+    return ensure_python(own_environment(f"finetune-{device}", ("base", "trainer", "finetune", device)), progress)
+
+
+def _own_environment(cuda: bool) -> Environment:
+    device = "cuda" if cuda else "cpu"
+    return own_environment(f"trainer-{device}", ("base", "trainer", device))
+
+
+def _this_python_fits(cuda: bool) -> bool:
+    return installed_here("embedded") and (not cuda or _torch_has_cuda())
+
+
+def _torch_has_cuda() -> bool:
+    # The version alone does not tell: PyPI's CUDA build has no suffix.
+    try:
+        build = metadata.distribution("torch").locate_file("torch/version.py").read_text()
+    except OSError:
+        return False
+    return re.search(r"""^cuda\b[^=\n]*= *['"]\d""", build, re.MULTILINE) is not None

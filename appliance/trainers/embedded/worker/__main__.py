@@ -1,0 +1,45 @@
+"""`python -m appliance.trainers.embedded.worker SETTINGS.json`"""
+
+import asyncio
+import gc
+import json
+import os
+import sys
+import traceback
+from pathlib import Path
+
+from appliance.errors import ApplianceError
+from appliance.trainers.protocol import SupervisorClient, exit_when_input_closes
+from appliance.trainers.settings import EmbeddedSettings, LossSettings, Schedule
+
+
+def main() -> int:
+    exit_when_input_closes()
+    values = json.loads(Path(sys.argv[1]).read_text())
+    values |= {"loss": LossSettings(**values["loss"]), "schedule": Schedule(**values["schedule"])}
+    settings = EmbeddedSettings(**values)
+    supervisor = SupervisorClient(f"{settings.sockets}/supervisor.sock")
+    # Modules last, so looking for garbage among them only slows the start.
+    gc.disable()
+    # Imported late: torch takes seconds to load, and the supervisor may die meanwhile.
+    from appliance.trainers.embedded.worker.service import serve
+
+    gc.freeze()
+    gc.enable()
+    try:
+        asyncio.run(serve(settings, supervisor))
+    except ApplianceError as error:
+        supervisor.failed(error.cause, error.fix)
+    except Exception as error:
+        traceback.print_exc()
+        supervisor.failed(f"The trainer failed: {type(error).__name__}: {error}", "See `appliance logs --trainer`.")
+    else:
+        return 0
+    return 1
+
+
+if __name__ == "__main__":
+    status = main()
+    sys.stderr.flush()
+    # The other threads may be inside torch, where an orderly exit would abort.
+    os._exit(status)

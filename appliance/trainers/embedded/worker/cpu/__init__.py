@@ -1,0 +1,1 @@
+"""Optimisations that make the embedded trainer fast on a CPU."""

@@ -1,0 +1,71 @@
+"""The part of SGLang's HTTP interface that the gateway uses."""
+
+import asyncio
+import uuid
+from typing import Any
+
+import orjson
+from aiohttp import web
+
+from appliance.trainers.embedded.worker.sampler import Request, Sampler
+
+# SGLang's own margins, so that a recipe behaves alike on both engines.
+_PROMPT_MARGIN, _TOTAL_MARGIN = 6, 2
+
+
+async def start_engine(sampler: Sampler, context: int, socket_path: str) -> web.AppRunner:
+    async def generate(http: web.Request) -> web.Response:
+        try:
+            body = orjson.loads(await http.read())
+            request = _request(body, context, sampler.vocabulary)
+        except (ValueError, TypeError, KeyError, AttributeError) as error:
+            return web.json_response({"error": {"message": f"{type(error).__name__}: {error}"}}, status=400)
+        sampler.submit(request)
+        await asyncio.wrap_future(request.done)
+        meta: dict[str, object] = {
+            "id": body.get("rid") or uuid.uuid4().hex,
+            "finish_reason": request.finish,
+            "prompt_tokens": len(request.prompt),
+            "completion_tokens": len(request.tokens),
+            "cached_tokens": request.reused,
+            "weight_version": request.label,
+        }
+        if body.get("return_logprob"):
+            meta["output_token_logprobs"] = [
+                (*pair, None) for pair in zip(request.logprobs, request.tokens, strict=True)
+            ]
+        text = sampler.tokenizer.decode(request.tokens, skip_special_tokens=False)
+        answer = orjson.dumps({"text": text, "output_ids": request.tokens, "meta_info": meta})
+        return web.Response(body=answer, content_type="application/json")
+
+    application = web.Application(client_max_size=64 << 20)
+    application.router.add_post("/generate", generate)
+    runner = web.AppRunner(application, access_log=None, handler_cancellation=True, shutdown_timeout=1)
+    await runner.setup()
+    await web.UnixSite(runner, socket_path, backlog=4096).start()
+    return runner
+
+
+def _request(body: dict[str, Any], context: int, vocabulary: int) -> Request:
+    prompt, options = body["input_ids"], body.get("sampling_params") or {}
+    if not prompt or not all(type(token) is int and 0 <= token < vocabulary for token in prompt):
+        raise ValueError(f"input_ids must be a list of token ids below {vocabulary}.")
+    if len(prompt) >= context - _PROMPT_MARGIN:
+        raise ValueError(f"The input ({len(prompt)} tokens) is too long for the context of {context} tokens.")
+    if len(prompt) + int(options.get("max_new_tokens", 0)) > context:
+        raise ValueError(f"The input and max_new_tokens together exceed the context of {context} tokens.")
+    stop = options.get("stop") or []
+    request = Request(
+        prompt=prompt,
+        max_new_tokens=min(int(options.get("max_new_tokens", 128)), context - _TOTAL_MARGIN - len(prompt)),
+        temperature=float(options.get("temperature", 1.0)),
+        top_p=float(options.get("top_p", 1.0)),
+        top_k=int(options.get("top_k", -1)),
+        stop=[stop] if isinstance(stop, str) else [str(each) for each in stop],
+        stop_ids=set(options.get("stop_token_ids") or []),
+    )
+    if request.max_new_tokens < 1 or request.temperature < 0 or not 0 < request.top_p <= 1:
+        raise ValueError("max_new_tokens must be at least 1, temperature at least 0, and top_p above 0 and at most 1.")
+    if request.temperature < 1e-6:
+        request.temperature = 0.0
+    return request

@@ -1,0 +1,1 @@
+"""A Hugging Face model as files: its configuration, download, tensors and upload. Nothing here needs PyTorch."""

@@ -1,0 +1,112 @@
+"""Getting a model's files from the Hugging Face hub, into the hub's own cache."""
+
+import fnmatch
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from appliance.errors import InfraError, UserError
+from appliance.recipe.schema import ModelConfig
+from appliance.utils.files import MIB
+from appliance.utils.hub_errors import refusal_status
+from appliance.utils.progress import Progress
+from appliance.utils.text import one_line, without_credentials
+
+_SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model"]
+_FIX = "Set model.name to a hub id or to a folder with config.json, tokenizer.json and safetensors weights."
+
+
+def check_model_name(model: ModelConfig) -> None:
+    if os.path.isabs(model.name) and not os.path.isfile(f"{model.name}/config.json"):
+        raise UserError(f"model.name = {model.name!r} is not a folder with a config.json.", _FIX)
+
+
+def config_folder(model: ModelConfig) -> Path:
+    """A folder with at least the model's config.json. `model_folder` fills the same one."""
+    check_model_name(model)
+    if os.path.isabs(model.name):
+        return Path(model.name)
+    with _hub_errors(model):
+        return _snapshot_with_config(model)
+
+
+def model_folder(model: ModelConfig, progress: Progress, weights: bool = True) -> Path:
+    if weights:
+        check_model_name(model)
+    if os.path.isabs(model.name):
+        return Path(model.name)
+    with _hub_errors(model):
+        folder = _snapshot(model, [*_SMALL_FILES, "*.safetensors"] if weights else _SMALL_FILES, progress)
+    if weights and not fnmatch.filter(os.listdir(folder), "*.safetensors"):
+        raise UserError(f"The model {model.name} has no safetensors weights.", _FIX)
+    return folder
+
+
+def _snapshot_with_config(model: ModelConfig) -> Path:
+    """The hub's cache names this folder for the commit that config.json came from."""
+    # Imported late: it takes a noticeable part of a second.
+    from huggingface_hub import hf_hub_download
+
+    quiet = _bars(lambda *_: None)
+    return Path(hf_hub_download(model.name, "config.json", revision=model.revision or None, tqdm_class=quiet)).parent
+
+
+def _snapshot(model: ModelConfig, patterns: list[str], progress: Progress) -> Path:
+    """All files come from the commit of config.json. A mirror may name a newer one, whose files it lacks."""
+    from huggingface_hub import snapshot_download
+
+    commit = _snapshot_with_config(model).name
+    options: dict[str, Any] = {"revision": commit, "allow_patterns": patterns, "ignore_patterns": "*/*"}
+    return Path(snapshot_download(model.name, tqdm_class=_bars(progress), **options))
+
+
+@contextmanager
+def _hub_errors(model: ModelConfig) -> Iterator[None]:
+    from huggingface_hub import errors
+
+    try:
+        yield
+    except errors.RemoteEntryNotFoundError as error:
+        raise UserError(f"The model {model.name} has no config.json.", _FIX) from error
+    except errors.GatedRepoError as error:
+        raise UserError(
+            f"The model {model.name} is gated.", "Accept its terms on the hub, and set HF_TOKEN."
+        ) from error
+    except (errors.RepositoryNotFoundError, errors.RevisionNotFoundError, errors.HFValidationError) as error:
+        revision = f" at revision {model.revision!r}" if model.revision else ""
+        raise UserError(
+            f"The hub has no model {model.name!r}{revision}.", f"{_FIX} For a private model, set HF_TOKEN."
+        ) from error
+    except Exception as error:
+        if isinstance(error, InterruptedError):
+            raise
+        if status := refusal_status(error):
+            cause = f"The hub refuses the model {model.name!r} (HTTP {status})."
+            raise UserError(
+                cause, "Check model.name. For a private or gated model, set HF_TOKEN to a token that may read it."
+            ) from error
+        raise InfraError(
+            f"Cannot download {model.name}: {one_line(without_credentials(str(error)), 400)}",
+            "Check model.name, the network and the free disk space. HF_ENDPOINT names a mirror.",
+        ) from error
+
+
+def _bars(progress: Progress) -> Any:
+    from huggingface_hub.utils.tqdm import tqdm
+
+    class Bar(tqdm):
+        """Reports to us instead of drawing. The hub also makes a bar that counts files, which we leave out."""
+
+        def __init__(self, *arguments: Any, **options: Any) -> None:
+            self._counts_bytes = options.get("unit") == "B"
+            self._done = options.get("initial") or 0
+            super().__init__(*arguments, **options | {"disable": True})  # type: ignore[no-untyped-call]
+
+        def update(self, n: float | None = 1) -> None:
+            self._done += n or 0
+            if self._counts_bytes and (self.total or 0) > MIB:
+                progress("Downloading", int(min(self._done, self.total)), int(self.total))
+
+    return Bar

@@ -1,0 +1,56 @@
+"""Publishing an exported model on the Hugging Face hub. The token comes from HF_TOKEN or the hub's own login."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from huggingface_hub import HfApi, errors, get_token
+from huggingface_hub.utils._validators import validate_repo_id
+
+from appliance.errors import InfraError, UserError
+from appliance.utils.text import one_line, without_credentials
+
+_LOG_IN = "Set HF_TOKEN to a token that may write, or run `hf auth login`."
+
+
+def check_push(repository: str) -> None:
+    """Finds the mistakes that take no request to find."""
+    try:
+        validate_repo_id(repository)
+    except errors.HFValidationError as error:
+        raise UserError(f"{one_line(repository)!r} is no name for the hub.", "Write --push OWNER/NAME.") from error
+    if not get_token():
+        raise UserError("There is no token for the hub.", _LOG_IN)
+
+
+def push(folder: Path, repository: str, private: bool, message: str) -> str:
+    """Returns the model's address. A repository that exists keeps its visibility, so it must be the one asked for."""
+    api = HfApi()
+    with _explained(folder, repository):
+        created = api.create_repo(repository, private=private, exist_ok=True)
+        is_private = bool(api.model_info(created.repo_id).private)
+    if is_private != private:
+        actual = "private" if is_private else "public"
+        raise UserError(
+            f"{created.repo_id} exists and is {actual}, so nothing was pushed. The export is in {folder}.",
+            f"Choose another name, or say --{actual}.",
+        )
+    with _explained(folder, repository):
+        # Weights of an earlier push could be loaded in place of these, if they were split into other files.
+        stale = ["model*.safetensors", "model.safetensors.index.json"]
+        api.upload_folder(repo_id=created.repo_id, folder_path=folder, commit_message=message, delete_patterns=stale)
+    return without_credentials(str(created))
+
+
+@contextmanager
+def _explained(folder: Path, repository: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # The hub's client raises its own errors, those of httpx and those of its uploader.
+        kept = f"The export is in {folder}."
+        if isinstance(error, errors.HfHubHTTPError) and (status := error.response.status_code) in (401, 403):
+            raise UserError(f"The hub refuses to write {repository} (HTTP {status}). {kept}", _LOG_IN) from None
+        cause = without_credentials(str(error)).replace(get_token() or "\0", "[removed]")
+        raise InfraError(
+            f"Cannot push to {repository}: {one_line(cause, 400)} {kept}", "Check the network, and push again."
+        ) from None

@@ -1,0 +1,150 @@
+"""The sizes of a language model, and how many parameters they make."""
+
+from dataclasses import dataclass
+
+from appliance.trainers.model.config import MOST_LAYERS, HubConfig
+
+HYBRID = ("qwen3_5", "qwen3_5_moe")
+_HEAD_SIZE = {"qwen3": 128, "qwen3_5": 256, "qwen3_5_moe": 256}
+"""What transformers assumes without a head_dim. For the other families it is hidden_size over the heads."""
+
+
+@dataclass(frozen=True)
+class Experts:
+    layers: tuple[bool, ...] = ()
+    """For each layer of the model, whether it has experts."""
+    count: int = 0
+    active: int = 0
+    ffn: int = 0
+    shared_ffn: int = 0
+
+
+@dataclass(frozen=True)
+class LinearAttention:
+    layers: int = 0
+    key_heads: int = 0
+    value_heads: int = 0
+    key_size: int = 0
+    value_size: int = 0
+    kernel: int = 0
+
+    @property
+    def values(self) -> int:
+        return self.value_heads * self.value_size
+
+    @property
+    def channels(self) -> int:
+        return 2 * self.key_heads * self.key_size + self.values
+
+
+@dataclass(frozen=True)
+class Sizes:
+    layers: int
+    hidden: int
+    ffn: int
+    heads: int
+    kv_heads: int
+    head_size: int
+    vocabulary: int
+    positions: int
+    """0 if the config states no limit."""
+    tied: bool
+    qkv_bias: bool
+    qk_norm: bool
+    gated: bool
+    experts: Experts
+    linear: LinearAttention
+
+    @property
+    def attention_layers(self) -> int:
+        return self.layers - self.linear.layers
+
+    @property
+    def dense_layers(self) -> int:
+        return self.layers - sum(self.experts.layers)
+
+    @property
+    def qkv_width(self) -> int:
+        return (self.heads * (1 + self.gated) + 2 * self.kv_heads) * self.head_size
+
+    @property
+    def parameters(self) -> int:
+        return self.split_parameters + self.whole_parameters + self.expert_parameters
+
+    @property
+    def split_parameters(self) -> int:
+        """Those that tensor parallelism divides among GPUs."""
+        attention = (self.hidden + self.qkv_bias) * self.qkv_width + self.heads * self.head_size * self.hidden
+        ffn = self.dense_layers * self.ffn + sum(self.experts.layers) * self.experts.shared_ffn
+        return self.attention_layers * attention + self.hidden * (3 * ffn + self.vocabulary * (2 - self.tied))
+
+    @property
+    def whole_parameters(self) -> int:
+        """Those that every GPU holds: norms, routers and, in Slime, all of linear attention."""
+        linear = self.linear
+        projections = self.hidden * (linear.channels + 2 * linear.values + 2 * linear.value_heads)
+        mixer = projections + linear.channels * linear.kernel + 2 * linear.value_heads + linear.value_size
+        norms = (2 * self.layers + 1) * self.hidden + self.attention_layers * self.qk_norm * 2 * self.head_size
+        routers = sum(self.experts.layers) * self.hidden * (self.experts.count + bool(self.experts.shared_ffn))
+        return linear.layers * mixer + norms + routers
+
+    @property
+    def expert_parameters(self) -> int:
+        return sum(self.experts.layers) * self.experts.count * 3 * self.hidden * self.experts.ffn
+
+
+def sizes_of(config: HubConfig) -> Sizes:
+    layers = config.count("num_hidden_layers", most=MOST_LAYERS)
+    hidden, heads = config.count("hidden_size"), config.count("num_attention_heads")
+    kv_heads = config.count("num_key_value_heads", None if config.kind.startswith("qwen") else heads)
+    if heads % kv_heads:
+        raise config.wrong("num_key_value_heads", f"a divisor of the {heads} attention heads")
+    experts = _experts(config, layers)
+    return Sizes(
+        layers=layers,
+        hidden=hidden,
+        ffn=config.count("intermediate_size", experts.ffn if experts.count and all(experts.layers) else None),
+        heads=heads,
+        kv_heads=kv_heads,
+        head_size=config.count("head_dim", _HEAD_SIZE.get(config.kind, max(1, hidden // heads))),
+        vocabulary=config.count("vocab_size"),
+        positions=config.count("max_position_embeddings", 0),
+        tied=config.switch("tie_word_embeddings"),
+        qkv_bias=config.kind == "qwen2",
+        qk_norm=config.kind.startswith("qwen3"),
+        gated=config.kind in HYBRID,
+        experts=experts,
+        linear=_linear_attention(config, layers),
+    )
+
+
+def _experts(config: HubConfig, layers: int) -> Experts:
+    named = [key for key in ("num_experts", "num_local_experts", "n_routed_experts") if config.values.get(key)]
+    if not named and not config.kind.endswith("_moe"):
+        return Experts()
+    count = config.count(named[0] if named else "num_experts")
+    step, dense = config.count("decoder_sparse_step", 1), config.items("mlp_only_layers")
+    shared = "shared_expert_intermediate_size"
+    return Experts(
+        layers=tuple(layer not in dense and (layer + 1) % step == 0 for layer in range(layers)),
+        count=count,
+        active=config.count("num_experts_per_tok", most=count),
+        ffn=config.count("moe_intermediate_size"),
+        shared_ffn=config.count(shared) if config.kind in HYBRID else 0,
+    )
+
+
+def _linear_attention(config: HubConfig, layers: int) -> LinearAttention:
+    if config.kind not in (*HYBRID, "qwen3_next"):
+        return LinearAttention()
+    if (kinds := config.items("layer_types")) and len(kinds) != layers:
+        raise config.wrong("layer_types", f"one entry for each of the {layers} layers")
+    full = kinds.count("full_attention") if kinds else layers // config.count("full_attention_interval", 4)
+    return LinearAttention(
+        layers=layers - full,
+        key_heads=config.count("linear_num_key_heads", 16),
+        value_heads=config.count("linear_num_value_heads", 32),
+        key_size=config.count("linear_key_head_dim", 128),
+        value_size=config.count("linear_value_head_dim", 128),
+        kernel=config.count("linear_conv_kernel_dim", 4),
+    )

@@ -1,0 +1,128 @@
+"""The trainer wire: JSON over HTTP on a Unix socket, with the trainer as the client.
+
+This file needs only the standard library, so that it loads in any trainer's environment.
+"""
+
+import http.client
+import json
+import os
+import socket
+import sys
+import threading
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+POLL_SECONDS = 5
+NOT_FINITE = "The gradient is not finite."
+"""The cause that either trainer reports when it refuses an update, for its loss or for its gradient."""
+NOT_FINITE_FIX = "Lower train.lr, and resume from the last checkpoint."
+OUT_OF_MEMORY = "The trainer ran out of memory"
+"""Begins a cause that goes on to name the phase."""
+_ANSWER_SECONDS = 600
+
+
+@dataclass(frozen=True)
+class TrainSample:
+    group: int
+    episode: int
+    advantage: float
+    tokens: Sequence[int]
+    loss_mask: Sequence[int]
+    logprobs: Sequence[float]
+    """The supervisor holds arrays, which take a tenth of the memory, and a trainer gets lists."""
+
+
+@dataclass(frozen=True)
+class Command:
+    kind: str
+    """`wait`, `train`, `save` or `stop`. A trainer is given the same order until it reports it done."""
+    step: int = 0
+    """The step that the weights have reached once the order is done. Steps with nothing to learn send no order."""
+    segments: tuple[TrainSample, ...] = ()
+    denominator: int = 0
+    """What the sum over episodes is divided by. It also counts those whose advantage is 0, which were left out."""
+    export: bool = False
+    sum_tokens: bool = False
+    """Whether an episode's loss is the sum over its trained tokens, and not their mean."""
+
+
+def minibatches(segments: Sequence[TrainSample], count: int) -> list[list[TrainSample]]:
+    """At most `count` parts. Groups stay whole: their advantages balance, and they share a prompt."""
+    groups = list(dict.fromkeys(segment.group for segment in segments))
+    part_of = {group: index % count for index, group in enumerate(groups)}
+    return [[each for each in segments if part_of[each.group] == part] for part in range(min(count, len(groups)))]
+
+
+class _UnixConnection(http.client.HTTPConnection):
+    def __init__(self, path: str) -> None:
+        super().__init__("supervisor")
+        self._path = path
+
+    def connect(self) -> None:
+        self.sock = socket.socket(socket.AF_UNIX)
+        self.sock.settimeout(_ANSWER_SECONDS)
+        self.sock.connect(self._path)
+
+
+class SupervisorClient:
+    def __init__(self, socket_path: str) -> None:
+        self._path = socket_path
+
+    def hello(self, engine: str, step: int, label: str, notes: list[str]) -> None:
+        """The engine at `engine` now holds the weights of `step`, and calls them `label`."""
+        self._post("hello", engine=engine, step=step, label=label, notes=notes)
+
+    def poll(self) -> Command:
+        order = self._post("poll")
+        order["segments"] = tuple(TrainSample(**each) for each in order["segments"])
+        return Command(**order)
+
+    def trained(self, step: int, metrics: dict[str, float]) -> None:
+        self._post("trained", step=step, metrics=metrics)
+
+    def may_update(self, step: int) -> bool:
+        return bool(self._post("may_update", step=step)["granted"])
+
+    def updated(self, step: int, label: str) -> None:
+        self._post("updated", step=step, label=label)
+
+    def saved(self, step: int, path: str) -> None:
+        self._post("saved", step=step, path=path)
+
+    def failed(self, cause: str, fix: str) -> None:
+        self._post("failed", cause=cause, fix=fix)
+
+    def _post(self, route: str, **body: object) -> dict[str, Any]:
+        connection = _UnixConnection(self._path)
+        try:
+            connection.request("POST", f"/{route}", json.dumps(body).encode())
+            response = connection.getresponse()
+            if response.status != 200:
+                raise ConnectionError(f"The supervisor answered /{route} with {response.status}.")
+            return dict(json.load(response))
+        except TimeoutError as error:
+            raise TimeoutError(f"Waited {_ANSWER_SECONDS} s for the supervisor to answer /{route}.") from error
+        finally:
+            connection.close()
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """On a CPU, torch raises a plain RuntimeError."""
+    text = str(error).lower()
+    return isinstance(error, MemoryError) or "out of memory" in text or "allocate memory" in text
+
+
+def memory_cause(phase: str, evidence: str) -> str:
+    return f"{OUT_OF_MEMORY} while {phase}. {' '.join(evidence.split())[:400]}".strip()
+
+
+def exit_when_input_closes() -> None:
+    """The supervisor holds the other end of our standard input, so its death is ours."""
+
+    def watch() -> None:
+        while os.read(sys.stdin.fileno(), 4096):
+            pass
+        os._exit(0)
+
+    threading.Thread(target=watch, daemon=True).start()

@@ -1,0 +1,86 @@
+"""The trained tensors of a Slime checkpoint, under the original model's names.
+
+Slime's exporter could fill gaps from the original model, but would do so for a trained tensor too. It also leaves
+Qwen3.5's experts apart, where the original has them fused, and writes no head for tied embeddings, where some
+originals have one. So it only converts, and the rest is done here.
+"""
+
+import re
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+
+from appliance.machine.detect import this_machine
+from appliance.recipe.schema import SlimeConfig
+from appliance.trainers.checkpoints import Checkpoint
+from appliance.trainers.model.files import read_config, refuse
+from appliance.trainers.model.tensors import StoredTensor, tensors_in
+from appliance.trainers.slime.stack.select import select_stack
+from appliance.utils.progress import Progress
+
+_SECONDS = 4 * 3600
+_NEVER_TRAINED = re.compile(r"(model\.)?(visual|mtp|mtp_layers)\..+|.+\.rotary_emb\.inv_freq")
+_FUSED = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
+
+
+def slime_tensors(
+    checkpoint: Checkpoint, settings: SlimeConfig, model: Path, scratch: Path, progress: Progress
+) -> dict[str, StoredTensor]:
+    if not checkpoint.iteration:
+        return tensors_in(model)
+    gpus = this_machine().gpus
+    stack = select_stack(settings, gpus)
+    stack.ensure(progress)
+    source, converted = checkpoint.path / f"iter_{checkpoint.iteration:07d}", scratch / "converted"
+    tool = stack.slime / "tools" / "convert_torch_dist_to_hf.py"
+    stack.run(
+        "Reading the checkpoint",
+        ["-m", "appliance.trainers.slime.worker.tools", "1", str(tool), *export_flags(model, source, converted)],
+        # It computes nothing there, but imports libraries that look for the driver.
+        gpus=[gpu.index or 0 for gpu in gpus[:1]],
+        readable=[source],
+        writable=[scratch],
+        seconds=_SECONDS,
+        progress=progress,
+    )
+    config = read_config(model)
+    tied = any(each.get("tie_word_embeddings") for each in (config, config.get("text_config") or {}))
+    return like_original(tensors_in(converted), tensors_in(model), tied)
+
+
+def export_flags(model: Path, source: Path, out: Path) -> list[str]:
+    family = str(read_config(model).get("model_type"))
+    return ["--model-name", family, "--input-dir", str(source), "--output-dir", str(out)]
+
+
+def like_original(
+    trained: Mapping[str, StoredTensor], original: Mapping[str, StoredTensor], tied: bool
+) -> dict[str, StoredTensor]:
+    left, result = dict(trained), {}
+    embeddings = next((each for name, each in trained.items() if name.endswith("embed_tokens.weight")), None)
+    for name, old in original.items():
+        parts = _expert_parts(name, old)
+        if name in left:
+            result[name] = left.pop(name)
+        elif parts and all(part in left for part in parts):
+            result[name] = _stacked([left.pop(part) for part in parts], old.shape[0])
+        elif name == "lm_head.weight" and tied and embeddings:
+            result[name] = embeddings
+        elif _NEVER_TRAINED.fullmatch(name):
+            result[name] = old
+    refuse("lacks", original.keys() - result.keys())
+    refuse("has no place for", left.keys())
+    return result
+
+
+def _expert_parts(name: str, fused: StoredTensor) -> list[str]:
+    experts, _, kind = name.rpartition(".")
+    if not (experts.endswith(".experts") and kind in _FUSED):
+        return []
+    return [f"{experts}.{expert}.{part}.weight" for expert in range(fused.shape[0]) for part in _FUSED[kind]]
+
+
+def _stacked(parts: list[StoredTensor], experts: int) -> StoredTensor:
+    rows, columns = parts[0].shape
+    spans = tuple(span for part in parts for span in part.spans)
+    return replace(parts[0], shape=(experts, rows * len(parts) // experts, columns), spans=spans)

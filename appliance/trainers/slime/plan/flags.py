@@ -1,0 +1,155 @@
+"""A recipe's training settings as Slime's flags, so that they mean what they mean to the embedded trainer."""
+
+import math
+from pathlib import Path
+
+from appliance.errors import UserError
+from appliance.recipe.schema import Recipe, TrainConfig
+from appliance.trainers.slime.plan.layout import Layout
+from appliance.trainers.slime.plan.model_flags import ModelShape
+from appliance.trainers.slime.worker.checkpoints import staging
+from appliance.utils.text import one_line
+
+_HOOKS = "appliance.trainers.slime.worker.hooks"
+_FIXED = {
+    "--optimizer": "adam",
+    "--lr-decay-style": "constant",
+    "--adam-beta1": "0.9",
+    "--attention-dropout": "0",
+    "--hidden-dropout": "0",
+    "--rollout-top-p": "1",
+    "--rollout-function-path": f"{_HOOKS}.rollout",
+    "--data-source-path": f"{_HOOKS}.NoPrompts",
+    "--custom-rollout-log-function-path": f"{_HOOKS}.log_nothing",
+    "--custom-megatron-init-path": f"{_HOOKS}.prepare_rank",
+    "--custom-megatron-before-train-step-hook-path": f"{_HOOKS}.follow_the_recipe",
+    "--update-weight-transport": "nccl",
+    "--router-prometheus-host": "127.0.0.1",
+}
+_SWITCHES = (
+    "--disable-rewards-normalization",
+    "--disable-rollout-global-dataset",
+    "--override-opt-param-scheduler",
+    "--accumulate-allreduce-grads-in-fp32",
+    "--attention-softmax-in-fp32",
+    # The fusion needs apex, which only Slime's image has.
+    "--no-gradient-accumulation-fusion",
+)
+# An episode's turns stay on one engine, which has its prefix cached.
+_ROUTING = ("--router-policy", "manual", "--router-assignment-mode", "min_load")
+_KEYS = {
+    "model.name": "hf-checkpoint ref-load",
+    "model.context": "sglang-context-length rollout-max-context-len rollout-max-prompt-len",
+    "agent.max_turn_tokens": "rollout-max-response-len",
+    "train.steps": "num-rollout num-epoch",
+    "train.groups": "rollout-batch-size global-batch-size",
+    "train.group_size": "n-samples-per-prompt",
+    "train.updates_per_step": "num-steps-per-rollout",
+    "train.seed": "seed rollout-seed",
+    "train.temperature": "rollout-temperature",
+    "train.lr": "lr decoupled-lr",
+    "train.lr_decay": "lr-decay-style",
+    "train.loss_mean": "calculate-per-token-loss",
+    "train.ratio": "advantage-estimator",
+    "train.adam_beta2": "adam-beta2",
+    "train.weight_decay": "weight-decay",
+    "train.max_grad_norm": "clip-grad",
+    "train.clip_low": "eps-clip",
+    "train.clip_high": "eps-clip-high",
+    "train.kl": "use-kl-loss kl-loss-coef kl-loss-type kl-coef",
+    "train.importance_cap": "use-tis tis-clip tis-clip-low use-rollout-logprobs",
+    "train.scale_by_std": "disable-grpo-std-normalization normalize-advantages",
+    "train.save_every": "save-interval",
+    "train.keep_checkpoints": "save-retain-interval",
+    "gpus.train": "actor-num-gpus-per-node",
+    "cluster.train_nodes": "actor-num-nodes",
+    "slime.pipeline_parallel": "pipeline-model-parallel-size",
+    "gpus.serve": "rollout-num-gpus",
+    "slime.tensor_parallel": "tensor-model-parallel-size",
+    "slime.context_parallel": "context-parallel-size",
+    "slime.expert_parallel": "expert-model-parallel-size",
+    "slime.gpus_per_engine": "rollout-num-gpus-per-engine",
+}
+_SCHEDULE = "lr-warmup-iters lr-warmup-fraction lr-warmup-samples lr-warmup-init lr-decay-iters lr-decay-samples min-lr"
+_REASONS = {
+    "Slime v0.3.1 accepts it and does not use it, so the bound is train.dual_clip": "eps-clip-c",
+    "it would change the algorithm behind the recipe's back": (
+        "loss-type custom-reward-post-process-path custom-convert-samples-to-train-data-path ref-update-interval"
+    ),
+    "the appliance saves and resumes by itself": (
+        "load save start-rollout-id ckpt-step ckpt-format finetune no-load-optim no-save-optim release-train"
+    ),
+    "the plan lays out the GPUs": (
+        "colocate offload offload-train offload-rollout debug-rollout-only "
+        "debug-train-only rollout-external-engine-addrs sglang-config sglang-router-ip sglang-router-port"
+    ),
+    "the appliance plays and scores the episodes, so it would have no effect": (
+        "prompt-data eval-interval eval-prompt-data rm-type custom-rm-path custom-generate-function-path "
+        "dynamic-sampling-filter-path over-sampling-batch-size partial-rollout rollout-top-k rollout-stop "
+        "update-weights-interval use-rollout-routing-replay"
+    ),
+    "the stack has no network": "use-wandb",
+    "the appliance depends on its value": " ".join(flag.removeprefix("--") for flag in _FIXED),
+}
+
+
+def slime_flags(recipe: Recipe, shape: ModelShape, layout: Layout, model: Path, weights: Path, run: Path) -> list[str]:
+    """`weights` is the converted model. The user's flags come last, where they win."""
+    train = recipe.train
+    values = {
+        "--hf-checkpoint": model,
+        "--ref-load": weights,
+        "--save": staging(run),
+        "--save-interval": train.save_every,
+        "--num-rollout": train.steps,
+        "--lr-decay-iters": train.steps,
+        "--rollout-batch-size": train.groups,
+        "--n-samples-per-prompt": train.group_size,
+        "--global-batch-size": _episodes_per_update(train, layout.data_parallel),
+        "--seed": train.seed,
+        "--sglang-context-length": recipe.model.context,
+    }
+    pairs = [str(word) for pair in (values | _FIXED).items() for word in pair]
+    return [*shape.flags, *layout.flags, *_algorithm(train), *pairs, *_SWITCHES, *_ROUTING, *recipe.slime.flags]
+
+
+def check_own_flags(recipe: Recipe) -> None:
+    """Refuse the user's flags that would contradict the recipe, break the bridge, or do nothing."""
+    # Megatron's own schedule would be laid over the recipe's.
+    ours = "train.warmup_steps" if recipe.train.warmup_steps else "train.lr_decay"
+    scheduled = recipe.train.warmup_steps or recipe.train.lr_decay != "none"
+    for key, words in (("slime.flags", recipe.slime.flags), ("slime.model_flags", recipe.slime.model_flags)):
+        for flag in (word.partition("=")[0] for word in words if word.startswith("--")):
+            cause = f"{key} has {one_line(flag)}"
+            if scheduled and flag[2:] in _SCHEDULE.split():
+                raise UserError(f"{cause}, and {ours} sets the schedule too.", "Remove one of them.")
+            for owner, names in _KEYS.items():
+                if flag[2:] in names.split():
+                    raise UserError(f"{cause}, which follows from {owner}.", f"Remove it, and set {owner}.")
+            for reason, names in _REASONS.items():
+                if flag[2:] in names.split():
+                    raise UserError(f"{cause}, which cannot be set: {reason}.", "Remove it.")
+
+
+def _algorithm(train: TrainConfig) -> list[str]:
+    values = {
+        "--advantage-estimator": "gspo" if train.ratio == "sequence" else "grpo",
+        "--rollout-temperature": train.temperature,
+        "--lr": train.lr,
+        "--adam-beta2": train.adam_beta2,
+        "--weight-decay": train.weight_decay,
+        "--clip-grad": train.max_grad_norm,
+        "--eps-clip": train.clip_low,
+        "--eps-clip-high": train.clip_high,
+    }
+    flags = [str(word) for pair in values.items() for word in pair]
+    if train.kl:
+        flags += ["--use-kl-loss", "--kl-loss-type", "low_var_kl", "--kl-loss-coef", str(train.kl)]
+    if train.importance_cap:
+        return [*flags, "--use-tis", "--tis-clip", str(train.importance_cap)]
+    return [*flags, "--use-rollout-logprobs"]
+
+
+def _episodes_per_update(train: TrainConfig, ranks: int) -> int:
+    """The most that an update can have, in a number that the data-parallel ranks can share."""
+    return math.ceil(math.ceil(train.groups / train.updates_per_step) * train.group_size / ranks) * ranks

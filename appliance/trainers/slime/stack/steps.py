@@ -1,0 +1,67 @@
+"""What the stack's set-up steps share."""
+
+import hashlib
+import logging
+import re
+import subprocess
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+
+from appliance.errors import InfraError
+from appliance.utils.files import locked
+from appliance.utils.paths import home
+from appliance.utils.progress import Progress
+
+log = logging.getLogger(__name__)
+
+LONG_SECONDS = 6 * 3600
+_PROBE_SECONDS = 30
+
+
+def stack_folder() -> Path:
+    return home() / "stack"
+
+
+def digest(*parts: object) -> str:
+    return hashlib.sha256(repr(parts).encode()).hexdigest()[:12]
+
+
+def release(version: str) -> tuple[int, ...]:
+    return tuple(map(int, re.findall(r"\d+", version)[:3]))
+
+
+def reporter(what: str, progress: Progress) -> Callable[[str], None]:
+    """For `run`, which repeats the latest line while a command is quiet. The log gets it once."""
+    latest = ""
+
+    def report(line: str) -> None:
+        nonlocal latest
+        if line != latest:
+            log.info("%s: %s", what, line)
+        latest = line
+        progress(f"{what}: {line}" if line else what)
+
+    progress(what)
+    return report
+
+
+@contextmanager
+def making(path: Path) -> Iterator[None]:
+    """Keeps other launches away from `path`, and explains a full or closed disk."""
+    try:
+        with locked(path.with_name(f".{path.name}.lock"), f"another launch to make {path}", LONG_SECONDS):
+            yield
+    except OSError as error:
+        raise InfraError(f"Cannot make {path}: {error}.", "Check its permissions and free space.") from error
+
+
+def answer(*command: str | Path, env: Mapping[str, str] | None = None) -> str | None:
+    """The output of a quick question, or None if it fails."""
+    try:
+        done = subprocess.run(
+            command, stdin=subprocess.DEVNULL, capture_output=True, cwd="/", env=env, timeout=_PROBE_SECONDS
+        )
+    except (OSError, subprocess.TimeoutExpired):
+        return None
+    return None if done.returncode else done.stdout.decode(errors="replace").strip()

@@ -1,0 +1,43 @@
+"""The few modules of ours that the GPU stack gets to see."""
+
+from appliance.trainers.slime.stack.steps import digest, making, stack_folder
+from appliance.utils.files import new_folder
+from appliance.utils.paths import PACKAGE
+
+_SOURCES = (
+    "__init__.py",
+    "errors.py",
+    "utils/__init__.py",
+    "utils/files.py",
+    "utils/locks.py",
+    "utils/step_folders.py",
+    "sandbox/__init__.py",
+    "sandbox/remote/__init__.py",
+    "sandbox/remote/ray_transport.py",
+    "trainers/__init__.py",
+    "trainers/manifest.py",
+    "trainers/protocol.py",
+    "trainers/settings.py",
+    "trainers/slime/__init__.py",
+    "trainers/slime/worker/**/*.py",
+)
+"""The worker, and all that it imports of ours. These files need only the stack and the standard library."""
+
+
+class WorkerCode:
+    """A copy named after its content, so it follows the code and never changes under a run."""
+
+    def __init__(self) -> None:
+        paths = [path for pattern in _SOURCES for path in sorted(PACKAGE.glob(pattern))]
+        self._files = {str(path.relative_to(PACKAGE)): path.read_bytes() for path in paths}
+        self.folder = stack_folder() / f"bridge-{digest(self._files)}"
+        self.keeper = self.folder / "appliance/trainers/slime/worker/subreaper.py"
+
+    def ensure(self) -> None:
+        with making(self.folder):
+            if self.folder.exists():
+                return
+            with new_folder(self.folder) as partial:
+                for name, content in self._files.items():
+                    (path := partial / "appliance" / name).parent.mkdir(parents=True, exist_ok=True)
+                    path.write_bytes(content)

@@ -1,0 +1,103 @@
+"""Second copies of the fix, which neither the agent nor the grader may see."""
+
+import bz2
+import gzip
+import json
+import sys
+from dataclasses import replace
+
+import pytest
+
+from appliance.grading.admission import Admission
+from appliance.grading.grader import Grader
+from appliance.recipe.schema import SandboxConfig
+from appliance.records import FileChange
+from appliance.sandbox.guest.copies import replacements
+from tests.grading.test_tampering import outcome
+from tests.support.registry import layer, push
+from tests.support.runtimes import WITH_IMAGES
+from tests.support.tasks import BUGGY, FIXED, HIDDEN, diff, make_task, row
+
+SITE = f"opt/env/lib/python3.{sys.version_info.minor}/site-packages"
+
+
+@pytest.mark.parametrize("kind", ["bubblewrap", "process"])
+async def test_an_install_from_before_the_bug_does_not_keep_the_fix(any_runtime, tmp_path):
+    install = 'site=("$VIRTUAL_ENV"/lib/*/site-packages); cp maths.py "$site"; python -m py_compile "$site/maths.py"\n'
+    install += "mkdir -p build/lib dist; cp maths.py build/lib; cp maths.py dist/maths-1-py3-none-any.whl"
+    task = make_task(tmp_path, patch="", setup_patch=diff(FIXED, BUGGY), install_command=install)
+    (task.repo_path / "maths.py").write_text(FIXED)
+    async with any_runtime.open(task) as sandbox:
+        look = 'cat build/lib/* dist/* "$VIRTUAL_ENV"/lib/*/site-packages/{,__pycache__/}maths.*; git log -p'
+        assert "len" not in (await sandbox.run(look)).output
+        await sandbox.write_text("maths.py", "print('edited')")
+        assert (await sandbox.run("cd /; python -c 'import maths'")).output == "edited\n"
+    grader = Grader(any_runtime)
+    assert (await grader.grade(task, [FileChange("maths.py")])).reward == 0
+    assert (await Admission(grader, SandboxConfig(), 1, 1).decide(task)).reason == ""
+
+
+async def test_an_installed_package_gains_the_modules_that_a_fix_adds(runtime, tmp_path):
+    tests = diff("", HIDDEN.replace("from maths", "from sums.core"), "test_maths.py")
+    install = 'cp -r src/sums "$VIRTUAL_ENV"/lib/*/site-packages'
+    task = make_task(tmp_path, test_patch=tests, patch=diff(BUGGY, FIXED, "src/sums/core.py"), install_command=install)
+    (package := tmp_path / "repo/src/sums").mkdir(parents=True)
+    (package / "__init__.py").touch()
+    (package / "core.py").write_text(BUGGY)
+    fix = {"src/sums/core.py": "from .new import *\n", "src/sums/new.py": FIXED}
+    assert await outcome(Grader(runtime), task, fix) == (1,)
+
+
+@pytest.mark.parametrize("kind", WITH_IMAGES)
+async def test_later_releases_in_an_image_are_hidden(any_runtime, image_task, image_registry, base_layers):
+    release = {"sums/__init__.py": "", "sums/core.py": FIXED, "sums/moved.py": FIXED}
+    places = ["opt/conda/pkgs/sums-9.0-py_0/site-packages", "opt/conda/lib/python3.9/site-packages"]
+    places.append("root/.cache/uv/archive-v0/x1")
+    files = {f"{place}/{name}": text for place in places for name, text in release.items()}
+    files |= dict.fromkeys(["opt/conda/pkgs/sums-9.0-py_0.conda", "root/.cache/pip/http/body"], FIXED)
+    files |= {"testbed/sums/__init__.py": "", "testbed/sums/core.py": BUGGY}
+    files["opt/conda/pkgs/other-1-0/site-packages/other.py"] = "another project"
+    task = replace(image_task, image=push(image_registry, "copies", "1", [*base_layers, layer(files)]), activate="")
+    async with any_runtime.open(task) as sandbox:
+        seen = (await sandbox.run("grep -Rh . /opt/conda /root")).output
+        await sandbox.run("printf 'a new module' >/testbed/sums/new.py")
+        assert (await sandbox.run(f"cat /{places[1]}/sums/new.py")).output == "a new module"
+    assert "another project" in seen and "len(numbers)" not in seen
+
+
+async def test_an_editable_install_finds_a_repository_that_has_moved(runtime, image_task, image_registry, base_layers):
+    files = {"testbed/src/maths.py": BUGGY, f"{SITE}/maths.pth": "/maths-project/src\n"}
+    image = push(image_registry, "moved", "1", [*base_layers, layer(files)])
+    task = replace(image_task, image=image, activate="export PATH=/opt/env/bin:$PATH")
+    assert (await Grader(runtime).reference(task)).verdict.reward == 1
+
+
+def test_only_the_projects_own_code_is_taken_for_a_copy(tmp_path):
+    files = {"repo/packaging/__init__.py": "", "repo/utils.py": "ours = 1", "repo/cloud/store/__init__.py": ""}
+    files |= {f"site/packaging/{name}.py": "" for name in ("__init__", "a", "b", "c")}
+    files |= {"site/utils.py": "theirs = 1", "site/cloud/store/__init__.py": "", "site/cloud/store/_version.py": ""}
+    files |= {"site/cloud/store/fast.so": "", "site/vendor/cloud/store/__init__.py": ""}
+    for name, text in files.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    found = replacements(f"{tmp_path}/repo", [f"{tmp_path}/site"])
+    assert found == {f"{tmp_path}/site/cloud/store/__init__.py": f"{tmp_path}/repo/cloud/store/__init__.py"}
+
+
+async def test_no_task_file_in_the_repository_reaches_the_agent(runtime, tmp_path):
+    task, other = make_task(tmp_path), json.dumps(row(tmp_path, instance_id="held-out"))
+    (tmp_path / "repo/tasks/gym.files/repo").mkdir(parents=True)
+    files = {"test.jsonl": other.encode(), "old.jsonl.gz": gzip.compress(other.encode()), "gym.jsonl": other.encode()}
+    files |= {"gym.files/repo/test_maths.py": HIDDEN.encode(), "data.jsonl": b'{"instance_id": "i-0a1"}'}
+    files |= dict.fromkeys(["a.jsonl.bak", "a.jsonl~", "rows.txt", "rows"], other.encode())
+    files |= {"cut.jsonl": other[:-1].encode(), ".a.jsonl.swp": b"b0VIM\0" + bytes(9000) + other.encode()}
+    files |= {"table.bak": b"instance_id,patch,test_command,FAIL_TO_PASS\n", "packed": gzip.compress(other.encode())}
+    files |= {"test.jsonl.bz2": bz2.compress(other.encode()), "test.zip": b"PK"}
+    files["notes.md"] = f"[![a badge](ci.svg)](ci)\ninstance_id, test_command and FAIL_TO_PASS, as in {other}".encode()
+    columns = {key: {"type": "string"} for key in json.loads(other)}
+    files["schema.json"] = json.dumps({"required": list(columns), "properties": columns}).encode()
+    for name, data in files.items():
+        (tmp_path / "repo/tasks" / name).write_bytes(data)
+    async with runtime.open(task) as sandbox:
+        seen = (await sandbox.run("git ls-files")).output.split()
+    assert seen == ["maths.py", "tasks/data.jsonl", "tasks/notes.md", "tasks/schema.json"]

@@ -1,0 +1,48 @@
+"""Patches as real `git diff` and `diff` write them."""
+
+import subprocess
+
+import pytest
+
+from appliance.records import REGULAR, FileChange
+from appliance.sandbox.workspace.patches import PatchError, changes_of
+from tests.support.tasks import diff, make_task
+
+EDITED, NEW = FileChange("pkg/m.py", REGULAR, b"new\n"), FileChange("pkg/n.py", REGULAR, b"added\n")
+EDIT, ADD = "echo new >pkg/m.py", "echo added >pkg/n.py; git add -N pkg"
+FORMS = {
+    f"cp pkg/m.py pkg/m.py.orig; {EDIT}; diff -u pkg/m.py.orig pkg/m.py": [EDITED],
+    f"cp pkg/m.py pkg/m.py.orig; {EDIT}; diff -u ./pkg/m.py.orig ./pkg/m.py": [EDITED],
+    f"cp pkg/m.py pkg/m.py.orig; {EDIT}; cd pkg; diff -u m.py.orig m.py": [EDITED],
+    f"cp pkg/m.py pkg/m.py.orig; {EDIT}; diff -u $PWD/pkg/m.py.orig $PWD/pkg/m.py": [EDITED],
+    f"cp -r . ../old; {EDIT}; {ADD}; cd ..; diff -ruN -x .git old work": [EDITED, NEW],
+    f"{ADD}; diff -u /dev/null pkg/n.py": [NEW],
+    f"{EDIT}; {ADD}; git diff --no-prefix": [EDITED, NEW],
+    f"{ADD}; git diff --no-prefix": [NEW],
+    f"{EDIT}; git -c diff.mnemonicPrefix=true diff": [EDITED],
+    f"{EDIT}; cd pkg; git diff --relative": [EDITED],
+    f"{EDIT}; printf '\\0' >logo.png; printf '\\0' >z.png; git add -N .; git diff": [EDITED],
+    f"cp -r . ../old; {EDIT}; printf '\\0' >logo.png; cd ..; diff -ruN -x .git old work": [EDITED],
+    "printf '\\0' >logo.png; git add -N .; git diff": [],
+}
+
+
+async def test_each_form_gives_the_same_changes(runtime, tmp_path):
+    task = make_task(tmp_path)
+    (tmp_path / "repo/pkg").mkdir()
+    (tmp_path / "repo/pkg/m.py").write_text("old\n")
+    async with runtime.open(task) as sandbox:
+        for number, (command, changes) in enumerate(FORMS.items()):
+            script = f"mkdir {number}; cp -r repo {number}/work; cd {number}/work; git init -q; git add .; {command}"
+            patch = subprocess.run(script, shell=True, cwd=tmp_path, capture_output=True).stdout
+            assert patch and await changes_of(sandbox, patch) == changes, patch
+
+
+async def test_a_patch_that_fits_two_folders_is_refused(runtime, tmp_path):
+    task = make_task(tmp_path)
+    for folder in ("one", "two"):
+        (tmp_path / "repo" / folder).mkdir()
+        (tmp_path / "repo" / folder / "m.py").write_text("old\n")
+    async with runtime.open(task) as sandbox:
+        with pytest.raises(PatchError, match=r"m\.py: No such file"):
+            await changes_of(sandbox, diff("old\n", "new\n", "m.py").encode())
