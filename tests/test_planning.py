@@ -4,16 +4,17 @@ from types import SimpleNamespace
 
 import psutil
 import pytest
+from appliance.trainers.slime.setup import refuse_open_network
 
 from appliance.errors import UserError
 from appliance.machine import headroom
 from appliance.machine.detect import GIB, Machine, this_machine
 from appliance.planning import make_plan
 from appliance.recipe.loading import dump_recipe, load_recipe
+from appliance.rollout.notes import recipe_notes
 from appliance.store.folder import run_folder
 from appliance.supervisor.setup import set_up
-from appliance.trainers.base import open_ports, recipe_notes
-from appliance.trainers.slime.setup import refuse_open_network
+from appliance.trainers.base import open_ports
 from appliance.trainers.slime.stack import preinstalled
 from tests.trainers.slime.plan.published import CLUSTER_RECIPE, box, config_folder
 

@@ -7,9 +7,8 @@ from appliance.agents.attempt import Attempt
 from appliance.agents.builtin_tools import TOOLS, ToolError, Tools, checked, clipped
 from appliance.gateway.messages import ChatMessage, Reply, ToolCall
 from appliance.gateway.session import Session
-from appliance.gateway.tokens.session import conversation_in
 
-_SYSTEM = (
+SYSTEM_PROMPT = (
     "You fix an issue in the repository at {root}. Find the cause, change the source rather than the tests, check your "
     "fix, and then call submit. Nobody will answer questions."
 )
@@ -21,10 +20,10 @@ _LOW_SHARE = 0.2
 
 class BuiltinAgent:
     async def run(self, attempt: Attempt) -> None:
-        session = attempt.chat._session
-        conversation = conversation_in(session)
+        session = attempt.chat.session
+        conversation = session.new_conversation()
         tools = Tools(attempt.sandbox, (await attempt.sandbox.run("pwd")).output.strip())
-        history = [ChatMessage("system", _SYSTEM.format(root=tools.root)), ChatMessage("user", _task(attempt))]
+        history = [ChatMessage("system", SYSTEM_PROMPT.format(root=tools.root)), ChatMessage("user", _task(attempt))]
         stalls, warned = 0, False
         while True:
             reply = await conversation.reply(history, TOOLS)

@@ -18,8 +18,8 @@ MEASURED_TOKENS = {
 """In SmolLM2's tokens. docs/agent-programs.md says how the programs' were measured."""
 
 _OPENINGS = {
-    "rewrite": ([ChatMessage("system", rewrite._SYSTEM.content), ChatMessage("user", "")], ()),
-    "builtin": ([ChatMessage("system", builtin._SYSTEM.format(root="")), ChatMessage("user", "")], TOOLS),
+    "rewrite": ([ChatMessage("system", rewrite.SYSTEM_PROMPT.content), ChatMessage("user", "")], ()),
+    "builtin": ([ChatMessage("system", builtin.SYSTEM_PROMPT.format(root="")), ChatMessage("user", "")], TOOLS),
 }
 COUNTABLE = tuple(_OPENINGS)
 """The agents whose prompt is ours. A program's is known only once it runs."""

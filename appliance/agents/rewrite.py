@@ -14,7 +14,7 @@ from textwrap import dedent, indent
 from appliance.agents.attempt import Attempt
 from appliance.records import Message
 
-_SYSTEM = Message("system", "You fix bugs in Python code.")
+SYSTEM_PROMPT = Message("system", "You fix bugs in Python code.")
 # The body ends at the first line that is not indented, and every token after it would be wasted.
 _STOP = ("```", *(f"\n{start}" for start in f"{ascii_letters}#@"))
 _FEEDBACK_CHARACTERS = 400
@@ -40,7 +40,7 @@ class RewriteAgent:
     async def run(self, attempt: Attempt) -> None:
         function = await _locate(attempt)
         request = f"```python\n{function.head}{function.body}\n```\n{attempt.problem}\nFix the bug."
-        messages = [_SYSTEM, Message("user", request)]
+        messages = [SYSTEM_PROMPT, Message("user", request)]
         while True:
             reply = await attempt.chat.reply(*messages, prefill=f"```python\n{function.head}", stop=_STOP)
             await attempt.sandbox.write_text(function.path, function.file_with(_body(reply)))

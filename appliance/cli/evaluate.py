@@ -31,18 +31,18 @@ def evaluate(
     as_json: AsJson = False,
 ) -> None:
     """Score a checkpoint, a model or an endpoint on held-out tasks. The same command again plays what is missing."""
-    from appliance.agents.attempt import chosen_agent
+    from appliance.agents.registry import load_agent
     from appliance.cli.recipes import split_words
     from appliance.evaluation.evaluator import Evaluation
     from appliance.evaluation.options import EvalOptions
-    from appliance.evaluation.task_sets import evaluation_tasks
     from appliance.gateway.clients.openai import KEY_VARIABLE
     from appliance.sandbox.create import runtime_class
+    from appliance.tasks.splits import evaluation_tasks
 
     key, progress = secret(KEY_VARIABLE), progress_lines()
     choice = EvalOptions(*split_words(words or []), step, best, endpoint, model, evaluation=name)
     recipe, run = choice.recipe_and_run()
-    chosen_agent(recipe)
+    load_agent(recipe)
     runtime_class(recipe.sandbox.runtime)
     tasks, notes = evaluation_tasks(recipe)
     evaluation = Evaluation(recipe, choice.subject(recipe, run, progress), tasks, progress, say, key)

@@ -46,6 +46,6 @@ def export(
         say(f"Pushing {out} to {push}.")
         address = hub.push(out, push, private, f"Upload step {checkpoint.step} of the run {folder.name}")
     if as_json:
-        facts = {"run": folder.name, "step": checkpoint.step, "trainer": checkpoint.trainer}
+        facts = {"run": folder.name, "step": checkpoint.step, "trainer": checkpoint.manifest.trainer}
         return show_json(facts | {"folder": out, "url": address})
     return show(f"The model is in {out}" + (f" and at {address}" if address else ""))

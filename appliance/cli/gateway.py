@@ -8,6 +8,7 @@ import typer
 
 from appliance.cli.output import RecipeWords, progress_lines, say
 from appliance.errors import InfraError, UserError
+from appliance.utils.files import raise_open_file_limit
 
 if TYPE_CHECKING:
     from appliance.recipe.schema import Recipe
@@ -24,11 +25,10 @@ def gateway(
 ) -> None:
     """Run the gateway alone, for any agent or trainer. It takes its admin key from APPLIANCE_ADMIN_KEY."""
     import asyncio
-    import resource
     import signal
     from urllib.parse import urlsplit
 
-    from appliance.gateway.clients.sglang import SGLangClient
+    from appliance.gateway.clients.engine import connect_engine
     from appliance.gateway.episodes import EpisodeRoutes
     from appliance.gateway.server import Gateway
     from appliance.gateway.session import Budget
@@ -52,7 +52,7 @@ def gateway(
     budget = Budget(model.context, agent.max_turns, agent.max_turn_tokens, recipe.train.temperature)
 
     async def serve() -> None:
-        server, client, stop = Gateway(), SGLangClient(engine), asyncio.Event()
+        server, client, stop = Gateway(), connect_engine("sglang", engine), asyncio.Event()
         EpisodeRoutes(server, client, template, budget, admin_key)
         for number in (signal.SIGTERM, signal.SIGINT):
             asyncio.get_running_loop().add_signal_handler(number, stop.set)
@@ -67,9 +67,7 @@ def gateway(
             await server.close()
             await client.close()
 
-    # Each episode holds two connections, and the usual limit is 1024.
-    most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-    resource.setrlimit(resource.RLIMIT_NOFILE, (min(most, 65536), most))
+    raise_open_file_limit()
     asyncio.run(serve())
 
 
@@ -87,8 +85,7 @@ def _recipe(words: Sequence[str]) -> "Recipe":
         merge_settings,
         word_settings,
     )
-    from appliance.trainers.base import STARTER
-    from appliance.trainers.default_recipe import auto_recipe
+    from appliance.trainers.default_recipe import STARTER, auto_recipe
 
     name, settings = split_words(words)
     given = file_settings(path := find_recipe(name or STARTER, Path.cwd()), auto_recipe)

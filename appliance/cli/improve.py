@@ -51,9 +51,9 @@ def collect(
     from appliance.cli.recipes import split_words
     from appliance.evaluation.evaluator import Evaluation
     from appliance.evaluation.options import EvalOptions
-    from appliance.evaluation.target import gold_target
     from appliance.gateway.clients.openai import KEY_VARIABLE
     from appliance.gym.demonstrations.collect import refuse_foreign, write_demonstrations
+    from appliance.gym.demonstrations.expert.policy import gold_target
     from appliance.gym.demonstrations.selection import demonstrable_tasks
     from appliance.utils.paths import home
 

@@ -3,6 +3,7 @@
 import os
 import sys
 from collections.abc import Callable
+from typing import Annotated
 
 import typer
 
@@ -26,7 +27,7 @@ from appliance.cli import (
     tune,
     up,
 )
-from appliance.cli.output import say
+from appliance.cli.output import say, show
 from appliance.errors import ApplianceError, UserError
 from appliance.utils.text import did_you_mean
 
@@ -55,6 +56,23 @@ app.add_typer(gym.app, name="gym")
 app.add_typer(images.app, name="images")
 
 
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        from appliance.utils.versions import appliance_version
+
+        show(appliance_version())
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    _version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version and exit.")
+    ] = False,
+) -> None:
+    pass
+
+
 def main() -> None:
     words = sys.argv[1:]
     try:
@@ -70,7 +88,7 @@ def main() -> None:
 def _launched(words: list[str]) -> list[str]:
     """launch.sh takes a command, or else the arguments of `up`."""
     commands = [*(command.__name__ for command in _COMMANDS), "eval", "tasks", "images", "gym"]
-    if words and words[0] in (*commands, "-h", "--help", "help"):
+    if words and words[0] in (*commands, "-h", "--help", "--version", "help"):
         return ["--help"] if words[0] == "help" else words
     if words and words[0].isalpha() and not os.path.isfile(words[0]) and not os.path.isfile(f"{words[0]}.toml"):
         from appliance.recipe.loading import shipped_recipes

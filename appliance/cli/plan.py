@@ -23,6 +23,7 @@ def plan(
     from appliance.planning import make_plan
     from appliance.recipe.loading import dump_recipe
     from appliance.store.folder import run_folder
+    from appliance.supervisor.setup import setup_titles
 
     box = machine_from(machine) if machine else this_machine()
     _, recipe = chosen_recipe(words or [], box)
@@ -33,7 +34,7 @@ def plan(
     if as_json:
         facts = {"trainer": made.trainer, "gpus": {"train": made.train_gpus, "serve": made.serve_gpus}}
         details = {
-            "setup": list(made.setup.values()),
+            "setup": list(setup_titles(made).values()),
             "estimate": made.estimate,
             "notes": notes,
             "recipe": recipe.model_dump(),
@@ -47,7 +48,7 @@ def plan(
         f"Agent: {agent.name}, for at most {agent.max_turns} turns of {agent.max_turn_tokens} tokens",
         *(["Memory, as an estimate:", *(f"  {line}" for line in made.estimate)] if made.estimate else []),
         "Set-up:",
-        *(f"  {number}. {title}" for number, title in enumerate(made.setup.values(), 1)),
+        *(f"  {number}. {title}" for number, title in enumerate(setup_titles(made).values(), 1)),
         f"Command: {shlex.join(command)}",
         *(f"Note: {note}" for note in notes),
         f"\nThe recipe in full:\n\n{dump_recipe(recipe).rstrip()}",

@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
 
-from appliance.agents.attempt import chosen_agent
+from appliance.agents.registry import load_agent
 from appliance.cli.output import say
 from appliance.errors import UserError
-from appliance.evaluation.task_sets import eval_source_tasks, on_hub, task_sets
+from appliance.gym.demonstrations.expert.toolsets import toolset_of
 from appliance.machine.detect import Machine
 from appliance.planning import make_plan
 from appliance.recipe.loading import SHIPPED_TASKS, differences, load_recipe, word_settings
@@ -19,6 +19,7 @@ from appliance.report.webhook import webhook_address
 from appliance.sandbox.create import runtime_class
 from appliance.store.folder import RunFolder, run_folder
 from appliance.tasks.listing import named_format
+from appliance.tasks.splits import eval_source_tasks, on_hub, task_sets
 from appliance.trainers.default_recipe import AUTO_RECIPES, auto_recipe, default_recipe
 from appliance.trainers.model.download import check_model_name
 
@@ -54,7 +55,9 @@ def _as_first_fitted(name: str, settings: Sequence[str], recipe: Recipe, saved: 
 
 def check(recipe: Recipe) -> list[str]:
     """Find the mistakes that take no download and no change to find. Returns notes on the tasks."""
-    chosen_agent(recipe)
+    load_agent(recipe)
+    if recipe.warm_start.demonstrations:
+        toolset_of(recipe.agent.name)
     runtime_class(recipe.sandbox.runtime)
     check_model_name(recipe.model)
     splits = SHIPPED_TASKS.get(recipe.tasks.source)

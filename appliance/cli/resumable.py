@@ -9,6 +9,7 @@ from typing import Annotated, TypeVar
 import typer
 
 from appliance.cli.output import progress_lines, say
+from appliance.utils.files import raise_open_file_limit
 
 Endpoint = Annotated[
     str | None, typer.Option(metavar="URL", help="An OpenAI-compatible API. Key: APPLIANCE_ENDPOINT_KEY.")
@@ -21,7 +22,6 @@ _T = TypeVar("_T")
 
 def resumably(work: Coroutine[None, None, _T]) -> _T:
     import asyncio
-    import resource
     import signal
 
     async def until_signalled() -> _T:
@@ -29,9 +29,7 @@ def resumably(work: Coroutine[None, None, _T]) -> _T:
         asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, task.cancel)
         return await task
 
-    # Each sandbox holds a few pipes, and the usual limit is 1024.
-    most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-    resource.setrlimit(resource.RLIMIT_NOFILE, (min(most, 65536), most))
+    raise_open_file_limit()
     with stoppable():
         return asyncio.run(until_signalled())
 

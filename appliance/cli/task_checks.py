@@ -169,7 +169,7 @@ async def _admission(
     from appliance.grading.admission import Admission
     from appliance.grading.grader import Grader
     from appliance.recipe.loading import load_recipe
-    from appliance.sandbox.image_estimate import runtime_for
+    from appliance.sandbox.create import runtime_for
 
     given = [*filter(_is_setting, words)]
     settings = load_recipe(recipe, given).sandbox if recipe else only_sandbox_settings(given)

@@ -96,7 +96,7 @@ def grade(
 
     from appliance.grading.grader import Grader
     from appliance.records import Verdict
-    from appliance.sandbox.image_estimate import runtime_for
+    from appliance.sandbox.create import runtime_for
     from appliance.utils.files import read_patch
 
     limits, task, text = (

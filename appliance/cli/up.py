@@ -76,7 +76,7 @@ def _start(folder: "RunFolder", recipe: "Recipe", no_tui: bool, detach: bool) ->
     recipe = named(recipe, folder)
     news, paused = f"Started the run {folder.name} in {folder.path}.", False
     if folder.store.exists():
-        changes = differences(last_recipe(folder), recipe)
+        changes = differences(last_recipe(folder) or recipe, recipe)
         with Reader(folder) as reader:
             run = reader.run()
             if run.state == "paused":

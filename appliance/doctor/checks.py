@@ -5,19 +5,16 @@ from dataclasses import dataclass
 
 from appliance.errors import ApplianceError
 from appliance.install.bubblewrap import find_bubblewrap
-from appliance.machine.detect import Machine, has_bfloat16
+from appliance.machine.detect import Machine
+from appliance.machine.gpus import gpu_notes
 from appliance.planning import make_plan
 from appliance.recipe.loading import load_recipe
-from appliance.recipe.schema import SandboxConfig, SlimeConfig
+from appliance.recipe.schema import SandboxConfig
 from appliance.sandbox.create import start_local_runtime
-from appliance.sandbox.runtimes.container import ContainerRuntime
+from appliance.sandbox.runtime import ImagePulls
 from appliance.sandbox.scratch import scratch_folder
 from appliance.trainers.default_recipe import default_recipe
-from appliance.trainers.embedded.environment import trainer_ready
-from appliance.trainers.slime.backend import SlimePlan
-from appliance.trainers.slime.plan.gpus import gpu_notes
-from appliance.trainers.slime.setup import check_machine
-from appliance.trainers.slime.stack.select import select_stack
+from appliance.trainers.registry import choose_backend
 from appliance.utils.paths import home
 
 # What the starter recipe needs, with PyTorch for a CPU.
@@ -58,22 +55,19 @@ def _default_run(machine: Machine) -> Check:
     name = default_recipe(machine)
     try:
         plan = make_plan(load_recipe(name), machine)
-        notes = check_machine(plan, home() / "runs", [], (home(), 0)) if isinstance(plan, SlimePlan) else []
+        notes = plan.check_machine(home() / "runs", ImagePulls())
     except ApplianceError as error:
         return Check("recipe", False, f"{name}: {error}")
     return Check("recipe", True, "\n  ".join([f"{name} fits, by the estimate and before its images", *notes]))
 
 
 def _trainer(machine: Machine) -> Check:
-    if sum(map(has_bfloat16, machine.gpus)) < 2:
-        return Check(
-            "trainer", True, "installed" if trainer_ready(bool(machine.gpus)) else "the first run installs PyTorch"
-        )
+    """The state of the trainer that the machine's default recipe would get."""
     try:
-        stack = select_stack(SlimeConfig(), machine.gpus)
+        backend = choose_backend(load_recipe(default_recipe(machine)), machine)
+        return Check("trainer", True, backend.readiness(machine))
     except ApplianceError as error:
         return Check("trainer", False, str(error))
-    return Check("trainer", True, "\n  ".join([f"Slime. Its stack: {stack.title}", *stack.notes]))
 
 
 def _sandbox() -> Check:
@@ -82,8 +76,7 @@ def _sandbox() -> Check:
     async def probe() -> str:
         with scratch_folder() as scratch:
             runtime = await start_local_runtime(SandboxConfig(), scratch, lambda *_: None, passed_over)
-            assert isinstance(runtime, ContainerRuntime)
-            return runtime.launcher.name
+            return runtime.name
 
     if not find_bubblewrap():
         return Check("sandbox", True, "not tried: bubblewrap is missing or too old, and the first run installs it")

@@ -13,6 +13,7 @@ from appliance.doctor.variables import HARMLESS, reported_variables
 from appliance.recipe.loading import dump_recipe
 from appliance.recipe.schema import Recipe
 from appliance.store.reader import Reader
+from appliance.supervisor.setup import setup_titles
 from appliance.utils.files import MIB, write_atomically
 from appliance.utils.text import printable
 from appliance.utils.versions import versions
@@ -46,7 +47,7 @@ def _sections(trial: TrialRun) -> Iterator[tuple[str, str]]:
     if plan := trial.plan:
         gpus = f"Trainer: {plan.trainer}. Training GPUs: {list(plan.train_gpus)}. Serving: {list(plan.serve_gpus)}."
         command = shlex.join(plan.command(trial.folder.path))
-        yield "Plan", "\n".join([gpus, *plan.setup.values(), *plan.estimate, *plan.notes, command])
+        yield "Plan", "\n".join([gpus, *setup_titles(plan).values(), *plan.estimate, *plan.notes, command])
     yield "Recipe", dump_recipe(_without_command(trial.plan.recipe if trial.plan else trial.recipe))
     if trial.folder.store.exists():
         with Reader(trial.folder) as reader:

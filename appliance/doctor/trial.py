@@ -15,14 +15,15 @@ from appliance.errors import ApplianceError, InfraError, UserError
 from appliance.machine.detect import Machine, this_machine
 from appliance.planning import make_plan
 from appliance.recipe.loading import load_recipe, word_settings
-from appliance.recipe.schema import Recipe
+from appliance.recipe.schema import Recipe, with_train
 from appliance.store.folder import RunFolder
 from appliance.store.reader import Reader
 from appliance.store.views import RunView, StepView
-from appliance.trainers.base import STARTER, Plan, settled, with_train
+from appliance.trainers.base import Plan
 from appliance.trainers.checkpoints import find_checkpoint
-from appliance.trainers.default_recipe import auto_recipe
+from appliance.trainers.default_recipe import STARTER, auto_recipe
 from appliance.trainers.export import default_folder, export_checkpoint
+from appliance.trainers.registry import choose_backend
 
 _FIXED = (
     *("train.steps=2", "train.save_every=1", "train.keep_checkpoints=2", "eval.enabled=false"),
@@ -93,7 +94,7 @@ class TrialRun:
         self.machine = this_machine()
         self.checks = quick_checks(self.machine)
         self._begin("plan")
-        recipe = settled(self.recipe, self.machine)
+        recipe = choose_backend(self.recipe, self.machine).adopt(self.recipe)
         if not (recipe.train.lora_rank or self.own_rate):
             recipe = with_train(recipe, lr=_ALL_WEIGHTS_LR)
         recipe = recipe.model_copy(update={"run": recipe.run.model_copy(update={"name": self.folder.name})})

@@ -2,14 +2,15 @@
 
 import filecmp
 import shutil
-import sqlite3
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from appliance.evaluation.conditions import TASKS, incomparable, recorded_conditions
-from appliance.store.folder import RunFolder, step_of
-from appliance.supervisor.checkpoints import link_checkpoint, set_aside
+from appliance.store.folder import RunFolder
+from appliance.store.queries import Queries
+from appliance.trainers.checkpoints import link_checkpoint, set_aside
+from appliance.utils.step_folders import step_folders, step_of
 
 _MOST_UNSCORED = 0.2
 
@@ -28,23 +29,22 @@ class Candidate:
         return self.unscored_share <= _MOST_UNSCORED
 
 
-def best_candidates(db: sqlite3.Connection) -> list[Candidate]:
+def best_candidates(store: Queries) -> list[Candidate]:
     """The newest evaluation and those that compare with it, the oldest first."""
-    rows = db.execute("SELECT step, solved, episodes, unscored FROM evals WHERE NOT voided ORDER BY step").fetchall()
-    newest = recorded_conditions(db, rows[-1]["step"]) if rows else {}
+    evals = store.evals()
+    newest = recorded_conditions(store, evals[-1].step) if evals else {}
     entries = []
     # A task that could not be checked is not played at all. Only an earlier evaluation shows that it is missing.
     expected: set[str] = set()
-    for step, solved, scored, unscored in rows:
-        conditions = recorded_conditions(db, step)
+    for result in evals:
+        conditions = recorded_conditions(store, result.step)
         if TASKS not in conditions or incomparable(conditions, newest):
             continue
-        query = "SELECT task FROM groups WHERE kind = 'eval' AND step = ? AND NOT voided"
-        played = {task for (task,) in db.execute(query, (step,))}
+        played = store.evaluated_tasks(result.step)
         expected |= played
-        samples = (scored + unscored) // len(played)
+        samples = (result.episodes + result.unscored) // len(played)
         wanted = samples * len(expected)
-        entries.append(Candidate(step, solved / samples, (wanted - scored) / wanted))
+        entries.append(Candidate(result.step, result.solved / samples, (wanted - result.episodes) / wanted))
     return entries
 
 
@@ -61,7 +61,7 @@ def keep_best(folder: RunFolder, entries: Sequence[Candidate]) -> list[str]:
     for again_best in [path for path in folder.earlier_best() if step_of(path) == winner]:
         _remove(again_best)
     notes = []
-    for other in [each for each in kept.parent.glob("step-*") if each != kept]:
+    for other in [path for path in step_folders(kept.parent) if path != kept]:
         if any(entry.step == step_of(other) for entry in entries):
             _remove(other)
         else:

@@ -11,7 +11,6 @@ from appliance.evaluation.conditions import (
     TASKS,
     Conditions,
     incomparable,
-    recipe_conditions,
     recorded_conditions,
 )
 from appliance.evaluation.folder import FACT, all_evaluations, description_in, evaluation_folder
@@ -19,9 +18,8 @@ from appliance.evaluation.migration import without_older_digests
 from appliance.evaluation.results import missing_samples, task_counts
 from appliance.evaluation.statistics import Count, Estimate, gain, pass_at
 from appliance.evaluation.task_digests import TaskDigests
-from appliance.recipe.loading import load_recipe
 from appliance.store.folder import RunFolder, all_runs, find_run
-from appliance.store.reader import Reader, task_digests_of
+from appliance.store.reader import Reader
 from appliance.utils.text import did_you_mean, one_line
 
 _BUDGET = ("agent.max_turns", "agent.max_turn_tokens", "agent.timeout", "model.context")
@@ -140,10 +138,8 @@ def _scores(folder: RunFolder, step: int | None) -> Scores:
     with Reader(folder) as reader:
         if (fact := reader.get(FACT)) and step is None:
             description = description_in(fact, folder)
-            unscored = sum(map(len, missing_samples(reader.db, description).values()))
-            return Scores(
-                folder.name, task_counts(reader.db), unscored, description.conditions, task_digests_of(reader.db, 0)
-            )
+            unscored = sum(map(len, missing_samples(reader, description).values()))
+            return Scores(folder.name, task_counts(reader), unscored, description.conditions, reader.task_digests(0))
         if not (evals := {each.step: each for each in reader.evals()}):
             raise UserError(f"The run {folder.name} has no evaluation.", f"Make one: `appliance eval {folder.name}`.")
         if (step := max(evals) if step is None else step) not in evals:
@@ -151,8 +147,6 @@ def _scores(folder: RunFolder, step: int | None) -> Scores:
                 f"The run {folder.name} has no evaluation of step {step}.",
                 f"Choose one of {', '.join(map(str, evals))}, or use `appliance eval {folder.name} --step {step}`.",
             )
-        conditions = recorded_conditions(reader.db, step) or recipe_conditions(load_recipe(str(folder.recipe)))
-        counts = task_counts(reader.db, step)
-        return Scores(
-            f"{folder.name}:{step}", counts, evals[step].unscored, conditions, task_digests_of(reader.db, step)
-        )
+        conditions = recorded_conditions(reader, step)
+        counts = task_counts(reader, step)
+        return Scores(f"{folder.name}:{step}", counts, evals[step].unscored, conditions, reader.task_digests(step))

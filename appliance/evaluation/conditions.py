@@ -1,37 +1,23 @@
 """The conditions of a score, and when two scores compare. Runs, `eval` and `compare` all go by this definition."""
 
-import inspect
-import json
-import sqlite3
 from collections.abc import Mapping
-from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
-from appliance.agents.attempt import chosen_agent
-from appliance.agents.programs.program import Program
+from appliance.agents.registry import load_agent
 from appliance.agents.skill import read_skill
 from appliance.evaluation.task_digests import TaskDigests, files_under, folder_digest
-from appliance.recipe.schema import Recipe, SandboxConfig
-from appliance.store.damage import stored_json
+from appliance.recipe.keys import Affects, PathKind, key_info
+from appliance.recipe.schema import Recipe, keys, keys_affecting, settings_affecting
+from appliance.store.queries import Queries
 from appliance.store.writer import Writer
 from appliance.utils.hashing import digest
-from appliance.utils.paths import shipped
 
 Conditions = dict[str, object]
 """Settings by their recipe keys, and digests under the four names below."""
 
 MODEL, TASKS, AGENT_CODE, SKILL = "the model", "the tasks", "the agent's code", "the skill"
 
-_KEYS: dict[str, Any] = {
-    "agent": True,
-    "model": {"context", "tool_format", "thinking"},
-    "eval": {"samples", "temperature"},
-    # A new limit counts without being listed. These three only say where images and machines come from.
-    "sandbox": SandboxConfig.model_fields.keys() - {"parallel_pulls", "hub_mirror", "swerex"},
-    "tasks": {"admission_runs"},
-}
-_MAY_DIFFER = (MODEL, "eval.samples", "tasks.admission_runs")
+_MAY_DIFFER = (MODEL, *keys_affecting(Affects.SAMPLES))
 """The model is what is compared. The others decide which episodes there are, and not how one turns out."""
 
 
@@ -46,7 +32,7 @@ def score_conditions(recipe: Recipe, tasks: TaskDigests) -> Conditions:
 
 def recipe_conditions(recipe: Recipe) -> Conditions:
     """The conditions that are recipe keys."""
-    return flattened(recipe.model_dump(include=_KEYS))
+    return flattened(settings_affecting(recipe, Affects.SCORES | Affects.SAMPLES))
 
 
 def flattened(values: Mapping[str, object]) -> Conditions:
@@ -64,9 +50,10 @@ def differing(first: Conditions, second: Conditions) -> list[str]:
 
 def _placeless(key: str, value: object) -> object:
     """A setting without the folder of the file that it names, since a project may move."""
-    if key in ("agent.folder", "agent.skill"):
+    kind = key_info(keys()[key]).path if key in keys() else None
+    if kind == PathKind.ALWAYS:
         return bool(value)
-    return str(value).rpartition("/")[2] if key in ("agent.name", "sandbox.runtime") else value
+    return str(value).rpartition("/")[2] if kind == PathKind.PLUGIN else value
 
 
 def incomparable(first: Conditions, second: Conditions) -> list[str]:
@@ -76,20 +63,15 @@ def incomparable(first: Conditions, second: Conditions) -> list[str]:
 
 def agent_sources(recipe: Recipe) -> list[bytes]:
     """The agent's Python file, and the pinned version of an agent program."""
-    agent = chosen_agent(recipe)
-    files = [shipped("setup") / "agents" / f"{recipe.agent.name}.txt"] if isinstance(agent, Program) else []
-    with suppress(TypeError, OSError):
-        files.append(Path(inspect.getfile(agent.invocation if isinstance(agent, Program) else agent)))
-    return [path.read_bytes() for path in files if path.is_file()]
+    return [path.read_bytes() for path in load_agent(recipe).source_files() if path.is_file()]
 
 
 def record_conditions(store: Writer, step: int, conditions: Conditions, tasks: TaskDigests) -> None:
     """Record the conditions of a run's evaluation."""
     store.set_task_digests(step, tasks)
-    store.set(**{f"eval_conditions/{step}": json.dumps(conditions)})
+    store.set_eval_conditions(step, conditions)
 
 
-def recorded_conditions(db: sqlite3.Connection, step: int) -> Conditions:
+def recorded_conditions(store: Queries, step: int) -> Conditions:
     """The conditions of a run's evaluation. An older release recorded only some settings, in tables."""
-    row = db.execute("SELECT value FROM run WHERE key = ?", (f"eval_conditions/{step}",)).fetchone()
-    return flattened(stored_json(row[0])) if row else {}
+    return flattened(store.eval_conditions(step))

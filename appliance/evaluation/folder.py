@@ -1,6 +1,5 @@
 """An evaluation's folder. It holds a run store, so the commands that read a run read it too."""
 
-import fcntl
 import json
 import re
 from collections.abc import Callable, Iterator, Sequence
@@ -16,7 +15,8 @@ from appliance.recipe.schema import RUN_NAME
 from appliance.records import Task
 from appliance.store.damage import explaining_damage, refuse_damaged, stored_json
 from appliance.store.folder import RunFolder
-from appliance.store.reader import Reader, task_digests_of
+from appliance.store.reader import Reader
+from appliance.store.resumable import ResumableFolder
 from appliance.store.writer import Writer
 from appliance.utils.hashing import digest
 from appliance.utils.paths import home
@@ -85,24 +85,17 @@ def open_evaluation(
 ) -> Iterator[Writer]:
     """The evaluation's store, locked. It is refused if it has episodes from other conditions."""
     folder.create()
-    with folder.lock.open("a") as lock:
-        try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise UserError(f"The evaluation {folder.name} is already running.", "Wait for it to end.") from None
+    resumable = ResumableFolder(folder.path, f"The evaluation {folder.name}")
+    with resumable.claim():
         refuse_damaged(folder.store)
         with explaining_damage(folder.store), closing(Writer(folder.store)) as store:
             with Reader(folder) as reader:
                 changed = _changed_conditions(reader, description, upgrade)
-            if changed:
-                raise UserError(
-                    f"The evaluation {folder.name} began under other conditions: {', '.join(changed)}.",
-                    "Give the same command as before, or another --name.",
-                )
+            resumable.refuse_changes(changed or [], "Give the same command as before, or another --name.")
             if changed is None:
-                for (task,) in store.db.execute("SELECT task FROM set_aside").fetchall():
+                for task in store.set_aside_reasons():
                     store.set_aside(task, "")
-            store.set(**{FACT: json.dumps(asdict(description))})
+            store.set(evaluation=json.dumps(asdict(description)))
             store.set_task_digests(0, tasks)
             yield store
 
@@ -113,6 +106,6 @@ def _changed_conditions(reader: Reader, description: EvalDescription, upgrade: U
         return None
     stored = description_in(fact, reader.folder)
     changed = differing(stored.conditions, description.conditions)
-    if changed and not task_digests_of(reader.db, 0):
+    if changed and not reader.task_digests(0):
         return differing(upgrade(stored.conditions, stored.tasks), description.conditions)
     return changed

@@ -6,8 +6,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from appliance.errors import UserError
+from appliance.evaluation.endpoint import endpoint_target
 from appliance.evaluation.folder import FACT, description_in, evaluation_folder
-from appliance.evaluation.target import EvalTarget, checkpoint_target, endpoint_target, model_target
+from appliance.evaluation.target import EvalTarget, checkpoint_target, model_target
 from appliance.gateway.clients.openai import base_url
 from appliance.recipe.loading import (
     Setting,

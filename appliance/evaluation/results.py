@@ -1,8 +1,7 @@
 """From an evaluation's store to its result and its predictions. Nothing here plays an episode."""
 
 import json
-import sqlite3
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,10 +10,10 @@ from appliance.evaluation.conditions import Conditions
 from appliance.evaluation.folder import FORMAT, EvalDescription
 from appliance.evaluation.statistics import Count, Estimate, pass_at
 from appliance.store.folder import RunFolder
+from appliance.store.queries import Queries
 from appliance.tasks.overlap import Overlap
 from appliance.utils.files import write_atomically
 
-_EPISODES = "episodes e JOIN groups g ON g.id = group_id"
 _FLAG_NOTES = {
     "turn_cut_off": "had a reply cut off at agent.max_turn_tokens",
     "malformed_call": "had a tool call that could not be read",
@@ -46,61 +45,48 @@ class EvalResult:
     format: int = FORMAT
 
 
-def missing_samples(db: sqlite3.Connection, description: EvalDescription) -> dict[str, list[int]]:
-    query = f"SELECT task, rollout FROM {_EPISODES} WHERE reward IS NOT NULL AND NOT voided"
-    scored = {tuple(row) for row in db.execute(query)}
+def missing_samples(store: Queries, description: EvalDescription) -> dict[str, list[int]]:
+    """The numbers of the samples that each task still lacks. Tasks that are set aside lack none."""
+    scored = {(episode.task, episode.rollout) for episode in store.scored_episodes()}
     samples = range(description.samples)
     lacking = {task: [each for each in samples if (task, each) not in scored] for task in description.tasks}
-    aside = set_aside(db)
+    aside = store.set_aside_reasons()
     return {task: each for task, each in lacking.items() if each and task not in aside}
 
 
-def set_aside(db: sqlite3.Connection) -> dict[str, str]:
-    return dict(db.execute("SELECT task, reason FROM set_aside ORDER BY task").fetchall())
-
-
-def task_counts(db: sqlite3.Connection, step: int | None = None) -> dict[str, Count]:
+def task_counts(store: Queries, step: int | None = None) -> dict[str, Count]:
     """Those of an evaluation's own store, or with `step` those of a run's evaluation."""
-    where = "kind = 'eval' AND reward IS NOT NULL AND NOT voided AND (?1 IS NULL OR step = ?1)"
-    rows = db.execute(f"SELECT task, sum(reward = 1), count(*) FROM {_EPISODES} WHERE {where} GROUP BY task", (step,))
-    return {task: Count(solved, scored) for task, solved, scored in rows}
+    return {task: Count(solved, scored) for task, (solved, scored) in store.eval_counts(step).items()}
 
 
-def write_predictions(db: sqlite3.Connection, folder: RunFolder, description: EvalDescription) -> list[Path]:
+def write_predictions(store: Queries, folder: RunFolder, description: EvalDescription) -> list[Path]:
     """SWE-bench takes one patch for each task, so each sample has a file."""
-    query = (
-        f"SELECT task, patch FROM {_EPISODES} JOIN bodies ON episode = e.id "
-        "WHERE reward IS NOT NULL AND NOT voided AND rollout = ?"
-    )
     (place := folder.path / "predictions").mkdir(exist_ok=True)
     paths = [place / f"sample-{sample + 1}.jsonl" for sample in range(description.samples)]
     for sample, path in enumerate(paths):
         rows = (
             # SWE-bench makes a folder of this name, so it is the evaluation's, which is safe for that.
             {"instance_id": task, "model_name_or_path": f"{folder.name}.{sample + 1}", "model_patch": patch}
-            for task, patch in db.execute(f"{query} ORDER BY task", (sample,))
+            for task, patch in store.scored_patches(sample)
         )
         write_atomically(path, "".join(json.dumps(row) + "\n" for row in rows))
     return paths
 
 
 def result_of(
-    db: sqlite3.Connection,
+    store: Queries,
     folder: RunFolder,
     description: EvalDescription,
     unchecked: Mapping[str, str],
     overlap: list[Overlap],
     notes: Iterable[str],
 ) -> EvalResult:
-    counts, missing = task_counts(db), missing_samples(db, description)
+    counts, missing = task_counts(store), missing_samples(store, description)
     sizes = sorted({description.samples, *(2**power for power in range(description.samples.bit_length()))})
-    scored = db.execute(f"SELECT ending, flags FROM {_EPISODES} WHERE reward IS NOT NULL AND NOT voided").fetchall()
-    failed = f"SELECT task, error FROM {_EPISODES} JOIN bodies ON episode = e.id WHERE ending = 'infra_error'"
-    errors = defaultdict(
-        lambda: "It was not played.", dict(db.execute(f"{failed} ORDER BY e.id").fetchall()) | {**unchecked}
-    )
-    endings = Counter(row["ending"] for row in scored)
-    flags = Counter(flag for row in scored for flag in json.loads(row["flags"]))
+    scored = store.scored_episodes()
+    errors = store.last_infra_errors() | dict(unchecked)
+    endings = Counter(episode.ending or "" for episode in scored)
+    flags = Counter(flag for episode in scored for flag in episode.flags)
     limits = {note: flags[flag] for flag, note in _FLAG_NOTES.items()}
     limits |= {note: endings[ending] for ending, note in _ENDING_NOTES.items()}
     common = [f"{n} of {len(scored)} episodes {note}." for note, n in limits.items() if n > _WORTH_A_NOTE * len(scored)]
@@ -115,10 +101,10 @@ def result_of(
         pass_at={str(k): found for k in sizes if (found := pass_at(k, counts.values()))},
         endings=dict(endings),
         tasks=counts,
-        set_aside=set_aside(db),
-        errors={task: errors[task] for task in missing},
+        set_aside=store.set_aside_reasons(),
+        errors={task: errors.get(task, "It was not played.") for task in missing},
         overlap=overlap,
-        predictions=list(map(str, write_predictions(db, folder, description))),
+        predictions=list(map(str, write_predictions(store, folder, description))),
         notes=[*notes, *common],
         conditions=description.conditions,
     )

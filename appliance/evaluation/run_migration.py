@@ -18,7 +18,6 @@ from appliance.evaluation.conditions import (
 from appliance.evaluation.task_digests import TaskDigests
 from appliance.recipe.schema import Recipe
 from appliance.records import Task
-from appliance.store.rewind import evaluated_steps
 from appliance.store.writer import Writer
 
 _TAKEN_AS_UNCHANGED = (
@@ -32,7 +31,7 @@ def complete_settings(store: Writer) -> None:
     text = store.get("recipe")
     for step in _incomplete_steps(store) if isinstance(text, str) else ():
         last = recipe_conditions(Recipe.model_validate(tomllib.loads(str(text))))
-        record_conditions(store, step, last | recorded_conditions(store.db, step), {})
+        record_conditions(store, step, last | recorded_conditions(store, step), {})
 
 
 def complete_tasks(store: Writer, today: Conditions, tasks: TaskDigests) -> list[str]:
@@ -44,16 +43,16 @@ def complete_tasks(store: Writer, today: Conditions, tasks: TaskDigests) -> list
         return []
     steps = [step for step in _incomplete_steps(store) if step >= int(store.get("comparable_from") or 0)]
     for step in steps:
-        record_conditions(store, step, today | recorded_conditions(store.db, step), tasks)
+        record_conditions(store, step, today | recorded_conditions(store, step), tasks)
     return [_TAKEN_AS_UNCHANGED] if steps else []
 
 
 def complete_trained(store: Writer, train: Mapping[str, Task]) -> None:
     """Record the content of the tasks that the older release's steps name only by id, as they are today."""
-    query = """SELECT DISTINCT task FROM groups
-        WHERE kind = 'train' AND state = 'used' AND task NOT IN (SELECT task FROM trained_tasks)"""
-    store.add_trained_tasks(train[name] for (name,) in store.db.execute(query).fetchall() if name in train)
+    recorded = store.trained_task_contents()
+    lacking = [name for name in store.trained_task_ids() if name not in recorded]
+    store.add_trained_tasks(train[name] for name in lacking if name in train)
 
 
 def _incomplete_steps(store: Writer) -> list[int]:
-    return [step for step in evaluated_steps(store.db) if TASKS not in recorded_conditions(store.db, step)]
+    return [step for step in store.evaluated_steps() if TASKS not in recorded_conditions(store, step)]

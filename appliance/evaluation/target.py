@@ -1,23 +1,52 @@
-"""What is scored: a model, a run's checkpoint, an endpoint, or the expert that plays gold patches."""
+"""What an evaluation scores. Local weights are the usual case, and the embedded trainer's engine serves them."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass
+import asyncio
+from collections.abc import Iterable, Iterator
+from contextlib import AsyncExitStack, contextmanager
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import ClassVar
 
-from appliance.gym.demonstrations.expert.toolsets import toolset_of
-from appliance.recipe.schema import ModelConfig, Recipe
+from appliance.errors import InfraError
+from appliance.gateway.clients.engine import EngineClient, connect_engine
+from appliance.gateway.tokens.template import ChatTemplate
+from appliance.machine.detect import this_machine
+from appliance.recipe.schema import ModelConfig, Recipe, TrainConfig
+from appliance.rollout.policy import EnginePolicy, Policy, load_template
 from appliance.store.base_model import model_digests
 from appliance.store.folder import RunFolder, run_around
+from appliance.store.writer import Writer
 from appliance.trainers.checkpoints import find_checkpoint
-from appliance.trainers.export import original_model
+from appliance.trainers.embedded.backend import EmbeddedBackend
+from appliance.trainers.embedded.environment import trainer_python
+from appliance.trainers.export import export_checkpoint, original_model
+from appliance.trainers.handle import TrainerHandle
 from appliance.trainers.model.download import model_folder
+from appliance.trainers.process import running_trainer
+from appliance.utils.files import remove_tree
 from appliance.utils.hashing import digest
-from appliance.utils.paths import PACKAGE
 from appliance.utils.progress import Progress
 
 
 @dataclass(frozen=True)
+class PolicyContext:
+    """What a target needs in order to start its policy. Whatever must be closed afterwards goes on `stack`."""
+
+    recipe: Recipe
+    folder: RunFolder
+    store: Writer
+    stack: AsyncExitStack
+    progress: Progress
+    key: str = field(repr=False)
+
+
+@dataclass(frozen=True)
 class EvalTarget:
+    """The model that is scored: a folder of weights, or a run's checkpoint. Subclasses stand for other policies."""
+
+    starts_quickly: ClassVar[bool] = False
+    """Whether to start the policy before anything else, so that a mistake in it shows at once."""
+
     label: str
     identity: str
     """Changes whenever the weights may have."""
@@ -26,13 +55,63 @@ class EvalTarget:
     """The run that trained it, or that began with it."""
     step: int = 0
     url: str = ""
-    gold: bool = False
-    """Whether the expert plays. Of `weights` it uses only the tokenizer and the chat template."""
 
     @property
     def older_identity(self) -> str:
         """The identity that the first release gave it."""
-        return files_digest(self.weights.iterdir()) if self.weights and not self.gold else self.identity
+        return files_digest(self.weights.iterdir()) if self.weights else self.identity
+
+    async def start_policy(self, context: PolicyContext) -> Policy:
+        recipe = context.recipe
+        model = self.weights or await self._export(context)
+        template = await asyncio.to_thread(load_template, recipe, model)
+        # With the same seed, the samples after an interruption could repeat those before it.
+        seed = (recipe.train.seed + context.store.episode_count()) % 2**32
+        serving = recipe.model_copy(update={"train": TrainConfig(seed=seed)})
+        plan = replace(EmbeddedBackend().plan(serving, this_machine(), None), serve_only=True)
+        await asyncio.to_thread(trainer_python, plan.cuda, context.progress)
+        context.progress("Loading the model")
+        trainer = await context.stack.enter_async_context(running_trainer(plan, model, context.folder))
+        with _explain_engine_failure(context.folder):
+            hello = await trainer.hello()
+        engine = connect_engine(plan.engine, hello.engine)
+        context.stack.push_async_callback(engine.close)
+        engine.now_serving(self.step, hello.weight_version)
+        return _ServedWeights(engine, template, trainer, context.folder)
+
+    async def _export(self, context: PolicyContext) -> Path:
+        """Write the checkpoint as a model, which is removed again after the evaluation."""
+        assert self.run
+        model = context.folder.path / "model"
+        remove_tree(model)
+        context.stack.callback(remove_tree, model)
+        await asyncio.to_thread(export_checkpoint, self.run, self.step, model, context.progress)
+        return model
+
+
+class _ServedWeights(EnginePolicy):
+    """A model behind an engine that the evaluation has started, and whose death ends the evaluation."""
+
+    def __init__(self, engine: EngineClient, template: ChatTemplate, trainer: TrainerHandle, folder: RunFolder) -> None:
+        super().__init__(engine, template)
+        self._trainer = trainer
+        self._folder = folder
+
+    async def watch(self) -> None:
+        with _explain_engine_failure(self._folder):
+            await self._trainer.failure()
+
+
+@contextmanager
+def _explain_engine_failure(folder: RunFolder) -> Iterator[None]:
+    try:
+        yield
+    except InfraError as error:
+        raise InfraError(
+            f"The engine failed. {error.cause}",
+            f"See {folder.log('trainer')}. The same command plays what is missing. "
+            "If the model is too large, serve it with SGLang and use --endpoint.",
+        ) from None
 
 
 def model_target(model: ModelConfig, progress: Progress) -> EvalTarget:
@@ -46,18 +125,6 @@ def checkpoint_target(run: RunFolder, step: int | None) -> EvalTarget:
         return EvalTarget(f"{run.name}:0", digest(model_digests(folder)), folder, run)
     found = find_checkpoint(run, step)
     return EvalTarget(f"{run.name}:{found.step}", files_digest(found.path.rglob("*")), run=run, step=found.step)
-
-
-def endpoint_target(url: str, model: str, run: RunFolder | None) -> EvalTarget:
-    return EvalTarget(model, f"{model} at {url}", run=run, url=url)
-
-
-def gold_target(recipe: Recipe, progress: Progress) -> EvalTarget:
-    toolset_of(recipe.agent.name)
-    folder = model_folder(recipe.model, progress, weights=False)
-    code = [path.read_bytes() for path in sorted(PACKAGE.glob("gold/*.py"))]
-    tokenizer = files_digest(folder.glob("tokenizer*"))
-    return EvalTarget("gold", digest((code, tokenizer, recipe.train.seed)), folder, gold=True)
 
 
 def files_digest(paths: Iterable[Path]) -> str:

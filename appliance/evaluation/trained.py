@@ -4,16 +4,15 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from appliance.errors import ApplianceError, UserError
-from appliance.evaluation.held_out import repeated_tasks, tasks_behind, trained_tasks
-from appliance.evaluation.task_sets import task_sets
 from appliance.recipe.loading import load_recipe
 from appliance.recipe.schema import Recipe
 from appliance.records import Task
 from appliance.store.folder import RunFolder
-from appliance.store.rewind import void
 from appliance.store.writer import Writer
+from appliance.tasks.held_out import repeated_tasks, tasks_behind, trained_tasks
 from appliance.tasks.overlap import Overlap, overlap_notes, overlaps
 from appliance.tasks.spellings import split_name
+from appliance.tasks.splits import task_sets
 
 
 @dataclass(frozen=True)
@@ -61,7 +60,7 @@ def leave_out(store: Writer, reasons: Mapping[str, str]) -> None:
     """Set tasks aside, with any episodes that were played before they were known to be trained on."""
     for task, reason in reasons.items():
         store.set_aside(task, reason)
-    void(store.db, [group for group, task in store.db.execute("SELECT id, task FROM groups") if task in reasons])
+    store.void_groups(store.groups_on(reasons))
 
 
 def _asks_for_training_tasks(recipe: Recipe, all_trained: bool) -> bool:

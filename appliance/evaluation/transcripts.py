@@ -1,6 +1,5 @@
 """The scored episodes of an evaluation that kept transcripts."""
 
-import json
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -24,18 +23,15 @@ class ScoredEpisode:
 def episodes_of(result: EvalResult, task: str) -> list[ScoredEpisode]:
     """Those with the fewest turns first."""
     folder = RunFolder(Path(result.folder))
-    query = (
-        "SELECT e.id, reward, ending, flags FROM episodes e JOIN groups g ON g.id = group_id "
-        "WHERE task = ? AND reward IS NOT NULL ORDER BY turns, rollout"
-    )
     with Reader(folder) as reader:
+        episodes = sorted(reader.scored_episodes(task), key=lambda episode: (episode.turns, episode.rollout))
         return [
             ScoredEpisode(
-                reward,
-                ending,
-                json.loads(flags),
-                conversations_in(folder.path / f"transcripts/{key}.json"),
-                reader.body(key),
+                reward=episode.reward or 0.0,
+                ending=episode.ending or "",
+                flags=episode.flags,
+                conversations=conversations_in(folder.path / f"transcripts/{episode.id}.json"),
+                body=reader.body(episode.id),
             )
-            for key, reward, ending, flags in reader.db.execute(query, (task,)).fetchall()
+            for episode in episodes
         ]

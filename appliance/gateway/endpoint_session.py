@@ -1,22 +1,117 @@
-"""Replies from an endpoint to a whole history, and a record of both."""
+"""Sessions and conversations with an OpenAI-compatible server. It takes messages, so these episodes have no tokens."""
 
+import asyncio
 import secrets
 import time
 from array import array
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 
+from appliance.errors import EngineError
 from appliance.gateway.arguments import DECODER, too_deep, typed
+from appliance.gateway.clients.openai import OpenAIClient, Overflow
 from appliance.gateway.clients.openai_wire import Answer, encode_json, estimated_tokens, row_of, tool_row
-from appliance.gateway.endpoint.prefill import end_of_echo, request_for
-from appliance.gateway.endpoint.session import EndpointSession
 from appliance.gateway.history import Key, as_shown, key_of, tidied
 from appliance.gateway.messages import BadRequest, ChatMessage, Json, Reply, Tool, ToolCall
-from appliance.gateway.session import SegmentBuilder, up_to_stop
+from appliance.gateway.prefill import end_of_echo, request_for
+from appliance.gateway.session import Budget, ChatState, SegmentBuilder, Session, up_to_stop
 from appliance.gateway.tokens.tool_formats import FORMATS, TOOL_CALL_OPEN
-from appliance.records import Message, Turn
+from appliance.records import Ending, Episode, Message, Turn, Verdict
 
 _THREADS = 64
+_UNKNOWN_TOKEN = -1
+_LEAST_REPLY = 16
+_MOST_CHARACTERS_IN_A_TOKEN = 32
+
+
+class EndpointSession(Session):
+    """A session with an OpenAI-compatible server. The budget is counted in that server's own tokens."""
+
+    def __init__(
+        self,
+        endpoint: OpenAIClient,
+        budget: Budget,
+        on_turn: Callable[[Turn], None],
+        on_record: Callable[[Json], None],
+        agent_timeout: float,
+    ) -> None:
+        super().__init__(budget, on_turn)
+        self._agent_timeout = agent_timeout
+        self.unanswered_seconds = 0.0
+        """How long the episode has waited for requests that came to nothing."""
+        self._endpoint = endpoint
+        self._on_record = on_record
+        self._pauses = 0
+
+    def new_conversation(self) -> "EndpointConversation":
+        return EndpointConversation(self)
+
+    def review(self, episode: Episode, verdict: Verdict) -> Verdict:
+        if episode.ending == Ending.TIME_LIMIT and self.unanswered_seconds > self._agent_timeout / 2:
+            raise EngineError(
+                "Most of the episode's time went on requests that the endpoint did not answer.",
+                "Check the server. If it is only slow, raise agent.timeout or lower train.concurrency.",
+            )
+        return verdict
+
+    async def ask(self, rows: Sequence[Json], tools: Sequence[Tool], extra_tokens: int = 0) -> tuple[Answer, str]:
+        """The answer, and the turn's `finish`. `extra_tokens` are not charged to the turn."""
+        if self.turns_left <= 0:
+            raise self.limit(Ending.TURN_LIMIT)
+        context, prompt = self.budget.context, encode_json([rows, list(map(tool_row, tools))]).decode()
+        if len(prompt) > _MOST_CHARACTERS_IN_A_TOKEN * context:
+            raise self.limit(Ending.CONTEXT_LIMIT)
+        wanted = self.budget.turn_tokens + extra_tokens
+        self.under_way += 1
+        try:
+            answer, limit = await self._fitted(rows, tools, min(wanted, context))
+        except (EngineError, BadRequest) as error:
+            self.failure = error if isinstance(error, EngineError) else EngineError(str(error))
+            self.over.set()
+            raise self.failure from None
+        finally:
+            self.under_way -= 1
+        self.ending = self.failure = None
+        given = answer.prompt_tokens or estimated_tokens(prompt)
+        sampled = answer.sampled_tokens or estimated_tokens(answer.entry.text + repr(answer.entry.calls or "")) or 1
+        if given >= context:
+            raise self.limit(Ending.CONTEXT_LIMIT)
+        full = given + sampled > context or (answer.cut_off and limit < wanted)
+        answer = replace(answer, prompt_tokens=given, sampled_tokens=min(sampled, context))
+        return answer, "context" if full else "turn_tokens" if answer.cut_off else "stop"
+
+    def keep(self, turn: Turn, chain: SegmentBuilder, sampled_tokens: int, record: Json) -> None:
+        turn.completion_ids = array("i", [_UNKNOWN_TOKEN]) * sampled_tokens
+        turn.logprobs, turn.versions = array("f", [0]) * sampled_tokens, array("i", [0]) * sampled_tokens
+        self.add_turn(turn, chain)
+        self._on_record({"segment": turn.segment, "finish": turn.finish} | record)
+        if turn.finish == "context":
+            self.limit(Ending.CONTEXT_LIMIT)
+
+    async def _fitted(self, rows: Sequence[Json], tools: Sequence[Tool], limit: int) -> tuple[Answer, int]:
+        """A server refuses a prompt that fits if the longest reply would not. An engine of ours would go on."""
+        while True:
+            began, answered = self.clock.now(), False
+            try:
+                answer = await self._endpoint.complete(rows, tools, limit, self.budget.temperature, self._pause)
+                answered = True
+                return answer, limit
+            except Overflow:
+                if (limit := limit // 2) < _LEAST_REPLY:
+                    raise self.limit(Ending.CONTEXT_LIMIT) from None
+            finally:
+                self.unanswered_seconds += 0 if answered else self.clock.now() - began
+
+    async def _pause(self, seconds: float) -> None:
+        """A busy server takes nothing from the agent's time."""
+        self._pauses += 1
+        self.clock.freeze()
+        try:
+            await asyncio.sleep(seconds)
+        finally:
+            self._pauses -= 1
+            if not self._pauses:
+                self.clock.thaw()
 
 
 @dataclass(eq=False)
@@ -42,17 +137,16 @@ class EndpointConversation:
             self.session.transcript.add(tidied(history), reply, tools)
         return reply
 
-    async def continued(
-        self, history: list[ChatMessage], new: Sequence[ChatMessage], prefill: str, stop: Sequence[str]
+    async def continue_chat(
+        self, chat: ChatState, new: Sequence[ChatMessage], prefill: str, stop: Sequence[str]
     ) -> Reply:
-        """Its text is what the model writes after `prefill`. `history` gets the new entries and the reply."""
         entries, request = list(new), request_for(prefill)
         if prefill and entries and entries[-1].role == "user":
             entries[-1] = ChatMessage("user", f"{entries[-1].text}\n\n{request}")
         elif prefill or not entries:
             entries.append(ChatMessage("user", request if prefill else "Go on."))
-        reply, start = await self._turn([*history, *entries], (), stop, prefill)
-        history += [*entries, reply.entry]
+        reply, start = await self._turn([*chat.history, *entries], (), stop, prefill)
+        chat.history += [*entries, reply.entry]
         return replace(reply, entry=ChatMessage("assistant", reply.entry.text[start:]))
 
     async def count(self, history: Sequence[ChatMessage], tools: Sequence[Tool]) -> int:

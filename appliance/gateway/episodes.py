@@ -10,9 +10,10 @@ import orjson
 from aiohttp import web
 
 from appliance.gateway.apis.exchange import Problem
-from appliance.gateway.clients.sglang import SGLangClient
+from appliance.gateway.clients.engine import EngineClient
 from appliance.gateway.server import Gateway, keys_of, refusal
 from appliance.gateway.session import Budget, Session
+from appliance.gateway.tokens.session import EngineSession
 from appliance.gateway.tokens.template import ChatTemplate
 from appliance.records import Ending, Turn, segments_of
 
@@ -28,7 +29,7 @@ class _Open:
 
 class EpisodeRoutes:
     def __init__(
-        self, gateway: Gateway, engine: SGLangClient, template: ChatTemplate, budget: Budget, admin_key: str
+        self, gateway: Gateway, engine: EngineClient, template: ChatTemplate, budget: Budget, admin_key: str
     ) -> None:
         self._gateway = gateway
         self._parts = (engine, template, budget)
@@ -45,7 +46,7 @@ class EpisodeRoutes:
                 Problem(429, "too_many_episodes", f"{_MAX_OPEN} episodes are open. DELETE those that are over.")
             )
         name, turns = secrets.token_hex(8), list[Turn]()
-        episode = self._open[name] = _Open(Session(*self._parts, name, turns.append), turns, ExitStack())
+        episode = self._open[name] = _Open(EngineSession(*self._parts, name, turns.append), turns, ExitStack())
         key = episode.admission.enter_context(self._gateway.register(episode.session))
         return web.json_response({"id": name, "key": key})
 

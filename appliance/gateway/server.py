@@ -18,8 +18,7 @@ from appliance.gateway.apis.chat_completions import ChatCompletion
 from appliance.gateway.apis.exchange import MODEL, Exchange, Problem
 from appliance.gateway.apis.responses import Response
 from appliance.gateway.messages import BadRequest, ChatMessage, Json, Reply
-from appliance.gateway.session import LimitReached, Session
-from appliance.gateway.tokens.session import AnyConversation, conversation_in
+from appliance.gateway.session import Conversation, LimitReached, Session
 from appliance.records import Ending
 from appliance.utils.files import MIB
 from appliance.utils.text import one_line
@@ -39,7 +38,7 @@ _CLOSED = (401, "invalid_api_key", "The API key is unknown, or its episode has e
 
 @dataclass
 class _Client:
-    conversation: AnyConversation
+    conversation: Conversation
     earlier: dict[str, list[ChatMessage]] = field(default_factory=dict)
     replies: set[asyncio.Task[Reply]] = field(default_factory=set)
 
@@ -71,7 +70,7 @@ class Gateway:
     @contextmanager
     def register(self, session: Session) -> Iterator[str]:
         key = f"sk-{secrets.token_hex(24)}"
-        self._guests[key] = _Client(conversation_in(session))
+        self._guests[key] = _Client(session.new_conversation())
         try:
             yield key
         finally:
@@ -181,7 +180,7 @@ def _refusing(session: Session) -> Iterator[None]:
         raise
 
 
-async def _reply(conversation: AnyConversation, exchange: Exchange) -> Reply:
+async def _reply(conversation: Conversation, exchange: Exchange) -> Reply:
     try:
         with _refusing(conversation.session):
             return await conversation.reply(exchange.history, exchange.tools, exchange.stop)

@@ -2,20 +2,17 @@
 
 import asyncio
 import time
+from abc import ABC, abstractmethod
 from array import array
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from typing import Protocol
 
-from appliance.errors import ApplianceError, EngineError
-from appliance.gateway.clients.sglang import PromptWriter, Sampling, SGLangClient
-from appliance.gateway.tokens.template import ChatTemplate
+from appliance.errors import ApplianceError
+from appliance.gateway.messages import ChatMessage, Reply, Tool
 from appliance.gateway.transcript import Transcript
-from appliance.records import Ending, Message, Turn
+from appliance.records import Ending, Episode, Message, Turn, Verdict
 from appliance.utils.clock import Clock
-
-# SGLang refuses a prompt within six tokens of the window, and stops two tokens short of it.
-PROMPT_MARGIN, _TOTAL_MARGIN = 6, 2
-_MAX_EMPTY_ABORTS = 100
 
 
 @dataclass(frozen=True)
@@ -42,39 +39,74 @@ class SegmentBuilder:
     segment: int | None = None
 
 
-class Session:
-    def __init__(
-        self,
-        engine: SGLangClient,
-        template: ChatTemplate,
-        budget: Budget,
-        routing_key: str,
-        on_turn: Callable[[Turn], None],
-    ) -> None:
-        self.template = template
+@dataclass
+class ChatState:
+    """What a `Conversation` keeps between the messages of one chat."""
+
+    segment: SegmentBuilder = field(default_factory=SegmentBuilder)
+    history: list[ChatMessage] = field(default_factory=list)
+
+
+class Conversation(Protocol):
+    """Turns an agent's messages into the model's replies, within one session."""
+
+    @property
+    def session(self) -> "Session": ...
+
+    async def reply(self, history: Sequence[ChatMessage], tools: Sequence[Tool], stop: Sequence[str] = ()) -> Reply:
+        """Reply to a client that sends its whole history each time."""
+
+    async def continue_chat(
+        self, chat: ChatState, new: Sequence[ChatMessage], prefill: str, stop: Sequence[str]
+    ) -> Reply:
+        """Reply to a client that sends only its new messages. The text is what the model writes after `prefill`."""
+
+    async def count(self, history: Sequence[ChatMessage], tools: Sequence[Tool]) -> int:
+        """The tokens of this history as a first prompt."""
+
+    def length(self, text: str) -> int:
+        """The tokens of a text."""
+
+
+class Session(ABC):
+    """One episode's use of the model: its budget, its turns, and why it had to end."""
+
+    def __init__(self, budget: Budget, on_turn: Callable[[Turn], None]) -> None:
         self.budget = budget
         self.turns = 0
+        self.last_finish = ""
+        """How the newest turn ended."""
+        self.under_way = 0
+        """The requests that the model is answering now."""
         self.ending: Ending | None = None
         """The limit that the last request ran into."""
         self.failure: ApplianceError | None = None
         self.over = asyncio.Event()
+        """Set when a request runs into a limit or fails."""
         self.clock = Clock()
         self.transcript: Transcript | None = None
         self.abandoned = False
         """Whether the agent's last request was withdrawn while a pause held it."""
         self.reached = False
+        """Whether any request of the agent has reached the gateway."""
         self.refused = ""
         """Why the gateway last refused a request."""
-        self._engine = engine
-        self._routing_key = routing_key
-        self._writer = PromptWriter()
-        self._on_turn = on_turn
-        self.under_way = 0
-        self._segments = 0
-        self._finishes: set[str] = set()
         self.reasoning_cut_off = False
         """Whether a reply with reasoning in it was cut off."""
         self.on_first_prompt: Callable[[list[Message]], None] = lambda _: None
+        self._on_turn = on_turn
+        self._segments = 0
+        self._finishes: set[str] = set()
+
+    @abstractmethod
+    def new_conversation(self) -> Conversation: ...
+
+    async def prepare(self) -> None:  # noqa: B027
+        """Do whatever the model needs before the agent starts. Most need nothing."""
+
+    def review(self, episode: Episode, verdict: Verdict) -> Verdict:
+        """The episode's final verdict. It raises `InfraError` if the model's server spoilt the episode."""
+        return verdict
 
     @property
     def turns_left(self) -> int:
@@ -96,88 +128,16 @@ class Session:
         self.over.set()
         return LimitReached(ending)
 
-    async def turn(
-        self,
-        chain: SegmentBuilder,
-        given: Sequence[int],
-        messages: list[Message],
-        stop: Sequence[str] = (),
-        finished: Callable[[Turn], None] = lambda _: None,
-    ) -> Turn:
-        """`finished` sees the turn before it is stored, and may change its `reply` and `finish`."""
-        if self.turns_left <= 0:
-            raise self.limit(Ending.TURN_LIMIT)
-        self.note_prompt(messages)
-        if not self._fits(len(chain.tokens) + len(given)):
-            raise self.limit(Ending.CONTEXT_LIMIT)
-        turn = Turn(0, 0, messages, array("i", given), time.time())
-        prompt = chain.tokens + turn.prompt_ids
-        self.under_way += 1
-        try:
-            await self._sit_out_pause()
-            await self._sample(turn, prompt, Sampling(self.budget.temperature, stop, self.template.stop_ids))
-            self.ending = self.failure = None
-        except EngineError as error:
-            self.failure = error
-            self.over.set()
-            raise
-        finally:
-            self.under_way -= 1
-            # Tokens sampled before a time-out were sampled all the same.
-            if turn.completion_ids:
-                turn.reply = self.template.text(prompt, turn.completion_ids)
-                prompt += turn.completion_ids
-                chain.tokens = prompt
-                finished(turn)
-                self._keep(turn, chain)
-        if turn.finish == "context":
-            self.limit(Ending.CONTEXT_LIMIT)
-        return turn
-
-    async def _sit_out_pause(self) -> None:
-        try:
-            await self.clock.going()
-        except asyncio.CancelledError:
-            self.abandoned = True
-            raise
-        self.abandoned = False
-
-    def _fits(self, tokens: int) -> bool:
-        return tokens < self.budget.context - PROMPT_MARGIN
-
-    async def _sample(self, turn: Turn, prompt: "array[int]", sampling: Sampling) -> None:
-        room = self.budget.context - _TOTAL_MARGIN - len(prompt)
-        limit, empty_aborts = min(self.budget.turn_tokens, room), 0
-        while not turn.finish:
-            so_far = prompt + turn.completion_ids if turn.completion_ids else prompt
-            part = await self._engine.generate(
-                so_far, limit - len(turn.completion_ids), sampling, self._routing_key, self._writer
-            )
-            turn.completion_ids.extend(part.tokens)
-            turn.logprobs.extend(part.logprobs)
-            turn.versions.extend([part.version] * len(part.tokens))
-            if part.finish == "stop" or (part.finish == "abort" and self._has_stopped(turn, prompt, sampling)):
-                turn.finish = "stop"
-            elif len(turn.completion_ids) >= self.budget.turn_tokens:
-                turn.finish = "turn_tokens"
-            elif part.finish == "length" or not self._fits(len(prompt) + len(turn.completion_ids)):
-                turn.finish = "context"
-            elif not part.tokens:
-                if (empty_aborts := empty_aborts + 1) > _MAX_EMPTY_ABORTS:
-                    raise EngineError(f"The engine aborted one request {empty_aborts} times without a token.")
-                await asyncio.sleep(0.01 * empty_aborts)
-
-    def _has_stopped(self, turn: Turn, prompt: Sequence[int], sampling: Sampling) -> bool:
-        """An abort can land on the very token that ends the reply."""
-        if not turn.completion_ids or turn.completion_ids[-1] in sampling.stop_ids:
-            return bool(turn.completion_ids)
-        return any(each in self.template.text(prompt, turn.completion_ids) for each in sampling.stop)
-
-    def _keep(self, turn: Turn, chain: SegmentBuilder) -> None:
-        if chain.segment is None:
-            chain.segment, self._segments = self._segments, self._segments + 1
-        turn.number, turn.segment, turn.ended = self.turns, chain.segment, time.time()
+    def add_turn(self, turn: Turn, segment: SegmentBuilder) -> None:
+        """Number a finished turn, and hand it on to be stored."""
+        if segment.segment is None:
+            segment.segment = self._segments
+            self._segments += 1
+        turn.number = self.turns
+        turn.segment = segment.segment
+        turn.ended = time.time()
         self.turns += 1
+        self.last_finish = turn.finish
         self._finishes.add(turn.finish)
         self._on_turn(turn)
 

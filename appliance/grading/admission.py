@@ -19,8 +19,6 @@ from appliance.grading.reference import Reference, dropped_note
 from appliance.recipe.schema import SandboxConfig
 from appliance.records import FileChange, Task, Verdict
 from appliance.sandbox.faults import refuse_if_exhausted
-from appliance.sandbox.remote.runtime import RemoteRuntime
-from appliance.sandbox.runtimes.container import ContainerRuntime
 from appliance.sandbox.workspace.repository import repository_state
 from appliance.utils.files import write_atomically
 from appliance.utils.paths import PACKAGE, home
@@ -54,10 +52,7 @@ class Admission:
         self._grader = grader
         self._runs = runs
         self._slots = asyncio.Semaphore(parallel)
-        runtime = grader.runtime
-        name = runtime.launcher.name if isinstance(runtime, ContainerRuntime) else settings.runtime
-        name += " elsewhere" * isinstance(runtime, RemoteRuntime)
-        self._conditions = (name, runs, settings.model_dump(include={*_LIMIT_KEYS.values(), "cores"}))
+        self._conditions = (grader.runtime.name, runs, settings.model_dump(include={*_LIMIT_KEYS.values(), "cores"}))
 
     async def decide(self, task: Task, again: bool = False, warm: bool = False) -> Decision:
         """Raises `InfraError` if the machine or the network fails, which says nothing about the task.
@@ -74,10 +69,7 @@ class Admission:
 
     async def _decided(self, task: Task, again: bool) -> Decision:
         try:
-            runtime = self._grader.runtime
-            image = (
-                (await runtime.fetch(task.image)).digest if task.image and isinstance(runtime, ContainerRuntime) else ""
-            )
+            image = await self._grader.runtime.pull_image(task.image) if task.image else ""
             if not self._runs:
                 return Decision()
             async with self._slots:

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from appliance.agents.attempt import uses_tools
+from appliance.agents.registry import uses_tools
 from appliance.health.sample import EpisodeStats
 from appliance.recipe.schema import Recipe
 

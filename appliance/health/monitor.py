@@ -7,6 +7,7 @@ from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from statistics import fmean
+from typing import Protocol
 
 from appliance.health import rules
 from appliance.health.disk import DiskMonitor
@@ -17,7 +18,7 @@ from appliance.report.webhook import Webhook
 from appliance.store.browser import Browser
 from appliance.store.heartbeat import decode_heartbeat
 from appliance.store.writer import Writer
-from appliance.supervisor.controller import RunController
+from appliance.utils.clock import Clock
 
 _log = logging.getLogger(__name__)
 _RECENT_GROUPS = 32
@@ -26,20 +27,31 @@ _QUIET_SECONDS = 3600
 """A rule that comes and goes is not reported more often than this."""
 
 
+class RunControls(Protocol):
+    """What the monitor needs in order to pause a run, and to leave pauses out of its timing."""
+
+    clock: Clock
+    resumed_at: int
+
+    def pause(self, reason: str) -> str: ...
+
+
 class HealthMonitor:
+    """Applies the health rules to a live run, and times its phases."""
+
     def __init__(
         self,
         recipe: Recipe,
         store: Writer,
         history: Browser,
-        controller: RunController,
+        controller: RunControls,
         disk: DiskMonitor,
         webhook: Webhook,
     ) -> None:
         self._recipe = recipe
         self._store = store
         self._history = history
-        self._controller = steering
+        self._controller = controller
         self._disk = disk
         self._webhook = webhook
         self._last_seen: dict[str, float] = {}
@@ -61,7 +73,7 @@ class HealthMonitor:
             _log.warning("%s", message)
             self._store.alert(finding.rule, message)
         if pause and not clock.frozen:
-            self._store.event("run", self._controller.hold(message))
+            self._store.event("run", self._controller.pause(message))
             self._webhook.tell("paused", finding.rule, message)
 
     def after_step(self) -> None:
@@ -122,9 +134,8 @@ class HealthMonitor:
             self.check()
 
     def check(self) -> None:
-        ended = "SELECT id FROM groups WHERE state IN ('ready', 'used', 'failed') ORDER BY id DESC LIMIT ?"
-        groups = [each for (each,) in self._store.db.execute(ended, (_RECENT_GROUPS,))]
-        self.found(rules.infrastructure_errors(episode_stats(self._store.db, groups, turns=False)))
+        groups = self._store.recent_groups(_RECENT_GROUPS)
+        self.found(rules.infrastructure_errors(episode_stats(self._store, groups, turns=False)))
         if self._phase:
             name, activity, began = self._phase
             longest = 3600 + self._recipe.agent.timeout + self._recipe.sandbox.command_timeout
@@ -135,6 +146,5 @@ class HealthMonitor:
             self.found(rules.filling_disk(pulse.free_bytes, pulse.bytes_per_second, left, self._disk.floor))
 
     def _sample_of(self, steps: Steps) -> EpisodeStats:
-        query = "SELECT id FROM groups WHERE step BETWEEN ? AND ? AND kind = 'train' AND NOT voided"
-        groups = [each for (each,) in self._store.db.execute(query, (steps[0].step, steps[-1].step))]
-        return episode_stats(self._store.db, groups, masking=self._recipe.train.mask_unfinished)
+        groups = self._store.trained_groups(steps[0].step, steps[-1].step)
+        return episode_stats(self._store, groups, masking=self._recipe.train.mask_unfinished)

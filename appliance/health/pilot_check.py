@@ -26,8 +26,7 @@ class Pilot:
     def __init__(self, recipe: Recipe, store: Writer, alone: bool) -> None:
         self.alone = alone
         """Whether the run is to end with the verdict."""
-        trained = store.db.execute("SELECT 1 FROM steps WHERE NOT voided").fetchone()
-        self.wanted = alone or (recipe.health.pilot and not trained)
+        self.wanted = alone or (recipe.health.pilot and not store.last_step())
         self._recipe = recipe
         self._store = store
         self.forget_failures()
@@ -36,7 +35,7 @@ class Pilot:
 
     def forget_failures(self) -> None:
         """Those under an earlier trainer say nothing of this one."""
-        self._first_group = self._store.db.execute("SELECT coalesce(max(id), 0) + 1 FROM groups").fetchone()[0]
+        self._first_group = self._store.next_group_id()
 
     async def judge(self, groups: list[Group], check: Callable[[Task], Awaitable[Decision]]) -> Cause | None:
         """None if it needs more groups. `check` tries a task's own fix and the empty patch."""
@@ -56,10 +55,9 @@ class Pilot:
 
     async def first_sign(self) -> None:
         """Wait for the verdict, or for one mixed group, which already makes it `go`. The first batch bounds this."""
-        query = "SELECT count(*) FROM groups WHERE state = 'ready' AND kind = 'train' AND NOT voided"
         seen = 0
         while self.wanted:
-            (ready,) = self._store.db.execute(query).fetchone()
+            ready = len(self._store.ready_groups())
             if ready != seen and self._sample(turns=self._recipe.train.mask_unfinished).mixed:
                 return
             seen = ready
@@ -74,7 +72,7 @@ class Pilot:
         if not self.wanted or not isinstance(error, ApplianceError):
             return
         sample, said = self._sample(), one_line(without_credentials(error.cause), 1000)
-        in_setup = self._store.db.execute("SELECT 1 FROM setup WHERE name = 'sandbox' AND state = 'running'").fetchone()
+        in_setup = any(step.name == "sandbox" and step.state == "running" for step in self._store.setup())
         if isinstance(error, NoUsableTask):
             self._record(broken("grader", said), sample)
         elif in_setup or isinstance(error, SandboxError):
@@ -83,16 +81,12 @@ class Pilot:
             self._record(failing_part(sample), sample)
 
     def _sample(self, turns: bool = True) -> EpisodeStats:
-        ours = "(state = 'ready' AND kind = 'train') OR (state = 'failed' AND id >= ?)"
-        rows = self._store.db.execute(f"SELECT id FROM groups WHERE NOT voided AND ({ours})", (self._first_group,))
-        return episode_stats(
-            self._store.db, [each for (each,) in rows], turns, masking=self._recipe.train.mask_unfinished
-        )
+        groups = self._store.ready_groups() + self._store.failed_groups(self._first_group)
+        return episode_stats(self._store, groups, turns, masking=self._recipe.train.mask_unfinished)
 
     def _record(self, cause: Cause, sample: EpisodeStats) -> None:
         self.wanted = False
-        times = "SELECT max(ended) - min(began) FROM episodes JOIN groups g ON g.id = group_id WHERE state = 'ready'"
-        made = report(cause, sample, self._recipe, self._store.db.execute(f"{times} AND NOT voided").fetchone()[0] or 0)
+        made = report(cause, sample, self._recipe, self._store.ready_groups_seconds())
         self._store.set(pilot=made.encoded())
         _log.info("The pilot:\n  %s", "\n  ".join(made.lines()))
 

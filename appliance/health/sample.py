@@ -1,13 +1,13 @@
 """What some groups of a run looked like, in the counts that the pilot and the rules judge by."""
 
-import json
 import re
-import sqlite3
 from collections import Counter, defaultdict
 from collections.abc import Collection
 from dataclasses import dataclass, field
 
 from appliance.gateway.tokens.tool_formats import TOOL_CALL_OPEN
+from appliance.store.queries import Queries
+from appliance.store.views import EpisodeView
 from appliance.utils.text import one_line
 
 _LIMIT_KEYS = {"context_limit": "model.context", "time_limit": "agent.timeout", "turn_limit": "agent.max_turns"}
@@ -54,27 +54,21 @@ class EpisodeStats:
         return episodes / max(1, self.episodes)
 
 
-def episode_stats(
-    db: sqlite3.Connection, groups: Collection[int], turns: bool = True, masking: bool = False
-) -> EpisodeStats:
+def episode_stats(store: Queries, groups: Collection[int], turns: bool = True, masking: bool = False) -> EpisodeStats:
     """Without `turns` it is quick, and knows nothing of tokens and tool calls."""
     sample, rewards = EpisodeStats(), defaultdict[int, list[float]](list)
     unfinished = defaultdict[int, list[str]](list)
-    query = (
-        "SELECT e.*, error FROM episodes e LEFT JOIN bodies ON episode = e.id "
-        "WHERE group_id IN (SELECT value FROM json_each(?)) AND ending != 'cancelled' ORDER BY e.id"
-    )
-    for episode in db.execute(query, (json.dumps(list(groups)),)).fetchall():
-        sample.endings[episode["ending"]] += 1
-        if episode["reward"] is None:
+    for episode in store.ended_episodes(groups):
+        sample.endings[episode.ending or ""] += 1
+        if episode.reward is None:
             sample.failures[part := _failed_part(episode)] += 1
-            sample.last_error[part] = last_line(episode["error"] or "")
+            sample.last_error[part] = last_line(store.body(episode.id).error)
         else:
-            rewards[episode["group_id"]].append(episode["reward"])
+            rewards[episode.group].append(episode.reward)
             _add_scored(sample, episode)
-            last_cut = turns and _add_turns(sample, db, episode) == "turn_tokens"
-            if masking and (key := limit_key(episode["ending"], ["turn_cut_off"] * last_cut)):
-                unfinished[episode["group_id"]].append(key)
+            last_cut = turns and _add_turns(sample, store, episode) == "turn_tokens"
+            if masking and (key := limit_key(episode.ending, ["turn_cut_off"] * last_cut)):
+                unfinished[episode.group].append(key)
     sample.groups = len(rewards)
     for group in (group for group, each in rewards.items() if len(set(each)) > 1):
         if len(unfinished[group]) < len(rewards[group]):
@@ -96,24 +90,26 @@ def last_line(error: str) -> str:
     return one_line(error.strip().splitlines()[-1] if error.startswith("Traceback") else error, 600)
 
 
-def _add_scored(sample: EpisodeStats, episode: sqlite3.Row) -> None:
-    flags = json.loads(episode["flags"])
+def _add_scored(sample: EpisodeStats, episode: EpisodeView) -> None:
+    flags = episode.flags
     sample.episodes += 1
     sample.flags.update(flags)
-    if episode["reward"] >= 1:
+    if (episode.reward or 0) >= 1:
         sample.solved += 1
-    elif key := limit_key(episode["ending"], flags):
+    elif key := limit_key(episode.ending, flags):
         sample.cut_off[key] += 1
 
 
-def _add_turns(sample: EpisodeStats, db: sqlite3.Connection, episode: sqlite3.Row) -> str:
+def _add_turns(sample: EpisodeStats, store: Queries, episode: EpisodeView) -> str:
     """Returns how the last one ended."""
-    query = "SELECT segment, reply, finish, length(given) / 4, length(sampled) / 4 FROM turns WHERE episode = ?"
     lengths, called, tried, whole = Counter[int](), False, False, False
     finish = ""
     rambles = cut_calls = 0
-    for segment, reply, finish, given, sampled in db.execute(f"{query} ORDER BY number", (episode["id"],)):
-        lengths[segment] += given + sampled
+    for turn in store.turn_sizes(episode.id):
+        reply = turn.reply
+        finish = turn.finish
+        sampled = turn.completion_tokens
+        lengths[turn.segment] += turn.prompt_tokens + sampled
         sample.reply_tokens.append(sampled)
         other = finish == "stop" and TOOL_CALL_OPEN not in reply and bool(_OTHER_CALL.search(reply))
         sample.replies += 1
@@ -127,7 +123,7 @@ def _add_turns(sample: EpisodeStats, db: sqlite3.Connection, episode: sqlite3.Ro
             rambles += not began_call and sampled >= _ROOM_FOR_A_CALL[finish]
     sample.context_tokens.append(max(lengths.values(), default=0))
     # A model that was cut off in its calls or its reasoning never had the chance.
-    rambled = rambles > cut_calls and "reasoning_cut_off" not in json.loads(episode["flags"])
+    rambled = rambles > cut_calls and "reasoning_cut_off" not in episode.flags
     if (whole or rambled) and not called:
         sample.without_call += 1
         sample.misspelt += tried
@@ -135,9 +131,9 @@ def _add_turns(sample: EpisodeStats, db: sqlite3.Connection, episode: sqlite3.Ro
     return finish
 
 
-def _failed_part(episode: sqlite3.Row) -> str:
-    if episode["error_class"] == "EngineError":
+def _failed_part(episode: EpisodeView) -> str:
+    if episode.error_class == "EngineError":
         return "engine"
-    if not episode["acting"] or episode["error_class"] in ("SandboxError", "Killed"):
+    if not episode.acting or episode.error_class in ("SandboxError", "Killed"):
         return "sandbox"
-    return "grader" if episode["grading"] else "agent"
+    return "grader" if episode.grading else "agent"

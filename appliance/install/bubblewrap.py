@@ -9,7 +9,8 @@ from pathlib import Path
 from appliance.errors import InfraError
 from appliance.install.conda import MIRROR_VARIABLE, CondaPackage, unpack
 from appliance.install.system_packages import install_package
-from appliance.utils.files import locked, new_folder
+from appliance.utils.files import new_folder
+from appliance.utils.locks import locked
 from appliance.utils.paths import home
 from appliance.utils.progress import Progress
 

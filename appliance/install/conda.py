@@ -1,23 +1,18 @@
 """Takes files out of pinned conda-forge packages, without conda."""
 
-import hashlib
-import http.client
 import io
 import os
 import sys
 import tarfile
-import time
-import urllib.request
 import zipfile
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from appliance.errors import InfraError
 from appliance.install.archives import extract
+from appliance.install.download import Checksum, download, mirror_url
 from appliance.utils.progress import Progress
-from appliance.utils.text import one_line, without_credentials
 
 if sys.version_info >= (3, 14):
     from compression import zstd
@@ -26,9 +21,6 @@ else:
 
 MIRROR_VARIABLE = "APPLIANCE_CONDA_FORGE"
 _CHANNEL = "https://conda.anaconda.org/conda-forge"
-_SILENCE_SECONDS = 30
-_DOWNLOAD_SECONDS = 300
-_SLOWEST_BYTES_A_SECOND = 50_000
 
 
 @dataclass(frozen=True)
@@ -58,7 +50,10 @@ def unpack_tree(package: CondaPackage, folder: Path, place: Callable[[str], str]
 
 @contextmanager
 def _opened(package: CondaPackage, progress: Progress) -> Iterator[tarfile.TarFile]:
-    payload = _download(package, progress)
+    buffer = io.BytesIO()
+    checksum = Checksum("sha256", bytes.fromhex(package.sha256))
+    download(address(package.path), checksum, package.size, buffer, progress)
+    payload = buffer.getvalue()
     if package.path.endswith(".conda"):
         with zipfile.ZipFile(io.BytesIO(payload)) as outer:
             payload = zstd.decompress(outer.read(next(name for name in outer.namelist() if name.startswith("pkg-"))))
@@ -67,26 +62,5 @@ def _opened(package: CondaPackage, progress: Progress) -> Iterator[tarfile.TarFi
 
 
 def address(path: str) -> str:
-    url = f"{(os.environ.get(MIRROR_VARIABLE) or _CHANNEL).rstrip('/')}/{path}"
-    if url != without_credentials(url):
-        raise InfraError(f"{MIRROR_VARIABLE} holds a user name or password, which is not supported.")
-    return url
-
-
-def _download(package: CondaPackage, progress: Progress) -> bytes:
-    url = address(package.path)
-    seconds = _DOWNLOAD_SECONDS + package.size // _SLOWEST_BYTES_A_SECOND
-    deadline = time.monotonic() + seconds
-    data = bytearray()
-    try:
-        with urllib.request.urlopen(url, timeout=_SILENCE_SECONDS) as response:
-            while len(data) <= package.size and (chunk := response.read1(1 << 16)):
-                data += chunk
-                progress(f"Downloading {Path(package.path).name}", min(len(data), package.size), package.size)
-                if time.monotonic() > deadline:
-                    raise TimeoutError(f"not finished within {seconds} s")
-    except (OSError, ValueError, http.client.HTTPException) as error:
-        raise InfraError(f"Cannot download {url}: {one_line(str(error))}.") from error
-    if hashlib.sha256(data).hexdigest() != package.sha256:
-        raise InfraError(f"{url} does not have the pinned checksum.")
-    return bytes(data)
+    """The URL of a file in conda-forge, or in the user's mirror of it."""
+    return mirror_url(os.environ.get(MIRROR_VARIABLE) or _CHANNEL, path, MIRROR_VARIABLE)

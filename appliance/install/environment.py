@@ -12,7 +12,8 @@ from pathlib import Path
 
 from appliance.errors import InfraError
 from appliance.utils.commands import CommandFailed, run_command
-from appliance.utils.files import locked, write_atomically
+from appliance.utils.files import write_atomically
+from appliance.utils.locks import locked
 from appliance.utils.paths import PACKAGE, home, shipped
 from appliance.utils.progress import Progress
 

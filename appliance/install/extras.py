@@ -1,27 +1,19 @@
 """Finds a Python that has one of the extras in pyproject.toml, and installs the extra if need be."""
 
 import hashlib
-import re
 import sys
 from importlib import metadata
 from pathlib import Path
 
+from packaging.requirements import Requirement
+from packaging.version import InvalidVersion, Version
 from uv import find_uv_bin
 
 from appliance.errors import InfraError
 from appliance.install.environment import Environment, lock_file
 from appliance.utils.paths import PACKAGE, home
 from appliance.utils.progress import Progress
-
-# For each package of each extra: the oldest version that fits, and the first that no longer does.
-FITTING_VERSIONS: dict[str, dict[str, tuple[tuple[int, ...], tuple[int, ...] | None]]] = {
-    "embedded": {"torch": ((2, 13), None), "transformers": ((5, 27), (6,)), "peft": ((0, 22), None)},
-    "finetune": {"trl": ((1, 20), (1, 21)), "datasets": ((4, 7), None), "accelerate": ((1, 12), None)},
-    "skills": {"gepa": ((0, 1), (0, 2))},
-    "tune": {"optuna": ((4,), (6,))},
-    "modal": {"swe-rex": ((1, 4), (2,)), "modal": ((1,), None), "boto3": ((1,), None)},
-    "report": {"wandb": ((0, 32), (0, 33)), "tensorboard": ((2, 22), (3,))},
-}
+from appliance.utils.versions import project_metadata
 
 
 def extra_python(extra: str, progress: Progress) -> Path:
@@ -36,8 +28,8 @@ def extra_python(extra: str, progress: Progress) -> Path:
 def installed_here(extra: str) -> bool:
     """Reads only files: importing the packages may take seconds and hundreds of MiB."""
     try:
-        return all(_fits(name, *bounds) for name, bounds in FITTING_VERSIONS[extra].items())
-    except (metadata.PackageNotFoundError, OSError):
+        return all(map(_is_met, extra_requirements(extra)))
+    except (metadata.PackageNotFoundError, InvalidVersion, OSError):
         return False
 
 
@@ -63,6 +55,12 @@ def uv_program() -> Path:
         raise InfraError("The package uv is installed, but its program is missing.", "Reinstall uv.") from error
 
 
-def _fits(name: str, oldest: tuple[int, ...], too_new: tuple[int, ...] | None) -> bool:
-    version = tuple(int(number) for number in re.findall(r"\d+", metadata.version(name) or "")[:2])
-    return version >= oldest and (too_new is None or version < too_new)
+def extra_requirements(extra: str) -> list[Requirement]:
+    """The packages of an extra, with their version bounds from pyproject.toml."""
+    return [Requirement(line) for line in project_metadata()["optional-dependencies"][extra]]
+
+
+def _is_met(requirement: Requirement) -> bool:
+    # A nightly or a vendor's build counts as the release that it leads to.
+    installed = Version(metadata.version(requirement.name) or "")
+    return installed.base_version in requirement.specifier

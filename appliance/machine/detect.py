@@ -161,4 +161,6 @@ def visible(setting: str | None, uuids: list[str]) -> list[int]:
 
 
 def has_bfloat16(gpu: Gpu) -> bool:
-    return (number(gpu.capability) or 0) >= 8
+    """Whether the GPU has compute capability 8.0 or later."""
+    major = gpu.capability.partition(".")[0]
+    return major.isdecimal() and int(major) >= 8

@@ -1,10 +1,10 @@
 """Keeps two runs, or a run and an evaluation, off the same GPU."""
 
-import fcntl
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 
 from appliance.errors import UserError
+from appliance.utils.locks import try_lock
 from appliance.utils.paths import home
 from appliance.utils.text import one_line
 
@@ -16,14 +16,12 @@ def lock_gpus(indices: Iterable[int], who: str) -> Iterator[None]:
         for index in sorted(set(indices)):
             (folder := home() / "gpus").mkdir(parents=True, exist_ok=True)
             file = claims.enter_context((folder / str(index)).open("a+"))
-            try:
-                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
+            if not try_lock(file):
                 file.seek(0)
                 raise UserError(
                     f"GPU {index} is held by {one_line(file.read()) or 'another run'}.",
                     "Wait for that or stop it, or give this one other GPUs with CUDA_VISIBLE_DEVICES.",
-                ) from None
+                )
             file.truncate(0)
             print(who, end="", file=file, flush=True)
         yield

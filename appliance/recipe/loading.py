@@ -14,6 +14,7 @@ from pydantic import BaseModel, ValidationError
 
 from appliance.errors import UserError
 from appliance.recipe.budget import CONTEXT, agent_budget, with_agent_budget
+from appliance.recipe.keys import PathKind, key_info
 from appliance.recipe.schema import Recipe, SandboxConfig, keys
 from appliance.utils.files import is_hub_id, read_text
 from appliance.utils.paths import shipped
@@ -165,7 +166,7 @@ def _validated(model: type[_M], values: Mapping[str, object], prefix: str, setti
         return model.model_validate(values)
     except ValidationError as error:
         problems = [_explained(problem, prefix, settings, name) for problem in error.errors()]
-        raise UserError("\n".join(problems), "Correct it. docs/recipes.md describes every key.") from None
+        raise UserError("\n".join(problems), "Correct it. docs/recipe-keys.md describes every key.") from None
 
 
 def _explained(problem: Mapping[str, Any], prefix: str, settings: Settings, recipe_name: str) -> str:
@@ -178,8 +179,7 @@ def _explained(problem: Mapping[str, Any], prefix: str, settings: Settings, reci
             settings[named].origin for named in re.findall(r"\w+\.\w+", message) if named in settings
         )
         return f"{' and '.join(origins) or recipe_name}: {message}."
-    table, name = keys()[key]
-    wanted = table.model_fields[name].description
+    wanted = key_info(keys()[key]).takes
     reason = f"it takes {wanted}" if wanted else problem["msg"].replace("Input", "it", 1)
     return f"{settings[key].origin}: {key} = {_shown(settings[key].value)}: {reason}."
 
@@ -198,7 +198,7 @@ def _setting(key: str, value: object, origin: str, folder: Path) -> Setting:
         raise UserError(
             f"{origin}: {one_line(key)} = {_shown(value)}: there is no such key. "
             f"Did you mean {nearest(key, same_name or keys())}?",
-            "Correct or remove it. docs/recipes.md lists every key.",
+            "Correct or remove it. docs/recipe-keys.md lists every key.",
         )
     return Setting(_anchored(key, value, folder) if isinstance(value, str) and value else value, origin)
 
@@ -208,19 +208,23 @@ def _anchored(key: str, value: str, folder: Path) -> str:
     if "\0" in value:
         return value
     path = os.path.abspath(folder / os.path.expanduser(value))
-    if key in ("agent.folder", "agent.skill"):
-        return path
-    if key == "model.name":
-        return path if value.startswith((".", "~")) or os.path.isdir(path) else value
-    if key in ("tasks.source", "eval.source"):
-        return value if value in SHIPPED_TASKS or is_hub_id(value, folder) else path
-    return path if ".py:" in value and key in ("agent.name", "sandbox.runtime", "tasks.format") else value
+    match key_info(keys()[key]).path:
+        case PathKind.ALWAYS:
+            is_path = True
+        case PathKind.MODEL:
+            is_path = value.startswith((".", "~")) or os.path.isdir(path)
+        case PathKind.TASK_SOURCE:
+            is_path = value not in SHIPPED_TASKS and not is_hub_id(value, folder)
+        case PathKind.PLUGIN:
+            is_path = ".py:" in value
+        case None:
+            is_path = False
+    return path if is_path else value
 
 
 def _parsed(key: str, text: str) -> object:
     """The shell has eaten the quotes, so the key's own type decides whether `7` is a number."""
-    table, name = keys().get(key, (None, ""))
-    kind = table.model_fields[name].annotation if table else None
+    kind = keys()[key].annotation if key in keys() else None
     if kind is str or get_origin(kind) in (Literal, list):
         return text[1:-1] if len(text) > 1 and text[0] == text[-1] and text[0] in "'\"" else text
     if text.lower() in ("true", "false"):

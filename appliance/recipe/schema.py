@@ -1,11 +1,14 @@
-"""Every recipe key, with its type, bounds and default. docs/recipes.md explains them."""
+"""Every recipe key, with its type, default, description and effects. docs/recipe-keys.md is generated from this."""
 
 import re
 import shlex
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self, cast
 from urllib.parse import urlsplit
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic.fields import FieldInfo
+
+from appliance.recipe.keys import Affects, PathKind, key, key_info
 
 Name = Annotated[str, Field(min_length=1, max_length=4096, pattern=r"^[^\x00-\x1f]*$")]
 OptionalName = Annotated[str, Field(max_length=4096, pattern=r"^[^\x00-\x1f]*$")]
@@ -25,7 +28,7 @@ def _listed(value: object) -> object:
     return [word for each in inside.split(",") if (word := each.strip().strip("'\""))]
 
 
-Globs = Annotated[list[Name], BeforeValidator(_listed), Field(description="a list of globs")]
+Globs = Annotated[list[Name], BeforeValidator(_listed)]
 
 
 def _words(value: object) -> object:
@@ -40,9 +43,7 @@ def _words(value: object) -> object:
     return [word for each, match in matches for word in (match.groups() if match else [each])]
 
 
-Flags = Annotated[
-    list[Name], BeforeValidator(_words), Field(max_length=1000, description="flags, as one text or as a list of texts")
-]
+Flags = Annotated[list[Name], BeforeValidator(_words), Field(max_length=1000)]
 
 
 def _address(value: str) -> str:
@@ -62,98 +63,385 @@ class Table(BaseModel):
 
 
 class RunConfig(Table):
-    name: str = Field(
-        default="", pattern=f"^({RUN_NAME})?$", description="letters, digits, '.', '_' and '-', at most 100"
+    """These keys identify the run."""
+
+    name: str = key(
+        "",
+        "This names the run, in letters, digits, `.`, `_` and `-`; if that run exists, `up` resumes it. By default "
+        "it is the recipe's name with the date and time.",
+        affects=Affects.EPISODES,
+        pattern=f"^({RUN_NAME})?$",
+        takes="letters, digits, '.', '_' and '-', at most 100",
     )
 
 
 class ModelConfig(Table):
-    name: Name
-    revision: OptionalName = ""
-    context: int = Field(default=4096, ge=32, le=10_000_000)
-    tool_format: Literal["auto", "hermes", "qwen3_coder"] = "auto"
-    thinking: bool | Literal["auto"] = Field(default="auto", description='true, false or "auto"')
+    """These keys choose the model to train."""
+
+    name: Name = key(
+        ...,
+        "Give a Hugging Face id or a folder, with safetensors weights and `tokenizer.json`. A model's own code is "
+        "never run.",
+        affects=Affects.EPISODES | Affects.WARM_START | Affects.CHECKPOINTS,
+        path=PathKind.MODEL,
+    )
+    revision: OptionalName = key(
+        "",
+        "This pins a branch, tag or commit of a hub model.",
+        affects=Affects.EPISODES | Affects.WARM_START | Affects.CHECKPOINTS,
+    )
+    context: int = key(
+        4096,
+        "A conversation may have this many tokens, replies included. The default [depends on the "
+        "agent](agents.md#budgets).",
+        affects=Affects.EPISODES | Affects.SCORES | Affects.WARM_START,
+        ge=32,
+        le=10_000_000,
+    )
+    tool_format: Literal["auto", "hermes", "qwen3_coder"] = key(
+        "auto",
+        "This sets how the model [writes tool calls](gateway.md#model-formats). `auto` reads it from the chat "
+        "template.",
+        affects=Affects.EPISODES | Affects.SCORES | Affects.WARM_START,
+    )
+    thinking: bool | Literal["auto"] = key(
+        "auto",
+        "This turns reasoning on or off, if the chat template can. `auto` leaves it to the template.",
+        affects=Affects.EPISODES | Affects.SCORES | Affects.WARM_START,
+        takes='true, false or "auto"',
+    )
 
 
 class TasksConfig(Table):
-    source: Name
-    format: Name = "auto"
-    revision: OptionalName = ""
-    split: Split = "train"
-    include: Globs = []
-    exclude: Globs = []
-    held_out: CountOrZero = 0
-    held_out_seed: int = Field(default=0, ge=0, lt=2**32)
-    limit: CountOrZero = 0
-    admission_runs: int = Field(default=3, ge=0, le=100)
+    """These keys choose the training tasks."""
+
+    source: Name = key(
+        ...,
+        "Give a [task file](tasks.md), a folder, a [hub data set](task-sources.md), or the shipped `starter` or "
+        "`starter-tools`.",
+        affects=Affects.EPISODES | Affects.WARM_START,
+        path=PathKind.TASK_SOURCE,
+    )
+    format: Name = key(
+        "auto",
+        "`auto` detects each row's [format](task-sources.md#formats). A name or an import path forces one.",
+        affects=Affects.EPISODES,
+        path=PathKind.PLUGIN,
+    )
+    revision: OptionalName = key(
+        "", "This pins a branch, tag or commit of a hub data set.", affects=Affects.EPISODES | Affects.WARM_START
+    )
+    split: Split = key(
+        "train",
+        "The run trains on this [split](task-sources.md#splits).",
+        affects=Affects.EPISODES | Affects.WARM_START,
+    )
+    include: Globs = key(
+        [],
+        "If set, only tasks whose id or repository matches one of these globs are kept.",
+        affects=Affects.EPISODES | Affects.WARM_START,
+        takes="a list of globs",
+    )
+    exclude: Globs = key(
+        [],
+        "Tasks whose id or repository matches one of these globs are left out.",
+        affects=Affects.EPISODES | Affects.WARM_START,
+        takes="a list of globs",
+    )
+    held_out: CountOrZero = key(
+        0,
+        "This many tasks are taken out of training and evaluated in place of `eval.split`.",
+        affects=Affects.EPISODES | Affects.WARM_START,
+    )
+    held_out_seed: int = key(
+        0,
+        "This seed picks the tasks for `tasks.held_out`.",
+        affects=Affects.EPISODES | Affects.WARM_START,
+        ge=0,
+        lt=2**32,
+    )
+    limit: CountOrZero = key(
+        0,
+        "The run trains on a fixed sample of this many tasks. 0 means all.",
+        affects=Affects.EPISODES | Affects.WARM_START,
+    )
+    admission_runs: int = key(
+        3,
+        "[Admission](grading.md#admission) checks each task's reward this many times. 0 skips the check.",
+        affects=Affects.EPISODES | Affects.SAMPLES,
+        ge=0,
+        le=100,
+    )
 
 
 class AgentConfig(Table):
-    name: Name = "rewrite"
-    max_turns: Count = 2
-    max_turn_tokens: Count = 512
-    timeout: Seconds = 1800.0
-    api: Literal["auto", "chat", "responses", "messages"] = "auto"
-    command: str = Field(default="", max_length=100_000, pattern=r"^[^\x00]*$")
-    folder: OptionalName = ""
-    skill: OptionalName = ""
+    """These keys choose the agent and limit each episode."""
+
+    name: Name = key(
+        "rewrite",
+        "Name one of the [agents](agents.md), or give the import path of your own.",
+        affects=Affects.EPISODES | Affects.SCORES | Affects.WARM_START,
+        path=PathKind.PLUGIN,
+    )
+    max_turns: Count = key(
+        2,
+        "The model may reply this many times in an episode. The default [depends on the agent](agents.md#budgets).",
+        affects=Affects.EPISODES | Affects.SCORES | Affects.WARM_START,
+    )
+    max_turn_tokens: Count = key(
+        512,
+        "One reply may have this many tokens. The default depends on the agent.",
+        affects=Affects.EPISODES | Affects.SCORES | Affects.WARM_START,
+    )
+    timeout: Seconds = key(
+        1800.0,
+        "The agent gets this many seconds per episode. Waiting for the model counts, and pauses do not.",
+        affects=Affects.EPISODES | Affects.SCORES,
+    )
+    api: Literal["auto", "chat", "responses", "messages"] = key(
+        "auto", "This chooses the API that `pi` speaks. `auto` means `chat`.", affects=Affects.EPISODES | Affects.SCORES
+    )
+    command: str = key(
+        "",
+        "This shell command starts [your own program](agent-programs.md#your-own-program) when `agent.name` is "
+        "`command`.",
+        affects=Affects.EPISODES | Affects.SCORES,
+        max_length=100_000,
+        pattern=r"^[^\x00]*$",
+    )
+    folder: OptionalName = key(
+        "",
+        "This folder holds that program. The sandbox sees it read-only.",
+        affects=Affects.EPISODES | Affects.SCORES,
+        path=PathKind.ALWAYS,
+    )
+    skill: OptionalName = key(
+        "",
+        "The advice in this [skill file](skills.md) or folder follows each problem statement.",
+        affects=Affects.EPISODES | Affects.SCORES | Affects.WARM_START,
+        path=PathKind.ALWAYS,
+    )
 
 
 class SandboxConfig(Table):
-    runtime: Name = "auto"
-    command_timeout: Seconds = 300.0
-    memory_mib: int = Field(default=4096, ge=64, le=10_000_000)
-    output_kib: int = Field(default=8192, ge=1, le=65536)
-    processes: int = Field(default=512, ge=4, le=100_000)
-    cores: int = Field(default=2, ge=1, le=1024)
-    parallel_pulls: int = Field(default=4, ge=1, le=64)
-    hub_mirror: str = Field(
-        default="",
+    """These keys choose and limit [sandboxes](sandbox.md)."""
+
+    runtime: Name = key(
+        "auto",
+        "Name a [runtime](sandbox.md#runtimes), or give the import path of your own.",
+        affects=Affects.EPISODES | Affects.SCORES,
+        path=PathKind.PLUGIN,
+    )
+    command_timeout: Seconds = key(
+        300.0, "One command, such as the tests, may take this many seconds.", affects=Affects.EPISODES | Affects.SCORES
+    )
+    memory_mib: int = key(
+        4096,
+        "One sandbox may use this much memory, including files that it writes to memory.",
+        affects=Affects.EPISODES | Affects.SCORES,
+        ge=64,
+        le=10_000_000,
+    )
+    output_kib: int = key(
+        8192, "One command may print this much.", affects=Affects.EPISODES | Affects.SCORES, ge=1, le=65536
+    )
+    processes: int = key(
+        512, "One sandbox may run this many processes.", affects=Affects.EPISODES | Affects.SCORES, ge=4, le=100_000
+    )
+    cores: int = key(
+        2,
+        "Programs in a sandbox are told that they have this many cores.",
+        affects=Affects.EPISODES | Affects.SCORES,
+        ge=1,
+        le=1024,
+    )
+    parallel_pulls: int = key(
+        4, "This many [images](images.md) are pulled at once.", affects=Affects.EPISODES, ge=1, le=64
+    )
+    hub_mirror: str = key(
+        "",
+        "This registry replaces Docker Hub. Give its host, with an optional port and path.",
+        affects=Affects.EPISODES,
         pattern=r"^((localhost|[a-z0-9-]+\.[a-z0-9.-]+|[a-z0-9-]+:[0-9]+)(:[0-9]+)?(/[a-z0-9._/-]*)?)?$",
-        description="a registry's host, with an optional port and path, and without https://",
+        takes="a registry's host, with an optional port and path, and without https://",
     )
     swerex: Annotated[
         list[Annotated[Address, Field(max_length=2000, pattern=r"^(https?://[^\s@?#]+|modal(:[1-9][0-9]{0,2})?)$")]],
         BeforeValidator(_listed),
-    ] = Field(default=[], max_length=1000, description='a list of URLs without passwords, or "modal:COUNT"')
+    ] = key(
+        [],
+        "Sandboxes run on these [SWE-ReX servers](cluster.md#swe-rex). Give URLs, or `modal:COUNT`.",
+        affects=Affects.EPISODES,
+        max_length=1000,
+        takes='a list of URLs without passwords, or "modal:COUNT"',
+    )
 
 
 class TrainConfig(Table):
-    trainer: Literal["auto", "embedded", "slime"] = "auto"
-    steps: Count = 100
-    max_hours: float = Field(default=0.0, ge=0, le=100_000)
-    groups: int = Field(default=8, ge=1, le=4096)
-    group_size: int = Field(default=8, ge=2, le=1024)
-    seed: int = Field(default=0, ge=0, lt=2**32)
-    temperature: float = Field(default=1.0, ge=0.01, le=10)
-    concurrency: int = Field(default=64, ge=1, le=4096)
-    max_staleness: int = Field(default=1, ge=0, le=100)
-    drop_stale: bool = False
-    draw: Literal["epochs", "pass_rate"] = "epochs"
-    refill: int = Field(default=0, ge=0, le=4096)
-    advantage: Literal["grpo", "leave_one_out"] = "grpo"
-    scale_by_std: bool = True
-    mask_unfinished: bool = False
-    loss_mean: Literal["episode", "token", "constant"] = "episode"
-    ratio: Literal["token", "sequence"] = "token"
-    lr: float = Field(default=1e-5, ge=0, le=1)
-    warmup_steps: CountOrZero = 0
-    lr_decay: Literal["none", "linear", "cosine"] = "none"
-    adam_beta2: float = Field(default=0.99, ge=0, lt=1)
-    weight_decay: float = Field(default=0.0, ge=0, le=1)
-    lora_rank: int = Field(default=16, ge=0, le=1024)
-    lora_layers: int = Field(default=0, ge=0, le=1024)
-    updates_per_step: int = Field(default=1, ge=1, le=4096)
-    clip_low: float = Field(default=0.2, gt=0, le=1)
-    clip_high: float = Field(default=0.28, gt=0)
-    dual_clip: float = Field(default=0.0, ge=0)
-    kl: float = Field(default=0.0, ge=0)
-    importance_cap: float = Field(default=2.0, ge=0)
-    max_grad_norm: float = Field(default=1.0, gt=0)
-    step_timeout: Seconds = 6 * 3600.0
-    restarts: int = Field(default=3, ge=0, le=1000)
-    save_every: Count = 10
-    keep_checkpoints: Count = 2
+    """These keys control sampling, [the loss](loss.md) and the optimizer."""
+
+    trainer: Name = key(
+        "auto",
+        "`embedded` uses the first GPU or the CPU, and [`slime`](slime.md) needs two GPUs or more. `auto` takes "
+        "Slime if it can, unless the recipe sets `train.lora_rank` above 0.",
+        affects=Affects.EPISODES,
+    )
+    steps: Count = key(100, "The run trains this many steps in all.", affects=Affects.NOTHING)
+    max_hours: float = key(
+        0.0,
+        "The run [ends within this time](recovery.md#a-time-limit). 0 means no limit.",
+        affects=Affects.NOTHING,
+        ge=0,
+        le=100_000,
+    )
+    groups: int = key(8, "One step trains on this many groups.", affects=Affects.EPISODES, ge=1, le=4096)
+    group_size: int = key(8, "A group has this many episodes of one task.", affects=Affects.EPISODES, ge=2, le=1024)
+    seed: int = key(
+        0,
+        "This seeds the task order, the LoRA weights and sampling. Runs still differ, because episodes reach the "
+        "engine in no fixed order.",
+        affects=Affects.EPISODES,
+        ge=0,
+        lt=2**32,
+    )
+    temperature: float = key(
+        1.0, "Sampling and the trainer's logprobs use this temperature.", affects=Affects.EPISODES, ge=0.01, le=10
+    )
+    concurrency: int = key(
+        64,
+        "This many episodes run at once, evaluation included. If unset, [the plan sizes "
+        "it](planning.md#concurrency); the default applies only where it cannot.",
+        affects=Affects.EPISODES,
+        ge=1,
+        le=4096,
+    )
+    max_staleness: int = key(
+        1,
+        "A trained token may come from weights this many steps old. 0 is on-policy.",
+        affects=Affects.EPISODES,
+        ge=0,
+        le=100,
+    )
+    drop_stale: bool = key(
+        False,
+        "If true, a group that would delay a step is cancelled. This favours short episodes.",
+        affects=Affects.EPISODES,
+    )
+    draw: Literal["epochs", "pass_rate"] = key(
+        "epochs",
+        "`epochs` uses every task once before any repeats. `pass_rate` [favours tasks with mixed "
+        "rewards](choosing-tasks.md).",
+        affects=Affects.EPISODES,
+    )
+    refill: int = key(
+        0,
+        "Each step replaces up to this many groups whose rewards are all equal.",
+        affects=Affects.EPISODES,
+        ge=0,
+        le=4096,
+    )
+    advantage: Literal["grpo", "leave_one_out"] = key(
+        "grpo",
+        "`grpo` compares a reward with its group's mean, and `leave_one_out` with the mean of the others.",
+        affects=Affects.EPISODES,
+    )
+    scale_by_std: bool = key(
+        True,
+        "If true, advantages are divided by the sample standard deviation of the group's rewards.",
+        affects=Affects.EPISODES,
+    )
+    mask_unfinished: bool = key(
+        False,
+        "If true, [over-long episodes](loss.md#over-long-episodes) are left out of the loss.",
+        affects=Affects.EPISODES,
+    )
+    loss_mean: Literal["episode", "token", "constant"] = key(
+        "episode",
+        "This chooses [how token losses are averaged](loss.md#from-tokens-to-a-step).",
+        affects=Affects.EPISODES,
+    )
+    ratio: Literal["token", "sequence"] = key(
+        "token", "`sequence` clips one probability ratio for a whole sequence, as GSPO does.", affects=Affects.EPISODES
+    )
+    lr: float = key(1e-5, "This is AdamW's learning rate.", affects=Affects.NOTHING, ge=0, le=1)
+    warmup_steps: CountOrZero = key(
+        0, "The learning rate rises to `train.lr` over this many steps.", affects=Affects.NOTHING
+    )
+    lr_decay: Literal["none", "linear", "cosine"] = key(
+        "none",
+        "This chooses [how the learning rate falls](loss.md#the-learning-rate) after the warm-up.",
+        affects=Affects.NOTHING,
+    )
+    adam_beta2: float = key(
+        0.99, "This is AdamW's second beta. The first is 0.9.", affects=Affects.EPISODES, ge=0, lt=1
+    )
+    weight_decay: float = key(
+        0.0, "AdamW applies this weight decay to matrices only.", affects=Affects.EPISODES, ge=0, le=1
+    )
+    lora_rank: int = key(
+        16,
+        "Linear layers get LoRA of this rank, with alpha at twice the rank. 0 trains all weights, as Slime always "
+        "does.",
+        affects=Affects.EPISODES | Affects.CHECKPOINTS,
+        ge=0,
+        le=1024,
+    )
+    lora_layers: int = key(
+        0,
+        "LoRA adapts only this many final layers, which saves time and memory. 0 means all.",
+        affects=Affects.EPISODES | Affects.CHECKPOINTS,
+        ge=0,
+        le=1024,
+    )
+    updates_per_step: int = key(
+        1,
+        "A step's groups are split over at most this many optimizer updates.",
+        affects=Affects.EPISODES,
+        ge=1,
+        le=4096,
+    )
+    clip_low: float = key(
+        0.2,
+        "The probability ratio is clipped at 1 minus this, [when clipping applies](loss.md#when-the-clip-applies).",
+        affects=Affects.EPISODES,
+        gt=0,
+        le=1,
+    )
+    clip_high: float = key(0.28, "The probability ratio is clipped at 1 plus this.", affects=Affects.EPISODES, gt=0)
+    dual_clip: float = key(
+        0.0,
+        "Where the advantage is negative, the ratio is capped at this value, which must exceed 1. 0 means no cap.",
+        affects=Affects.EPISODES,
+        ge=0,
+    )
+    kl: float = key(
+        0.0,
+        "This weights the [KL penalty](loss.md#what-the-kl-term-covers) towards the starting model.",
+        affects=Affects.EPISODES,
+        ge=0,
+    )
+    importance_cap: float = key(
+        2.0,
+        "This caps the importance weight. 0 drops that weight and uses the sampler's logprobs, which saves a "
+        "forward pass.",
+        affects=Affects.EPISODES,
+        ge=0,
+    )
+    max_grad_norm: float = key(1.0, "Gradients are clipped to this norm.", affects=Affects.EPISODES, gt=0)
+    step_timeout: Seconds = key(
+        6 * 3600.0, "The trainer gets this many seconds to train, update or save.", affects=Affects.EPISODES
+    )
+    restarts: int = key(
+        3,
+        "A dead trainer is [restarted](recovery.md) this many times without a new checkpoint in between.",
+        affects=Affects.NOTHING,
+        ge=0,
+        le=1000,
+    )
+    save_every: Count = key(
+        10, "A checkpoint is saved every this many steps, and when the run stops or ends.", affects=Affects.NOTHING
+    )
+    keep_checkpoints: Count = key(2, "This many of the newest checkpoints are kept.", affects=Affects.EPISODES)
 
     @model_validator(mode="after")
     def _dual_clip_is_above_one(self) -> Self:
@@ -163,50 +451,159 @@ class TrainConfig(Table):
 
 
 class WarmStartConfig(Table):
-    demonstrations: CountOrZero = 0
-    epochs: float = Field(default=1.0, gt=0, le=10_000)
-    lr: float = Field(default=3e-4, gt=0, le=1)
-    batch_size: int = Field(default=8, ge=1, le=65536)
-    lora_rank: int = Field(default=16, ge=0, le=1024)
-    cold_tasks: CountOrZero = 0
+    """A [warm start](demonstrations.md#the-warm-start) fine-tunes the model on the tasks' known fixes before GRPO."""
+
+    demonstrations: CountOrZero = key(
+        0,
+        "The model is fine-tuned on this many episodes. 0 turns the warm start off.",
+        affects=Affects.EPISODES | Affects.WARM_START,
+    )
+    epochs: float = key(
+        1.0,
+        "Fine-tuning makes this many passes over them.",
+        affects=Affects.EPISODES | Affects.WARM_START,
+        gt=0,
+        le=10_000,
+    )
+    lr: float = key(
+        3e-4, "This is the learning rate for fine-tuning.", affects=Affects.EPISODES | Affects.WARM_START, gt=0, le=1
+    )
+    batch_size: int = key(
+        8,
+        "One optimizer update takes this many demonstrations.",
+        affects=Affects.EPISODES | Affects.WARM_START,
+        ge=1,
+        le=65536,
+    )
+    lora_rank: int = key(
+        16,
+        "This is the LoRA rank for fine-tuning. 0 trains all weights.",
+        affects=Affects.EPISODES | Affects.WARM_START,
+        ge=0,
+        le=1024,
+    )
+    cold_tasks: CountOrZero = key(
+        0,
+        "Before fine-tuning, the model is scored on at most this many held-out tasks. 0 means all.",
+        affects=Affects.EPISODES | Affects.WARM_START,
+    )
 
 
 class EvalConfig(Table):
-    enabled: bool = True
-    every: CountOrZero = 25
-    source: OptionalName = ""
-    revision: OptionalName = ""
-    split: Split = "test"
-    limit: CountOrZero = 0
-    samples: int = Field(default=1, ge=1, le=1024)
-    temperature: float = Field(default=1.0, ge=0, le=10)
+    """These keys control [evaluation](evaluation.md) on held-out tasks."""
+
+    enabled: bool = key(
+        True,
+        "If true, the run evaluates before its first step, periodically, and after its last.",
+        affects=Affects.NOTHING,
+    )
+    every: CountOrZero = key(
+        25,
+        "The run saves and evaluates every this many steps. 0 means only at the start and the end.",
+        affects=Affects.NOTHING,
+    )
+    source: OptionalName = key(
+        "",
+        "This source replaces `tasks.source` for evaluation. If no task has `eval.split`, all are used, unless its "
+        "files form several splits.",
+        affects=Affects.WARM_START,
+        path=PathKind.TASK_SOURCE,
+    )
+    revision: OptionalName = key("", "This pins a branch, tag or commit of `eval.source`.", affects=Affects.WARM_START)
+    split: Split = key(
+        "test",
+        "This split is evaluated. If it has no tasks, the run says so and does not evaluate.",
+        affects=Affects.WARM_START,
+    )
+    limit: CountOrZero = key(
+        0, "A fixed sample of this many tasks is evaluated. 0 means all.", affects=Affects.WARM_START
+    )
+    samples: int = key(1, "Each task is played this many times.", affects=Affects.SAMPLES, ge=1, le=1024)
+    temperature: float = key(
+        1.0,
+        "Evaluation samples at this temperature. 0 is greedy.",
+        affects=Affects.SCORES | Affects.WARM_START,
+        ge=0,
+        le=10,
+    )
 
 
 class HealthConfig(Table):
-    pilot: bool = True
-    pilot_groups: int = Field(default=16, ge=1, le=4096)
-    pause: bool = True
-    min_free_gib: float = Field(default=1.0, ge=0, le=1e9)
+    """These keys control the [health checks](health.md)."""
+
+    pilot: bool = key(
+        True,
+        "If true, [the pilot](health.md#the-pilot) checks the first groups before training begins.",
+        affects=Affects.NOTHING,
+    )
+    pilot_groups: int = key(
+        16,
+        "The pilot plays up to this many groups in search of one with mixed rewards.",
+        affects=Affects.NOTHING,
+        ge=1,
+        le=4096,
+    )
+    pause: bool = key(
+        True,
+        "If false, the pilot and the rules only raise alerts. A full disk still pauses the run.",
+        affects=Affects.NOTHING,
+    )
+    min_free_gib: float = key(
+        1.0, "The run pauses when a disk has less free space than this.", affects=Affects.NOTHING, ge=0, le=1e9
+    )
 
 
 class ReportConfig(Table):
-    wandb: Literal["auto", "online", "offline", "off"] = "auto"
-    project: OptionalName = ""
-    tensorboard: bool = False
+    """These keys control [reporting](reporting.md)."""
+
+    wandb: Literal["auto", "online", "offline", "off"] = key(
+        "auto",
+        "This sets the Weights & Biases mode. `auto` reports when `WANDB_API_KEY` is set.",
+        affects=Affects.NOTHING,
+    )
+    project: OptionalName = key(
+        "", "This names the W&B project. The default is `WANDB_PROJECT`, or else `appliance`.", affects=Affects.NOTHING
+    )
+    tensorboard: bool = key(
+        False, "If true, TensorBoard files are written to the run's folder.", affects=Affects.NOTHING
+    )
 
 
 class GpusConfig(Table):
-    train: GpuCount = 0
-    serve: GpuCount = 0
+    """These keys [split the GPUs](planning.md#the-split) for Slime. With both at 0, the plan decides."""
+
+    train: GpuCount = key(0, "This many GPUs train. 0 means those that do not serve.", affects=Affects.EPISODES)
+    serve: GpuCount = key(
+        0, "This many GPUs serve the model. 0 means those that do not train.", affects=Affects.EPISODES
+    )
 
 
 class ClusterConfig(Table):
-    address: Address = Field(
-        default="", pattern=r"^(auto|[A-Za-z0-9_.\[\]:-]{1,255}:[0-9]{1,5})?$", description='"auto" or HOST:PORT'
+    """These keys spread a run over a [Ray cluster](cluster.md)."""
+
+    address: Address = key(
+        "",
+        "Sandboxes run on the workers of this cluster. Give `auto` or `HOST:PORT`.",
+        affects=Affects.EPISODES,
+        pattern=r"^(auto|[A-Za-z0-9_.\[\]:-]{1,255}:[0-9]{1,5})?$",
+        takes='"auto" or HOST:PORT',
     )
-    train_nodes: GpuCount = 0
-    serve_nodes: GpuCount = 0
-    private_network: bool = False
+    train_nodes: GpuCount = key(
+        0,
+        "Slime [trains on this many nodes](cluster.md#slime-across-nodes). 0 keeps training on this machine.",
+        affects=Affects.EPISODES,
+    )
+    serve_nodes: GpuCount = key(
+        0,
+        "SGLang serves on this many nodes. Set it together with `cluster.train_nodes` and `cluster.address`.",
+        affects=Affects.EPISODES,
+    )
+    private_network: bool = key(
+        False,
+        "Set this to confirm that nobody else can [reach Slime's ports](cluster.md#ports). Training across nodes, "
+        "or without network isolation, requires it.",
+        affects=Affects.EPISODES,
+    )
 
     @model_validator(mode="after")
     def _nodes_have_a_cluster(self) -> Self:
@@ -216,16 +613,39 @@ class ClusterConfig(Table):
 
 
 class SlimeConfig(Table):
-    stack: Literal["auto", "present", "docker", "podman", "apptainer", "environment"] = "auto"
-    image: OptionalName = ""
-    tensor_parallel: GpuCount = 0
-    context_parallel: GpuCount = 0
-    expert_parallel: GpuCount = 0
-    pipeline_parallel: GpuCount = 0
-    optimizer_offload: bool | Literal["auto"] = Field(default="auto", description='true, false or "auto"')
-    gpus_per_engine: GpuCount = 0
-    model_flags: Flags = []
-    flags: Flags = []
+    """These keys configure [Slime](slime.md). A number left at 0 is chosen by [the plan](planning.md)."""
+
+    stack: Literal["auto", "present", "docker", "podman", "apptainer", "environment"] = key(
+        "auto", "This chooses [where the GPU software comes from](stack.md).", affects=Affects.EPISODES
+    )
+    image: OptionalName = key(
+        "", "This container image or SIF file replaces Slime's own image.", affects=Affects.EPISODES
+    )
+    tensor_parallel: GpuCount = key(0, "This sets the tensor-parallel size.", affects=Affects.EPISODES)
+    context_parallel: GpuCount = key(0, "This sets the context-parallel size.", affects=Affects.EPISODES)
+    expert_parallel: GpuCount = key(0, "This sets the expert-parallel size.", affects=Affects.EPISODES)
+    pipeline_parallel: GpuCount = key(
+        0, "This sets the pipeline-parallel size, which must divide `cluster.train_nodes`.", affects=Affects.EPISODES
+    )
+    optimizer_offload: bool | Literal["auto"] = key(
+        "auto",
+        "If true, the optimizer's state is kept in host memory.",
+        affects=Affects.EPISODES,
+        takes='true, false or "auto"',
+    )
+    gpus_per_engine: GpuCount = key(0, "One SGLang engine uses this many GPUs.", affects=Affects.EPISODES)
+    model_flags: Flags = key(
+        [],
+        "Give Megatron's model arguments here for an architecture that the plan does not know.",
+        affects=Affects.EPISODES,
+        takes="flags, as one text or as a list of texts",
+    )
+    flags: Flags = key(
+        [],
+        "These [extra flags](slime.md#your-own-flags) go to Slime, Megatron or SGLang. Give one string or a list.",
+        affects=Affects.EPISODES,
+        takes="flags, as one text or as a list of texts",
+    )
 
 
 class Recipe(Table):
@@ -257,11 +677,30 @@ class Recipe(Table):
         return self
 
 
-def keys() -> dict[str, tuple[type[Table], str]]:
-    """Each dotted key, with the table and the field that hold it."""
-    found = {}
-    for table, field in Recipe.model_fields.items():
-        assert isinstance(field.annotation, type) and issubclass(field.annotation, Table)
-        for name in field.annotation.model_fields:
-            found[f"{table}.{name}"] = (field.annotation, name)
-    return found
+def keys() -> dict[str, FieldInfo]:
+    """The field of each dotted key, in the order of declaration."""
+    return {f"{name}.{key}": field for name, table in tables().items() for key, field in table.model_fields.items()}
+
+
+def tables() -> dict[str, type[Table]]:
+    """The class of each table, by its name in a recipe."""
+    return {name: cast(type[Table], field.annotation) for name, field in Recipe.model_fields.items()}
+
+
+def keys_affecting(effects: Affects) -> list[str]:
+    """The dotted keys that affect any of `effects`."""
+    return [name for name, field in keys().items() if key_info(field).affects & effects]
+
+
+def settings_affecting(recipe: Recipe, effects: Affects) -> dict[str, dict[str, Any]]:
+    """The recipe's values for `keys_affecting`, in their tables."""
+    wanted: dict[str, Any] = {}
+    for dotted in keys_affecting(effects):
+        table, _, name = dotted.partition(".")
+        wanted.setdefault(table, set()).add(name)
+    return recipe.model_dump(include=wanted)
+
+
+def with_train(recipe: Recipe, **values: object) -> Recipe:
+    """A copy of the recipe with other values in its `[train]` table."""
+    return recipe.model_copy(update={"train": recipe.train.model_copy(update=values)})

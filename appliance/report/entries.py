@@ -1,35 +1,20 @@
 """What is reported: one entry for each step, evaluation and alert in a store."""
 
-import heapq
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from statistics import fmean
 
 from appliance.records import Ending
-from appliance.store.reader import Reader, view_of
-from appliance.store.views import EpisodeView, EvalView, StepView
+from appliance.store.reader import Reader
+from appliance.store.timeline import StoreRow, read_row, step_at, timeline
+from appliance.store.views import AlertView, EpisodeView, EvalView, StepView
 from appliance.utils.text import one_line, printable, without_credentials
 
 RULE = "report"
 """That of the alerts about reporting itself, which are not reported."""
 _SAMPLES_EVERY = 10
 _PART_LENGTH, _TURNS_LENGTH = 2000, 8000
-_INDEX = (
-    "SELECT 'steps', id, ended, voided FROM steps ORDER BY id",
-    "SELECT 'evals', id, ended, voided FROM evals ORDER BY id",
-    f"SELECT 'alerts', id, time, 0 FROM alerts WHERE rule != '{RULE}' ORDER BY id",
-)
-
-
-@dataclass(frozen=True)
-class StoreRow:
-    """A row of the store."""
-
-    table: str
-    id: int
-    time: float
-    voided: bool = field(compare=False)
 
 
 @dataclass(frozen=True)
@@ -43,28 +28,23 @@ class ReportEntry:
 
 
 def sources(reader: Reader) -> list[StoreRow]:
-    """In the order in which they happened. The voided ones stay, so that each keeps its position for good."""
-    with reader.db:
-        reader.db.execute("BEGIN")
-        tables = [[StoreRow(*row) for row in reader.db.execute(query)] for query in _INDEX]
-    return list(heapq.merge(*tables, key=lambda source: source.time))
+    """The rows to report, in the order in which they happened."""
+    return timeline(reader, without_rule=RULE)
 
 
 def entry(reader: Reader, source: StoreRow) -> ReportEntry:
-    row = reader.db.execute(f"SELECT * FROM {source.table} WHERE id = ?", (source.id,)).fetchone()
-    if source.table == "steps":
-        return _step(reader, view_of(StepView, row, tasks=[]))
-    if source.table == "evals":
-        rate = row["solved"] / max(1, row["episodes"])
-        return _evaluation(reader, view_of(EvalView, row, rate=rate, differs_in=""))
-    query = "SELECT max(step) FROM steps WHERE NOT voided AND ended <= ?"
-    step = reader.db.execute(query, (source.time,)).fetchone()[0] or 0
-    text = printable(without_credentials(f"{row['rule']}: {row['message']}"), _PART_LENGTH)
-    return ReportEntry(step, source.time, texts={"alerts": text}, alert=row["rule"])
+    match read_row(reader, source):
+        case StepView() as step:
+            return _step(reader, step)
+        case EvalView() as result:
+            return _evaluation(reader, result)
+        case AlertView() as alert:
+            text = printable(without_credentials(f"{alert.rule}: {alert.message}"), _PART_LENGTH)
+            return ReportEntry(step_at(reader, source.time), source.time, texts={"alerts": text}, alert=alert.rule)
 
 
 def _step(reader: Reader, step: StepView) -> ReportEntry:
-    episodes = _episodes(reader, "train", step.step)
+    episodes = reader.step_episodes("train", step.step)
     figures = {f"trainer/{name}": value for name, value in step.metrics.items()} | {
         "train/reward": step.reward,
         "train/episodes": step.episodes,
@@ -88,13 +68,8 @@ def _evaluation(reader: Reader, result: EvalView) -> ReportEntry:
     figures = {f"eval/{name}": getattr(result, name) for name in ("rate", "solved", "episodes", "unscored")}
     figures["seconds/eval"] = result.ended - result.began
     return ReportEntry(
-        result.step, result.ended, figures, _samples(reader, "eval", _episodes(reader, "eval", result.step))
+        result.step, result.ended, figures, _samples(reader, "eval", reader.step_episodes("eval", result.step))
     )
-
-
-def _episodes(reader: Reader, kind: str, step: int) -> list[EpisodeView]:
-    where = "WHERE step = ? AND kind = ? AND NOT voided AND ending != 'cancelled' ORDER BY e.id"
-    return reader.episodes_where(where, step, kind)
 
 
 def _samples(reader: Reader, kind: str, episodes: Sequence[EpisodeView]) -> dict[str, str]:

@@ -20,7 +20,7 @@ from appliance.report.settings import api_key, check_wandb
 from appliance.report.sync import Sink, copy
 from appliance.store.folder import RunFolder
 from appliance.store.reader import Reader
-from appliance.utils.files import locked
+from appliance.utils.locks import locked
 from appliance.utils.text import one_line, without_credentials
 
 # Exit statuses. After the first two, the last line is the cause.

@@ -3,7 +3,6 @@
 import asyncio
 import logging
 import shlex
-import sqlite3
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 
@@ -13,12 +12,14 @@ from appliance.recipe.schema import Recipe
 from appliance.report.entries import RULE
 from appliance.report.process import MISTAKE, NOTE, OUTAGE, command, kill_children
 from appliance.report.settings import TITLES, check_wandb, chosen_sinks
+from appliance.store.damage import StoreError
 from appliance.store.folder import RunFolder
 from appliance.store.writer import Writer
+from appliance.utils.retry import backoff_seconds
 
 _log = logging.getLogger(__name__)
 _FLUSH_SECONDS, _BY_HAND_SECONDS = 15, 3600
-_FIRST_PAUSE, _LONGEST_PAUSE = 2, 300
+_LONGEST_PAUSE_SECONDS = 300
 _RESTARTS = 5
 
 
@@ -60,7 +61,8 @@ class _Reporter:
 
     async def _keep_running(self) -> bool:
         """Returns whether the sink has everything."""
-        deaths, pause = 0, _FIRST_PAUSE
+        deaths = 0
+        failures = 0
         while True:
             last = self._ending.is_set()
             try:
@@ -80,9 +82,10 @@ class _Reporter:
             if status == OUTAGE and not self._complained and not self._ending.is_set():
                 self._complained = True
                 self._tell(f"{TITLES[self._name]} is behind, and will catch up. Training goes on. {self._problem}")
+            failures += 1
+            pause = min(backoff_seconds(failures), _LONGEST_PAUSE_SECONDS)
             with suppress(TimeoutError):
                 await asyncio.wait_for(self._ending.wait(), pause)
-            pause = min(2 * pause, _LONGEST_PAUSE)
 
     async def _run_once(self) -> int:
         self._problem, pipe = "", asyncio.subprocess.PIPE
@@ -107,5 +110,5 @@ class _Reporter:
     def _tell(self, message: str) -> None:
         _log.info("%s", message)
         # A full disk is for the run itself to report.
-        with suppress(sqlite3.Error):
+        with suppress(StoreError):
             self._store.alert(RULE, message)

@@ -4,8 +4,9 @@ from threading import Event
 from typing import Protocol
 
 from appliance.records import RunState
-from appliance.report.entries import ReportEntry, StoreRow, entry, sources
+from appliance.report.entries import ReportEntry, entry, sources
 from appliance.store.reader import Reader
+from appliance.store.timeline import StoreRow
 
 _POLL_SECONDS = 2
 

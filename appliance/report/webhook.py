@@ -8,8 +8,10 @@ from urllib.parse import urlsplit
 
 import aiohttp
 
-from appliance.errors import UserError
+from appliance.errors import InfraError, UserError
 from appliance.store.writer import Writer
+from appliance.utils.http import proxy_for
+from appliance.utils.retry import TransientError, retry
 from appliance.utils.text import printable, without_credentials
 
 VARIABLE = "APPLIANCE_WEBHOOK"
@@ -53,20 +55,24 @@ class Webhook:
                 self._failed(f"no answer in {_LAST_SECONDS} s")
 
     async def _send(self, body: object) -> None:
-        async with aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(_SECONDS), trust_env=True) as session:
-            for attempt in range(_TRIES):
-                await asyncio.sleep(2**attempt - 1)
-                try:
-                    async with session.post(self._address, json=body, allow_redirects=False) as answer:
-                        if answer.status < 300:
-                            return
-                        cause = f"status {answer.status}"
-                        if answer.status < 500 and answer.status != 429:
-                            break
-                except (aiohttp.ClientError, TimeoutError, ValueError) as error:
-                    # Its text would hold the address.
-                    cause = type(error).__name__
-        self._failed(cause)
+        async with aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(_SECONDS)) as session:
+            try:
+                await retry(lambda: self._post(session, body), _TRIES)
+            except InfraError as error:
+                self._failed(error.cause)
+
+    async def _post(self, session: aiohttp.ClientSession, body: object) -> None:
+        try:
+            proxy = proxy_for(self._address)
+            async with session.post(self._address, json=body, proxy=proxy, allow_redirects=False) as answer:
+                status = answer.status
+        except (aiohttp.ClientError, TimeoutError, ValueError) as error:
+            # The error's text would hold the address.
+            raise TransientError(type(error).__name__) from None
+        if status >= 500 or status == 429:
+            raise TransientError(f"status {status}")
+        if status >= 300:
+            raise InfraError(f"status {status}")
 
     def _failed(self, cause: str) -> None:
         self._store.alert("webhook", f"The webhook was not told ({cause}).\nFix: Check {VARIABLE}.")

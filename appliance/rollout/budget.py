@@ -7,7 +7,7 @@ from pathlib import Path
 
 from appliance.agents.first_prompt import COUNTABLE, MEASURED_TOKENS, counted_tokens
 from appliance.errors import ApplianceError, UserError
-from appliance.gateway.session import PROMPT_MARGIN
+from appliance.gateway.clients.engine import PROMPT_MARGIN
 from appliance.gateway.tokens.template import ChatTemplate
 from appliance.recipe.budget import (
     BUDGET_KEYS,

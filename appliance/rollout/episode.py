@@ -4,23 +4,19 @@ A failure of the machine has no reward, and is tried again. Whatever the policy 
 """
 
 import asyncio
-import traceback
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 
-from appliance.agents.attempt import Agent, Attempt
-from appliance.agents.programs.agent import ProgramKilled, Runner
+from appliance.agents.driver import AgentDriver
 from appliance.agents.skill import read_skill, with_skill
-from appliance.errors import ApplianceError, Interrupted, SandboxError, first_cause
-from appliance.gateway.chat import Chat
-from appliance.gateway.clients.sglang import SGLangClient
-from appliance.gateway.session import Budget, LimitReached, Session
-from appliance.gateway.tokens.template import ChatTemplate
+from appliance.errors import ApplianceError, Interrupted, SandboxError
+from appliance.gateway.session import Budget, Session
 from appliance.gateway.transcript import Transcript
 from appliance.grading.grader import Grader, note_left_out
 from appliance.recipe.schema import Recipe
 from appliance.records import Ending, Episode, Group, Task, Turn, Verdict
+from appliance.rollout.policy import EpisodeStart, Policy
 from appliance.rollout.sandbox_pool import SandboxPool
 from appliance.sandbox.client import Sandbox, on_open
 from appliance.sandbox.runtime import kernel_kills
@@ -48,89 +44,123 @@ class RunningEpisode:
 
 @dataclass
 class EpisodeRunner:
+    """Plays episodes: it opens a sandbox, lets the agent work, has the patch graded, and stores the result."""
+
     recipe: Recipe
-    agent: type[Agent] | Runner
+    agent: AgentDriver
+    sandboxes: SandboxPool
     grader: Grader
-    engine: SGLangClient
-    template: ChatTemplate
+    policy: Policy
     store: Writer
     running: dict[int, RunningEpisode] = field(default_factory=dict)
-    clock: Clock = field(default_factory=Clock)
+    clock: Clock | None = None
+    """The clock that a run stops while it is paused. Without one, each episode has its own."""
     transcripts: Path | None = None
     """A folder for the conversations of graded episodes."""
 
     def __post_init__(self) -> None:
         self._skill = read_skill(self.recipe.agent.skill)
-        runtime = self.agent.runtime if isinstance(self.agent, Runner) else self.grader.runtime
-        self.stock = SandboxPool(runtime, most=-(-self.recipe.train.concurrency // 4))
 
-    async def play(self, group: Group, rollout: int, temperature: float) -> None:
-        """Fill one place of `group`. Each try is an episode of its own."""
-        failures, kills, out_of_memory = 0, 0, kernel_kills()
+    async def run(self, group: Group, rollout: int, temperature: float) -> None:
+        """Fill one place of `group`. After an infrastructure error it tries again, each time as a new episode."""
+        clock = self.clock or Clock()
+        failures = 0
+        kills = 0
+        oom_kills_before = kernel_kills()
         while failures < _TRIES:
             await asyncio.sleep(0.5 * failures)
-            await self.clock.going()
+            await clock.going()
             episode = Episode(self.store.begin_episode(group, rollout))
             group.episodes.append(episode)
-            verdict, running = None, self._begin(episode, temperature)
+            session = self._new_session(episode, group.task, rollout, temperature)
+            session.clock = clock
+            running = self._register(episode, session)
             # What is killed on every try, with memory to spare, does it to itself.
-            running.kills_itself = kills == _TRIES - 1 and kernel_kills() == out_of_memory
-            try:
-                with self.grader.guard():
-                    graded = await self._graded(episode, group.task, running.session)
-                if self.transcripts and running.session.transcript:
-                    running.session.transcript.write(self.transcripts / f"{episode.id}.json")
-                verdict, episode.reward, episode.flags = graded, graded.reward, graded.flags
+            running.kills_itself = kills == _TRIES - 1 and kernel_kills() == oom_kills_before
+            if await self._try(episode, group.task, running):
                 return
-            except asyncio.CancelledError:
-                episode.ending = Ending.CANCELLED
-                if running.cancelled and not running.task.uncancel():
-                    return
-                raise
-            except Interrupted as error:
-                episode.ending, episode.error = Ending.CANCELLED, str(error)
-            except (ApplianceError, OSError) as error:
-                episode.ending = Ending.INFRA_ERROR
-                episode.error_class, episode.error = type(error).__name__, str(error)
-            except _NeverBegan:
-                episode.ending = Ending.INFRA_ERROR
-            finally:
-                del self.running[episode.id]
-                self.store.end_episode(episode, verdict)
-            failures += episode.ending == Ending.INFRA_ERROR
-            kills += episode.error_class == Killed.__name__
+            if episode.ending == Ending.INFRA_ERROR:
+                failures += 1
+            if episode.error_class == Killed.__name__:
+                kills += 1
 
-    def _begin(self, episode: Episode, temperature: float) -> RunningEpisode:
+    async def _try(self, episode: Episode, task: Task, running: RunningEpisode) -> bool:
+        """Play and store one episode. Returns whether its place is settled, by a reward or by an operator."""
+        session = running.session
+        verdict = None
+        try:
+            with self.grader.guard():
+                await session.prepare()
+                graded = session.review(episode, await self._play_and_grade(episode, task, running))
+            if self.transcripts and session.transcript:
+                session.transcript.write(self.transcripts / f"{episode.id}.json")
+            verdict = graded
+            episode.reward = graded.reward
+            episode.flags = graded.flags
+            return True
+        except asyncio.CancelledError:
+            episode.ending = Ending.CANCELLED
+            if running.cancelled and not running.task.uncancel():
+                return True
+            raise
+        except Interrupted as error:
+            episode.ending = Ending.CANCELLED
+            episode.error = str(error)
+        except (ApplianceError, OSError) as error:
+            episode.ending = Ending.INFRA_ERROR
+            episode.error_class = type(error).__name__
+            episode.error = str(error)
+        except _NeverBegan:
+            episode.ending = Ending.INFRA_ERROR
+        finally:
+            del self.running[episode.id]
+            self.store.end_episode(episode, verdict)
+        return False
+
+    def _new_session(self, episode: Episode, task: Task, rollout: int, temperature: float) -> Session:
+        def store_turn(turn: Turn) -> None:
+            episode.turns.append(turn)
+            self.store.add_turn(episode, turn)
+
+        budget = Budget(
+            context=self.recipe.model.context,
+            turns=self.recipe.agent.max_turns,
+            turn_tokens=self.recipe.agent.max_turn_tokens,
+            temperature=temperature,
+        )
+        start = EpisodeStart(
+            id=episode.id, task=task, rollout=rollout, budget=budget, on_turn=store_turn, grader=self.grader
+        )
+        session = self.policy.new_session(start)
+        session.on_first_prompt = partial(self.store.add_prompt, episode.id)
+        session.transcript = Transcript() if self.transcripts else None
+        return session
+
+    def _register(self, episode: Episode, session: Session) -> RunningEpisode:
+        """Make the episode known to operators, along with each sandbox that it opens."""
         task = asyncio.current_task()
         assert task
-        running = self.running[episode.id] = RunningEpisode(task, self._session(episode, temperature))
-        running.session.clock = self.clock
-        running.session.on_first_prompt = partial(self.store.add_prompt, episode.id)
-        running.session.transcript = Transcript() if self.transcripts else None
+        running = RunningEpisode(task, session)
+        self.running[episode.id] = running
         # By id: the task holds this callback, and a cycle would keep the turns until the next full collection.
-        on_open.set(partial(self._opened, episode.id))
+        on_open.set(partial(self._note_sandbox, episode.id))
         return running
 
-    def _opened(self, episode: int, sandbox: Sandbox) -> None:
-        if running := self.running.get(episode):
+    def _note_sandbox(self, episode_id: int, sandbox: Sandbox) -> None:
+        if running := self.running.get(episode_id):
             running.sandbox = sandbox
 
-    async def _graded(self, episode: Episode, task: Task, session: Session) -> Verdict:
-        told = replace(task, problem=with_skill(task.problem, self._skill))
-        async with self.stock.open(task) as sandbox:
+    async def _play_and_grade(self, episode: Episode, task: Task, running: RunningEpisode) -> Verdict:
+        session = running.session
+        async with self.sandboxes.open(task) as sandbox:
             await sandbox.watch_signals()
             self.store.episode_phase(episode, "acting")
             try:
-                if isinstance(self.agent, Runner):
-                    episode.ending = await _run_program(self.agent, episode, told, session, sandbox)
-                else:
-                    episode.ending = await self._act(self.agent, episode, told, session, sandbox)
+                await self._run_agent(episode, task, session, sandbox)
             except (ApplianceError, _NeverBegan):
                 if not session.abandoned:
                     raise
-            _refuse_if_disturbed(
-                episode, session, sandbox.killed_from_outside and not self.running[episode.id].kills_itself
-            )
+            _refuse_if_disturbed(episode, session, sandbox.killed_from_outside and not running.kills_itself)
             self.store.episode_phase(episode, "grading")
             try:
                 work = await self.grader.capture(task, sandbox)
@@ -139,48 +169,14 @@ class EpisodeRunner:
         verdict = note_left_out(await self.grader.grade(task, work.changes), work.left_out)
         return replace(verdict, flags=(*verdict.flags, *session.flags))
 
-    def _session(self, episode: Episode, temperature: float) -> Session:
-        def keep(turn: Turn) -> None:
-            episode.turns.append(turn)
-            self.store.add_turn(episode, turn)
-
-        settings = self.recipe.agent
-        budget = Budget(self.recipe.model.context, settings.max_turns, settings.max_turn_tokens, temperature)
-        return Session(self.engine, self.template, budget, str(episode.id), keep)
-
-    async def _act(
-        self, agent: type[Agent], episode: Episode, task: Task, session: Session, sandbox: Sandbox
-    ) -> Ending:
-        attempt = Attempt(task.problem, task.function, task.visible_test_command, Chat(session), sandbox)
-        try:
-            async with self.clock.timeout(self.recipe.agent.timeout) as limit_in_time:
-                await agent().run(attempt)
-        except LimitReached as limit:
-            return limit.ending
-        except (Exception, BaseExceptionGroup, SystemExit) as error:
-            if limit_in_time.expired():
-                return Ending.TIME_LIMIT
-            cause = first_cause(error)
-            if isinstance(cause, LimitReached):
-                return cause.ending
-            if isinstance(cause, ApplianceError):
-                raise cause from None
-            episode.error_class, episode.error = type(cause).__name__, "".join(traceback.format_exception(cause))
-            if not episode.turns:
-                raise _NeverBegan from error
-            return Ending.AGENT_ERROR
-        return Ending.CONTEXT_LIMIT if episode.turns and episode.turns[-1].finish == "context" else Ending.FINISHED
-
-
-async def _run_program(runner: Runner, episode: Episode, task: Task, session: Session, sandbox: Sandbox) -> Ending:
-    try:
-        await runner.run(task.problem, session, sandbox)
-    except TimeoutError:
-        return Ending.TIME_LIMIT
-    except ProgramKilled as error:
-        episode.error_class, episode.error = type(error).__name__, str(error)
-        return Ending.AGENT_ERROR
-    return session.ending or Ending.FINISHED
+    async def _run_agent(self, episode: Episode, task: Task, session: Session, sandbox: Sandbox) -> None:
+        with_advice = replace(task, problem=with_skill(task.problem, self._skill))
+        outcome = await self.agent.run(with_advice, session, sandbox)
+        episode.error_class = outcome.error_class
+        episode.error = outcome.error
+        if outcome.ending == Ending.INFRA_ERROR:
+            raise _NeverBegan
+        episode.ending = outcome.ending
 
 
 def _refuse_if_disturbed(episode: Episode, session: Session, killed: bool) -> None:

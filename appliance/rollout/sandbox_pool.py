@@ -2,15 +2,12 @@
 
 import asyncio
 from collections.abc import AsyncIterator, Iterator
-from contextlib import asynccontextmanager, contextmanager, nullcontext, suppress
+from contextlib import asynccontextmanager, contextmanager, suppress
 from contextvars import Context, ContextVar
 from dataclasses import dataclass, field
 
-from appliance.machine.detect import this_machine
-from appliance.machine.headroom import Headroom
 from appliance.records import Task
 from appliance.sandbox.client import Sandbox, on_open
-from appliance.sandbox.remote.runtime import RemoteRuntime
 from appliance.sandbox.runtime import Runtime
 
 
@@ -26,14 +23,12 @@ _own_reservation: ContextVar[_Reservation | None] = ContextVar("own_order", defa
 
 class SandboxPool:
     def __init__(self, runtime: Runtime, most: int) -> None:
-        # A station minds its own machine.
-        self._place = nullcontext if isinstance(runtime, RemoteRuntime) else Headroom(this_machine().cpus).place
         self._runtime = runtime
         self._most = most
         self._orders: list[_Reservation] = []
 
     @contextmanager
-    def expecting(self, task: Task) -> Iterator[None]:
+    def reserve(self, task: Task) -> Iterator[None]:
         """The first `open` in this block, by the same asyncio task, gets a sandbox that may have been opened before."""
         self._orders.append(order := _Reservation(task))
         _own_reservation.set(order)
@@ -57,7 +52,7 @@ class SandboxPool:
             finally:
                 order.holder.cancel()
                 await asyncio.wait([order.holder])
-        async with self._place(), self._runtime.open(task) as sandbox:
+        async with self._runtime.headroom(), self._runtime.open(task) as sandbox:
             yield sandbox
 
     def _withdraw(self, order: _Reservation) -> bool:
@@ -74,7 +69,7 @@ class SandboxPool:
         """Not given the order, which its cancellation's traceback would keep in a cycle."""
         # After a failure the episode opens its own, and so meets the cause itself if that lasts.
         with suppress(Exception):
-            async with self._place(), self._runtime.open(task) as sandbox:
+            async with self._runtime.headroom(), self._runtime.open(task) as sandbox:
                 ready.set_result(sandbox)
                 await asyncio.Event().wait()
         if not ready.done():

@@ -9,17 +9,16 @@ A group with equal rewards may give up its place to a new one. It is then spare,
 """
 
 import asyncio
-from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext, suppress
+from collections.abc import AsyncIterator, Callable, Sequence
+from contextlib import suppress
 
 from appliance.errors import EngineError, InfraError
 from appliance.recipe.schema import TrainConfig
 from appliance.records import Group, Task
 from appliance.rollout.advantages import assign_advantages
+from appliance.rollout.dispatcher import Dispatcher
 from appliance.rollout.episode import group_failure
 from appliance.store.writer import Writer
-
-Play = Callable[[Group, int, float], Awaitable[None]]
 
 
 class Scheduler:
@@ -27,17 +26,15 @@ class Scheduler:
         self,
         train: TrainConfig,
         feed: AsyncIterator[tuple[int, Task]],
-        play: Play,
+        dispatcher: Dispatcher,
         store: Writer,
         step: int,
         ready: list[Group],
         finished: Callable[[Group], None] = lambda _: None,
-        expecting: Callable[[Task], AbstractContextManager[object]] = nullcontext,
     ) -> None:
-        self._expecting = expecting
         self._train = train
         self._feed = feed
-        self._play = play
+        self._dispatcher = dispatcher
         self._store = store
         self._version = self._taken = step
         self._ready, self._spare = split_filtered(ready, step, train)
@@ -45,7 +42,6 @@ class Scheduler:
         self._again: list[tuple[int, Task]] = []
         self._failed: set[tuple[int, str]] = set()
         self._running: dict[Group, asyncio.Task[None]] = {}
-        self._slots = asyncio.Semaphore(train.concurrency)
         self._changed = asyncio.Event()
         self._room = asyncio.Event()
         self._broken_in_a_row = 0
@@ -65,8 +61,8 @@ class Scheduler:
                     await self._room.wait()
                 epoch, task = self._again.pop(0) if self._again else await anext(self._feed)
                 # Waiting for a slot first means that the group begins on the newest weights.
-                async with self._slots:
-                    group = self._store.begin_group("train", task, epoch, self._version)
+                await self._dispatcher.wait_for_slot()
+                group = self._store.begin_group("train", task, epoch, self._version)
                 self._running[group] = tasks.create_task(self._finish(group, queued := asyncio.Event()))
                 await queued.wait()
 
@@ -93,26 +89,9 @@ class Scheduler:
         spare, self._spare = self._spare, []
         return spare
 
-    async def play_group(
-        self, group: Group, size: int, temperature: float, queued: asyncio.Event | None = None
-    ) -> None:
-        """Evaluations come here too, so that `train.concurrency` bounds everything."""
-
-        async def one(rollout: int) -> None:
-            with self._expecting(group.task):
-                async with self._slots:
-                    await self._play(group, rollout, temperature)
-
-        async with asyncio.TaskGroup() as episodes:
-            for rollout in range(size):
-                episodes.create_task(one(rollout))
-            if queued:
-                # Slots are handed out in turn, so the next group waits behind all of these.
-                asyncio.get_running_loop().call_soon(queued.set)
-
     async def _finish(self, group: Group, queued: asyncio.Event) -> None:
         with suppress(asyncio.CancelledError):
-            await self.play_group(group, self._train.group_size, self._train.temperature, queued)
+            await self._dispatcher.play_group(group, range(self._train.group_size), self._train.temperature, queued)
             del self._running[group]
             if failure := group_failure(group):
                 self._note_failure(group, failure)

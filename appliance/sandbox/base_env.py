@@ -9,7 +9,8 @@ import sys
 from pathlib import Path
 
 from appliance.sandbox import cores
-from appliance.utils.files import locked, new_folder, open_to_all
+from appliance.utils.files import new_folder, open_to_all
+from appliance.utils.locks import locked
 from appliance.utils.paths import home
 from appliance.utils.text import without_credentials
 

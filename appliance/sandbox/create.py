@@ -1,18 +1,14 @@
-"""Choosing a sandbox runtime and proving that it works. `auto` never falls back on one that isolates less."""
+"""Choosing a sandbox runtime by name, and proving that it works. `auto` never takes one that isolates less."""
 
-import asyncio
 import shutil
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager
 from pathlib import Path
 
-from appliance.errors import ApplianceError, InfraError, SandboxError
-from appliance.install.bubblewrap import ensure_bubblewrap
-from appliance.machine.detect import this_machine
+from appliance.errors import ApplianceError, InfraError, SandboxError, UserError
 from appliance.recipe.schema import SandboxConfig
 from appliance.records import Task
 from appliance.sandbox.client import Limits
-from appliance.sandbox.images.store import ImageStore
 from appliance.sandbox.remote.runtime import RemoteRuntime
 from appliance.sandbox.runtime import Runtime
 from appliance.sandbox.runtimes.apptainer import Apptainer
@@ -27,117 +23,121 @@ from appliance.utils.plugins import load_plugin
 from appliance.utils.progress import Progress
 from appliance.utils.text import one_line
 
-ISOLATING = ("bubblewrap", "apptainer", "podman", "docker")
-"""In the order that `auto` tries them: the quickest to start comes first, and the one that needs a daemon last."""
-_RUNTIMES = dict.fromkeys(("auto", *ISOLATING, "proot"), "appliance.sandbox.runtimes.container:ContainerRuntime") | {
-    "process": "appliance.sandbox.runtimes.process:ProcessRuntime"
+_LAUNCHERS: dict[str, Sequence[type[Launcher]]] = {
+    # The quickest to start comes first, and the one that needs a daemon last.
+    "auto": (Bubblewrap, Apptainer, Podman, Docker),
+    "bubblewrap": (Bubblewrap,),
+    "apptainer": (Apptainer,),
+    "podman": (Podman,),
+    "docker": (Docker,),
+    "proot": (Proot,),
+}
+"""The container tools that each value of `sandbox.runtime` tries, in order."""
+_RUNTIMES = {
+    **dict.fromkeys(_LAUNCHERS, "appliance.sandbox.runtimes.container:ContainerRuntime"),
+    "process": "appliance.sandbox.runtimes.process:ProcessRuntime",
 }
 OPT_IN = (
     "Or opt in to less isolation (docs/sandbox.md): sandbox.runtime=proot runs images as an unprivileged user, with "
     'your network in reach; with sandbox.runtime = "process", model-written code has your rights, files and network.'
 )
-_SWITCHES = {
-    "kernel.apparmor_restrict_unprivileged_userns": ("1", "0"),
-    "kernel.unprivileged_userns_clone": ("0", "1"),
-    "user.max_user_namespaces": ("0", "65536"),
-}
 
 
 def runtime_class(name: str) -> type[Runtime]:
-    found: type[Runtime] = load_plugin("sandbox.runtime", name, _RUNTIMES)
+    """The class behind a value of `sandbox.runtime`."""
+    found = load_plugin("sandbox.runtime", name, _RUNTIMES)
+    if not (isinstance(found, type) and issubclass(found, Runtime)):
+        raise UserError(
+            f"sandbox.runtime = {one_line(name)!r} is not a runtime.",
+            "Derive your class from appliance.sandbox.runtime.Runtime.",
+        )
     return found
 
 
 async def start_local_runtime(
     settings: SandboxConfig, scratch: Path, progress: Progress, passed_over: dict[str, ApplianceError] | None = None
 ) -> Runtime:
-    """`passed_over` is filled with why `auto` did not take each runtime that it would have preferred."""
+    """A runtime on this machine in which a sandbox has been seen to work.
+
+    `passed_over` is filled with why `auto` did not take each container tool that it would have preferred.
+    """
     if not shutil.which("git"):
         raise InfraError("git is missing, and grading needs it.", "Install git with your package manager.")
     limits = _limits(settings)
-    if (chosen := runtime_class(settings.runtime)) is not ContainerRuntime:
-        return await _proven(chosen(limits, scratch))
+    if settings.runtime not in _LAUNCHERS:
+        return await _prove(runtime_class(settings.runtime)(limits, scratch))
     failures = {} if passed_over is None else passed_over
-    for name in ISOLATING if settings.runtime == "auto" else [settings.runtime]:
+    for tool in _LAUNCHERS[settings.runtime]:
         try:
-            launcher = await _launcher(name, settings.parallel_pulls, scratch, progress)
-            return await _proven(ContainerRuntime(limits, scratch, launcher, settings.hub_mirror))
+            launcher = await tool.create(settings.parallel_pulls, scratch, progress)
+            return await _prove(ContainerRuntime(limits, scratch, launcher, settings.hub_mirror))
         except InfraError as error:
-            failures[name] = _explained(error) if name == "bubblewrap" and isinstance(error, SandboxError) else error
+            failures[tool.name] = tool.explain(error)
     causes = "".join(f"\n  {name}: {error.cause}" for name, error in failures.items())
     fix = next(iter(failures.values())).fix or "Correct what it reports."
-    raise SandboxError(f"No sandbox can start here.{causes}", fix if "proot" in failures else f"{fix} {OPT_IN}")
+    if Proot.name not in failures:
+        fix += f" {OPT_IN}"
+    raise SandboxError(f"No sandbox can start here.{causes}", fix)
 
 
 @asynccontextmanager
-async def open_runtime(settings: SandboxConfig, ray: str, scratch: Path, progress: Progress) -> AsyncIterator[Runtime]:
-    """Behind the SWE-ReX servers, or else on the Ray cluster at the address `ray`, or else here."""
+async def open_runtime(
+    settings: SandboxConfig, ray: str, scratch: Path, progress: Progress, on_news: Callable[[str], None]
+) -> AsyncIterator[Runtime]:
+    """A runtime behind the SWE-ReX servers, or else on the Ray cluster at the address `ray`, or else here.
+
+    `on_news` hears of other machines that come and go.
+    """
     if not (settings.swerex or ray):
         yield await start_local_runtime(settings, scratch, progress)
         return
+    # Imported late: a worker loads this module too, and has no use for the transports.
     from appliance.sandbox.remote.connect import connect_workers
 
-    runtime = RemoteRuntime(_limits(settings), scratch)
-    async with connect_workers(settings, ray, scratch, progress) as runtime.fleet:
-        yield runtime
+    async with connect_workers(settings, ray, scratch, progress) as pool:
+        pool.report_to(on_news)
+        yield RemoteRuntime(_limits(settings), scratch, pool, settings.runtime)
 
 
 @asynccontextmanager
 async def temporary_runtime(settings: SandboxConfig, progress: Progress, ray: str = "") -> AsyncIterator[Runtime]:
-    """For commands outside a run."""
+    """A runtime with a scratch folder of its own, for commands outside a run."""
     with scratch_folder() as scratch:
-        async with open_runtime(settings, ray, scratch, progress) as runtime:
-            if isinstance(runtime, RemoteRuntime):
-                runtime.fleet.report_to(progress)
+        async with open_runtime(settings, ray, scratch, progress, on_news=progress) as runtime:
             yield runtime
 
 
-def cores_of(runtime: Runtime) -> int:
-    return runtime.cpus if isinstance(runtime, RemoteRuntime) else this_machine().cpus
+@asynccontextmanager
+async def runtime_for(
+    tasks: Sequence[Task], settings: SandboxConfig, progress: Progress, ray: str = ""
+) -> AsyncIterator[Runtime]:
+    """A temporary runtime that reports on the images of `tasks`."""
+    async with temporary_runtime(settings, progress, ray) as runtime:
+        await report_pulls(runtime, tasks, progress)
+        yield runtime
+
+
+async def report_pulls(runtime: Runtime, tasks: Sequence[Task], progress: Progress) -> None:
+    """Tell `progress` how large the tasks' images are, and from now on how their pulls go."""
+    runtime.pull_progress = progress
+    pulls = await runtime.estimate_pulls([task.image for task in tasks if task.image])
+    if pulls.note:
+        progress(pulls.note)
 
 
 def _limits(settings: SandboxConfig) -> Limits:
-    memory, output = settings.memory_mib * MIB, settings.output_kib << 10
-    return Limits(settings.command_timeout, memory, output, settings.processes, settings.cores)
+    return Limits(
+        seconds=settings.command_timeout,
+        memory_bytes=settings.memory_mib * MIB,
+        output_bytes=settings.output_kib * 1024,
+        processes=settings.processes,
+        cores=settings.cores,
+    )
 
 
-async def _launcher(name: str, parallel: int, scratch: Path, progress: Progress) -> Launcher:
-    if name == "bubblewrap":
-        return Bubblewrap(await asyncio.to_thread(ensure_bubblewrap, progress), ImageStore(parallel), scratch)
-    if not (found := shutil.which(name)):
-        raise InfraError("It is not installed.", f"Install {name}, and put it on PATH.")
-    program = Path(found).absolute()
-    if name in ("docker", "podman"):
-        return (Docker if name == "docker" else Podman)(program, parallel)
-    return (Apptainer if name == "apptainer" else Proot)(program, ImageStore(parallel), scratch)
-
-
-async def _proven(runtime: Runtime) -> Runtime:
+async def _prove(runtime: Runtime) -> Runtime:
     async with runtime.open(Task(id="probe", problem="")) as sandbox:
         done = await sandbox.run("python -c 'import pytest' && touch written", timeout=120)
     if done.exit_code:
         raise SandboxError(f"Python does not run in the sandbox: {one_line(done.output, 600) or done.limit}")
     return runtime
-
-
-def _explained(error: SandboxError) -> SandboxError:
-    why, fix = _diagnosis(error.cause)
-    return SandboxError(f"{why} ({error.cause.removeprefix('The sandbox ended: ')})", fix)
-
-
-def _diagnosis(said: str) -> tuple[str, str]:
-    for name, (off, on) in _SWITCHES.items():
-        path = Path("/proc/sys", *name.split("."))
-        if path.exists() and path.read_text().strip() == off:
-            return f"user namespaces are restricted by {name} = {off}.", f"Run `sudo sysctl -w {name}={on}`."
-    if "overlay" in said:
-        return (
-            "overlay mounts fail.",
-            "Use Linux 5.11 or newer, and put APPLIANCE_HOME on a local disk rather than NFS or FUSE.",
-        )
-    if any(word in said for word in ("namespace", "mount", "uid map", "not permitted", "ermission")):
-        return (
-            "user namespaces are absent or restricted, as they are in most containers.",
-            "Start the container with --privileged, or use a virtual machine or the host itself.",
-        )
-    return "bubblewrap fails.", "Correct what it reports."

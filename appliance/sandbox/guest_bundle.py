@@ -12,7 +12,8 @@ from pathlib import Path
 from appliance.errors import SandboxError
 from appliance.sandbox.base_env import PYTHON
 from appliance.sandbox.client import GUEST
-from appliance.utils.files import locked, new_folder, open_to_all
+from appliance.utils.files import new_folder, open_to_all
+from appliance.utils.locks import locked
 from appliance.utils.paths import home
 from appliance.utils.text import one_line
 

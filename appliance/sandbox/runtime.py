@@ -1,36 +1,110 @@
 """What every sandbox runtime offers, and the parts that ours share."""
 
 import asyncio
+import copy
+from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Awaitable, Callable, Hashable, Sequence
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
+from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
-from typing import Generic, Protocol, TypeVar, runtime_checkable
+from typing import ClassVar, Generic, TypeVar
 
 from appliance.errors import InfraError, SandboxError, TaskError
+from appliance.machine.detect import this_machine
+from appliance.machine.headroom import Headroom
 from appliance.records import Task
 from appliance.sandbox.client import Limits, Sandbox
 from appliance.sandbox.faults import refuse_if_exhausted, refuse_if_unreachable
-from appliance.sandbox.runtimes.launcher import Mount
+from appliance.utils.paths import home
+from appliance.utils.progress import Progress
 from appliance.utils.text import printable
+
+GATEWAY_MOUNT = "/.appliance/gateway"
+"""Where an agent program's sandbox shows the folder of the gateway's socket."""
+PROGRAM_MOUNT = "/.appliance/agent"
+"""Where it shows the program itself."""
 
 _INSTALL_SECONDS = 3600
 _T = TypeVar("_T")
 
 
-class Runtime(Protocol):
+@dataclass(frozen=True)
+class Mount:
+    """A folder of the host, and where a sandbox sees it."""
+
+    source: Path
+    target: str
+    writable: bool = False
+
+
+@dataclass(frozen=True)
+class ImagePulls:
+    """What it would take to pull the images that a runtime lacks."""
+
+    references: Sequence[str] = ()
+    """As many references as there are images to pull. Without an estimate, that is all of them."""
+    place: Path = field(default_factory=home)
+    disk_gib: float = 0
+    note: str = ""
+    """The same in words. It is empty if no image is lacking, or if the registry does not answer."""
+
+
+class Runtime(ABC):
+    """A source of sandboxes. A new runtime needs only `open`; the defaults suit one that runs no images."""
+
+    shows_folders: ClassVar[bool] = False
+    """Whether `with_mounts` works, as agent programs need."""
+    pulls_images: ClassVar[bool] = False
+    """Whether images are pulled to this machine, so that it is worth pulling them ahead."""
+
     def __init__(self, limits: Limits, scratch: Path) -> None:
         """`scratch` is an empty folder that the caller removes afterwards."""
+        self.limits = limits
+        self.scratch = scratch
+        self.name = type(self).__name__
+        self.mounts: Sequence[Mount] = ()
+        self.pull_progress: Progress = lambda *_, **__: None
+        """Hears how image pulls are getting on."""
 
+    @abstractmethod
     def open(self, task: Task) -> AbstractAsyncContextManager[Sandbox]:
-        """A fresh sandbox that holds the task's repository. Nothing of it is left after the block."""
+        """Open a fresh sandbox that holds the task's repository. Nothing of it is left after the block."""
 
+    @property
+    def cpus(self) -> int:
+        """The cores that the sandboxes share."""
+        return this_machine().cpus
 
-@runtime_checkable
-class Showing(Protocol):
-    """A runtime that can show folders of the host, as agent programs need. A plug-in need not be one."""
+    def headroom(self) -> AbstractAsyncContextManager[None]:
+        """Wait until there are memory and cores for one more sandbox, and count it during the block."""
+        return self._headroom.place()
 
-    def showing(self, mounts: Sequence[Mount]) -> tuple[Runtime, list[str]]:
-        """A runtime whose sandboxes also hold `mounts`, and where each of them lies in those."""
+    @cached_property
+    def _headroom(self) -> Headroom:
+        return Headroom(self.cpus)
+
+    def with_mounts(self, mounts: Sequence[Mount]) -> tuple["Runtime", list[str]]:
+        """A runtime whose sandboxes also hold `mounts`, and where each of them lies in those sandboxes."""
+        # The copy shares the images and tasks that have been prepared.
+        other = copy.copy(self)
+        other.mounts = mounts
+        return other, [mount.target for mount in mounts]
+
+    async def pull_image(self, reference: str) -> str:
+        """Make an image ready to run. Returns its digest, where the runtime knows it."""
+        return ""
+
+    async def estimate_pulls(self, references: Sequence[str]) -> ImagePulls:
+        return ImagePulls()
+
+    async def outside_storage(self) -> Path | None:
+        """Where the runtime writes besides our own folders, such as a daemon's image store."""
+        return None
+
+    async def remove_leftovers(self) -> int:
+        """Remove the sandboxes of this run that outlived an earlier supervisor, and count them."""
+        return 0
 
 
 class SingleFlight(Generic[_T]):

@@ -7,7 +7,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from appliance.utils.files import locked, remove_tree
+from appliance.utils.files import remove_tree
+from appliance.utils.locks import locked
 from appliance.utils.paths import home
 from appliance.utils.run_tag import socket_folder
 

@@ -59,7 +59,7 @@ def record_base_model(store: Writer, folder: RunFolder, model: Path, digests: Mo
         has_results = bool(folder.checkpoints() or reader.run().step or reader.evals())
     if has_results:
         _refuse_changed_weights(folder, model, changed)
-    store.set(**{_FACT: json.dumps(digests)})
+    store.set(model_digests=json.dumps(digests))
     if not changed:
         return []
     # Groups that wait for a step were sampled from the model as it was.

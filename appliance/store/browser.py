@@ -10,7 +10,8 @@ from statistics import fmean
 
 from appliance.records import Message
 from appliance.store.damage import stored_json
-from appliance.store.reader import Reader, view_of
+from appliance.store.queries import view_of
+from appliance.store.reader import Reader
 from appliance.store.schema import has_table
 from appliance.store.views import EpisodeView, StepView
 
@@ -160,12 +161,25 @@ class Browser(Reader):
     def events(self) -> list[Event]:
         return [Event(*row) for row in self.db.execute("SELECT time, kind, message FROM events ORDER BY id")]
 
+    def newest_event_id(self) -> int | None:
+        event_id: int | None = self._value("SELECT max(id) FROM events")
+        return event_id
+
+    def live_phases(self) -> dict[int, str]:
+        """The phase of each episode that is running, by its id."""
+        return dict(self.db.execute("SELECT id, phase FROM episodes WHERE ending IS NULL").fetchall())
+
+    def set_aside_counts(self) -> tuple[int, int]:
+        """How many tasks are set aside, and how many of those by an operator."""
+        total, by_operator = self.db.execute("SELECT count(*), total(by_operator) FROM set_aside").fetchone()
+        return total, int(by_operator)
+
     def alert_count(self) -> tuple[int, str]:
         """With the newest one's message."""
         row = self.db.execute("SELECT count(*), message, max(id) FROM alerts").fetchone()
         return row[0], row[1] or ""
 
     def _groups(self, condition: str, *values: object) -> list[GroupView]:
-        episodes = self.episodes_where(f"WHERE {condition} ORDER BY g.id, rollout, e.id", *values)
+        episodes = self._episodes(f"WHERE {condition} ORDER BY g.id, rollout, e.id", *values)
         lists = (list(each) for _, each in groupby(episodes, lambda episode: episode.group))
         return [GroupView(each[0].group, each[0].task, each[0].kind, each[0].step, each) for each in lists]

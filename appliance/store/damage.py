@@ -15,6 +15,10 @@ _DAMAGE_CODES = (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB)
 _PRIMARY_CODE = 0xFF
 
 
+StoreError = sqlite3.Error
+"""What a query raises when the disk is full or the store is damaged."""
+
+
 class DamagedValue(sqlite3.DatabaseError):
     """A stored value that does not decode. SQLite has no checksums, so it does not notice."""
 

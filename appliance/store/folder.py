@@ -8,9 +8,8 @@ from pathlib import Path
 from appliance.errors import UserError
 from appliance.recipe.schema import RUN_NAME
 from appliance.utils.paths import home
+from appliance.utils.step_folders import STEP_PATTERN, step_folders, step_name, step_of
 from appliance.utils.text import nearest, one_line
-
-_STEP_FOLDER = "step-" + "[0-9]" * 8
 
 
 @dataclass(frozen=True)
@@ -30,10 +29,6 @@ class RunFolder:
         return self.path / "run.sqlite"
 
     @property
-    def lock(self) -> Path:
-        return self.path / "lock"
-
-    @property
     def scratch(self) -> Path:
         return self.path / "scratch"
 
@@ -51,19 +46,19 @@ class RunFolder:
 
     def checkpoints(self) -> list[Path]:
         """The oldest first."""
-        return sorted((self.path / "checkpoints").glob(_STEP_FOLDER))
+        return step_folders(self.path / "checkpoints")
 
     def checkpoint(self, step: int) -> Path:
         """Where the checkpoint of `step` lies, if it is kept."""
-        return self.path / "checkpoints" / f"step-{step:08d}"
+        return self.path / "checkpoints" / step_name(step)
 
     def best(self) -> Path | None:
         """The checkpoint that scored highest on the held-out tasks."""
-        return max((self.path / "best").glob(_STEP_FOLDER), default=None)
+        return max(step_folders(self.path / "best"), default=None)
 
     def earlier_best(self) -> list[Path]:
         """The checkpoints that were the best until the conditions of the evaluation changed."""
-        return sorted((self.path / "checkpoints").glob(f"earlier-best-{_STEP_FOLDER}"))
+        return sorted((self.path / "checkpoints").glob(f"earlier-best-{STEP_PATTERN}"))
 
     def kept_checkpoints(self) -> dict[int, Path]:
         """Every checkpoint that belongs to the run's history, by its step."""
@@ -72,10 +67,6 @@ class RunFolder:
 
     def log(self, process: str) -> Path:
         return self.path / f"{process}.log"
-
-
-def step_of(checkpoint: Path) -> int:
-    return int(checkpoint.name.rpartition("step-")[2])
 
 
 def run_folder(name: str) -> RunFolder:

@@ -1,34 +1,24 @@
 """Reading a run, live or ended. A reader never blocks the supervisor."""
 
-import sqlite3
-from array import array
-from collections import defaultdict
-from dataclasses import fields
-from typing import Any, Self, TypeVar
+from typing import Any, Self
 
-from appliance.records import Message, RunState, Turn
+from appliance.records import RunState
 from appliance.store.damage import damage_error, stored_json
-from appliance.store.folder import RunFolder, step_of
-from appliance.store.schema import connect, has_table
+from appliance.store.folder import RunFolder
+from appliance.store.queries import Queries
+from appliance.store.schema import connect
 from appliance.store.views import (
-    AlertView,
-    BodyView,
     ColdEvalView,
-    EpisodeView,
-    EvalView,
     LossesView,
     RunView,
-    SetupView,
-    StepView,
 )
 from appliance.store.writer import process_start
-
-_View = TypeVar("_View", SetupView, StepView, EvalView, AlertView, EpisodeView, BodyView)
-_JSON_COLUMNS = ("metrics", "parts", "flags", "not_passed")
-_EPISODES = 'SELECT e.*, g.id AS "group", kind, task, step, voided FROM episodes e JOIN groups g ON g.id = group_id'
+from appliance.utils.step_folders import step_of
 
 
-class Reader:
+class Reader(Queries):
+    """A read-only connection to the store of a run or an evaluation."""
+
     def __init__(self, folder: RunFolder) -> None:
         self.folder = folder
         self.db = connect(folder.store, "ro")
@@ -62,7 +52,7 @@ class Reader:
             activity=facts.get("activity", ""),
             error=facts.get("error", ""),
             exit_code=facts.get("exit_code", 0),
-            step=self.db.execute("SELECT max(step) FROM steps WHERE NOT voided").fetchone()[0] or 0,
+            step=self.last_step(),
             total_steps=facts.get("steps", 0),
             created=facts.get("created", 0.0),
             started=facts.get("started", 0.0),
@@ -89,82 +79,5 @@ class Reader:
         """The process that last took the run, whether or not it lives."""
         return self._facts().get("pid")
 
-    def get(self, key: str) -> object:
-        return self._facts().get(key)
-
-    def setup(self) -> list[SetupView]:
-        return [view_of(SetupView, row) for row in self.db.execute("SELECT * FROM setup ORDER BY rowid")]
-
-    def steps(self) -> list[StepView]:
-        rows = self.db.execute("SELECT * FROM steps WHERE NOT voided ORDER BY step").fetchall()
-        tasks = defaultdict(list)
-        for step, task in self.db.execute("SELECT step, task FROM groups WHERE kind = 'train' AND NOT voided"):
-            tasks[step].append(task)
-        return [view_of(StepView, row, tasks=tasks[row["step"]]) for row in rows]
-
-    def evals(self) -> list[EvalView]:
-        query = """SELECT evals.*, 1.0 * solved / episodes AS rate, coalesce(run.value, '') AS differs_in
-            FROM evals LEFT JOIN run ON run.key = 'eval_differs_in/' || step WHERE NOT voided ORDER BY step"""
-        return [view_of(EvalView, row) for row in self.db.execute(query)]
-
-    def alerts(self) -> list[AlertView]:
-        return [view_of(AlertView, row) for row in self.db.execute("SELECT * FROM alerts ORDER BY id")]
-
-    def episodes(self, limit: int, step: int | None = None, task: str | None = None) -> list[EpisodeView]:
-        """The newest `limit`, oldest first."""
-        where = "(?1 IS NULL OR step = ?1) AND (?2 IS NULL OR task = ?2)"
-        return self.episodes_where(f"WHERE {where} ORDER BY e.id DESC LIMIT ?3", step, task, limit or -1)[::-1]
-
-    def live_episodes(self) -> list[EpisodeView]:
-        return self.episodes_where("WHERE ending IS NULL ORDER BY e.id")
-
-    def episode(self, episode_id: int) -> EpisodeView | None:
-        return next(iter(self.episodes_where("WHERE e.id = ?", episode_id)), None)
-
-    def body(self, episode_id: int) -> BodyView:
-        row = self.db.execute("SELECT * FROM bodies WHERE episode = ?", (episode_id,)).fetchone()
-        return view_of(BodyView, row) if row else BodyView("", "", "", {})
-
-    def turns(self, episode_id: int) -> list[Turn]:
-        return turns_of(self.db, episode_id)
-
     def _facts(self) -> dict[str, Any]:
         return dict(self.db.execute("SELECT key, value FROM run").fetchall())
-
-    def episodes_where(self, clauses: str, *values: object) -> list[EpisodeView]:
-        rows = self.db.execute(f"{_EPISODES} {clauses}", values)
-        return [view_of(EpisodeView, row, voided=bool(row["voided"])) for row in rows]
-
-
-def turns_of(db: sqlite3.Connection, episode_id: int, number: int | None = None) -> list[Turn]:
-    """All of them, or only that with `number`."""
-    query = "SELECT * FROM turns WHERE episode = ?1 AND (?2 IS NULL OR number = ?2) ORDER BY number"
-    return [
-        Turn(
-            number=row["number"],
-            segment=row["segment"],
-            messages=[Message(**each) for each in stored_json(row["messages"])],
-            prompt_ids=array("i", row["given"]),
-            started=row["began"],
-            completion_ids=array("i", row["sampled"]),
-            logprobs=array("f", row["logprobs"]),
-            versions=array("i", row["versions"]),
-            reply=row["reply"],
-            finish=row["finish"],
-            ended=row["ended"],
-        )
-        for row in db.execute(query, (episode_id, number))
-    ]
-
-
-def task_digests_of(db: sqlite3.Connection, step: int) -> dict[str, str]:
-    """The digest of each task that `step` was evaluated on. An older release recorded none."""
-    if not has_table(db, "task_digests"):
-        return {}
-    return dict(db.execute("SELECT task, digest FROM task_digests WHERE step = ?", (step,)).fetchall())
-
-
-def view_of(kind: type[_View], row: sqlite3.Row, **given: Any) -> _View:
-    names = [each.name for each in fields(kind) if each.name not in given]
-    values: dict[str, Any] = {name: stored_json(row[name]) if name in _JSON_COLUMNS else row[name] for name in names}
-    return kind(**values | given)

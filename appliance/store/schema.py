@@ -57,12 +57,9 @@ CREATE TABLE turns (
 CREATE INDEX turns_by_episode ON turns (episode);
 CREATE TABLE alerts (id INTEGER PRIMARY KEY, rule TEXT NOT NULL, message TEXT NOT NULL, time REAL NOT NULL,
     UNIQUE (rule, message));
-"""
-
-# Format 2. events.kind: run, checkpoint or operator.
-_ADDED = """
-CREATE {where} TABLE events (id INTEGER PRIMARY KEY, time REAL NOT NULL, kind TEXT NOT NULL, message TEXT NOT NULL);
-CREATE {where} TABLE set_aside (task TEXT PRIMARY KEY, reason TEXT NOT NULL, by_operator INTEGER NOT NULL);
+-- kind: run, checkpoint or operator.
+CREATE TABLE events (id INTEGER PRIMARY KEY, time REAL NOT NULL, kind TEXT NOT NULL, message TEXT NOT NULL);
+CREATE TABLE set_aside (task TEXT PRIMARY KEY, reason TEXT NOT NULL, by_operator INTEGER NOT NULL);
 """
 
 # Any writer adds these tables, and readers do without them.
@@ -96,15 +93,10 @@ def connect(path: Path, mode: str) -> sqlite3.Connection:
         raise UserError(
             f"The run store {path} has format {found}; this release reads {FORMAT}.", "Upgrade the appliance."
         )
-    if found < 1:
+    if found < FORMAT:
         raise UserError(f"{path} is not a run store.", STORE_FIX)
     if lost := [name for name in re.findall(r"CREATE TABLE (\w+)", TABLES) if name not in tables]:
         raise UserError(f"The run store {path} has lost its table {lost[0]}.", STORE_FIX)
-    if found == 1 and mode == "rw":
-        connection.executescript(f"BEGIN; {_ADDED.format(where='')} PRAGMA user_version = {FORMAT}; COMMIT;")
-    elif found == 1:
-        # Reading changes nothing, so a reader gets empty tables of its own.
-        connection.executescript(f"PRAGMA temp_store = MEMORY; {_ADDED.format(where='TEMP')}")
     connection.row_factory = sqlite3.Row
     return connection
 
@@ -119,7 +111,7 @@ def create(path: Path) -> None:
     partial = path.with_suffix(".partial")
     partial.unlink(missing_ok=True)
     connection = sqlite3.connect(partial)
-    tables = f"{TABLES} {_ADDED.format(where='')} {OPTIONAL_TABLES}"
+    tables = f"{TABLES} {OPTIONAL_TABLES}"
     connection.executescript(f"BEGIN; {tables} PRAGMA user_version = {FORMAT}; COMMIT; PRAGMA journal_mode = WAL;")
     connection.close()
     partial.rename(path)

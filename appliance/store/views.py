@@ -137,3 +137,14 @@ class BodyView:
     patch: str
     test_output: str
     not_passed: dict[str, str]
+
+
+@dataclass(frozen=True)
+class TurnSize:
+    """A turn's reply, and how many tokens the turn added to its segment."""
+
+    segment: int
+    reply: str
+    finish: str
+    prompt_tokens: int
+    completion_tokens: int

@@ -7,9 +7,11 @@ import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from statistics import fmean
-from typing import Concatenate, ParamSpec, TypeVar
+from typing import Concatenate, ParamSpec, TypeVar, Unpack
 
 from appliance.records import Episode, Group, Message, RunState, Task, Turn, Verdict
+from appliance.store.facts import RunFacts
+from appliance.store.queries import Queries
 from appliance.store.schema import OPTIONAL_TABLES, connect, create
 
 _P = ParamSpec("_P")
@@ -31,7 +33,9 @@ def _patient(method: "Callable[Concatenate[Writer, _P], _T]") -> "Callable[Conca
     return trying
 
 
-class Writer:
+class Writer(Queries):
+    """The one connection that writes to a store. It creates the store if there is none."""
+
     def __init__(self, path: Path) -> None:
         self.make_room: Callable[[], bool] = lambda: False
         """Is called when the disk is full, and says whether to try again."""
@@ -41,17 +45,20 @@ class Writer:
         self.db.execute("PRAGMA synchronous = NORMAL")
         self.db.executescript(OPTIONAL_TABLES)
 
-    def close(self) -> None:
-        self.db.close()
+    def set(self, /, **facts: Unpack[RunFacts]) -> None:
+        self._set_facts(facts)
+
+    def set_eval_conditions(self, step: int, conditions: Mapping[str, object]) -> None:
+        self._set_facts({f"eval_conditions/{step}": json.dumps(conditions)})
+
+    def set_eval_differences(self, step: int, conditions: str) -> None:
+        """Record the conditions that keep the evaluation after `step` from comparing with the one before."""
+        self._set_facts({f"eval_differs_in/{step}": conditions})
 
     @_patient
-    def set(self, /, **facts: str | float | None) -> None:
+    def _set_facts(self, facts: Mapping[str, object]) -> None:
         with self.db:
             self._set(facts)
-
-    def get(self, key: str) -> str | float | None:
-        row = self.db.execute("SELECT value FROM run WHERE key = ?", (key,)).fetchone()
-        return None if row is None else row[0]
 
     @_patient
     def begin_run(self, setup: Mapping[str, str], steps: int) -> None:
@@ -112,8 +119,9 @@ class Writer:
                 row = (task, reason, by_operator)
                 self.db.execute("INSERT OR IGNORE INTO set_aside VALUES (?, ?, ?)", [*map(_storable, row)])
 
-    def excluded(self) -> list[str]:
-        return [task for (task,) in self.db.execute("SELECT task FROM set_aside WHERE by_operator")]
+    def void_groups(self, group_ids: Iterable[int]) -> None:
+        with self.db:
+            self.db.executemany("UPDATE groups SET voided = 1 WHERE id = ?", [(group_id,) for group_id in group_ids])
 
     def begin_group(self, kind: str, task: Task, epoch: int, version: int) -> Group:
         query = "INSERT INTO groups (kind, task, epoch, version) VALUES (?, ?, ?, ?)"
@@ -215,7 +223,7 @@ class Writer:
         self.db.execute("UPDATE groups SET state = 'cancelled' WHERE state = 'running'")
         self.db.execute("UPDATE episodes SET phase = 'ended', ending = 'cancelled' WHERE ending IS NULL")
 
-    def _set(self, facts: Mapping[str, str | float | None]) -> None:
+    def _set(self, facts: Mapping[str, object]) -> None:
         self.db.executemany("REPLACE INTO run VALUES (?, ?)", [(key, _storable(each)) for key, each in facts.items()])
 
     @_patient

@@ -20,7 +20,7 @@ class RunController:
         self, tasks: Mapping[str, Task], task_queue: AdmissionQueue, store: Writer, disk: DiskMonitor, holds_gpus: bool
     ) -> None:
         self._tasks = tasks
-        self._task_queue = gate
+        self._task_queue = task_queue
         self._disk = disk
         self._held = "The GPUs stay held" if holds_gpus else "It holds no GPU, but keeps its memory"
         self._store = store
@@ -30,24 +30,31 @@ class RunController:
         """Frozen while the run is paused."""
         self.resumed_at = 0
         """The step at which someone last let the run go."""
-        task_queue.excluded.update(store.excluded())
+        task_queue.excluded.update(store.excluded_tasks())
 
     @contextmanager
     def offered(self, actions: dict[str, Action]) -> Iterator[None]:
-        ours = (self.pause, self.resume, self.checkpoint, self.cancel, self.exclude, self.include)
-        actions.update({action.__name__: action for action in ours})
+        ours: dict[str, Action] = {
+            "pause": self._pause_on_request,
+            "resume": self.resume,
+            "checkpoint": self.checkpoint,
+            "cancel": self.cancel,
+            "exclude": self.exclude,
+            "include": self.include,
+        }
+        actions.update(ours)
         try:
             yield
         finally:
-            for action in ours:
-                del actions[action.__name__]
+            for name in ours:
+                del actions[name]
 
-    def pause(self, _target: str) -> str:
+    def _pause_on_request(self, _target: str) -> str:
         if self.clock.frozen:
             raise UserError("The run is paused already.")
-        return self.hold("")
+        return self.pause("")
 
-    def hold(self, reason: str) -> str:
+    def pause(self, reason: str) -> str:
         self.clock.freeze()
         self.save_wanted.set()
         meaning = f"{self._held} until `appliance stop`. The run saves, and episodes wait with their clocks stopped."
@@ -61,7 +68,7 @@ class RunController:
             raise UserError(low.evidence, low.fix)
         self._disk.keep_reserve()
         self.clock.thaw()
-        self.resumed_at = self._store.db.execute("SELECT max(step) FROM steps WHERE NOT voided").fetchone()[0] or 0
+        self.resumed_at = self._store.last_step()
         self._store.set(state=RunState.RUNNING, paused_for="")
         return "Resumed."
 

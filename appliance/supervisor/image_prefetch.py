@@ -9,9 +9,7 @@ from contextlib import asynccontextmanager, suppress
 from appliance.errors import ApplianceError
 from appliance.recipe.schema import Recipe
 from appliance.rollout.task_sampler import epoch_order
-from appliance.sandbox.image_estimate import disk_note
 from appliance.sandbox.runtime import Runtime
-from appliance.sandbox.runtimes.container import ContainerRuntime
 from appliance.store.writer import Writer
 from appliance.tasks.disk_index import RunTasks
 from appliance.utils.text import one_line, without_credentials
@@ -25,13 +23,13 @@ async def prefetch_images(
 ) -> AsyncIterator[asyncio.Event]:
     """The event is set once the first pull has ended."""
     first = asyncio.Event()
-    if not isinstance(runtime, ContainerRuntime) or not (images := needed_images(recipe, tasks)):
+    if not runtime.pulls_images or not (images := needed_images(recipe, tasks)):
         first.set()
         yield first
         return
     store.add_setup(_STEP, f"Get the images ({len(images)})")
     store.setup_state(_STEP, "running")
-    if note := await disk_note(runtime, images):
+    if note := (await runtime.estimate_pulls(images)).note:
         store.alert(_STEP, note)
     work = asyncio.create_task(_Pulls(runtime, images, store, first).run(recipe.sandbox.parallel_pulls))
     try:
@@ -50,7 +48,7 @@ def needed_images(recipe: Recipe, tasks: RunTasks) -> list[str]:
 
 
 class _Pulls:
-    def __init__(self, runtime: ContainerRuntime, images: Sequence[str], store: Writer, first: asyncio.Event) -> None:
+    def __init__(self, runtime: Runtime, images: Sequence[str], store: Writer, first: asyncio.Event) -> None:
         self._runtime = runtime
         self._images = images
         self._store = store
@@ -59,7 +57,7 @@ class _Pulls:
         self._shown = 0.0
 
     async def run(self, parallel: int) -> None:
-        self._runtime.progress = self._progress
+        self._runtime.pull_progress = self._progress
         waiting = iter(self._images)
         try:
             await asyncio.gather(*(self._work(waiting) for _ in range(parallel)))
@@ -71,7 +69,7 @@ class _Pulls:
         for image in waiting:
             # Admission asks for the image again, and reports a failure with the task's name.
             with suppress(ApplianceError):
-                await self._runtime.fetch(image)
+                await self._runtime.pull_image(image)
             self._ended += 1
             if not self._first.is_set():
                 self._first.set()

@@ -1,6 +1,5 @@
 """Starting a run's supervisor, detached from the terminal, and asking it to stop."""
 
-import fcntl
 import os
 import signal
 import subprocess
@@ -8,34 +7,34 @@ import sys
 import time
 import tomllib
 from contextlib import suppress
+from operator import attrgetter
 from pathlib import Path
 
 from appliance.errors import InfraError, UserError
-from appliance.recipe.loading import dump_recipe, load_recipe
-from appliance.recipe.schema import Recipe, WarmStartConfig
+from appliance.recipe.keys import Affects
+from appliance.recipe.loading import dump_recipe
+from appliance.recipe.schema import Recipe, WarmStartConfig, keys_affecting
 from appliance.store.base_model import base_model_folder, recorded_digests, refuse_other_weights
 from appliance.store.damage import refuse_damaged
 from appliance.store.folder import RunFolder
 from appliance.store.reader import Reader
+from appliance.store.resumable import ResumableFolder
 from appliance.store.views import RunView
 from appliance.supervisor.recovery import refuse_lost_checkpoints, refuse_weights_without_store
+from appliance.trainers.registry import backend_of
 from appliance.utils.files import write_atomically
 from appliance.utils.text import printable
 
 _COMMAND = (sys.executable, "-P", "-m", "appliance.supervisor")
 _START_SECONDS, _STOP_SECONDS = 120, 1800
-_FIXED_ONCE_TRAINED = (("train", "lora_rank"), ("train", "lora_layers"))
 
 
 def start_run(folder: RunFolder, recipe: Recipe, only_pilot: bool = False) -> None:
     """Returns once the supervisor has entered itself into the store."""
     folder.create()
-    with folder.lock.open("a") as lock, folder.log("supervisor").open("ab") as log:
-        if not _take(lock.fileno(), folder):
-            raise UserError(
-                f"The run {folder.name} is already running.",
-                f"See it with `appliance watch {folder.name}`, or end it with `appliance stop {folder.name}`.",
-            )
+    fix = f"See it with `appliance watch {folder.name}`, or end it with `appliance stop {folder.name}`."
+    claim = ResumableFolder(folder.path, f"The run {folder.name}").claim(_lock_wait_seconds(folder), fix)
+    with claim as lock, folder.log("supervisor").open("ab") as log:
         refuse_unfit_resume(folder, recipe)
         write_atomically(folder.recipe, dump_recipe(recipe))
         # The supervisor inherits the lock, so there is no moment at which a second one could take it.
@@ -81,25 +80,21 @@ def secrets_given() -> list[str]:
     return [name for name in ("APPLIANCE_WEBHOOK", "WANDB_API_KEY") if os.environ.get(name, "").strip()]
 
 
-def last_recipe(folder: RunFolder) -> Recipe:
-    """What the run last started with. The user may have edited its file since."""
+def last_recipe(folder: RunFolder) -> Recipe | None:
+    """The recipe that the run last started with, if it got that far. The user may have edited its file since."""
     with Reader(folder) as reader:
         text = reader.get("recipe")
-    return Recipe.model_validate(tomllib.loads(text)) if isinstance(text, str) else load_recipe(str(folder.recipe))
+    return Recipe.model_validate(tomllib.loads(str(text))) if text else None
 
 
-def _take(lock: int, folder: RunFolder) -> bool:
-    """A supervisor that has recorded its ending holds the lock while it sends its last reports."""
-    tries = 10
+def _lock_wait_seconds(folder: RunFolder) -> float:
+    """How long to wait for the run's lock. A supervisor that has ended holds it while it sends its last reports."""
     if folder.store.exists():
         with Reader(folder) as reader:
-            tries = 10 * _START_SECONDS if (run := reader.run()).state.ended and run.pid else tries
-    for _ in range(tries):
-        with suppress(BlockingIOError):
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            return True
-        time.sleep(0.1)
-    return False
+            run = reader.run()
+        if run.state.ended and run.pid:
+            return _START_SECONDS
+    return 1
 
 
 def refuse_unfit_resume(folder: RunFolder, recipe: Recipe) -> None:
@@ -124,26 +119,26 @@ def _refuse_another_model(folder: RunFolder, recipe: Recipe) -> None:
             return
         has_results = bool(reader.run().step or reader.evals())
         model = base_model_folder(reader)
-    before = last_recipe(folder)
-    if (before.train.trainer == "slime") != (recipe.train.trainer == "slime"):
+    before = last_recipe(folder) or recipe
+    if backend_of(before).name != backend_of(recipe).name:
         raise UserError(
             f"The run {folder.name} cannot change train.trainer: one trainer does not read the other's checkpoints.",
             f"Resume it with `appliance resume {folder.name}`, or export it and start a run from that model.",
         )
-    fixed = [*_FIXED_ONCE_TRAINED]
+    fixed = keys_affecting(Affects.CHECKPOINTS)
     if _names_a_copy(folder, before, recipe):
         model = Path(recipe.model.name)
         refuse_other_weights(folder, model)
-    else:
-        fixed += [("model", "name"), ("model", "revision")]
+        fixed = [key for key in fixed if not key.startswith("model.")]
     if has_results and (before.warm_start.demonstrations or recipe.warm_start.demonstrations):
-        fixed += [("warm_start", key) for key in WarmStartConfig.model_fields]
-    for table, key in fixed:
-        old, new = (getattr(getattr(each, table), key) for each in (before, recipe))
+        fixed += [f"warm_start.{name}" for name in WarmStartConfig.model_fields]
+    for key in fixed:
+        old = attrgetter(key)(before)
+        new = attrgetter(key)(recipe)
         if old != new:
-            moved = " If the model has only moved, make its old path a link to it." if key == "name" else ""
+            moved = " If the model has only moved, make its old path a link to it." if key == "model.name" else ""
             raise UserError(
-                f"The run {folder.name} began with {table}.{key} = {old!r}, and cannot go on with {new!r}.",
+                f"The run {folder.name} began with {key} = {old!r}, and cannot go on with {new!r}.",
                 f"Resume it with `appliance resume {folder.name}`, or choose another run.name.{moved}",
             )
     # Weights that have left the hub's cache are fetched again, and checked then.

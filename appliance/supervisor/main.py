@@ -4,18 +4,14 @@ import asyncio
 import json
 import logging
 import os
-import resource
 import signal
-from collections.abc import Awaitable, Callable
 from contextlib import AsyncExitStack, suppress
 from functools import partial
-from pathlib import Path
 
 from appliance.errors import ApplianceError, Interrupted, UserError, first_cause
 from appliance.evaluation.run_migration import complete_settings
-from appliance.gateway.clients.sglang import SGLangClient
+from appliance.gateway.clients.engine import EngineClient
 from appliance.grading.admission import Admission, Decision
-from appliance.grading.grader import Grader
 from appliance.health.disk import DiskMonitor
 from appliance.health.monitor import HealthMonitor
 from appliance.health.pilot_check import Pilot
@@ -25,12 +21,9 @@ from appliance.recipe.loading import load_recipe
 from appliance.records import RunState, Task
 from appliance.report.reporters import run_reporters
 from appliance.report.webhook import Webhook
-from appliance.rollout.episode import EpisodeRunner
+from appliance.rollout.dispatcher import Dispatcher
+from appliance.rollout.policy import EnginePolicy
 from appliance.rollout.task_queue import AdmissionQueue
-from appliance.sandbox.create import cores_of
-from appliance.sandbox.runtime import Runtime
-from appliance.sandbox.runtimes.container import ContainerRuntime
-from appliance.sandbox.runtimes.docker import Docker
 from appliance.sandbox.scratch import make_private
 from appliance.store.browser import Browser
 from appliance.store.damage import damage_error
@@ -44,13 +37,13 @@ from appliance.supervisor.image_prefetch import prefetch_images
 from appliance.supervisor.launch import secrets_given
 from appliance.supervisor.orphans import reap, run_tag_of
 from appliance.supervisor.restarts import TrainerRestarter
-from appliance.supervisor.setup import Parts, note, set_up
+from appliance.supervisor.setup import RunSetup, note, setup_titles
 from appliance.supervisor.stop import Stopped, unless_stopped
 from appliance.supervisor.time_limit import TimeLimit
 from appliance.trainers.base import Plan
 from appliance.trainers.export import export_checkpoint
 from appliance.utils import run_tag
-from appliance.utils.files import remove_tree
+from appliance.utils.files import raise_open_file_limit, remove_tree
 from appliance.utils.memory import collect_rarely
 from appliance.utils.text import without_credentials
 from appliance.utils.versions import versions
@@ -64,9 +57,7 @@ def main(folder: RunFolder, lock: int, only_pilot: bool = False) -> None:
     os.environ[run_tag.VARIABLE] = run_tag_of(folder)
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", datefmt="%Y-%m-%d %H:%M:%S")
     logging.getLogger("appliance").setLevel(logging.INFO)
-    # Each episode holds a few pipes, and the usual limit is 1024.
-    most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-    resource.setrlimit(resource.RLIMIT_NOFILE, (min(most, 65536), most))
+    raise_open_file_limit()
     status = asyncio.new_event_loop().run_until_complete(_Supervisor(folder, only_pilot).supervise())
     # A download that was stopped may still be busy in its thread.
     os._exit(status)
@@ -84,7 +75,7 @@ class _Supervisor:
         self._store.make_room = self._disk.make_room
         self._store.set(secrets_given=" ".join(secrets_given()))
         self._webhook = Webhook(folder.name, self._store)
-        self._time_limit = TimeLimit(self._recipe, self._store)
+        self._time_limit = TimeLimit(self._plan, self._store)
         self._pilot = Pilot(self._recipe, self._store, only_pilot)
 
     async def supervise(self) -> int:
@@ -95,7 +86,7 @@ class _Supervisor:
             )
         complete_settings(store)
         store.set(recipe=folder.recipe.read_text(), paused_for="")
-        store.begin_run(self._plan.setup, self._recipe.train.steps)
+        store.begin_run(setup_titles(self._plan), self._recipe.train.steps)
         state, message, status = RunState.FINISHED, "", 0
         async with AsyncExitStack() as last:
             try:
@@ -131,39 +122,43 @@ class _Supervisor:
             write_heartbeats(folder, store, self._time_limit) as heart,
             AsyncExitStack() as stack,
         ):
-            parts = await unless_stopped(set_up(plan, folder, store, stack), self._stop)
-            note(store, "tasks", parts.tasks.notes)
-            note(store, "machine", parts.notes)
-            store.set(model_folder=str(parts.model), model_name=self._recipe.model.name)
-            await self._adopt_containers(parts.runtime)
-            images = prefetch_images(self._recipe, parts.tasks, parts.runtime, store)
+            setup = RunSetup(plan, folder, store, self._disk.guard, stack)
+            await unless_stopped(setup.run(), self._stop)
+            note(store, "tasks", setup.tasks.notes)
+            store.set(model_folder=str(setup.model), model_name=self._recipe.model.name)
+            runtime = setup.harness.runtime
+            self._reaped(await runtime.remove_leftovers(), "containers")
+            if storage := await runtime.outside_storage():
+                self._disk.places.append(storage)
+            images = prefetch_images(self._recipe, setup.tasks, runtime, store)
             first_image = await unless_stopped(stack.enter_async_context(images), self._stop)
-            await self._train(parts, heart, first_image)
-        if plan.trainer == "slime":
+            await self._train(setup, heart, first_image)
+        if not plan.worker_exports:
             await unless_stopped(_export(folder, store), self._stop)
 
-    async def _train(self, parts: Parts, heart: HeartbeatWriter, first_image: asyncio.Event) -> None:
-        recipe, store, disk = self._recipe, self._store, self._disk
-        grader = Grader(parts.runtime, disk.guard)
+    async def _train(self, setup: RunSetup, heartbeat: HeartbeatWriter, first_image: asyncio.Event) -> None:
+        recipe = self._recipe
+        store = self._store
+        disk = self._disk
 
-        async def decided(admission: Admission, task: Task) -> Decision:
+        async def decide(admission: Admission, task: Task) -> Decision:
             while True:
                 await controller.clock.going()
                 with suppress(Interrupted), disk.guard():
                     return await admission.decide(task, warm=True)
 
-        def admission(runs: int) -> Callable[[Task], Awaitable[Decision]]:
-            return partial(decided, Admission(grader, recipe.sandbox, runs, parallel=cores_of(parts.runtime)))
+        def dispatcher_for(engine: EngineClient) -> Dispatcher:
+            heartbeat.watch(engine, controller.running)
+            policy = EnginePolicy(engine, setup.template)
+            return setup.harness.dispatcher(policy, store, running=controller.running, clock=controller.clock)
 
-        def player_for(engine: SGLangClient) -> EpisodeRunner:
-            heart.player = EpisodeRunner(
-                recipe, parts.agent, grader, engine, parts.template, store, controller.running, controller.clock
-            )
-            return heart.player
-
-        runs, shelf = recipe.tasks.admission_runs, parts.tasks.train
-        task_queue = AdmissionQueue(admission(runs), lambda rule, text: note(store, rule, [text]), store.set_aside)
-        controller = RunController(shelf, task_queue, store, disk, holds_gpus=bool(self._plan.train_gpus))
+        runs = recipe.tasks.admission_runs
+        task_queue = AdmissionQueue(
+            decide=partial(decide, setup.harness.admission(runs)),
+            alert=lambda rule, text: note(store, rule, [text]),
+            set_aside=store.set_aside,
+        )
+        controller = RunController(setup.tasks.train, task_queue, store, disk, holds_gpus=bool(self._plan.train_gpus))
         disk.keep_reserve()
         with Browser(self._folder) as history, controller.offered(self._actions):
             health = HealthMonitor(recipe, store, history, controller, disk, self._webhook)
@@ -172,12 +167,12 @@ class _Supervisor:
                 folder=self._folder,
                 store=store,
                 stop=self._stop,
-                tasks=shelf,
-                held_out=parts.tasks.held_out,
-                task_digests=parts.task_digests,
-                conditions=parts.conditions,
+                tasks=setup.tasks.train,
+                held_out=setup.tasks.held_out,
+                task_digests=setup.task_digests,
+                conditions=setup.conditions,
                 task_queue=task_queue,
-                check=admission(runs or 1),
+                check=partial(decide, setup.harness.admission(runs or 1)),
                 controller=controller,
                 health=health,
                 disk=disk,
@@ -186,18 +181,13 @@ class _Supervisor:
             )
             try:
                 async with asyncio.TaskGroup() as tasks:
-                    patrol, collecting = tasks.create_task(health.run()), tasks.create_task(collect_rarely())
-                    await TrainerRestarter(context, self._plan, parts.model, player_for).run(first_image)
-                    patrol.cancel()
+                    monitoring = tasks.create_task(health.run())
+                    collecting = tasks.create_task(collect_rarely())
+                    await TrainerRestarter(context, self._plan, setup.model, dispatcher_for).run(first_image)
+                    monitoring.cancel()
                     collecting.cancel()
             finally:
                 task_queue.close()
-
-    async def _adopt_containers(self, runtime: Runtime) -> None:
-        """A daemon's containers are no children of ours, and its disk may be another."""
-        if isinstance(runtime, ContainerRuntime) and isinstance(runtime.launcher, Docker):
-            self._reaped(await runtime.launcher.remove_ours(), "containers")
-            self._disk.places.append(Path(await runtime.launcher.storage()))
 
     def _reaped(self, count: int, what: str) -> None:
         if count:
@@ -210,10 +200,10 @@ class _Supervisor:
 
 
 async def _export(folder: RunFolder, store: Writer) -> None:
-    """Slime's exporter is a program of its own, and runs once the GPUs are free."""
+    """Write the final model for a trainer whose worker does not. The GPUs are free by now."""
     store.set(activity="Writing the model")
     await asyncio.to_thread(export_checkpoint, folder, None, folder.path / "model", lambda *_: None)
-    store.set(exported_step=store.get("checkpoint_step"))
+    store.set(exported_step=int(store.get("checkpoint_step") or 0) or None)
 
 
 def _ending(error: BaseException) -> tuple[RunState, str, int]:

@@ -4,11 +4,12 @@ import shlex
 from pathlib import Path
 
 from appliance.errors import UserError
-from appliance.store.folder import RunFolder, step_of
+from appliance.store.folder import RunFolder
 from appliance.store.reader import Reader
 from appliance.store.warm_start import WarmStartFolder
 from appliance.store.writer import Writer
-from appliance.supervisor.checkpoints import is_whole, link_checkpoint, set_aside
+from appliance.trainers.checkpoints import is_whole, link_checkpoint, set_aside
+from appliance.utils.step_folders import step_name, step_of
 
 
 def refuse_weights_without_store(folder: RunFolder) -> None:
@@ -64,7 +65,7 @@ def set_aside_voided(folder: RunFolder, store: Writer, step: int) -> list[str]:
     exported = int(store.get("exported_step") or 0)
     if exported > step:
         if (model := folder.path / "model").exists():
-            place = set_aside(model, folder.path / f"voided-model-step-{exported:08d}")
+            place = set_aside(model, folder.path / f"voided-model-{step_name(exported)}")
             notes.append(f"Step {exported} is voided. Its model is now in {place}.")
         store.set(exported_step=None)
     return notes
@@ -72,10 +73,10 @@ def set_aside_voided(folder: RunFolder, store: Writer, step: int) -> list[str]:
 
 def lost_steps(store: Writer, step: int) -> list[str]:
     """A note if the store's history does not end at `step`, from which the run goes on."""
-    (last,) = store.db.execute("SELECT max(step) FROM steps WHERE NOT voided").fetchone()
-    if (last or 0) < step:
-        return [f"The store is older than the checkpoint, so the history lacks steps {(last or 0) + 1} to {step}."]
-    if (last or 0) == step:
+    last = store.last_step()
+    if last < step:
+        return [f"The store is older than the checkpoint, so the history lacks steps {last + 1} to {step}."]
+    if last == step:
         return []
     origin = f"its newest checkpoint is of step {step}" if step else "it has no checkpoint"
     return [f"The run had reached step {last}, but {origin}. It trains again from step {step + 1}."]

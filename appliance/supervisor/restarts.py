@@ -8,19 +8,19 @@ from contextlib import AsyncExitStack
 from pathlib import Path
 
 from appliance.errors import ApplianceError, EngineError, InfraError, first_cause
-from appliance.gateway.clients.sglang import SGLangClient
+from appliance.gateway.clients.engine import EngineClient, connect_engine
 from appliance.health.rules import non_finite
 from appliance.records import RunState
-from appliance.rollout.episode import EpisodeRunner
+from appliance.rollout.dispatcher import Dispatcher
 from appliance.store.base_model import refuse_other_weights
-from appliance.supervisor.checkpoints import set_aside_damaged
 from appliance.supervisor.context import RunContext
 from appliance.supervisor.recovery import lost_steps, recover_checkpoint, set_aside_voided
 from appliance.supervisor.scheduled_eval import is_scheduled
-from appliance.supervisor.setup import note, setup_step
+from appliance.supervisor.setup import TRAINER_STEP, TRAINER_TITLE, note, setup_step
 from appliance.supervisor.stop import Stopped, unless_stopped
 from appliance.supervisor.train_loop import TrainLoop
 from appliance.trainers.base import Plan
+from appliance.trainers.checkpoints import set_aside_damaged
 from appliance.trainers.handle import TrainerFailure, TrainerKilled
 from appliance.trainers.process import running_trainer
 from appliance.trainers.protocol import NOT_FINITE
@@ -30,12 +30,12 @@ _log = logging.getLogger(__name__)
 
 class TrainerRestarter:
     def __init__(
-        self, context: RunContext, plan: Plan, model: Path, player_for: Callable[[SGLangClient], EpisodeRunner]
+        self, context: RunContext, plan: Plan, model: Path, dispatcher_for: Callable[[EngineClient], Dispatcher]
     ) -> None:
         self._context, self._store = context, context.store
         self._plan = plan
         self._model = model
-        self._player_for = player_for
+        self._dispatcher_for = dispatcher_for
         self._training: TrainLoop | None = None
         self._deaths = 0
         self._died_with: list[Path] = []
@@ -62,7 +62,7 @@ class TrainerRestarter:
         # Each trainer reads the model's folder anew.
         await unless_stopped(asyncio.to_thread(refuse_other_weights, context.folder, self._model), context.stop)
         async with AsyncExitStack() as stack:
-            with setup_step(self._plan, store, "trainer"):
+            with setup_step(store, TRAINER_STEP, TRAINER_TITLE):
                 link = await stack.enter_async_context(running_trainer(self._plan, self._model, context.folder))
                 # A trainer takes long to start, and leaves cores idle meanwhile. Images come in their own order.
                 if is_scheduled(context, 0) and not context.folder.checkpoints():
@@ -76,10 +76,18 @@ class TrainerRestarter:
                 note(store, "resume", lost_steps(store, hello.step))
             await unless_stopped(first_image.wait(), context.stop)
             store.set(state=RunState.PAUSED if context.controller.clock.frozen else RunState.RUNNING)
-            stack.push_async_callback((engine := SGLangClient(hello.engine)).close)
+            engine = connect_engine(self._plan.engine, hello.engine)
+            stack.push_async_callback(engine.close)
             if not self._training:
                 context.controller.resumed_at = hello.step
-            self._training = TrainLoop(context, self._player_for(engine), link, hello)
+            self._training = TrainLoop(
+                context=context,
+                engine=engine,
+                dispatcher=self._dispatcher_for(engine),
+                link=link,
+                hello=hello,
+                worker_exports=self._plan.worker_exports,
+            )
             await self._training.run()
 
     def _died(self, error: ApplianceError) -> None:

@@ -6,9 +6,9 @@ import time
 
 from appliance.evaluation.best import best_candidates, keep_best
 from appliance.evaluation.conditions import TASKS, incomparable, record_conditions, recorded_conditions
+from appliance.rollout.dispatcher import Dispatcher
 from appliance.rollout.episode import group_failure
-from appliance.rollout.scheduler import Scheduler, all_failed_error
-from appliance.store.rewind import evaluated_steps
+from appliance.rollout.scheduler import all_failed_error
 from appliance.supervisor.context import RunContext
 
 _log = logging.getLogger(__name__)
@@ -23,11 +23,11 @@ def evaluation_activity(step: int) -> str:
     return f"Evaluating step {step}" if step else "Evaluating the starting model"
 
 
-async def evaluate(context: RunContext, scheduler: Scheduler, step: int) -> None:
+async def evaluate(context: RunContext, dispatcher: Dispatcher, step: int) -> None:
     store, settings, began = context.store, context.recipe.eval, time.time()
     if not context.held_out:
         return
-    if step not in evaluated_steps(store.db):
+    if step not in store.evaluated_steps():
         if not (tasks := await context.task_queue.usable(context.held_out)):
             store.alert("eval", "No held-out task was admitted, so nothing is evaluated.")
             return
@@ -35,7 +35,7 @@ async def evaluate(context: RunContext, scheduler: Scheduler, step: int) -> None
         with context.health.evaluating(evaluation_activity(step)):
             async with asyncio.TaskGroup() as playing:
                 for group in groups:
-                    playing.create_task(scheduler.play_group(group, settings.samples, settings.temperature))
+                    playing.create_task(dispatcher.play_group(group, range(settings.samples), settings.temperature))
         if not any(group.scored for group in groups) or all(map(group_failure, groups)):
             for group in groups:
                 store.end_group(group, "failed" if group_failure(group) else "cancelled")
@@ -52,18 +52,18 @@ async def evaluate(context: RunContext, scheduler: Scheduler, step: int) -> None
 
 def _note_conditions(context: RunContext, step: int) -> None:
     store, changed = context.store, ""
-    if steps := evaluated_steps(store.db):
+    if steps := store.evaluated_steps():
         # An older release's evaluation has no digest of the tasks if they were other ones.
-        before = {TASKS: ""} | recorded_conditions(store.db, max(steps))
+        before = {TASKS: ""} | recorded_conditions(store, max(steps))
         if changed := ", ".join(incomparable(before, context.conditions)):
             message = f"differs from the one before in {changed}, so they do not compare."
             store.alert("eval", f"The evaluation after step {step} {message}")
-    store.set(**{f"eval_differs_in/{step}": changed})
+    store.set_eval_differences(step, changed)
     record_conditions(store, step, context.conditions, context.task_digests)
 
 
 def _judge(context: RunContext, step: int) -> None:
-    entries = best_candidates(context.store.db)
+    entries = best_candidates(context.store)
     if not entries[-1].may_win:
         context.store.alert(
             "eval",
@@ -75,7 +75,7 @@ def _judge(context: RunContext, step: int) -> None:
 
 async def _keep_best(context: RunContext) -> None:
     try:
-        notes = await asyncio.to_thread(keep_best, context.folder, best_candidates(context.store.db))
+        notes = await asyncio.to_thread(keep_best, context.folder, best_candidates(context.store))
     except OSError as error:
         notes = [f"The best checkpoint could not be kept: {error}"]
     for text in notes:

@@ -1,28 +1,24 @@
-"""Carrying out a plan's set-up steps, with their progress in the store."""
+"""A run's set-up steps, in order, with their progress in the store."""
 
 import asyncio
 import logging
 import threading
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Awaitable, Callable, Iterable, Iterator
 from contextlib import AsyncExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 
-from appliance.agents.attempt import Agent, chosen_agent, uses_tools
-from appliance.agents.programs.agent import Runner, program_runner, showing
-from appliance.agents.programs.folder import program_folder
-from appliance.agents.programs.program import Program
+from appliance.agents.registry import needs_install
 from appliance.evaluation.conditions import Conditions, score_conditions
 from appliance.evaluation.run_migration import complete_tasks, complete_trained
 from appliance.evaluation.task_digests import TaskDigests, task_digests
 from appliance.gateway.tokens.template import ChatTemplate
-from appliance.plan.warm_start import warm_start_steps
 from appliance.recipe.schema import Recipe
-from appliance.sandbox.create import open_runtime
-from appliance.sandbox.image_estimate import images_to_pull
-from appliance.sandbox.remote.runtime import RemoteRuntime
-from appliance.sandbox.runtime import Runtime
+from appliance.rollout.harness import DiskGuard, Harness, open_harness
+from appliance.rollout.policy import load_template
+from appliance.sandbox.runtime import ImagePulls
 from appliance.store.base_model import known_model, model_digests, record_base_model
 from appliance.store.folder import RunFolder
 from appliance.store.warm_start import WarmStartFolder
@@ -30,80 +26,144 @@ from appliance.store.writer import Writer
 from appliance.supervisor import warm_start
 from appliance.supervisor.image_prefetch import needed_images
 from appliance.tasks.disk_index import RunTasks, run_tasks
-from appliance.trainers.base import Plan, open_ports
-from appliance.trainers.embedded.environment import trainer_python
+from appliance.trainers.base import Plan, SetupContext, TrainerStep
 from appliance.trainers.model.download import model_folder
-from appliance.trainers.slime.backend import SlimePlan
-from appliance.trainers.slime.convert import convert
-from appliance.trainers.slime.setup import check_flags, check_machine, refuse_open_network, verify_stack
 from appliance.utils.progress import Progress
 from appliance.utils.text import one_line, without_credentials
 
 _log = logging.getLogger(__name__)
 
+TRAINER_STEP = "trainer"
+"""The last step. It is carried out again for each trainer that the run starts."""
+TRAINER_TITLE = "Start the trainer"
+
+
+@dataclass
+class RunSetup:
+    """Carries out a run's set-up, and then holds what it has made. What must be closed after the run is on `stack`."""
+
+    plan: Plan
+    folder: RunFolder
+    store: Writer
+    disk_guard: DiskGuard
+    stack: AsyncExitStack
+
+    harness: Harness = field(init=False)
+    tasks: RunTasks = field(init=False)
+    task_digests: TaskDigests = field(init=False)
+    conditions: Conditions = field(init=False)
+    model: Path = field(init=False)
+    template: ChatTemplate = field(init=False)
+
+    async def run(self) -> None:
+        self.plan.refuse_unsafe_start()
+        await self._run_steps(_steps_to_model(self.plan))
+        await self._record_base_model()
+        await self._run_steps(_steps_from_model(self.plan))
+
+    async def _run_steps(self, steps: Iterable["_Step"]) -> None:
+        for step in steps:
+            with setup_step(self.store, step.name, step.title) as progress:
+                await step.run(self, progress)
+
+    async def start_sandbox(self, progress: Progress) -> None:
+        def on_news(text: str) -> None:
+            note(self.store, "machines", [text])
+
+        opening = open_harness(self.plan.recipe, self.folder.scratch, self.disk_guard, progress, on_news)
+        self.harness = await self.stack.enter_async_context(opening)
+        if not needs_install(self.plan.recipe.agent.name):
+            await self.harness.start_agent(progress)
+
+    async def read_tasks(self, _progress: Progress) -> None:
+        self.tasks = await asyncio.to_thread(run_tasks, self.plan.recipe, self.folder)
+        self.task_digests = await asyncio.to_thread(task_digests, self.tasks.held_out)
+        self.conditions = await asyncio.to_thread(score_conditions, self.plan.recipe, self.task_digests)
+        note(self.store, "eval", complete_tasks(self.store, self.conditions, self.task_digests))
+        complete_trained(self.store, self.tasks.train)
+
+    async def get_model(self, progress: Progress) -> None:
+        self.model = await asyncio.to_thread(_starting_model, self.plan.recipe, self.folder, progress)
+        self.template = await asyncio.to_thread(load_template, self.plan.recipe, self.model)
+        self.store.set(cold_eval=warm_start.cold_score(self.folder))
+
+    async def get_agent(self, progress: Progress) -> None:
+        await self.harness.start_agent(progress)
+
+    async def run_warm_start_step(self, progress: Progress, name: str) -> None:
+        await asyncio.to_thread(warm_start.carry_out, name, self.folder, progress)
+        note(self.store, "warm_start", warm_start.notes(name, self.folder))
+        self.store.set(cold_eval=warm_start.cold_score(self.folder))
+
+    async def run_trainer_step(self, progress: Progress, step: TrainerStep, has_model: bool) -> None:
+        context = SetupContext(
+            folder=self.folder,
+            store=self.store,
+            progress=progress,
+            estimate_pulls=self._estimate_pulls,
+            model=self.model if has_model else None,
+        )
+        note(self.store, step.name, await step.run(context) or ())
+
+    async def _estimate_pulls(self) -> ImagePulls:
+        return await self.harness.runtime.estimate_pulls(needed_images(self.plan.recipe, self.tasks))
+
+    async def _record_base_model(self) -> None:
+        if self.plan.recipe.warm_start.demonstrations:
+            self.model = WarmStartFolder(self.folder).model
+        self.store.set(activity="Reading the model's weights")
+        digests = await asyncio.to_thread(model_digests, self.model)
+        note(self.store, "model", record_base_model(self.store, self.folder, self.model, digests))
+        self.store.set(activity="Setting up")
+
 
 @dataclass(frozen=True)
-class Parts:
-    runtime: Runtime
-    agent: type[Agent] | Runner
-    tasks: RunTasks
-    task_digests: TaskDigests
-    conditions: Conditions
-    model: Path
-    template: ChatTemplate
-    notes: list[str]
+class _Step:
+    name: str
+    title: str
+    run: Callable[[RunSetup, Progress], Awaitable[None]]
 
 
-async def set_up(plan: Plan, folder: RunFolder, store: Writer, stack: AsyncExitStack) -> Parts:
-    """What must be closed after the run goes on `stack`."""
+def setup_titles(plan: Plan) -> dict[str, str]:
+    """The title of each set-up step, by its name and in order."""
+    steps = [*_steps_to_model(plan), *_steps_from_model(plan)]
+    return {step.name: step.title for step in steps} | {TRAINER_STEP: TRAINER_TITLE}
+
+
+def _steps_to_model(plan: Plan) -> list[_Step]:
+    """The steps that end with the weights to train. What is cheap to check comes before any large download."""
     recipe = plan.recipe
-    if refusal := open_ports(recipe):
-        raise refusal
-    with setup_step(plan, store, "sandbox") as progress:
-        runtime = await stack.enter_async_context(
-            open_runtime(recipe.sandbox, recipe.cluster.address, folder.scratch, progress)
-        )
-        if isinstance(runtime, RemoteRuntime):
-            runtime.fleet.report_to(lambda text: note(store, "machines", [text]))
-        if isinstance(chosen := chosen_agent(recipe), Program):
-            showing(runtime, recipe)
-    with setup_step(plan, store, "tasks"):
-        tasks = await asyncio.to_thread(run_tasks, recipe, folder)
-        digests = await asyncio.to_thread(task_digests, tasks.held_out)
-        conditions = await asyncio.to_thread(score_conditions, recipe, digests)
-        note(store, "eval", complete_tasks(store, conditions, digests))
-        complete_trained(store, tasks.train)
-    notes = await _set_up_stack(plan, folder, store, runtime, tasks) if isinstance(plan, SlimePlan) else []
-    with setup_step(plan, store, "model") as progress:
-        model = await asyncio.to_thread(_starting_model, recipe, folder, progress)
-        template = await asyncio.to_thread(ChatTemplate, model, recipe.model.tool_format, recipe.model.thinking)
-        if uses_tools(recipe.agent.name):
-            await asyncio.to_thread(template.prove_tools)
-    agent: type[Agent] | Runner
-    if isinstance(chosen, Program):
-        with setup_step(plan, store, "agent") as progress:
-            shown = await asyncio.to_thread(program_folder, chosen, recipe, folder.scratch, progress)
-            agent = await stack.enter_async_context(program_runner(chosen, shown, recipe, runtime))
-    else:
-        agent = chosen
-    store.set(cold_eval=warm_start.cold_score(folder))
-    for name in warm_start_steps(recipe):
-        with setup_step(plan, store, name) as progress:
-            await asyncio.to_thread(warm_start.carry_out, name, folder, progress)
-        note(store, "warm_start", warm_start.notes(name, folder))
-        store.set(cold_eval=warm_start.cold_score(folder))
-    if recipe.warm_start.demonstrations:
-        model = WarmStartFolder(folder).model
-    store.set(activity="Reading the model's weights")
-    note(store, "model", record_base_model(store, folder, model, await asyncio.to_thread(model_digests, model)))
-    store.set(activity="Setting up")
-    if isinstance(plan, SlimePlan):
-        with setup_step(plan, store, "convert") as progress:
-            await asyncio.to_thread(convert, model, plan.shape.flags, plan.stack, plan.gpus, progress)
-    else:
-        with setup_step(plan, store, "packages") as progress:
-            await asyncio.to_thread(trainer_python, bool(plan.train_gpus), progress)
-    return Parts(runtime, agent, tasks, digests, conditions, model, template, notes)
+    steps = [
+        _Step("sandbox", _sandbox_title(recipe), RunSetup.start_sandbox),
+        _Step("tasks", f"Read the tasks ({recipe.tasks.source})", RunSetup.read_tasks),
+        *_trainer_steps(plan.steps_before_download(), has_model=False),
+        _Step("model", f"Get the model ({recipe.model.name})", RunSetup.get_model),
+    ]
+    if needs_install(recipe.agent.name):
+        steps.append(_Step("agent", f"Get the agent ({recipe.agent.name})", RunSetup.get_agent))
+    for name, title in warm_start.warm_start_steps(recipe).items():
+        steps.append(_Step(name, title, partial(RunSetup.run_warm_start_step, name=name)))
+    return steps
+
+
+def _steps_from_model(plan: Plan) -> list[_Step]:
+    return _trainer_steps(plan.steps_after_download(), has_model=True)
+
+
+def _trainer_steps(steps: Iterable[TrainerStep], has_model: bool) -> list[_Step]:
+    return [
+        _Step(step.name, step.title, partial(RunSetup.run_trainer_step, step=step, has_model=has_model))
+        for step in steps
+    ]
+
+
+def _sandbox_title(recipe: Recipe) -> str:
+    place = ""
+    if recipe.sandbox.swerex:
+        place = " through SWE-ReX"
+    elif recipe.cluster.address:
+        place = " through Ray"
+    return f"Start a sandbox{place} ({recipe.sandbox.runtime})"
 
 
 def _starting_model(recipe: Recipe, folder: RunFolder, progress: Progress) -> Path:
@@ -115,22 +175,6 @@ def _starting_model(recipe: Recipe, folder: RunFolder, progress: Progress) -> Pa
     return known_model(recipe, folder) or model_folder(recipe.model, progress)
 
 
-async def _set_up_stack(
-    plan: SlimePlan, folder: RunFolder, store: Writer, runtime: Runtime, tasks: RunTasks
-) -> list[str]:
-    with setup_step(plan, store, "machine"):
-        await asyncio.to_thread(refuse_open_network, plan)
-        images, room = await images_to_pull(runtime, needed_images(plan.recipe, tasks))
-        notes = await asyncio.to_thread(check_machine, plan, folder.path, images, room)
-    with setup_step(plan, store, "stack") as progress:
-        await asyncio.to_thread(plan.stack.ensure, progress)
-    with setup_step(plan, store, "verify") as progress:
-        store.set(stack="\n".join(await asyncio.to_thread(verify_stack, plan, progress)))
-    with setup_step(plan, store, "flags") as progress:
-        await asyncio.to_thread(check_flags, plan, folder.path, progress)
-    return notes
-
-
 def note(store: Writer, rule: str, notes: Iterable[str]) -> None:
     for text in notes:
         _log.warning("%s", text)
@@ -138,7 +182,7 @@ def note(store: Writer, rule: str, notes: Iterable[str]) -> None:
 
 
 @contextmanager
-def setup_step(plan: Plan, store: Writer, name: str) -> Iterator[Progress]:
+def setup_step(store: Writer, name: str, title: str) -> Iterator[Progress]:
     """The progress function may be called from any thread. Once the step is left, it raises, to end that thread."""
     loop, left, last = asyncio.get_running_loop(), threading.Event(), 0.0
 
@@ -150,7 +194,7 @@ def setup_step(plan: Plan, store: Writer, name: str) -> Iterator[Progress]:
             last = time.monotonic()
             loop.call_soon_threadsafe(store.setup_progress, name, one_line(without_credentials(detail)), done, total)
 
-    _log.info("%s", plan.setup[name])
+    _log.info("%s", title)
     store.setup_state(name, "running")
     try:
         yield progress

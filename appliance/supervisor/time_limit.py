@@ -3,16 +3,16 @@
 import time
 from collections.abc import Mapping, Sequence
 
-from appliance.recipe.schema import Recipe
 from appliance.store.writer import Writer
+from appliance.trainers.base import Plan
 
 _SAFETY = 1.25
 
 
 class TimeLimit:
-    def __init__(self, recipe: Recipe, store: Writer) -> None:
-        self._seconds = 3600 * recipe.train.max_hours
-        self._slime = recipe.train.trainer == "slime"
+    def __init__(self, plan: Plan, store: Writer) -> None:
+        self._seconds = 3600 * plan.recipe.train.max_hours
+        self._export_start_seconds = plan.export_start_seconds
         self._store = store
         self._zero = time.monotonic() - float(store.get("seconds_used") or 0)
 
@@ -28,10 +28,9 @@ class TimeLimit:
     def is_up(self, durations: Mapping[str, Sequence[float]], evaluating: bool) -> bool:
         if not self._seconds:
             return False
-        newest = self._store.db.execute("SELECT ended - began FROM evals WHERE NOT voided ORDER BY id DESC").fetchone()
-        # An export writes the weights and reads them again, and Slime's first loads a program of its own.
-        writing = 3 * max(durations.get("save") or [self._seconds / 100]) + min(
-            300 if self._slime else 30, self._seconds / 10
-        )
-        work = max(durations.get("train") or [0]) + (newest[0] if newest else 0) * (1 + evaluating)
+        save_seconds = max(durations.get("save") or [self._seconds / 100])
+        # The last save, and an export that writes the weights and reads them again.
+        writing = 3 * save_seconds + min(self._export_start_seconds, self._seconds / 10)
+        evaluations = 2 if evaluating else 1
+        work = max(durations.get("train") or [0]) + evaluations * self._store.last_eval_seconds()
         return self.used + _SAFETY * work + writing >= self._seconds

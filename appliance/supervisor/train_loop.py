@@ -9,16 +9,17 @@ from contextlib import suppress
 from typing import TypeVar
 
 from appliance.errors import EngineError, InfraError
+from appliance.gateway.clients.engine import EngineClient
 from appliance.health.metrics import episode_metrics
 from appliance.health.pilot_check import as_finding
 from appliance.records import Group
 from appliance.rollout.advantages import build_batch
-from appliance.rollout.episode import EpisodeRunner
-from appliance.supervisor.checkpoints import size_of_next
+from appliance.rollout.dispatcher import Dispatcher
 from appliance.supervisor.context import RunContext
 from appliance.supervisor.resume import resume_scheduler
 from appliance.supervisor.scheduled_eval import evaluate, evaluation_activity, is_scheduled
 from appliance.supervisor.stop import Stopped, unless_stopped
+from appliance.trainers.checkpoints import size_of_next
 from appliance.trainers.handle import Hello, TrainerFailure, TrainerHandle
 from appliance.trainers.protocol import NOT_FINITE
 
@@ -31,22 +32,32 @@ class _TimeIsUp(Exception):
 
 
 class TrainLoop:
-    def __init__(self, context: RunContext, player: EpisodeRunner, link: TrainerHandle, hello: Hello) -> None:
+    def __init__(
+        self,
+        context: RunContext,
+        engine: EngineClient,
+        dispatcher: Dispatcher,
+        link: TrainerHandle,
+        hello: Hello,
+        worker_exports: bool,
+    ) -> None:
         self._context, self._recipe, self._store = context, context.recipe, context.store
-        self._engine = player.engine
+        self._engine = engine
+        self._dispatcher = dispatcher
+        self._worker_exports = worker_exports
         self._link = link
         self._phase = context.health.phase
         self.step = self._saved = hello.step
-        self._label = hello.label
-        self._engine.now_serving(hello.step, hello.label)
+        self._weight_version = hello.weight_version
+        self._engine.now_serving(hello.step, hello.weight_version)
         context.pilot.forget_failures()
-        self._scheduler = resume_scheduler(context, player, hello.step)
+        self._scheduler = resume_scheduler(context, dispatcher, hello.step)
 
     async def run(self) -> None:
         async with asyncio.TaskGroup() as self._tasks:
             watching = self._tasks.create_task(self._link.failure())
             self._begin_evaluation()
-            minding = self._tasks.create_task(self._mind_the_time())
+            minding = self._tasks.create_task(self._enforce_time_limit())
             admitting = self._tasks.create_task(self._scheduler.admit())
             try:
                 await self._steps()
@@ -73,7 +84,7 @@ class TrainLoop:
                 raise self._too_short() from None
             self._store.alert("time", f"{limit} ended the training after step {self.step}. Raise it to go on.")
 
-    async def _mind_the_time(self) -> None:
+    async def _enforce_time_limit(self) -> None:
         """Neither a pause nor the first evaluation, whose length is unknown, may outlast the limit."""
         context = self._context
         while True:
@@ -92,9 +103,9 @@ class TrainLoop:
 
     async def _finish(self) -> None:
         await self._await_evaluation()
-        await self._save(export=self._recipe.train.trainer != "slime")
+        await self._save(export=self._worker_exports)
         with self._phase("evaluation", "Evaluating the trained model"):
-            await unless_stopped(evaluate(self._context, self._scheduler, self.step), self._context.stop)
+            await unless_stopped(evaluate(self._context, self._dispatcher, self.step), self._context.stop)
 
     async def _one_step(self) -> None:
         step, began = self.step + 1, time.time()
@@ -114,8 +125,8 @@ class TrainLoop:
             raise Stopped
         await self._await_evaluation()
         with self._engine.holding(), self._phase("update", f"Sending the weights of step {step} to the engine"):
-            self._label = await self._link.update(step) if order else self._label
-            self._engine.now_serving(step, self._label)
+            self._weight_version = await self._link.update(step) if order else self._weight_version
+            self._engine.now_serving(step, self._weight_version)
         self.step = step
         self._scheduler.now_at(step)
         trained = {segment.group for segment in order.segments} if order else ()
@@ -180,7 +191,7 @@ class TrainLoop:
             context.task_queue.expect(context.held_out)
             await context.pilot.first_sign()
             await context.controller.clock.going()
-        await evaluate(context, self._scheduler, step)
+        await evaluate(context, self._dispatcher, step)
 
     async def _await_evaluation(self) -> None:
         if not self._evaluation.done():
@@ -211,6 +222,8 @@ class TrainLoop:
             self._store.flush()
             await self._link.save(self.step, export)
         self._saved = self.step
-        self._store.set(checkpoint_step=self.step, **{"exported_step": self.step} if export else {})
+        self._store.set(checkpoint_step=self.step)
+        if export:
+            self._store.set(exported_step=self.step)
         self._store.event("checkpoint", f"Saved step {self.step}.")
         _log.info("Saved step %d", self.step)

@@ -2,10 +2,10 @@
 
 import json
 import sys
-from typing import Any
 
 from appliance.errors import InfraError, UserError
-from appliance.recipe.schema import Recipe
+from appliance.recipe.keys import Affects
+from appliance.recipe.schema import Recipe, settings_affecting
 from appliance.store.folder import RunFolder
 from appliance.store.reader import Reader
 from appliance.store.warm_start import WarmStartFolder
@@ -15,13 +15,6 @@ from appliance.utils.progress import Progress
 
 _FORMAT = 1
 _SECONDS = 30 * 86400
-_DEPENDS_ON: dict[str, Any] = {
-    "warm_start": True,
-    "model": True,
-    "tasks": {"source", "revision", "split", "include", "exclude", "held_out", "held_out_seed", "limit"},
-    "agent": {"name", "max_turns", "max_turn_tokens", "skill"},
-    "eval": {"source", "revision", "split", "limit", "temperature"},
-}
 
 
 def prepare(recipe: Recipe, run_folder: RunFolder) -> None:
@@ -36,7 +29,7 @@ def prepare(recipe: Recipe, run_folder: RunFolder) -> None:
                 "Put it back there, or start a new run.",
             )
         return
-    wanted = {"format": _FORMAT, **recipe.model_dump(include=_DEPENDS_ON)}
+    wanted = {"format": _FORMAT, **settings_affecting(recipe, Affects.WARM_START)}
     if not folder.settings.exists() or json.loads(folder.settings.read_bytes()) != wanted:
         remove_tree(folder.path)
     if recipe.warm_start.demonstrations:
@@ -71,3 +64,13 @@ def cold_score(run_folder: RunFolder) -> str | None:
     result = WarmStartFolder(run_folder).result("cold")
     score = json.loads(result.read_bytes()).get("score") if result.exists() else None
     return json.dumps(score) if score else None
+
+
+def warm_start_steps(recipe: Recipe) -> dict[str, str]:
+    """The titles of the warm start's set-up steps, by name and in order."""
+    if not (count := recipe.warm_start.demonstrations):
+        return {}
+    steps = {"demonstrate": f"Demonstrate the gold patches (about {count} episodes)"}
+    if recipe.eval.enabled:
+        steps["cold"] = "Evaluate the model before its warm start"
+    return steps | {"finetune": "Fine-tune on the demonstrations"}

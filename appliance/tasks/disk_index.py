@@ -1,6 +1,5 @@
 """A run's training tasks, kept in a file. Only their ids stay in memory, however many and large they are."""
 
-import gc
 import os
 import pickle
 import tempfile
@@ -8,11 +7,11 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import IO
 
-from appliance.evaluation.held_out import tasks_behind, trained_tasks
-from appliance.evaluation.task_sets import task_sets
 from appliance.recipe.schema import Recipe
 from appliance.records import Task
 from appliance.store.folder import RunFolder
+from appliance.tasks.held_out import tasks_behind, trained_tasks
+from appliance.tasks.splits import task_sets
 from appliance.utils.memory import return_free_memory
 
 
@@ -43,20 +42,16 @@ class RunTasks:
 
 
 def run_tasks(recipe: Recipe, folder: RunFolder) -> RunTasks:
-    # It has no name, so nobody else can change what is unpickled.
+    """Read a run's tasks, and move those for training to disk."""
+    tasks = task_sets(recipe, [*trained_tasks(folder), *tasks_behind(recipe.model)])
+    # The file has no name, so nobody else can change what is unpickled.
     file = tempfile.TemporaryFile(dir=folder.scratch)  # noqa: SIM115
-    rest = _shelved(recipe, folder, file)
-    gc.collect()
-    return_free_memory()
-    places, held_out, notes = pickle.loads(rest)
-    return RunTasks(DiskTaskIndex(file, places), held_out, notes)
-
-
-def _shelved(recipe: Recipe, folder: RunFolder, file: IO[bytes]) -> bytes:
-    """Returns the rest pickled: one object that survived among the tasks would keep a MiB around it from the system."""
-    tasks, places = task_sets(recipe, [*trained_tasks(folder), *tasks_behind(recipe.model)]), {}
+    places = {}
     for task in tasks.train:
         start = file.tell()
-        places[task.id] = file.write(pickle.dumps(task)), start
+        size = file.write(pickle.dumps(task))
+        places[task.id] = (size, start)
     file.flush()
-    return pickle.dumps((places, tasks.held_out, tasks.notes))
+    tasks.train.clear()
+    return_free_memory()
+    return RunTasks(DiskTaskIndex(file, places), tasks.held_out, tasks.notes)

@@ -1,148 +1,146 @@
-"""Which trainer runs where, and what must be set up first."""
+"""What a trainer back end provides: a `Backend`, and the `Plan` that it makes for a recipe on a machine."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import ClassVar
 
-from appliance.errors import UserError
-from appliance.machine.detect import Machine, has_bfloat16
-from appliance.plan.warm_start import warm_start_steps
-from appliance.recipe.budget import TURNS, agent_budget
-from appliance.recipe.schema import GpusConfig, Recipe
-from appliance.trainers.settings import EmbeddedSettings, SlimeSettings
+from appliance.machine.detect import Machine
+from appliance.recipe.schema import Recipe
+from appliance.sandbox.runtime import ImagePulls
+from appliance.store.folder import RunFolder
+from appliance.store.writer import Writer
+from appliance.trainers.manifest import Manifest
+from appliance.utils.progress import Progress
 
-STARTER = "starter"
-AGENT_PROGRAMS = ("qwen_code", "claude_code", "codex", "opencode", "pi", "mini_swe_agent", "command")
-_LEAST_CONTEXT, _LEAST_REPLY, _LEAST_THINKING = 8192, 16, 1024
-_FEW_TURNS = 4
+
+@dataclass(frozen=True)
+class SetupContext:
+    """What a trainer's set-up step is given."""
+
+    folder: RunFolder
+    store: Writer
+    progress: Progress
+    estimate_pulls: Callable[[], Awaitable[ImagePulls]]
+    """The task images that the run has yet to pull."""
+    model: Path | None
+    """The folder of the weights to train. It is None until they have been downloaded."""
+
+
+@dataclass(frozen=True)
+class TrainerStep:
+    """One of a trainer's own set-up steps. `run` may return notes for the user."""
+
+    name: str
+    title: str
+    run: Callable[[SetupContext], Awaitable[list[str] | None]]
 
 
 @dataclass(frozen=True)
 class TrainerLaunch:
+    """How to start a trainer's worker process. `settings` are written to `trainer.json` in the run's folder."""
+
     argv: list[str]
     env: dict[str, str]
-    settings: EmbeddedSettings | SlimeSettings
-    """To be written to the run's `trainer.json`."""
+    settings: Mapping[str, object]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Plan(ABC):
+    """A recipe fitted to a machine, for one trainer. Computing it changes nothing."""
+
+    trainer: ClassVar[str]
+    engine: ClassVar[str] = "sglang"
+    """The kind of client that the worker's engine needs."""
+    worker_exports: ClassVar[bool] = False
+    """Whether the worker writes the final model when told to. Otherwise `Backend.export` does, after it has ended."""
+    export_start_seconds: ClassVar[float] = 30
+    """How long an export takes besides writing and reading the weights."""
+
     recipe: Recipe
     machine: Machine
-    trainer: str
-    train_gpus: tuple[int, ...]
-    serve_gpus: tuple[int, ...]
-    estimate: tuple[str, ...]
-    notes: tuple[str, ...]
-    load_notes: tuple[str, ...] = field(default=(), kw_only=True)
+    train_gpus: tuple[int, ...] = ()
+    serve_gpus: tuple[int, ...] = ()
+    precision: str = "float32"
+    estimate: tuple[str, ...] = ()
+    """The memory estimate, in lines."""
+    notes: tuple[str, ...] = ()
+    load_notes: tuple[str, ...] = field(default=())
     """What the load of the moment has changed. The run's own plan is made later, and cannot say so."""
 
-    @property
-    def precision(self) -> str:
-        return "bfloat16" if self.trainer == "slime" or any(map(has_bfloat16, self.machine.gpus[:1])) else "float32"
-
-    @property
-    def setup(self) -> dict[str, str]:
-        """The set-up steps in order. What is cheap to check comes before any large download."""
-        agent, (before, after) = self.recipe.agent.name, self.trainer_steps()
-        sandbox = self.recipe.sandbox
-        place = " through SWE-ReX" if sandbox.swerex else " through Ray" if self.recipe.cluster.address else ""
-        return {
-            "sandbox": f"Start a sandbox{place} ({sandbox.runtime})",
-            "tasks": f"Read the tasks ({self.recipe.tasks.source})",
-            **before,
-            "model": f"Get the model ({self.recipe.model.name})",
-            **({"agent": f"Get the agent ({agent})"} if agent in AGENT_PROGRAMS else {}),
-            **warm_start_steps(self.recipe),
-            **after,
-            "trainer": "Start the trainer",
-        }
-
     @abstractmethod
-    def trainer_steps(self) -> tuple[dict[str, str], dict[str, str]]:
-        """The trainer's own set-up steps: those before the model is downloaded, and those after."""
-
-    @abstractmethod
-    def launch(self, folder: Path, model: Path, sockets: Path) -> TrainerLaunch: ...
+    def launch(self, folder: Path, model: Path, sockets: Path) -> TrainerLaunch:
+        """How to start the worker for the run in `folder`. It finds `supervisor.sock` in `sockets`."""
 
     @abstractmethod
     def command(self, folder: Path) -> list[str]:
-        """The trainer's command line, as far as it is known before the run starts."""
+        """The worker's command line, as far as it is known before the run starts."""
+
+    def gpus_to_lock(self) -> tuple[int, ...]:
+        """The GPUs that no other run may use meanwhile, as nvidia-smi numbers them."""
+        return self.train_gpus + self.serve_gpus
+
+    def refuse_unsafe_start(self) -> None:  # noqa: B027
+        """Raise `UserError` if the plan can be shown, but must not be run."""
+
+    def check_machine(self, folder: Path, pulls: ImagePulls) -> list[str]:
+        """Raise if the machine is known to lack something that the run needs. Returns notes. This blocks."""
+        return []
+
+    def steps_before_download(self) -> list[TrainerStep]:
+        """The set-up steps that are worth doing before the model's weights are downloaded."""
+        return []
+
+    def steps_after_download(self) -> list[TrainerStep]:
+        return []
 
 
-def settled(recipe: Recipe, machine: Machine, earlier: Recipe | None = None) -> Recipe:
-    """The recipe with train.trainer = "slime" if that is the trainer. A run keeps the one of its `earlier` recipe."""
-    train = recipe.train
-    # Only the embedded trainer has LoRA, so to ask for LoRA is to choose it.
-    lora = train.lora_rank > 0 and "lora_rank" in train.model_fields_set
-    if train.trainer != "auto":
-        slime = train.trainer == "slime"
-    elif earlier:
-        slime = earlier.train.trainer == "slime"
-    else:
-        slime = recipe.gpus != GpusConfig() or bool(recipe.cluster.train_nodes) or (len(machine.gpus) > 1 and not lora)
-    if slime and lora:
-        raise UserError(
-            f"train.lora_rank = {train.lora_rank}, but Slime trains all the weights and has no LoRA.",
-            'Set train.lora_rank = 0, or train.trainer = "embedded".',
-        )
-    if not slime and recipe.gpus != GpusConfig():
-        raise UserError(
-            "gpus.train and gpus.serve split the GPUs for Slime, but this run has the embedded trainer.",
-            'Set both to 0, or set train.trainer = "slime".',
-        )
-    if recipe.cluster.train_nodes and not (slime and recipe.gpus == GpusConfig()):
-        raise UserError(
-            "cluster.train_nodes gives whole nodes to Slime, so it goes with neither [gpus] nor the embedded trainer.",
-            "Remove one of them. For sandboxes alone, cluster.address is enough.",
-        )
-    return with_train(recipe, trainer="slime", lora_rank=0) if slime else recipe
+@dataclass(frozen=True)
+class Checkpoint:
+    """A checkpoint folder, with its manifest."""
+
+    path: Path
+    step: int
+    manifest: Manifest
 
 
-def with_train(recipe: Recipe, **values: object) -> Recipe:
-    return recipe.model_copy(update={"train": recipe.train.model_copy(update=values)})
+@dataclass(frozen=True)
+class ExportJob:
+    """Asks a back end to write a checkpoint into the empty folder `out`, as a Hugging Face model."""
+
+    checkpoint: Checkpoint
+    recipe: Recipe
+    base_model: Path
+    out: Path
+    scratch: Path
+    progress: Progress
 
 
-def open_ports(recipe: Recipe) -> UserError | None:
-    """Why a run may not start, if it would open a port beyond loopback that needs no secret."""
-    if not recipe.cluster.train_nodes or recipe.cluster.private_network:
-        return None
-    return UserError(
-        "Among GPU nodes, PyTorch, NCCL and SGLang open ports that can ask for no secret, and whoever reaches them "
-        "can run code there.",
-        "Let only the cluster's own nodes reach each other, and then set cluster.private_network = true.",
-    )
+class Backend(ABC):
+    """A trainer, as the rest of the appliance sees it. `registry.py` lists the back ends by name."""
 
+    name: ClassVar[str]
 
-def recipe_notes(recipe: Recipe) -> list[str]:
-    notes = []
-    if refusal := open_ports(recipe):
-        notes.append(f"The run will not start yet. {refusal.cause} {refusal.fix}")
-    if recipe.agent.name in ("builtin", *AGENT_PROGRAMS) and recipe.agent.max_turns <= 2:
-        notes.append(
-            f"{recipe.agent.name} can do little in agent.max_turns = {recipe.agent.max_turns}. "
-            f"Its own budget has {agent_budget(recipe.agent.name)[TURNS]}."
-        )
-    # `builtin` cuts each result to a ninth of the context, so a few turns always fit.
-    may_overflow = recipe.agent.name in AGENT_PROGRAMS or (
-        recipe.agent.name == "builtin" and recipe.agent.max_turns > _FEW_TURNS
-    )
-    if may_overflow and recipe.model.context < _LEAST_CONTEXT:
-        notes.append(
-            f"model.context = {recipe.model.context} holds a whole episode with all its tools' output. "
-            "On real tasks most will be cut off, and score 0."
-        )
-    least = _LEAST_THINKING if recipe.model.thinking is True else _LEAST_REPLY
-    if recipe.agent.max_turn_tokens < least:
-        notes.append(f"With agent.max_turn_tokens = {recipe.agent.max_turn_tokens}, most replies will be cut off.")
-    if recipe.sandbox.runtime == "process":
-        notes.append('sandbox.runtime = "process": model-written code runs with your rights, files and network.')
-    if recipe.sandbox.runtime == "proot":
-        notes.append(
-            'sandbox.runtime = "proot": model-written code can reach the network, and can get out if it tries.'
-        )
-    if any(each.startswith("modal") for each in recipe.sandbox.swerex):
-        notes.append("sandbox.swerex rents machines from Modal, which bills them until the run ends.")
-    if recipe.sandbox.swerex and recipe.cluster.address:
-        notes.append("With sandbox.swerex set, no sandbox runs on Ray's workers.")
-    return notes
+    def is_preferred(self, recipe: Recipe, machine: Machine) -> bool:
+        """Whether `train.trainer = "auto"` should take this back end."""
+        return False
+
+    def adopt(self, recipe: Recipe) -> Recipe:
+        """The recipe as this back end will run it. Raises `UserError` for settings that it cannot follow."""
+        return recipe
+
+    @abstractmethod
+    def plan(self, recipe: Recipe, machine: Machine, folder: RunFolder | None) -> Plan:
+        """Fit an adopted recipe to a machine. `folder` is the run's, which may exist already."""
+
+    @abstractmethod
+    def checkpoint_damage(self, checkpoint: Checkpoint) -> str:
+        """What is wrong with one of this trainer's checkpoints, or nothing. A missing file may raise instead."""
+
+    @abstractmethod
+    def export(self, job: ExportJob) -> None: ...
+
+    def readiness(self, machine: Machine) -> str:
+        """For `doctor`: how much of the trainer is installed. Raises `ApplianceError` if it cannot run here."""
+        return self.name

@@ -1,25 +1,19 @@
-"""Finding a run's checkpoint, and keeping it while the run goes on."""
+"""A run's checkpoints, whichever trainer wrote them: finding one, checking that it is whole, and moving it."""
 
-import json
+import itertools
 import os
 import shutil
-from dataclasses import dataclass, replace
+from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 
-from appliance.errors import UserError
-from appliance.store.folder import RunFolder, step_of
-from appliance.utils.files import read_text
-
-_FORMAT = 1
-
-
-@dataclass(frozen=True)
-class Checkpoint:
-    path: Path
-    step: int
-    trainer: str
-    iteration: int
-    """Megatron's number for a Slime checkpoint. 0 if no step has trained."""
+from appliance.errors import InfraError, UserError
+from appliance.store.folder import RunFolder
+from appliance.trainers.base import Checkpoint
+from appliance.trainers.manifest import MANIFEST_FILE, NewerCheckpoint, read_manifest
+from appliance.trainers.registry import BACKENDS, backend_named
+from appliance.utils.files import link_or_copy, new_folder
+from appliance.utils.step_folders import step_of
 
 
 def chosen_step(folder: RunFolder, step: int | None, best: bool) -> int | None:
@@ -51,13 +45,9 @@ def find_checkpoint(folder: RunFolder, step: int | None) -> Checkpoint:
             f"Choose one of {', '.join(map(str, kept))}. train.keep_checkpoints sets how many are kept.",
         )
     try:
-        found = json.loads(read_text(kept[step] / "checkpoint.json", "checkpoint's description", limit_mib=16))
-        if found["format"] > _FORMAT or found.get("trainer", "embedded") not in ("embedded", "slime"):
-            raise UserError(f"The checkpoint {kept[step]} comes from a newer release.", "Upgrade the appliance.")
-        slime = found.get("trainer") == "slime"
-        return Checkpoint(kept[step], step, "slime" if slime else "embedded", int(found["iteration"]) if slime else 0)
-    except (ValueError, KeyError, TypeError) as error:
-        raise UserError(f"The checkpoint {kept[step]} is damaged: {error!r}", "Choose another with --step.") from error
+        return _read_checkpoint(kept[step])
+    except (OSError, ValueError) as error:
+        raise UserError(f"The checkpoint {kept[step]} is damaged: {error}", "Choose another with --step.") from error
 
 
 def hold_checkpoint(checkpoint: Checkpoint, place: Path) -> Checkpoint:
@@ -67,3 +57,60 @@ def hold_checkpoint(checkpoint: Checkpoint, place: Path) -> Checkpoint:
     except OSError:
         return checkpoint  # Some file systems have no hard links.
     return replace(checkpoint, path=place)
+
+
+def set_aside_damaged(folder: RunFolder) -> Iterator[str]:
+    """Says what it did. Our own saves are atomic, but a copy that was cut short or a failing disk is not."""
+    found = folder.checkpoints()
+    while found and (damage := _damage(newest := found.pop())):
+        # To begin again from nothing is the user's decision, unless this one was never finished.
+        others = [*found, *filter(None, [folder.best()])]
+        if all(map(_damage, others)) and (newest / MANIFEST_FILE).exists():
+            return
+        aside = set_aside(newest, newest.with_name(f"damaged-{newest.name}"))
+        yield f"The checkpoint {newest.name} is not whole, and was moved to {aside}. {damage}"
+
+
+def size_of_next(folder: RunFolder) -> int:
+    """As large as the last. Before the first there is nothing to go by."""
+    return sum(
+        file.stat().st_size for newest in folder.checkpoints()[-1:] for file in newest.rglob("*") if file.is_file()
+    )
+
+
+def is_whole(checkpoint: Path) -> bool:
+    return not _damage(checkpoint)
+
+
+def link_checkpoint(source: Path, target: Path) -> None:
+    """Make `target` hold the files of `source`, as hard links where the file system has them."""
+    with new_folder(target) as copy:
+        shutil.copytree(source, copy, copy_function=link_or_copy, dirs_exist_ok=True)
+
+
+def set_aside(weights: Path, wanted: Path) -> Path:
+    """Move a folder of weights to `wanted`, or to a numbered name if that is taken. Returns its new place."""
+    numbered = (wanted.with_name(f"{wanted.name}.{number}") for number in itertools.count(2))
+    place = next(each for each in itertools.chain([wanted], numbered) if not each.exists())
+    place.parent.mkdir(exist_ok=True)
+    shutil.move(weights, place)
+    return place
+
+
+def _read_checkpoint(path: Path) -> Checkpoint:
+    manifest = read_manifest(path)
+    if manifest.trainer not in BACKENDS:
+        raise NewerCheckpoint(path)
+    return Checkpoint(path, step_of(path), manifest)
+
+
+def _damage(path: Path) -> str:
+    """What is wrong with a checkpoint, or nothing."""
+    try:
+        checkpoint = _read_checkpoint(path)
+        return backend_named(checkpoint.manifest.trainer).checkpoint_damage(checkpoint)
+    except NewerCheckpoint:
+        # It may be whole. The trainer will refuse it, and say why.
+        return ""
+    except (FileNotFoundError, ValueError, LookupError, TypeError, AttributeError, InfraError) as error:
+        return str(error)

@@ -3,9 +3,10 @@
 import math
 
 from appliance.machine.detect import Machine, this_machine
+from appliance.machine.gpus import strong_gpus
 from appliance.recipe.loading import SMALL_MACHINE_RECIPE
-from appliance.trainers.slime.plan.gpus import strong_gpus
 
+STARTER = "starter"
 _LEAST_GIB = {
     "swegym-qwen3.5-4b": {2: 139, 4: 79},
     "swegym-qwen3.5-4b-32k": {1: 139, 2: 79, 3: 79},
@@ -21,7 +22,7 @@ def default_recipe(machine: Machine) -> str:
     for name, least in _LEAST_GIB.items():
         if smallest >= least.get(training, math.inf):
             return name
-    return "single-gpu" if machine.gpus and machine.gpus[0].memory_gib >= _SINGLE_GPU_GIB else "starter"
+    return "single-gpu" if machine.gpus and machine.gpus[0].memory_gib >= _SINGLE_GPU_GIB else STARTER
 
 
 def auto_recipe(machine: Machine | None = None) -> str:

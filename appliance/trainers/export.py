@@ -2,31 +2,30 @@
 
 import os
 import shutil
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 from appliance.errors import UserError
-from appliance.machine.detect import this_machine
 from appliance.recipe.loading import load_recipe
 from appliance.store.base_model import base_model_folder, refuse_other_weights
 from appliance.store.folder import RunFolder
 from appliance.store.reader import Reader
 from appliance.store.warm_start import WarmStartFolder
-from appliance.trainers.checkpoints import Checkpoint, find_checkpoint, hold_checkpoint
-from appliance.trainers.embedded.environment import trainer_python, trainer_ready
+from appliance.trainers.base import ExportJob
+from appliance.trainers.checkpoints import find_checkpoint, hold_checkpoint
 from appliance.trainers.model.download import model_folder
-from appliance.trainers.model.files import check_model, write_model
-from appliance.trainers.slime.export import slime_tensors
-from appliance.utils.commands import run_command
-from appliance.utils.files import locked, new_folder
+from appliance.trainers.registry import backend_named
+from appliance.utils.files import new_folder
+from appliance.utils.locks import locked
 from appliance.utils.progress import Progress
+from appliance.utils.step_folders import step_name
 
 _SECONDS = 4 * 3600
 
 
 def default_folder(folder: RunFolder, step: int) -> Path:
-    return folder.path / "exports" / f"step-{step:08d}"
+    return folder.path / "exports" / step_name(step)
 
 
 def export_checkpoint(folder: RunFolder, step: int | None, out: Path, progress: Progress) -> None:
@@ -41,13 +40,10 @@ def export_checkpoint(folder: RunFolder, step: int | None, out: Path, progress: 
         model, recipe = original_model(folder), load_recipe(str(folder.recipe))
         with _scratch(run_folder.path / ".exporting") as scratch, new_folder(out) as partial:
             checkpoint = hold_checkpoint(checkpoint, scratch / "checkpoint")
-            if checkpoint.trainer == "slime":
-                tensors = slime_tensors(checkpoint, recipe.slime, model, scratch, progress)
-                size = sum(each.size for each in tensors.values())
-                write_model(partial, model, tensors, _counting("Writing the model", size, progress))
-                check_model(partial, model, _counting("Checking the model", size, progress))
-            else:
-                _export_embedded(checkpoint, model, partial, progress)
+            job = ExportJob(
+                checkpoint=checkpoint, recipe=recipe, base_model=model, out=partial, scratch=scratch, progress=progress
+            )
+            backend_named(checkpoint.manifest.trainer).export(job)
             if not ours:
                 refuse_taken(out)
 
@@ -72,18 +68,6 @@ def original_model(folder: RunFolder) -> Path:
     return found
 
 
-def _export_embedded(checkpoint: Checkpoint, model: Path, out: Path, progress: Progress) -> None:
-    # It runs on the CPU, so whichever PyTorch is there will do.
-    python = trainer_python(bool(this_machine().gpus) and trainer_ready(cuda=True), progress)
-    run_command(
-        "The export",
-        [python, "-P", "-m", "appliance.trainers.embedded.worker.export", model, checkpoint.path, out],
-        seconds=_SECONDS,
-        env=dict(os.environ) | {"HF_HUB_OFFLINE": "1", "CUDA_VISIBLE_DEVICES": ""},
-        report=lambda _line: progress("Writing the model"),
-    )
-
-
 def refuse_taken(out: Path) -> None:
     # An empty folder is replaced by ours, which cannot be done to a mount point, and would strand a shell in it.
     if out.exists() and (not out.is_dir() or any(out.iterdir()) or out.is_mount() or out == Path.cwd()):
@@ -101,14 +85,3 @@ def _scratch(path: Path) -> Iterator[Path]:
         yield path
     finally:
         shutil.rmtree(path, ignore_errors=True)
-
-
-def _counting(activity: str, total: int, progress: Progress) -> Callable[[int], None]:
-    done = 0
-
-    def add(size: int) -> None:
-        nonlocal done
-        done += size
-        progress(activity, done, total)
-
-    return add

@@ -29,7 +29,7 @@ class TrainerKilled(TrainerFailure):
 class Hello:
     engine: str
     step: int
-    label: str
+    weight_version: str
     notes: list[str]
 
 
@@ -53,7 +53,9 @@ class TrainerHandle:
         """Let the trainer send its weights to the engine. Returns the engine's label for them."""
         self._may_update = step
         self._wake()
-        return str((await self._report("updated", step, f"the weights of step {step} to reach the engine"))["label"])
+        return str(
+            (await self._report("updated", step, f"the weights of step {step} to reach the engine"))["weight_version"]
+        )
 
     async def save(self, step: int, export: bool = False) -> None:
         self._reports.pop("saved", None)
@@ -150,13 +152,12 @@ class TrainerHandle:
 
 async def _streamed(request: web.Request, order: Command) -> web.StreamResponse:
     """A batch of long episodes is hundreds of MiB of JSON. Written at once, it would hold up every episode."""
-    response = web.StreamResponse(headers={"Content-Type": "application/json"})
-    opening, _, ending = orjson.dumps(vars(order) | {"segments": []}).partition(b"[]")
+    response = web.StreamResponse(headers={"Content-Type": "application/jsonl"})
+    fields = {name: value for name, value in vars(order).items() if name != "segments"}
     with suppress(ConnectionError):
         await response.prepare(request)
-        await response.write(opening + b"[")
-        for place, segment in enumerate(order.segments):
-            await response.write(b"," * bool(place) + orjson.dumps(vars(segment), array.tolist))
+        await response.write(orjson.dumps(fields, option=orjson.OPT_APPEND_NEWLINE))
+        for sample in order.segments:
+            await response.write(orjson.dumps(vars(sample), array.tolist, orjson.OPT_APPEND_NEWLINE))
             await asyncio.sleep(0)
-        await response.write(b"]" + ending)
     return response

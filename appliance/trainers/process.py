@@ -5,7 +5,6 @@ import json
 import signal
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
-from dataclasses import asdict
 from pathlib import Path
 
 from appliance.machine.gpu_locks import lock_gpus
@@ -25,11 +24,9 @@ _ORDERLY_SECONDS, _EXIT_SECONDS = 20, 90
 @asynccontextmanager
 async def running_trainer(plan: Plan, model: Path, folder: RunFolder) -> AsyncIterator[TrainerHandle]:
     link = TrainerHandle(plan.recipe.train.step_timeout)
-    # The embedded trainer counts from the first visible GPU.
-    gpus = plan.train_gpus + plan.serve_gpus if plan.trainer == "slime" else list(plan.machine.by_index)[:1]
-    with lock_gpus(gpus, folder.name), socket_folder(_LONGEST_SOCKET_FOLDER) as sockets:
+    with lock_gpus(plan.gpus_to_lock(), folder.name), socket_folder(_LONGEST_SOCKET_FOLDER) as sockets:
         launch = plan.launch(folder.path, model, sockets)
-        write_atomically(folder.path / "trainer.json", json.dumps(asdict(launch.settings)))
+        write_atomically(folder.path / "trainer.json", json.dumps(launch.settings))
         (folder.path / "checkpoints").mkdir(exist_ok=True)
         async with link.serving(sockets / "supervisor.sock"):
             with folder.log("trainer").open("ab") as log:

@@ -11,7 +11,8 @@ import sys
 import threading
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from pathlib import Path
+from typing import Any, Protocol
 
 POLL_SECONDS = 5
 NOT_FINITE = "The gradient is not finite."
@@ -54,6 +55,32 @@ def minibatches(segments: Sequence[TrainSample], count: int) -> list[list[TrainS
     return [[each for each in segments if part_of[each.group] == part] for part in range(min(count, len(groups)))]
 
 
+class Worker(Protocol):
+    """What a trainer's process does for the supervisor."""
+
+    def train(self, command: Command) -> dict[str, float]:
+        """Train one step on the command's samples, and return its metrics."""
+
+    def send_weights(self, step: int) -> str:
+        """Give the engine the trained weights, and return its name for them."""
+
+    def save(self, command: Command) -> Path:
+        """Write a checkpoint, and the final model too if the command asks for it. Returns the checkpoint's folder."""
+
+
+def follow_commands(supervisor: "SupervisorClient", worker: Worker) -> None:
+    """A trainer's main loop, which it enters after `hello`. It returns when the supervisor says `stop`."""
+    while (command := supervisor.poll()).kind != "stop":
+        if command.kind == "train":
+            supervisor.trained(command.step, worker.train(command))
+            # Each of these calls waits in the supervisor, which first lets an evaluation finish.
+            while not supervisor.may_update(command.step):
+                continue
+            supervisor.updated(command.step, worker.send_weights(command.step))
+        elif command.kind == "save":
+            supervisor.saved(command.step, str(worker.save(command)))
+
+
 class _UnixConnection(http.client.HTTPConnection):
     def __init__(self, path: str) -> None:
         super().__init__("supervisor")
@@ -69,14 +96,14 @@ class SupervisorClient:
     def __init__(self, socket_path: str) -> None:
         self._path = socket_path
 
-    def hello(self, engine: str, step: int, label: str, notes: list[str]) -> None:
-        """The engine at `engine` now holds the weights of `step`, and calls them `label`."""
-        self._post("hello", engine=engine, step=step, label=label, notes=notes)
+    def hello(self, engine: str, step: int, weight_version: str, notes: list[str]) -> None:
+        """The engine at `engine` now holds the weights of `step`, and calls them `weight_version`."""
+        self._post("hello", engine=engine, step=step, weight_version=weight_version, notes=notes)
 
     def poll(self) -> Command:
-        order = self._post("poll")
-        order["segments"] = tuple(TrainSample(**each) for each in order["segments"])
-        return Command(**order)
+        """The current command. The answer is JSON Lines: the command, and then each of its samples."""
+        fields, *samples = self._post_for_lines("poll", {})
+        return Command(**fields, segments=tuple(TrainSample(**sample) for sample in samples))
 
     def trained(self, step: int, metrics: dict[str, float]) -> None:
         self._post("trained", step=step, metrics=metrics)
@@ -84,8 +111,8 @@ class SupervisorClient:
     def may_update(self, step: int) -> bool:
         return bool(self._post("may_update", step=step)["granted"])
 
-    def updated(self, step: int, label: str) -> None:
-        self._post("updated", step=step, label=label)
+    def updated(self, step: int, weight_version: str) -> None:
+        self._post("updated", step=step, weight_version=weight_version)
 
     def saved(self, step: int, path: str) -> None:
         self._post("saved", step=step, path=path)
@@ -94,13 +121,18 @@ class SupervisorClient:
         self._post("failed", cause=cause, fix=fix)
 
     def _post(self, route: str, **body: object) -> dict[str, Any]:
+        (answer,) = self._post_for_lines(route, body)
+        return answer
+
+    def _post_for_lines(self, route: str, body: dict[str, object]) -> list[dict[str, Any]]:
         connection = _UnixConnection(self._path)
         try:
             connection.request("POST", f"/{route}", json.dumps(body).encode())
             response = connection.getresponse()
             if response.status != 200:
                 raise ConnectionError(f"The supervisor answered /{route} with {response.status}.")
-            return dict(json.load(response))
+            # Unlike reading by lines, `read` raises if the answer is cut short.
+            return [json.loads(line) for line in response.read().splitlines()]
         except TimeoutError as error:
             raise TimeoutError(f"Waited {_ANSWER_SECONDS} s for the supervisor to answer /{route}.") from error
         finally:

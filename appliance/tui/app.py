@@ -1,7 +1,6 @@
 """Wires the pages together: tabs side by side, and a trail of pages that enter goes down and esc comes up."""
 
 import gc
-import sqlite3
 from collections.abc import Callable
 from functools import partial
 from typing import ClassVar
@@ -14,6 +13,7 @@ from textual.containers import Container
 from textual.worker import Worker, WorkerState
 
 from appliance.errors import ApplianceError
+from appliance.store.damage import StoreError
 from appliance.store.folder import RunFolder
 from appliance.tui.colours import DARK, LIGHT
 from appliance.tui.controls import Controls
@@ -79,7 +79,7 @@ class WatchApp(App[None]):
         gc.freeze()
 
     def on_unmount(self) -> None:
-        self.watched.store.db.close()
+        self.watched.store.close()
 
     def tick(self) -> None:
         try:
@@ -88,7 +88,7 @@ class WatchApp(App[None]):
             if was_setting_up and not self.watched.setting_up and isinstance(self.page, Setup) and self.page.untouched:
                 self.open_tab(Overview)
             self.page.load()
-        except (sqlite3.Error, OSError) as error:
+        except (StoreError, OSError) as error:
             self.prompt.say(f"Cannot read the run: {error}", "bold red")
         self._redraw()
 
@@ -114,7 +114,7 @@ class WatchApp(App[None]):
     def switch_to(self, folder: RunFolder) -> None:
         before, self.watched, self._tabs = self.watched, WatchedRun(folder), {}
         self._go([self._first_page()])
-        self.call_after_refresh(before.store.db.close)
+        self.call_after_refresh(before.store.close)
 
     def on_key(self, event: events.Key) -> None:
         if self.prompt.asking and not (self.prompt.typing and event.key in ("up", "down")):
@@ -168,7 +168,7 @@ class WatchApp(App[None]):
         self.prompt.say("")
         try:
             action()
-        except (ApplianceError, sqlite3.Error, OSError) as error:
+        except (ApplianceError, StoreError, OSError) as error:
             self.prompt.say(str(error), "bold red")
         self._redraw()
 

@@ -98,10 +98,10 @@ class Tokens(Sequence[Line]):
 
     @property
     def first_sampled(self) -> int:
-        return len(self._turn.given)
+        return len(self._turn.prompt_ids)
 
     def __len__(self) -> int:
-        return len(self._turn.given) + len(self._turn.sampled)
+        return len(self._turn.prompt_ids) + len(self._turn.completion_ids)
 
     @overload
     def __getitem__(self, at: int) -> Line: ...
@@ -110,7 +110,7 @@ class Tokens(Sequence[Line]):
     def __getitem__(self, at: int | slice) -> Line | Sequence[Line]:
         if isinstance(at, slice):
             return [self[each] for each in range(len(self))[at]]
-        turn, place = self._turn, at - len(self._turn.given)
+        turn, place = self._turn, at - len(self._turn.prompt_ids)
         if place < 0:
             return f"{turn.prompt_ids[at]:>7}    0 {'-':>7} {'-':>8}  {self.piece(turn.prompt_ids[at])}", "dim"
         token, logprob = turn.completion_ids[place], turn.logprobs[place]

@@ -13,14 +13,15 @@ from optuna.storages.journal import JournalFileBackend, JournalFileOpenLock, Jou
 from optuna.trial import FrozenTrial, TrialState
 
 from appliance.errors import InfraError, UserError
-from appliance.evaluation.task_sets import evaluation_tasks
 from appliance.recipe.loading import dump_recipe, find_recipe, load_recipe, shipped_recipes, word_settings
 from appliance.recipe.schema import Recipe
 from appliance.store.folder import RunFolder, run_folder
+from appliance.store.resumable import ResumableFolder
+from appliance.tasks.splits import evaluation_tasks
 from appliance.trainers.default_recipe import auto_recipe
 from appliance.tuning.space import Space, extremes, own_values, size_of, words_of
 from appliance.tuning.trials import Ending, drop_weights, play
-from appliance.utils.files import locked, write_atomically
+from appliance.utils.files import write_atomically
 from appliance.utils.paths import home
 from appliance.utils.text import one_line
 
@@ -62,7 +63,7 @@ class Study:
         self._stem = f"tune-{re.sub(r'[^A-Za-z0-9_-]+', '-', Path(self.name).stem)[:40]}-{digest}"
         folder = home() / "tunes" / self._stem
         _refuse_foreign(out, folder / "best.toml")
-        with locked(folder / "lock", "the same search, which is running", 1):
+        with ResumableFolder(folder, "The same search").claim(wait_seconds=1):
             study = self._opened(folder, base)
             while len(ended := _ended(study)) < trials and not self._exhausted(ended):
                 self._trial(study, f"{len(ended) + 1}/{trials}")

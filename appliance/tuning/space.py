@@ -67,8 +67,7 @@ def own_values(space: Space, recipe: Recipe) -> dict[str, object]:
 
 
 def _distribution(key: str, text: str) -> BaseDistribution:
-    table, name = keys()[key]
-    kind = table.model_fields[name].annotation
+    kind = keys()[key].annotation
     if kind in (int, float) and ".." in text:
         try:
             low, high = map(int if kind is int else float, text.split(".."))

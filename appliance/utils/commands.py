@@ -17,6 +17,7 @@ from appliance.utils.text import one_line, without_credentials
 _GUARD = 'exec 3<&0 </dev/null; (read -r _ <&3; kill -TERM 0) >/dev/null 2>&1 & exec "$@" 3<&-'
 _TICK_SECONDS = 1.0
 _EXIT_SECONDS = 10
+_QUICK_SECONDS = 30
 _LINES_IN_ERROR = 15
 
 
@@ -91,3 +92,14 @@ def _end(process: subprocess.Popen[bytes]) -> None:
     except subprocess.TimeoutExpired:
         with contextlib.suppress(ProcessLookupError, PermissionError):
             os.killpg(process.pid, signal.SIGKILL)
+
+
+def quick_output(*command: str | Path, env: Mapping[str, str] | None = None) -> str | None:
+    """The output of a quick question, or None if it fails."""
+    try:
+        done = subprocess.run(
+            command, stdin=subprocess.DEVNULL, capture_output=True, cwd="/", env=env, timeout=_QUICK_SECONDS
+        )
+    except (OSError, subprocess.TimeoutExpired):
+        return None
+    return None if done.returncode else done.stdout.decode(errors="replace").strip()

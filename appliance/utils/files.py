@@ -1,15 +1,14 @@
 """Reading users' files, and writing ours so that an interruption leaves nothing half done."""
 
-import fcntl
 import os
 import re
+import resource
 import shutil
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from appliance.errors import InfraError, UserError
+from appliance.errors import UserError
 
 MIB = 1 << 20
 _DATA_SUFFIXES = (".jsonl", ".ndjson", ".json", ".parquet")
@@ -104,23 +103,6 @@ def new_folder(final: Path) -> Iterator[Path]:
         shutil.rmtree(partial, ignore_errors=True)
 
 
-@contextmanager
-def locked(path: Path, waiting_for: str, seconds: float = 3600) -> Iterator[None]:
-    """Hold an exclusive lock on `path`. The kernel releases it if we die."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    deadline = time.monotonic() + seconds
-    with path.open("a") as file:
-        while True:
-            try:
-                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                break
-            except BlockingIOError:
-                if time.monotonic() >= deadline:
-                    raise InfraError(f"Waited {seconds:g} s for {waiting_for} (lock {path}).") from None
-                time.sleep(0.1)
-        yield
-
-
 def _flush(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
@@ -154,3 +136,9 @@ def link_or_copy(source: str, target: str) -> None:
         os.link(source, target)
     except OSError:
         shutil.copy2(source, target)
+
+
+def raise_open_file_limit() -> None:
+    """Allow this process many open files. Each episode holds a few pipes or sockets, and the usual limit is 1024."""
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (min(most, 65536), most))

@@ -13,7 +13,7 @@ def home() -> Path:
     return Path(os.environ.get("XDG_DATA_HOME") or Path.home() / ".local/share").absolute() / "appliance"
 
 
-def shipped(folder: str) -> Path:
-    """`recipes` or `setup`, which lie inside the package in a wheel and beside it in a checkout."""
-    packaged = PACKAGE / "_shipped" / folder
-    return packaged if packaged.is_dir() else PACKAGE.parent / folder
+def shipped(name: str) -> Path:
+    """`recipes`, `setup` or `pyproject.toml`. They lie inside the package in a wheel, and beside it in a checkout."""
+    packaged = PACKAGE / "_shipped" / name
+    return packaged if packaged.exists() else PACKAGE.parent / name

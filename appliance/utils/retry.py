@@ -1,4 +1,4 @@
-"""Trying again, with back-off, after failures that may pass."""
+"""Retrying with exponential back-off, after failures that may pass."""
 
 import asyncio
 import random
@@ -8,7 +8,8 @@ from typing import TypeVar
 from appliance.errors import InfraError
 from appliance.utils.progress import Progress
 
-T = TypeVar("T")
+_T = TypeVar("_T")
+
 TRIES = 8
 FIRST_PAUSE_SECONDS = 1.0
 LONGEST_RETRY_AFTER_SECONDS = 900
@@ -17,37 +18,69 @@ NETWORK_FIX = "Check the network, and HTTPS_PROXY if this machine needs a proxy.
 
 
 class TransientError(InfraError):
-    """A failure that is worth another try. Its cause is a phrase with no full stop."""
+    """A failure that is worth another try. Its cause is a phrase that goes into a longer message."""
 
     def __init__(self, cause: str, fix: str = NETWORK_FIX, retry_after: float = 0) -> None:
         super().__init__(cause, fix)
         self.retry_after = retry_after
 
 
-async def retrying(
-    attempt: Callable[[], Awaitable[T]],
-    what: str,
-    progress: Progress,
-    tries: int = TRIES,
-    reached: Callable[[], int] = lambda: 0,
-) -> T:
-    """Await `attempt()` until it raises no TransientError, or raise InfraError: "Cannot {what}: ...".
+def backoff_seconds(failures: int) -> float:
+    """The pause after so many failures in a row. Its jitter keeps parallel clients from coming back all at once."""
+    return FIRST_PAUSE_SECONDS * 2.0 ** min(failures - 1, 32) * random.uniform(0.75, 1.25)
 
-    The count of tries starts again whenever `reached()` is higher than ever, so a download that advances goes on.
+
+async def _sleep(seconds: float, _error: TransientError) -> None:
+    await asyncio.sleep(seconds)
+
+
+async def retry(
+    attempt: Callable[[], Awaitable[_T]],
+    tries: int,
+    wait: Callable[[float, TransientError], Awaitable[None]] = _sleep,
+    reached: Callable[[], int] = lambda: 0,
+) -> _T:
+    """Await `attempt()` until it raises no `TransientError`. After `tries` failures, the last one is raised.
+
+    `wait` gets the seconds to pause and the failure. The count of failures starts again whenever `reached()` is
+    higher than ever, so a download that advances goes on.
     """
-    failures, furthest = 0, reached()
+    failures = 0
+    furthest = reached()
     while True:
         try:
             return await attempt()
         except TransientError as error:
-            now = reached()
-            failures, furthest = 1 if now > furthest else failures + 1, max(now, furthest)
-            if error.retry_after > LONGEST_RETRY_AFTER_SECONDS:
-                cause = f"{error.cause}, and asks for a wait of {error.retry_after / 60:.0f} minutes"
-                raise InfraError(f"Cannot {what}: {cause}.", error.fix) from None
+            if reached() > furthest:
+                furthest = reached()
+                failures = 0
+            failures += 1
             if failures >= tries:
-                raise InfraError(f"Cannot {what}: {error.cause} ({tries} tries).", error.fix) from None
-            # The jitter keeps parallel pulls from coming back all at once.
-            pause = max(error.retry_after, FIRST_PAUSE_SECONDS * 2 ** (failures - 1) * random.uniform(0.75, 1.25))
-            progress(f"Trying again in {pause:.0f} s to {what}: {error.cause}")
-        await asyncio.sleep(pause)
+                raise
+            await wait(max(error.retry_after, backoff_seconds(failures)), error)
+
+
+async def retry_with_progress(
+    attempt: Callable[[], Awaitable[_T]],
+    what: str,
+    progress: Progress,
+    tries: int = TRIES,
+    reached: Callable[[], int] = lambda: 0,
+) -> _T:
+    """Retry a transfer, and report each pause. Giving up raises `InfraError`: "Cannot {what}: ..."."""
+
+    def refuse_long_wait(error: TransientError) -> None:
+        if error.retry_after > LONGEST_RETRY_AFTER_SECONDS:
+            cause = f"{error.cause}, and asks for a wait of {error.retry_after / 60:.0f} minutes"
+            raise InfraError(f"Cannot {what}: {cause}.", error.fix) from None
+
+    async def wait(seconds: float, error: TransientError) -> None:
+        refuse_long_wait(error)
+        progress(f"Trying again in {seconds:.0f} s to {what}: {error.cause}")
+        await asyncio.sleep(seconds)
+
+    try:
+        return await retry(attempt, tries, wait, reached)
+    except TransientError as error:
+        refuse_long_wait(error)
+        raise InfraError(f"Cannot {what}: {error.cause} ({tries} tries).", error.fix) from None

@@ -3,7 +3,8 @@ import pytest
 from appliance.agents.attempt import Attempt
 from appliance.agents.builtin import BuiltinAgent
 from appliance.gateway.chat import Chat
-from appliance.gateway.session import Budget, LimitReached, Session
+from appliance.gateway.session import Budget, LimitReached
+from appliance.gateway.tokens.session import EngineSession
 from appliance.grading.grader import Grader
 from appliance.records import segments_of
 from tests.support.engine import END, answer, scripted_engine, tokens_of
@@ -25,7 +26,7 @@ def play(runtime, template, real_model, tmp_path):
         task, kept = make_task(tmp_path), []
         script = [answer([*tokens_of(real_model, written(step)), END]) for step in steps]
         async with scripted_engine(script) as (engine, seen), runtime.open(task) as sandbox:
-            chat = Chat(Session(engine, template, Budget(context, turns, 500, 1.0), "key", kept.append))
+            chat = Chat(EngineSession(engine, template, Budget(context, turns, 500, 1.0), "key", kept.append))
             await BuiltinAgent().run(Attempt(task.problem, "", "", chat, sandbox))
             assert len(seen) == len(steps) and len(segments_of(kept)) == 1
             return (

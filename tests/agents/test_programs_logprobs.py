@@ -10,7 +10,8 @@ import pytest
 import torch
 from aiohttp import web
 
-from appliance.gateway.clients.sglang import Sampling, SGLangClient
+from appliance.gateway.clients.engine import Sampling
+from appliance.gateway.clients.sglang import SGLangClient
 from appliance.records import Ending, segments_of
 from appliance.trainers.embedded.worker.learner import Learner
 from appliance.trainers.embedded.worker.sampler import Sampler

@@ -19,13 +19,14 @@ from statistics import fmean
 
 import psutil
 
+from appliance.gateway.clients.sglang import SGLangClient
 from appliance.grading.grader import Grader
 from appliance.recipe.loading import load_recipe
 from appliance.recipe.schema import SandboxConfig
 from appliance.records import Ending, Episode, Verdict
-from appliance.rollout.episode import EpisodeRunner
 from appliance.sandbox.create import temporary_runtime
 from appliance.store.writer import Writer
+from tests.support.episodes import episode_runner
 from tests.support.images import push_task
 from tests.support.registry import running_registry
 from tests.support.runtimes import open_folder, python_layer, shell_layer
@@ -57,12 +58,15 @@ class Editing:
 
 async def ours(task, store, count):
     async with temporary_runtime(SandboxConfig(), lambda *_: None) as runtime:
-        player = EpisodeRunner(load_recipe("starter"), partial(Editing, count), Grader(runtime), None, None, store)
+        # The agent never asks the model.
+        engine = SGLangClient("unix:/nonexistent")
+        player = episode_runner(load_recipe("starter"), partial(Editing, count), Grader(runtime), engine, None, store)
         group = store.begin_group("train", task, 0, 0)
         for number in range(OURS + 1):
             if number == 1:
                 began = busy()
-            await player.play(group, number, 1.0)
+            await player.run(group, number, 1.0)
+        await engine.close()
         assert {episode.reward for episode in group.episodes} == {1}, group.episodes[0]
         return (busy() - began) / OURS
 

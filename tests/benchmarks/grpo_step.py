@@ -27,14 +27,14 @@ from unittest.mock import patch
 
 from tokenizers import Tokenizer
 
-from appliance.agents.rewrite import _STOP, _SYSTEM, _body, _function
-from appliance.evaluation.task_sets import task_sets
+from appliance.agents.rewrite import _STOP, SYSTEM_PROMPT, _body, _function
 from appliance.gateway.messages import ChatMessage
 from appliance.gateway.tokens.template import ChatTemplate
 from appliance.recipe.loading import load_recipe
 from appliance.rollout.advantages import advantages
+from appliance.tasks.splits import task_sets
 from appliance.tasks.starter.build import functions
-from appliance.trainers.embedded.backend import worker_variables
+from appliance.trainers.embedded.environment import worker_variables
 from appliance.trainers.model.download import model_folder
 from appliance.trainers.protocol import Command, TrainSample
 from appliance.trainers.settings import EmbeddedSettings, LossSettings
@@ -73,7 +73,7 @@ def starter_problems(model, count):
         path, _, name = task.function.partition("::")
         buggy = _function(path, (task.repo_path / path).read_text(), name)
         request = f"```python\n{buggy.head}{buggy.body}\n```\n{task.problem}\nFix the bug."
-        entries = [ChatMessage("system", _SYSTEM.content), ChatMessage("user", request)]
+        entries = [ChatMessage("system", SYSTEM_PROMPT.content), ChatMessage("user", request)]
         prompt = template.opening(entries, f"```python\n{buggy.head}")
         yield Problem(prompt, [], _function(path, right[name], name).body)
 

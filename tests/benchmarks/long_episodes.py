@@ -19,7 +19,7 @@ import orjson
 from aiohttp import web
 from tokenizers import Tokenizer
 
-from appliance.agents.programs.agent import Runner
+from appliance.agents.programs.agent import ProgramAgent
 from appliance.recipe.loading import load_recipe
 from appliance.supervisor.train_loop import TrainLoop
 from appliance.trainers.model.download import model_folder
@@ -73,7 +73,7 @@ def measuring(path, folder):
         ticking.cancel()
         (folder.path / "delays").write_bytes(delays)
 
-    Runner.run, TrainLoop.run = run_agent, timed
+    ProgramAgent.run, TrainLoop.run = run_agent, timed
 
 
 def main(turns, turn_seconds):

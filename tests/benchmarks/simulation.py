@@ -102,7 +102,7 @@ def _supervise(folder, pace, change):
     Grader.grade, EmbeddedPlan.launch = toss, launch
     sys.stderr = folder.log("supervisor").open("a")
     change(folder)
-    supervise(folder, os.open(folder.lock, os.O_CREAT))
+    supervise(folder, os.open(folder.path / "lock", os.O_CREAT))
 
 
 class Run:

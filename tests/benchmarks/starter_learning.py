@@ -26,7 +26,7 @@ def train(folder, shuffled, seed):
     if shuffled:
         real, random = advantages.advantages, Random(seed)
         advantages.advantages = lambda rewards, *options: real(random.sample(rewards, len(rewards)), *options)
-    supervise(folder, os.open(folder.lock, os.O_CREAT))
+    supervise(folder, os.open(folder.path / "lock", os.O_CREAT))
 
 
 def memory(pid):

@@ -9,13 +9,13 @@ import pytest
 
 from appliance.evaluation.best import best_candidates, keep_best
 from appliance.evaluation.conditions import score_conditions
-from appliance.evaluation.held_out import trained_tasks
 from appliance.evaluation.run_migration import complete_settings, complete_tasks, complete_trained
 from appliance.evaluation.task_digests import task_digests
 from appliance.recipe.loading import load_recipe
 from appliance.records import Task
 from appliance.store.rewind import rewind
 from appliance.supervisor.recovery import set_aside_voided
+from appliance.tasks.held_out import trained_tasks
 from appliance.trainers.checkpoints import find_checkpoint
 from tests.support.evaluations import evaluated, held_out, played, saved, weights_in
 from tests.support.stores import add_trained, stored_run
@@ -32,7 +32,7 @@ class Run:
         if step:
             saved(self.folder, self.store, step, f"step {step}".encode())
         evaluated(self.store, step, rewards, *words, **options)
-        self.notes = keep_best(self.folder, best_candidates(self.store.db))
+        self.notes = keep_best(self.folder, best_candidates(self.store))
         return int(best.name[5:]) if (best := self.folder.best()) else None
 
 
@@ -90,10 +90,10 @@ def test_other_conditions_begin_a_new_contest_and_the_earlier_best_is_kept(run, 
 def test_a_step_that_is_trained_again_brings_its_new_weights(run):
     run.scores(3, HALF)
     shutil.rmtree(run.folder.checkpoint(3))
-    rewind(run.store.db, 2, {})
+    rewind(run.store, 2, {})
     saved(run.folder, run.store, 3, b"the second step 3")
     evaluated(run.store, 3, HALF)
-    keep_best(run.folder, best_candidates(run.store.db))
+    keep_best(run.folder, best_candidates(run.store))
     assert weights_in(run.folder.best()) == b"the second step 3"
 
 

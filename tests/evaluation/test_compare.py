@@ -31,7 +31,7 @@ def store(state):
     store.add_eval(0, played(store, BEFORE), 40, 0)
     # Neither an evaluation of discarded weights nor one that was interrupted counts.
     store.add_eval(9, played(store, [1] * 40, 9), 40, 0)
-    rewind(store.db, 0, {})
+    rewind(store, 0, {})
     played(store, [1] * 40, 9)
     store.add_eval(9, played(store, AFTER, 9), 40, 0)
     yield store

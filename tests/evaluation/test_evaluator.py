@@ -16,10 +16,9 @@ import pytest
 
 from appliance.agents.programs.install import install_program
 from appliance.errors import InfraError, UserError
-from appliance.evaluation import playing
+from appliance.evaluation import task_loop as playing
 from appliance.evaluation.evaluator import Evaluation
 from appliance.evaluation.options import EvalOptions
-from appliance.evaluation.task_sets import evaluation_tasks
 from appliance.gateway.clients import openai
 from appliance.health import disk
 from appliance.machine import headroom
@@ -27,6 +26,7 @@ from appliance.recipe.loading import dump_recipe, load_recipe
 from appliance.rollout import episode
 from appliance.store.folder import RunFolder
 from appliance.store.reader import Reader
+from appliance.tasks.splits import evaluation_tasks
 from tests.conftest import missing
 from tests.support.commands import ROOT, appliance, coin_recipe, until
 from tests.support.endpoint import refuses, says, scripted_endpoint

@@ -60,7 +60,7 @@ def missing(tasks, folder=None):
     description = EvalDescription("m", today(tasks), ["t0", "t1"], 1)
     folder = folder or default_folder(evaluations_home(), description, upgrade)
     with open_evaluation(folder, description, task_digests(tasks), upgrade) as store:
-        return list(missing_samples(store.db, description))
+        return list(missing_samples(store, description))
 
 
 def test_the_older_digest_is_the_one_that_the_first_release_computed():

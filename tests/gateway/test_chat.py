@@ -5,7 +5,8 @@ from aiohttp import web
 
 from appliance.errors import EngineError
 from appliance.gateway.chat import Chat
-from appliance.gateway.session import Budget, LimitReached, Session
+from appliance.gateway.session import Budget, LimitReached
+from appliance.gateway.tokens.session import EngineSession
 from appliance.records import Ending, Message, segments_of
 from tests.support.engine import END, answer, scripted_engine, tokens_of
 
@@ -14,7 +15,9 @@ HELLO = Message("user", "Hello")
 
 def chat_with(engine, template, context=512, turns=5, turn_tokens=20):
     kept = []
-    return Chat(Session(engine, template, Budget(context, turns, turn_tokens, 0.7), "episode-7", kept.append)), kept
+    return Chat(
+        EngineSession(engine, template, Budget(context, turns, turn_tokens, 0.7), "episode-7", kept.append)
+    ), kept
 
 
 async def test_what_was_sampled_is_kept_and_never_tokenized_again(template, real_model):

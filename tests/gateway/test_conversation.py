@@ -12,10 +12,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from tokenizers import Tokenizer
 
-from appliance.gateway.clients.sglang import Generation
+from appliance.gateway.clients.engine import Generation
 from appliance.gateway.messages import ChatMessage, Tool
-from appliance.gateway.session import Budget, Session
-from appliance.gateway.tokens.session import TokenConversation
+from appliance.gateway.session import Budget
+from appliance.gateway.tokens.session import EngineSession, TokenConversation
 from appliance.records import segments_of
 from tests.support.engine import END
 
@@ -113,7 +113,7 @@ class Client:
 def started(template, model, seed=0):
     engine, turns = Scripted(template, tokenizer_of(model), seed), []
     return (
-        TokenConversation(Session(engine, template, Budget(100_000, 1000, 1000, 1.0), "key", turns.append)),
+        TokenConversation(EngineSession(engine, template, Budget(100_000, 1000, 1000, 1.0), "key", turns.append)),
         engine,
         turns,
     )

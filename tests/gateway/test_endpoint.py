@@ -11,11 +11,11 @@ from appliance.gateway.chat import Chat
 from appliance.gateway.clients import openai
 from appliance.gateway.clients.openai import OpenAIClient, base_url
 from appliance.gateway.clients.sglang import SGLangClient
-from appliance.gateway.endpoint.session import EndpointSession
+from appliance.gateway.endpoint_session import EndpointSession
 from appliance.gateway.messages import ChatMessage, Tool
 from appliance.gateway.server import Gateway
-from appliance.gateway.session import Budget, LimitReached, Session
-from appliance.gateway.tokens.session import conversation_in
+from appliance.gateway.session import Budget, LimitReached
+from appliance.gateway.tokens.session import EngineSession
 from appliance.records import Ending, Message
 from tests.gateway.clients.real import running_embedded
 from tests.support.endpoint import refuses, says, scripted_endpoint
@@ -80,7 +80,7 @@ async def test_a_chat_keeps_its_history_until_it_restarts_and_ends_at_its_turn_l
 async def test_the_server_gets_its_own_calls_back_and_the_record_is_the_whole_conversation():
     script = [says("", ("view", '{"line":  "3"}'), reasoning_content="Look."), says("", ("view", {})), says("Done.")]
     async with episode(script) as (session, seen, records):
-        conversation, history = conversation_in(session), [ChatMessage("user", "Go.")]
+        conversation, history = session.new_conversation(), [ChatMessage("user", "Go.")]
         while (reply := await conversation.reply(history, [VIEW])).entry.calls:
             history += [reply.entry, ChatMessage("tool", "Text.", call_id=reply.entry.calls[0].id)]
     assert history[1].calls[0].arguments == {"line": 3} and history[1].calls[0].id != history[3].calls[0].id
@@ -100,7 +100,7 @@ async def test_the_server_gets_its_own_calls_back_and_the_record_is_the_whole_co
 )
 async def test_a_broken_call_is_not_run(answer, flag):
     async with episode([answer]) as (session, _, _):
-        reply = await conversation_in(session).reply([ChatMessage("user", "Go.")], [VIEW])
+        reply = await session.new_conversation().reply([ChatMessage("user", "Go.")], [VIEW])
     assert (reply.entry.calls, session.flags) == ((), (flag,))
 
 
@@ -197,7 +197,7 @@ def server(tiny_model):
 async def test_our_own_gateway_is_an_endpoint_with_a_real_model_behind_it(server, template):
     turns, gateway, engine = [], Gateway(), SGLangClient(f"unix:{server.socket}")
     port = await gateway.listen_tcp("127.0.0.1", 0)
-    with gateway.register(Session(engine, template, Budget(256, 9, 4, 1.0), "", turns.append)) as key:
+    with gateway.register(EngineSession(engine, template, Budget(256, 9, 4, 1.0), "", turns.append)) as key:
         await (endpoint := OpenAIClient(f"http://127.0.0.1:{port}/v1", "policy", key)).probe([], 1.0)
         chat = Chat(EndpointSession(endpoint, Budget(256, 2, 4, 1.0), turns.append, lambda _: None))
         assert await chat.reply(ASK) == turns[1].reply and len(turns[1].completion_ids) == len(turns[2].completion_ids)

@@ -15,9 +15,9 @@ from appliance.health.pilot_check import Pilot
 from appliance.recipe.loading import load_recipe
 from appliance.records import Ending, Episode, Task
 from appliance.rollout import episode as episode_module
-from appliance.rollout.episode import EpisodeRunner
 from appliance.store.writer import Writer
 from tests.support.engine import END, answer, scripted_engine, tokens_of
+from tests.support.episodes import episode_runner
 from tests.support.programs import call
 from tests.support.tasks import diff, make_task
 
@@ -41,10 +41,10 @@ def pilot(runtime, template, real_model, tmp_path):
 
         played = [store.begin_group("train", task, 0, 0) for _ in range(groups)]
         async with scripted_engine(script) as (engine, _):
-            player = EpisodeRunner(recipe, BuiltinAgent, grader, engine, template, store)
+            player = episode_runner(recipe, BuiltinAgent, grader, engine, template, store)
             for group in played:
                 for rollout in range(2):
-                    await player.play(group, rollout, 1.0)
+                    await player.run(group, rollout, 1.0)
                 store.end_group(group, "ready" if group.scored else "failed")
         await judge.judge(played, Admission(grader, recipe.sandbox, 1, 1).decide)
         return stored_report(store.get("pilot"))

@@ -4,6 +4,7 @@ import pytest
 
 from appliance.errors import UserError
 from appliance.recipe.loading import dump_recipe, load_recipe, shipped_recipes
+from appliance.recipe.reference import reference_page
 from appliance.recipe.schema import keys
 from tests.support.commands import ROOT
 
@@ -77,8 +78,10 @@ def test_a_recipe_saved_on_windows_reads_the_same(tmp_path, encoding):
     assert load_recipe(str(path)) == load_recipe("starter")
 
 
-def test_the_reference_lists_exactly_the_keys():
-    assert re.findall(r"^\| `(\w+\.\w+)`", (ROOT / "docs/recipes.md").read_text(), re.MULTILINE) == list(keys())
+def test_the_reference_page_is_current():
+    page = (ROOT / "docs/recipe-keys.md").read_text()
+    assert page == reference_page(), "Run `python -m appliance.recipe.reference >docs/recipe-keys.md`."
+    assert re.findall(r"^\| `(\w+\.\w+)`", page, re.MULTILINE) == list(keys())
 
 
 def test_a_saved_recipe_reads_back_the_same_to_the_letter(tmp_path):

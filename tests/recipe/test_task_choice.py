@@ -4,8 +4,8 @@ import pytest
 
 from appliance.cli.recipes import check
 from appliance.errors import UserError
-from appliance.evaluation.task_sets import task_sets
 from appliance.recipe.loading import dump_recipe, load_recipe
+from appliance.tasks.splits import task_sets
 from tests.tasks.synthetic import jsonl, swe_row, write
 
 ROWS = [swe_row(repo, number) for repo in ("getmoto/moto", "Project-MONAI/MONAI") for number in range(20)]

@@ -40,7 +40,7 @@ class Run:
         self.store.add_eval(step, [add_group(self.store, "held out", kind="eval")], 2, 1.0)
 
     def rewind(self, step):
-        rewind(self.store.db, step, {})
+        rewind(self.store, step, {})
 
     def told(self, words=""):
         with Reader(self.folder) as reader:

@@ -6,6 +6,7 @@ from dataclasses import asdict
 import pytest
 
 from appliance.agents.first_prompt import COUNTABLE, MEASURED_TOKENS, counted_tokens
+from appliance.agents.registry import AGENT_PROGRAMS
 from appliance.errors import UserError
 from appliance.evaluation.conditions import recipe_conditions
 from appliance.evaluation.folder import FACT, EvalDescription, evaluation_folder
@@ -17,7 +18,6 @@ from appliance.recipe.loading import dump_recipe, load_recipe
 from appliance.records import Task
 from appliance.store.folder import run_folder
 from appliance.store.writer import Writer
-from appliance.trainers.base import AGENT_PROGRAMS
 from appliance.trainers.model.config import HubConfig
 from appliance.trainers.model.positions import positions_of
 from tests.support.commands import ROOT

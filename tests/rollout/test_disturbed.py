@@ -14,11 +14,11 @@ from appliance.health.disk import DiskMonitor
 from appliance.recipe.loading import load_recipe
 from appliance.records import REGULAR, Ending, FileChange
 from appliance.rollout import episode as episode_module
-from appliance.rollout.episode import EpisodeRunner
 from appliance.store.folder import RunFolder
 from appliance.store.writer import Writer
 from appliance.utils.clock import Clock
 from tests.support.engine import END, answer, scripted_engine, tokens_of
+from tests.support.episodes import episode_runner
 from tests.support.tasks import diff, make_task
 
 WON = [FileChange("won", REGULAR, b"yes\n")]
@@ -57,7 +57,7 @@ def play(runtime, template, real_model, tmp_path):
         group = store.begin_group("train", task_with(tmp_path), 0, 0)
         async with scripted_engine(lambda _: answer([*tokens_of(real_model, reply), END])) as (engine, _):
             parts = (Agent, grader or Grader(runtime), engine, template, store)
-            await EpisodeRunner(load_recipe("starter", settings), *parts, clock=clock or Clock()).play(group, 0, 1.0)
+            await episode_runner(load_recipe("starter", settings), *parts, clock=clock or Clock()).run(group, 0, 1.0)
         return [(episode.ending, episode.reward) for episode in group.episodes]
 
     return played

@@ -14,11 +14,12 @@ from appliance.agents.rewrite import RewriteAgent
 from appliance.grading.grader import Grader
 from appliance.recipe.loading import load_recipe
 from appliance.records import Ending
-from appliance.rollout.episode import EpisodeRunner, group_failure
+from appliance.rollout.episode import group_failure
 from appliance.store.folder import RunFolder
 from appliance.store.reader import Reader
 from appliance.store.writer import Writer
 from tests.support.engine import END, answer, scripted_engine, tokens_of
+from tests.support.episodes import episode_runner
 from tests.support.tasks import FIXED, make_task
 
 RIGHT = "\n    return sum(numbers) / len(numbers)\n```"
@@ -30,7 +31,7 @@ def play(runtime, template, tmp_path):
         store = Writer(RunFolder(tmp_path).store)
         group = store.begin_group("train", task or make_task(tmp_path), 0, 0)
         async with scripted_engine(script) as (engine, _):
-            await EpisodeRunner(load_recipe("starter", settings), agent, Grader(runtime), engine, template, store).play(
+            await episode_runner(load_recipe("starter", settings), agent, Grader(runtime), engine, template, store).run(
                 group, 0, 1.0
             )
         return group

@@ -20,7 +20,7 @@ async def test_waiting_episodes_get_sandboxes_that_were_opened_ahead_and_none_is
     runtime.open = lambda task: opened.append(task) or plain(task)
 
     async def episode():
-        with stock.expecting(TASK):
+        with stock.reserve(TASK):
             await turn.wait()
             on_open.set(pids.append)
             async with stock.open(TASK) as sandbox:

@@ -8,8 +8,10 @@ from dataclasses import replace
 import pytest
 
 from appliance.errors import InfraError
-from appliance.gateway.clients.sglang import Sampling, SGLangClient
-from appliance.gateway.session import Budget, SegmentBuilder, Session
+from appliance.gateway.clients.engine import Sampling
+from appliance.gateway.clients.sglang import SGLangClient
+from appliance.gateway.session import Budget, SegmentBuilder
+from appliance.gateway.tokens.session import EngineSession
 from appliance.machine.detect import Gpu, this_machine
 from appliance.planning import make_plan
 from appliance.recipe.loading import load_recipe
@@ -151,8 +153,10 @@ async def test_a_weight_update_in_the_middle_of_a_turn_loses_nothing(box, cpu_st
     async with trainer("slime", tiny_model, tmp_path, "gpus.serve=2", ON_CPU, gpus=3) as (link, hello):
         await link.train(await uneven_order(hello.engine))
         engine = SGLangClient(hello.engine)
-        engine.now_serving(0, hello.label)
-        sessions = [Session(engine, template, Budget(2048, 1, 2000, 0.8), str(key), lambda _: None) for key in range(4)]
+        engine.now_serving(0, hello.weight_version)
+        sessions = [
+            EngineSession(engine, template, Budget(2048, 1, 2000, 0.8), str(key), lambda _: None) for key in range(4)
+        ]
         turns = asyncio.gather(*(session.turn(SegmentBuilder(), [100, 200], []) for session in sessions))
         # Once these have been answered, the long turns are under way on both engines.
         await asyncio.gather(*(engine.generate([5], 20, Sampling(1, [], []), str(key)) for key in range(4)))

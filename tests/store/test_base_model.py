@@ -6,7 +6,6 @@ import shutil
 import pytest
 
 from appliance.errors import UserError
-from appliance.evaluation.held_out import tasks_behind
 from appliance.evaluation.target import checkpoint_target, model_target
 from appliance.recipe.loading import load_recipe
 from appliance.recipe.schema import ModelConfig
@@ -15,6 +14,7 @@ from appliance.store.base_model import model_digests, record_base_model, recorde
 from appliance.store.folder import RunFolder
 from appliance.store.warm_start import WarmStartFolder
 from appliance.supervisor.launch import refuse_unfit_resume, start_run
+from appliance.tasks.held_out import tasks_behind
 from appliance.trainers.export import export_checkpoint, original_model
 from appliance.utils import hashing
 from tests.support.evaluations import safetensors, saved

@@ -24,9 +24,9 @@ def test_a_rewind_keeps_finished_groups_and_voids_what_used_lost_weights(folder)
     add_group(store, "removed task")
     store.begin_group("train", Task("in flight", ""), 0, 1)
     tasks = {name: Task(name, "") for name in ("trained", "kept", "lost step", "lost weights", "in flight")}
-    (ready,) = rewind(store.db, 1, tasks)
+    (ready,) = rewind(store, 1, tasks)
     assert (ready.id, ready.version, ready.episodes) == (kept.id, 1, kept.episodes)
-    assert used_tasks(store.db) == {(0, "trained"), (0, "kept")}
+    assert used_tasks(store) == {(0, "trained"), (0, "kept")}
     with Reader(folder) as reader:
         assert [(step.step, step.tasks) for step in reader.steps()] == [(1, ["trained"])]
         assert {each.task for each in reader.episodes(0) if each.voided} == {

@@ -10,10 +10,9 @@ from appliance.errors import UserError
 from appliance.recipe.loading import load_recipe
 from appliance.records import Task
 from appliance.store.reader import Reader
-from appliance.supervisor.checkpoints import link_checkpoint, set_aside_damaged
 from appliance.supervisor.launch import start_run
 from appliance.supervisor.recovery import lost_steps, recover_checkpoint, set_aside_voided
-from appliance.trainers.checkpoints import find_checkpoint
+from appliance.trainers.checkpoints import find_checkpoint, link_checkpoint, set_aside_damaged
 from tests.support.evaluations import saved, weights_in
 from tests.support.stores import add_trained, stored_run
 

@@ -5,16 +5,12 @@ import os
 import re
 import shlex
 import shutil
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, nullcontext
 from pathlib import Path
 
-from appliance.agents.attempt import chosen_agent
-from appliance.agents.programs.agent import program_runner
-from appliance.agents.programs.folder import program_folder
-from appliance.grading.grader import Grader
 from appliance.recipe.loading import load_recipe
-from appliance.rollout.episode import EpisodeRunner
-from appliance.sandbox.scratch import scratch_folder
+from appliance.rollout.harness import Harness
+from appliance.rollout.policy import EnginePolicy
 from appliance.store.folder import RunFolder
 from appliance.store.reader import Reader
 from appliance.store.writer import Writer
@@ -30,10 +26,9 @@ async def play(runtime, template, engine, task, folder, *settings):
     store = Writer(RunFolder(folder).store)
     group = store.begin_group("train", task, 0, 0)
     async with AsyncExitStack() as stack:
-        program = chosen_agent(recipe)
-        shown = program_folder(program, recipe, stack.enter_context(scratch_folder()), lambda *_: None)
-        runner = await stack.enter_async_context(program_runner(program, shown, recipe, runtime))
-        await EpisodeRunner(recipe, runner, Grader(runtime), engine, template, store).play(group, 0, 1.0)
+        harness = Harness(recipe, runtime, nullcontext, stack)
+        await harness.start_agent(lambda *_: None)
+        await harness.dispatcher(EnginePolicy(engine, template), store).play_group(group, [0], 1.0)
     with Reader(RunFolder(folder)) as reader:
         return group, reader.body(group.episodes[-1].id)
 

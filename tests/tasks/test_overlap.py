@@ -2,10 +2,10 @@ from dataclasses import replace
 
 import pytest
 
-from appliance.evaluation.task_sets import task_sets
 from appliance.recipe.loading import load_recipe
 from appliance.records import Task
 from appliance.tasks.overlap import Overlap, overlap_notes, overlaps
+from appliance.tasks.splits import task_sets
 from tests.support.commands import coin_recipe
 from tests.tasks.synthetic import git_diff
 

@@ -18,7 +18,6 @@ from appliance.grading.grader import Grader
 from appliance.machine import usage
 from appliance.recipe.loading import load_recipe
 from appliance.records import Ending, Episode, RunState, Task
-from appliance.rollout.episode import EpisodeRunner
 from appliance.store.browser import Browser
 from appliance.store.folder import RunFolder
 from appliance.store.heartbeat import EpisodeStatus, Heartbeat
@@ -26,6 +25,7 @@ from appliance.store.writer import Writer
 from appliance.tui.token_text import pieces
 from appliance.tui.widgets.chart import Chart
 from tests.support.engine import END, answer, scripted_engine
+from tests.support.episodes import episode_runner
 from tests.support.stores import add_group
 from tests.support.tasks import make_task
 from tests.support.viewing import viewing
@@ -91,8 +91,8 @@ async def test_a_prompt_is_shown_before_the_first_reply_has_ended(folder, store,
 
     async with scripted_engine(script) as (engine, _), viewing(folder, (120, 40)) as view:
         recipe = load_recipe("starter", ["agent.name=builtin", "agent.max_turns=1"])
-        player = EpisodeRunner(recipe, BuiltinAgent, Grader(runtime), engine, template, store)
-        playing = asyncio.create_task(player.play(store.begin_group("eval", task, 0, 0), 0, 1.0))
+        player = episode_runner(recipe, BuiltinAgent, Grader(runtime), engine, template, store)
+        playing = asyncio.create_task(player.run(store.begin_group("eval", task, 0, 0), 0, 1.0))
         await view.press("3", "1 for the evaluation", "Held-out episode 1, first prompt", f"Fix {SHOWN}")
         await view.press("enter", "[t transcript]", f"Fix {SHOWN}", "Waiting for the model's first reply")
         replying.set()

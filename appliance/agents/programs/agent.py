@@ -1,22 +1,25 @@
 """Runs an agent program in a sandbox until it ends, or the gateway ends it."""
 
 import asyncio
+import inspect
 import shlex
 from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager
-from dataclasses import dataclass
 from pathlib import Path
 
+from appliance.agents.driver import AgentDriver, AgentOutcome
+from appliance.agents.programs.folder import program_folder
 from appliance.agents.programs.program import LaunchContext, Program
 from appliance.errors import InfraError, SandboxError, UserError
 from appliance.gateway.server import Gateway
 from appliance.gateway.session import Session
 from appliance.recipe.schema import Recipe
-from appliance.records import REGULAR, FileChange
+from appliance.records import REGULAR, Ending, FileChange, Task
 from appliance.sandbox.client import CommandResult, Sandbox
-from appliance.sandbox.runtime import Runtime, Showing
-from appliance.sandbox.runtimes.launcher import GATEWAY, PROGRAM, Mount
+from appliance.sandbox.runtime import GATEWAY_MOUNT, PROGRAM_MOUNT, Mount, Runtime
 from appliance.sandbox.scratch import gateway_folder
+from appliance.utils.paths import shipped
+from appliance.utils.progress import Progress
 from appliance.utils.text import printable
 
 # The time limit is kept here, where it can stand still during a pause. The sandbox's own is out of the way.
@@ -35,17 +38,55 @@ class ProgramKilled(Exception):
     """The program, with what the model ran, passed a limit of the sandbox."""
 
 
-@dataclass(frozen=True)
-class Runner:
-    program: Program
-    recipe: Recipe
-    gateway: Gateway
-    runtime: Runtime
-    """Only its sandboxes show the gateway and the program."""
-    socket: str
-    folder: str
+class ProgramAgent(AgentDriver):
+    """Runs an agent program inside the sandbox. The program reaches the model through a gateway on a Unix socket."""
 
-    async def run(self, problem: str, session: Session, sandbox: Sandbox) -> None:
+    def __init__(self, program: Program, recipe: Recipe) -> None:
+        self.program = program
+        self.recipe = recipe
+        self.gateway = Gateway()
+        self.socket = ""
+        """The gateway's socket, as the sandboxes see it."""
+        self.folder = ""
+        """The program's folder, as the sandboxes see it."""
+
+    def source_files(self) -> list[Path]:
+        pins = shipped("setup") / "agents" / f"{self.recipe.agent.name}.txt"
+        return [pins, Path(inspect.getfile(self.program.invocation))]
+
+    def check_runtime(self, runtime: Runtime) -> None:
+        if not runtime.shows_folders:
+            raise UserError(
+                f"sandbox.runtime = {self.recipe.sandbox.runtime!r} has no way to the gateway, "
+                f"which agent.name = {self.recipe.agent.name!r} needs.",
+                "Use one of our runtimes, or an agent that runs outside the sandbox, such as `builtin`.",
+            )
+
+    @asynccontextmanager
+    async def start(self, runtime: Runtime, progress: Progress) -> AsyncIterator[Runtime]:
+        """Install the program and start the gateway. Only the yielded runtime's sandboxes see the two."""
+        folder = await asyncio.to_thread(program_folder, self.program, self.recipe, runtime.scratch, progress)
+        with gateway_folder() as sockets:
+            try:
+                await self.gateway.listen_unix(sockets / "socket")
+                (sockets / "socket").chmod(0o666)
+                mounts = [Mount(sockets, GATEWAY_MOUNT), Mount(folder, PROGRAM_MOUNT)]
+                own_runtime, (sockets_inside, self.folder) = runtime.with_mounts(mounts)
+                self.socket = f"{sockets_inside}/socket"
+                yield own_runtime
+            finally:
+                await self.gateway.close()
+
+    async def run(self, task: Task, session: Session, sandbox: Sandbox) -> AgentOutcome:
+        try:
+            await self._run_program(task.problem, session, sandbox)
+        except TimeoutError:
+            return AgentOutcome(Ending.TIME_LIMIT)
+        except ProgramKilled as error:
+            return AgentOutcome(Ending.AGENT_ERROR, type(error).__name__, str(error))
+        return AgentOutcome(session.ending or Ending.FINISHED)
+
+    async def _run_program(self, problem: str, session: Session, sandbox: Sandbox) -> None:
         """Raises `TimeoutError` after `agent.timeout`. The exit status counts for nothing."""
         with self.gateway.register(session) as key:
             command, variables = await self._prepared(problem, key, sandbox)
@@ -115,28 +156,3 @@ def _past_proxies(variables: Mapping[str, str]) -> dict[str, str]:
     if not any(name.lower().endswith("_proxy") for name in variables):
         return {}
     return {name: f"127.0.0.1,{variables.get(name, 'localhost')}" for name in ("no_proxy", "NO_PROXY")}
-
-
-def showing(runtime: Runtime, recipe: Recipe) -> Showing:
-    if not isinstance(runtime, Showing):
-        raise UserError(
-            f"sandbox.runtime = {recipe.sandbox.runtime!r} has no way to the gateway, "
-            f"which agent.name = {recipe.agent.name!r} needs.",
-            "Use one of our runtimes, or an agent that runs outside the sandbox, such as `builtin`.",
-        )
-    return runtime
-
-
-@asynccontextmanager
-async def program_runner(program: Program, folder: Path, recipe: Recipe, runtime: Runtime) -> AsyncIterator[Runner]:
-    """`folder` is shown to the program, read-only."""
-    with gateway_folder() as sockets:
-        gateway = Gateway()
-        try:
-            await gateway.listen_unix(sockets / "socket")
-            (sockets / "socket").chmod(0o666)
-            mounts = [Mount(sockets, GATEWAY), Mount(folder, PROGRAM)]
-            own, (door, place) = showing(runtime, recipe).showing(mounts)
-            yield Runner(program, recipe, gateway, own, f"{door}/socket", place)
-        finally:
-            await gateway.close()

@@ -15,7 +15,8 @@ from appliance.install.environment import Uv
 from appliance.install.extras import uv_program
 from appliance.sandbox.base_env import PYTHON
 from appliance.utils.commands import run_command
-from appliance.utils.files import locked, new_folder, open_to_all
+from appliance.utils.files import new_folder, open_to_all
+from appliance.utils.locks import locked
 from appliance.utils.paths import home, shipped
 from appliance.utils.progress import Progress
 

@@ -1,9 +1,7 @@
 """The client of a Chat Completions endpoint. It asks for nothing that some servers lack."""
 
 import asyncio
-import random
 import re
-import urllib.request
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 
@@ -15,10 +13,12 @@ from appliance.errors import EngineError, UserError
 from appliance.gateway.clients.openai_wire import Answer, answer_of, encode_json, tool_row
 from appliance.gateway.messages import BadRequest, Json, Tool
 from appliance.utils.files import MIB
+from appliance.utils.http import proxy_for, retry_after_seconds
+from appliance.utils.retry import TransientError, retry
 from appliance.utils.text import one_line, without_credentials
 
 KEY_VARIABLE = "APPLIANCE_ENDPOINT_KEY"
-TRIES, FIRST_PAUSE_SECONDS = 8, 1.0
+TRIES = 8
 _PROBE_TRIES, _PROBE_TOKENS, _PROBE_SECONDS = 3, 16, 300
 _LONGEST_PAUSE_SECONDS, _CONNECT_SECONDS, _REPLY_SECONDS = 120, 30, 1800
 _MAX_ANSWER = 16 * MIB
@@ -38,12 +38,6 @@ _FIXES = {
 
 class Overflow(Exception):
     """The prompt and the longest reply do not fit into the server's context."""
-
-
-class _Passing(Exception):
-    def __init__(self, cause: str, retry_after: float = 0) -> None:
-        super().__init__(cause)
-        self.retry_after = retry_after
 
 
 def base_url(text: str) -> str:
@@ -69,7 +63,7 @@ class OpenAIClient:
             connector=aiohttp.TCPConnector(limit=0, force_close=True),
             timeout=aiohttp.ClientTimeout(total=_REPLY_SECONDS, connect=_CONNECT_SECONDS),
             headers={"Content-Type": "application/json"} | ({"Authorization": f"Bearer {key}"} if key else {}),
-            proxy=_proxy(URL(url)),
+            proxy=proxy_for(url),
         )
 
     async def close(self) -> None:
@@ -107,22 +101,27 @@ class OpenAIClient:
         """Raises `Overflow`, `BadRequest` if the server refuses this one request, or else `EngineError`."""
         body: Json = {"model": self._model, "messages": messages, "temperature": temperature}
         body |= {"tools": list(map(tool_row, tools))} if tools else {}
-        failures = 0
-        while True:
-            limit_name = self._limit_name
-            try:
-                return await self._once(body | {limit_name: limit})
-            except BadRequest as error:
-                # OpenAI's newer models take only the newer name, and many servers only the older.
-                if limit_name != "max_tokens" or "max_completion_tokens" not in str(error):
-                    raise
-                self._limit_name = "max_completion_tokens"
-            except _Passing as error:
-                if (failures := failures + 1) >= (tries or TRIES):
-                    cause = f"The endpoint {self._url} failed {failures} times: {error}"
-                    raise EngineError(cause, "Check the server. If it is busy, lower train.concurrency.") from None
-                seconds = FIRST_PAUSE_SECONDS * 2 ** (failures - 1) * random.uniform(0.75, 1.25)
-                await pause(min(max(seconds, error.retry_after), _LONGEST_PAUSE_SECONDS))
+
+        async def wait(seconds: float, _error: TransientError) -> None:
+            await pause(min(seconds, _LONGEST_PAUSE_SECONDS))
+
+        tries = tries or TRIES
+        try:
+            return await retry(lambda: self._send_with_limit(body, limit), tries, wait)
+        except TransientError as error:
+            cause = f"The endpoint {self._url} failed {tries} times: {error.cause}"
+            raise EngineError(cause, "Check the server. If it is busy, lower train.concurrency.") from None
+
+    async def _send_with_limit(self, body: Json, limit: int) -> Answer:
+        """OpenAI's newer models take only the newer name for the limit, and many servers only the older."""
+        limit_name = self._limit_name
+        try:
+            return await self._once(body | {limit_name: limit})
+        except BadRequest as error:
+            if limit_name != "max_tokens" or "max_completion_tokens" not in str(error):
+                raise
+        self._limit_name = "max_completion_tokens"
+        return await self._once(body | {self._limit_name: limit})
 
     async def text(self, request: str, limit: int) -> str:
         """The answer to one message, without its reasoning. Empty if the message or the answer does not fit."""
@@ -142,14 +141,14 @@ class OpenAIClient:
                 async for part in response.content.iter_any():
                     data += part
                     if len(data) > _MAX_ANSWER:
-                        raise _Passing(f"its answer is over {_MAX_ANSWER // MIB} MiB.")
+                        raise TransientError(f"its answer is over {_MAX_ANSWER // MIB} MiB.")
         except (aiohttp.ClientError, TimeoutError) as error:
-            raise _Passing(self._harmless(str(error)) or "it did not answer in time.") from None
+            raise TransientError(self._harmless(str(error)) or "it did not answer in time.") from None
         if response.status == 200:
             try:
                 return answer_of(orjson.loads(data))
             except (ValueError, LookupError, TypeError, AttributeError, BadRequest):
-                raise _Passing(f"its answer is no chat completion: {self._said(data)}") from None
+                raise TransientError(f"its answer is no chat completion: {self._said(data)}") from None
         raise self._failure(response.status, data, response.headers.get("Retry-After", ""))
 
     def _failure(self, status: int, data: bytearray, retry_after: str) -> Exception:
@@ -159,7 +158,7 @@ class OpenAIClient:
         if status == 429 and b"insufficient_quota" in data:
             status = 402
         if status in (408, 409, 429) or status >= 500:
-            return _Passing(said, float(retry_after) if re.fullmatch(r"[0-9]+(\.[0-9]+)?", retry_after) else 0)
+            return TransientError(said, retry_after=retry_after_seconds(retry_after))
         cause = f"The endpoint {self._url} refuses the request for {self._model!r} with {said}"
         if status in (400, 422):
             return BadRequest(cause)
@@ -178,9 +177,3 @@ class OpenAIClient:
     def _harmless(self, text: str) -> str:
         """Servers repeat a key that they refuse."""
         return one_line(without_credentials(text.replace(self._key, "<key>") if self._key else text), 600)
-
-
-def _proxy(url: URL) -> str | None:
-    host = url.host or ""
-    nearby = host in ("localhost", "::1") or host.startswith("127.")
-    return None if nearby or urllib.request.proxy_bypass(host) else urllib.request.getproxies().get(url.scheme)

@@ -1,38 +1,20 @@
 """The client of the engine wire: SGLang's `/generate`, which the embedded trainer serves too."""
 
-import asyncio
 import math
 from array import array
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass
+from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import aiohttp
 import orjson
 
 from appliance.errors import EngineError
+from appliance.gateway.clients.engine import EngineClient, Generate, Generation, Sampling
 from appliance.utils.text import one_line
 
-_SECONDS = 3600
 _PIECE = 2048
 """Python would ask the system for fresh memory to hold a whole prompt's numbers at once."""
-
-
-@dataclass(frozen=True)
-class Sampling:
-    temperature: float
-    stop: Sequence[str]
-    stop_ids: Sequence[int]
-
-
-@dataclass(frozen=True)
-class Generation:
-    tokens: list[int]
-    logprobs: list[float]
-    version: int
-    finish: str
-    """`stop`, `length` or `abort`."""
 
 
 class PromptWriter:
@@ -52,10 +34,11 @@ class PromptWriter:
         return orjson.Fragment(b"[%s]" % b",".join(self._pieces))
 
 
-class SGLangClient:
-    """`address` is `unix:PATH` or an HTTP URL. Proxy variables are ignored: the engine is ours, and nearby."""
+class SGLangClient(EngineClient):
+    """A client of SGLang's `/generate`. Proxy variables are ignored, because the engine is ours and nearby."""
 
     def __init__(self, address: str) -> None:
+        super().__init__()
         socket = address.removeprefix("unix:") if address.startswith("unix:") else None
         # One connection a request. SGLang closes an idle one after 5 s, and a request that crosses the close is lost.
         options: dict[str, Any] = {"limit": 0, "force_close": True}
@@ -63,37 +46,15 @@ class SGLangClient:
         timeout = aiohttp.ClientTimeout(total=None)
         self._session = aiohttp.ClientSession(connector=connector, timeout=timeout, trust_env=False)
         self._url = f"{'http://engine' if socket else address.rstrip('/')}/generate"
-        self._open = asyncio.Event()
-        self._open.set()
-        self._steps: dict[str, int] = {}
-        self.version = 0
-        self.requests = 0
-        """Those that the engine has, or that wait for a weight update to end."""
 
-    def now_serving(self, step: int, label: str) -> None:
-        """The weights that the engine calls `label` have been trained for `step` steps."""
-        self.version = self._steps[label] = step
+    async def generate(self, tokens: Sequence[int], limit: int, sampling: Sampling, routing_key: str) -> Generation:
+        return await self.for_episode(routing_key)(tokens, limit, sampling)
 
-    @property
-    def held(self) -> bool:
-        return not self._open.is_set()
+    def for_episode(self, routing_key: str) -> Generate:
+        return partial(self._generate, routing_key, PromptWriter())
 
-    @contextmanager
-    def holding(self) -> Iterator[None]:
-        """Keep new requests back, so that the engine can fall idle for a weight update."""
-        self._open.clear()
-        try:
-            yield
-        finally:
-            self._open.set()
-
-    async def generate(
-        self,
-        tokens: Sequence[int],
-        limit: int,
-        sampling: Sampling,
-        routing_key: str,
-        writer: PromptWriter | None = None,
+    async def _generate(
+        self, routing_key: str, writer: PromptWriter, tokens: Sequence[int], limit: int, sampling: Sampling
     ) -> Generation:
         parameters = {
             "max_new_tokens": limit,
@@ -106,23 +67,18 @@ class SGLangClient:
             "no_stop_trim": True,
         }
         options = {"sampling_params": parameters, "return_logprob": True}
-        body = orjson.dumps({"input_ids": (writer or PromptWriter()).written(tokens), **options})
+        body = orjson.dumps({"input_ids": writer.written(tokens), **options})
         headers = {"Content-Type": "application/json", "X-SMG-Routing-Key": routing_key}
-        waiting_for = "a weight update to end"
-        self.requests += 1
+        return await self.between_updates(partial(self._post, body, headers, sampling))
+
+    async def _post(self, body: bytes, headers: dict[str, str], sampling: Sampling) -> Generation:
+        version = self.version
         try:
-            async with asyncio.timeout(_SECONDS):
-                while not self._open.is_set():
-                    await self._open.wait()
-                waiting_for, version = "the engine's reply", self.version
-                async with self._session.post(self._url, data=body, headers=headers) as response:
-                    status, answer = response.status, await response.read()
+            async with self._session.post(self._url, data=body, headers=headers) as response:
+                status = response.status
+                answer = await response.read()
         except aiohttp.ClientError as error:
             raise EngineError(f"The engine is unreachable: {error}") from error
-        except TimeoutError as error:
-            raise EngineError(f"Waited {_SECONDS} s for {waiting_for}.") from error
-        finally:
-            self.requests -= 1
         if status != 200:
             raise EngineError(f"The engine answered {status}: {one_line(answer.decode(errors='replace'))}")
         return self._parsed(answer, sampling, version)
@@ -146,7 +102,7 @@ class SGLangClient:
             if tokens and (tokens[-1] in sampling.stop_ids or any(each in text for each in sampling.stop)):
                 finish = "stop"
             # A request that spans an update may carry the newer label, so the older of the two counts.
-            version = min(self._steps.get(meta.get("weight_version"), self.version), version_when_sent)
+            version = min(self.step_of(meta.get("weight_version")), version_when_sent)
         except (ValueError, LookupError, TypeError, AttributeError) as error:
             raise EngineError(f"The engine's answer is unusable: {error!r}") from error
         return Generation(tokens, logprobs, version, finish)

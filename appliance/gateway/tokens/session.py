@@ -1,18 +1,22 @@
-"""Replies to clients that send their whole history each time. Only what is new to us is rendered and tokenized."""
+"""Token-exact sessions and conversations. Only what is new in a history is rendered and tokenized."""
 
 import asyncio
 import secrets
+import time
+from abc import abstractmethod
+from array import array
 from bisect import bisect_right
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from operator import itemgetter
 
+from appliance.errors import EngineError
 from appliance.gateway.arguments import too_deep
-from appliance.gateway.endpoint.session import EndpointSession
-from appliance.gateway.endpoint_session import EndpointConversation
+from appliance.gateway.clients.engine import PROMPT_MARGIN, TOTAL_MARGIN, EngineClient, Sampling
 from appliance.gateway.history import Key, as_shown, is_silent, key_of, lasting_places, shared_length, tidied
 from appliance.gateway.messages import BadRequest, ChatMessage, Reply, Tool, ToolCall
-from appliance.gateway.session import SegmentBuilder, Session, up_to_stop
+from appliance.gateway.session import Budget, ChatState, SegmentBuilder, Session, up_to_stop
+from appliance.gateway.tokens.template import ChatTemplate
 from appliance.records import Ending, Message, Turn
 
 _CHARACTERS_IN_A_TOKEN = 32
@@ -20,6 +24,114 @@ _CHARACTERS_IN_A_TOKEN = 32
 _SLOW_CHARACTERS = 1000
 """More take a millisecond to tokenize, and with hundreds of episodes that would fill the event loop."""
 _THREADS = 64
+
+
+_MAX_EMPTY_ABORTS = 100
+
+
+class TokenSession(Session):
+    """A session that works in token ids, so that what was sampled is never tokenized again."""
+
+    def __init__(self, template: ChatTemplate, budget: Budget, on_turn: Callable[[Turn], None]) -> None:
+        super().__init__(budget, on_turn)
+        self.template = template
+
+    def new_conversation(self) -> "TokenConversation":
+        return TokenConversation(self)
+
+    async def turn(
+        self,
+        chain: SegmentBuilder,
+        given: Sequence[int],
+        messages: list[Message],
+        stop: Sequence[str] = (),
+        finished: Callable[[Turn], None] = lambda _: None,
+    ) -> Turn:
+        """`finished` sees the turn before it is stored, and may change its `reply` and `finish`."""
+        if self.turns_left <= 0:
+            raise self.limit(Ending.TURN_LIMIT)
+        self.note_prompt(messages)
+        if not self._fits(len(chain.tokens) + len(given)):
+            raise self.limit(Ending.CONTEXT_LIMIT)
+        turn = Turn(0, 0, messages, array("i", given), time.time())
+        prompt = chain.tokens + turn.prompt_ids
+        self.under_way += 1
+        try:
+            await self._sit_out_pause()
+            await self._sample(turn, prompt, Sampling(self.budget.temperature, stop, self.template.stop_ids))
+            self.ending = self.failure = None
+        except EngineError as error:
+            self.failure = error
+            self.over.set()
+            raise
+        finally:
+            self.under_way -= 1
+            # Tokens sampled before a time-out were sampled all the same.
+            if turn.completion_ids:
+                turn.reply = self.template.text(prompt, turn.completion_ids)
+                prompt += turn.completion_ids
+                chain.tokens = prompt
+                finished(turn)
+                self.add_turn(turn, chain)
+        if turn.finish == "context":
+            self.limit(Ending.CONTEXT_LIMIT)
+        return turn
+
+    @abstractmethod
+    async def _sample(self, turn: Turn, prompt: "array[int]", sampling: Sampling) -> None:
+        """Fill in the turn's completion, with its logprobs and weight versions, and say how it finished."""
+
+    async def _sit_out_pause(self) -> None:
+        try:
+            await self.clock.going()
+        except asyncio.CancelledError:
+            self.abandoned = True
+            raise
+        self.abandoned = False
+
+    def _fits(self, tokens: int) -> bool:
+        return tokens < self.budget.context - PROMPT_MARGIN
+
+
+class EngineSession(TokenSession):
+    """A session that samples from an inference engine. A reply that a weight update aborts goes on afterwards."""
+
+    def __init__(
+        self,
+        engine: EngineClient,
+        template: ChatTemplate,
+        budget: Budget,
+        routing_key: str,
+        on_turn: Callable[[Turn], None],
+    ) -> None:
+        super().__init__(template, budget, on_turn)
+        self._generate = engine.for_episode(routing_key)
+
+    async def _sample(self, turn: Turn, prompt: "array[int]", sampling: Sampling) -> None:
+        room = self.budget.context - TOTAL_MARGIN - len(prompt)
+        limit, empty_aborts = min(self.budget.turn_tokens, room), 0
+        while not turn.finish:
+            so_far = prompt + turn.completion_ids if turn.completion_ids else prompt
+            part = await self._generate(so_far, limit - len(turn.completion_ids), sampling)
+            turn.completion_ids.extend(part.tokens)
+            turn.logprobs.extend(part.logprobs)
+            turn.versions.extend([part.version] * len(part.tokens))
+            if part.finish == "stop" or (part.finish == "abort" and self._has_stopped(turn, prompt, sampling)):
+                turn.finish = "stop"
+            elif len(turn.completion_ids) >= self.budget.turn_tokens:
+                turn.finish = "turn_tokens"
+            elif part.finish == "length" or not self._fits(len(prompt) + len(turn.completion_ids)):
+                turn.finish = "context"
+            elif not part.tokens:
+                if (empty_aborts := empty_aborts + 1) > _MAX_EMPTY_ABORTS:
+                    raise EngineError(f"The engine aborted one request {empty_aborts} times without a token.")
+                await asyncio.sleep(0.01 * empty_aborts)
+
+    def _has_stopped(self, turn: Turn, prompt: Sequence[int], sampling: Sampling) -> bool:
+        """An abort can land on the very token that ends the reply."""
+        if not turn.completion_ids or turn.completion_ids[-1] in sampling.stop_ids:
+            return bool(turn.completion_ids)
+        return any(each in self.template.text(prompt, turn.completion_ids) for each in sampling.stop)
 
 
 @dataclass(eq=False)
@@ -37,7 +149,7 @@ class _Thread:
 
 
 class TokenConversation:
-    def __init__(self, session: Session) -> None:
+    def __init__(self, session: TokenSession) -> None:
         self.session = session
         self._threads: list[_Thread] = []
 
@@ -70,6 +182,22 @@ class TokenConversation:
         finally:
             thread.busy = False
         return replies[0] if replies else Reply(ChatMessage("assistant", ""), "length")
+
+    async def continue_chat(
+        self, chat: ChatState, new: Sequence[ChatMessage], prefill: str, stop: Sequence[str]
+    ) -> Reply:
+        def add_prefill(turn: Turn) -> None:
+            turn.reply = prefill + turn.reply
+
+        template = self.session.template
+        if chat.segment.tokens:
+            prompt_ids = template.continuation(chat.segment.tokens[-1], new, prefill)
+        else:
+            prompt_ids = template.opening(new, prefill)
+        messages = [Message(message.role, message.text) for message in new]
+        turn = await self.session.turn(chat.segment, prompt_ids, messages, stop, add_prefill)
+        text, _ = up_to_stop(turn.reply[len(prefill) :], stop)
+        return Reply(ChatMessage("assistant", text), "stop" if turn.finish == "stop" else "length")
 
     async def count(self, history: Sequence[ChatMessage], tools: Sequence[Tool]) -> int:
         """The tokens of this history as a first prompt. What cannot fit counts as just over the context."""
@@ -134,10 +262,3 @@ class TokenConversation:
             malformed=malformed,
             stop=stopped_at,
         )
-
-
-AnyConversation = TokenConversation | EndpointConversation
-
-
-def conversation_in(session: Session) -> AnyConversation:
-    return EndpointConversation(session) if isinstance(session, EndpointSession) else TokenConversation(session)

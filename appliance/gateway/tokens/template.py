@@ -32,27 +32,23 @@ class ChatTemplate:
             for name, value in settings.items()
             if name.endswith("_token") and isinstance(value, dict | str)
         }
-        self._vocabulary = Tokenizer(folder, self._variables.get("eos_token", ""))
+        self._tokenizer = Tokenizer(folder, self._variables.get("eos_token", ""))
         self._template = load_template(folder, settings.get("chat_template"))
         self._wanted_format = tool_format
-        self.stop_ids = self._vocabulary.stop_ids
-        self.text = self._vocabulary.text
+        self.stop_ids = self._tokenizer.stop_ids
+        self.text = self._tokenizer.text
         if isinstance(thinking, bool):
             self._set_thinking(thinking)
 
     def opening(self, entries: Sequence[ChatMessage], prefill: str = "", tools: Sequence[Tool] = ()) -> list[int]:
-        return self._vocabulary.encoded(
-            self._rendered(entries, tools) + self._vocabulary.escape_special_tokens(prefill)
-        )
+        return self._tokenizer.encoded(self._rendered(entries, tools) + self._tokenizer.escape_special_tokens(prefill))
 
     def continuation(self, last_sampled: int, entries: Sequence[ChatMessage], prefill: str = "") -> list[int]:
         """The tokens that close the model's last reply, add `entries`, and open the next reply."""
         rendered = self._rendered([ChatMessage("user", "."), ChatMessage("assistant", _MARK), *entries], ())
         if _MARK not in rendered:
             raise UserError("The model's chat template leaves out earlier replies.", "Set agent.max_turns = 1.")
-        tokens = self._vocabulary.encoded(
-            rendered.partition(_MARK)[2] + self._vocabulary.escape_special_tokens(prefill)
-        )
+        tokens = self._tokenizer.encoded(rendered.partition(_MARK)[2] + self._tokenizer.escape_special_tokens(prefill))
         return tokens[1:] if last_sampled in self.stop_ids and tokens[:1] == [last_sampled] else tokens
 
     def reply(self, entry: ChatMessage) -> list[int]:
@@ -69,12 +65,12 @@ class ChatTemplate:
                 break
         else:
             calls = [self.tool_format.written(call.name, _mapping(call.arguments)) for call in entry.calls]
-            text = self._vocabulary.escape_special_tokens("\n".join(filter(None, [entry.text, *calls])))
-        tokens = [*self._vocabulary.encoded(text), *self.stop_ids[-1:]]
+            text = self._tokenizer.escape_special_tokens("\n".join(filter(None, [entry.text, *calls])))
+        tokens = [*self._tokenizer.encoded(text), *self.stop_ids[-1:]]
         return tokens[: next((at + 1 for at, token in enumerate(tokens) if token in self.stop_ids), None)]
 
     def length(self, text: str) -> int:
-        return len(self._vocabulary.encoded(self._vocabulary.escape_special_tokens(text)))
+        return len(self._tokenizer.encoded(self._tokenizer.escape_special_tokens(text)))
 
     def reasoning_and_rest(self, text: str, may_call: bool = False) -> tuple[str, str]:
         if not self._opens_thinking and not text.lstrip().startswith(_THINK):
@@ -141,7 +137,7 @@ class ChatTemplate:
             {"name": each.name, "description": each.description, "parameters": each.parameters} for each in tools
         ]
         listed = [{"type": "function", "function": each} for each in functions]
-        return self._vocabulary.escape_special_tokens(list(map(_row, entries))), self._vocabulary.escape_special_tokens(
+        return self._tokenizer.escape_special_tokens(list(map(_row, entries))), self._tokenizer.escape_special_tokens(
             listed
         )
 

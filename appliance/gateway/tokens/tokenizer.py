@@ -8,7 +8,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from tokenizers import Tokenizer
+import tokenizers
 
 from appliance.errors import UserError
 from appliance.gateway.tokens.model_files import FIX, load_tokenizer, read_json
@@ -38,7 +38,7 @@ class Tokenizer:
             return self._control_pattern.sub(lambda match: match[0][0] + self._marker + match[0][1:], text)
         if isinstance(value, dict):
             return {self.escape_special_tokens(key): self.escape_special_tokens(each) for key, each in value.items()}
-        return list(map(self.disarmed, value)) if isinstance(value, list) else value
+        return list(map(self.escape_special_tokens, value)) if isinstance(value, list) else value
 
     def encoded(self, text: str) -> list[int]:
         if self._marker not in text:
@@ -60,7 +60,7 @@ class Tokenizer:
     @cached_property
     def _plain(self) -> Any:
         changes: dict[str, object] = {"added_tokens": [], "truncation": None, "padding": None}
-        return Tokenizer.from_str(json.dumps(self._definition | changes))
+        return tokenizers.Tokenizer.from_str(json.dumps(self._definition | changes))
 
 
 def _ids(tokenizer: Any, text: str) -> list[int]:

@@ -1,12 +1,11 @@
 """Where a gym lies: its task file, its recipe, and a folder with each project's copy and journal."""
 
-import fcntl
 import hashlib
 import json
 import os
 import shutil
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,6 +14,7 @@ from appliance.errors import UserError
 from appliance.gym.build.journal import Journal
 from appliance.gym.build.project import Project
 from appliance.recipe.loading import AUTO
+from appliance.store.resumable import ResumableFolder
 from appliance.utils.files import new_folder, remove_tree, write_atomically
 from appliance.utils.paths import home
 
@@ -49,6 +49,10 @@ class GymFolder:
     @property
     def files(self) -> Path:
         return self.tasks.with_suffix(".files")
+
+    @property
+    def resumable(self) -> ResumableFolder:
+        return ResumableFolder(self.files, f"The build of {self.tasks}")
 
     def places(self) -> list[Path]:
         """The folders that hold a journal. A gym that began with one project has that one at the top."""
@@ -103,16 +107,11 @@ def open_gym(folder: GymFolder, projects: Mapping[Project, Conditions]) -> Itera
     taken += [folder.files] if folder.files.exists() and not (folder.files / "lock").exists() else []
     if taken and not folder.places():
         raise UserError(f"{taken[0]} exists already.", "Give another --out. A build overwrites nothing of yours.")
-    try:
-        folder.files.mkdir(parents=True, exist_ok=True)
-        lock = (folder.files / "lock").open("a")
-    except OSError as error:
-        raise UserError(f"Cannot create {folder.files}: {error.strerror}.", "Give another --out.") from error
-    with lock:
+    with ExitStack() as stack:
         try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise UserError(f"{folder.tasks} is being built already.", "Wait for that to end.") from None
+            stack.enter_context(folder.resumable.claim())
+        except OSError as error:
+            raise UserError(f"Cannot create {folder.files}: {error.strerror}.", "Give another --out.") from error
         places = _places(folder, list(projects))
         yield [_part(folder, places[project], project, conditions) for project, conditions in projects.items()]
 
@@ -139,9 +138,9 @@ def _places(folder: GymFolder, projects: Sequence[Project]) -> dict[Project, Pat
 def _part(folder: GymFolder, place: Path, project: Project, conditions: Conditions) -> GymProject:
     journal = Journal(place / _JOURNAL)
     changed = [key for key in conditions | journal.conditions if journal.conditions.get(key) != conditions.get(key)]
-    if changed and journal.rows():
-        raise UserError(
-            f"{folder.tasks} was built when this was different: {', '.join(changed)} ({project.name}).",
+    if journal.rows():
+        folder.resumable.refuse_changes(
+            [f"{condition} ({project.name})" for condition in changed],
             f"Give another --out. Or remove {folder.files} and the two files beside it, if no run needs them.",
         )
     repo = place / "repo"

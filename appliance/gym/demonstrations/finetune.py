@@ -17,15 +17,15 @@ from appliance.machine.detect import this_machine
 from appliance.machine.gpu_locks import lock_gpus
 from appliance.recipe.schema import ModelConfig
 from appliance.sandbox.scratch import scratch_folder
-from appliance.trainers.embedded.backend import worker_variables
-from appliance.trainers.embedded.environment import finetune_python
+from appliance.store.resumable import ResumableFolder
+from appliance.trainers.embedded.environment import finetune_python, worker_variables
 from appliance.trainers.export import refuse_taken
 from appliance.trainers.finetune.job import NOTE, STEP, Job, Method
 from appliance.trainers.model.config import HubConfig
 from appliance.trainers.model.download import model_folder
 from appliance.trainers.model.positions import positions_of
 from appliance.utils.commands import CommandFailed, run_command
-from appliance.utils.files import locked, new_folder, remove_tree
+from appliance.utils.files import new_folder, remove_tree
 from appliance.utils.paths import home
 from appliance.utils.progress import Progress
 
@@ -65,7 +65,7 @@ def finetune(
         # The same data and settings find the same folder, and go on from its last checkpoint.
         key.update(repr((files_digest(weights.iterdir()), method)).encode())
         work = home() / "finetunes" / key.hexdigest()[:16]
-        stack.enter_context(locked(work.with_suffix(".lock"), "the same fine-tuning, which is running", 1))
+        stack.enter_context(ResumableFolder(work, "The same fine-tuning").claim(wait_seconds=1))
         stack.enter_context(lock_gpus(gpus := list(machine.by_index)[:1], f"gym {method.name}"))
         job = Job(method, str(weights), str(scratch / "examples.jsonl"), str(work), "", cuda)
         variables = worker_variables(machine.cpus) | {"HF_DATASETS_CACHE": str(scratch / "datasets")}

@@ -6,11 +6,11 @@ from contextlib import suppress
 from random import Random
 
 from appliance.errors import UserError
-from appliance.evaluation.task_sets import evaluation_tasks, task_sets
 from appliance.gym.build.splits import UNSEEN
 from appliance.recipe.schema import Recipe
 from appliance.records import Task
 from appliance.tasks.overlap import overlaps
+from appliance.tasks.splits import evaluation_tasks, task_sets
 
 
 def demonstrable_tasks(recipe: Recipe, gold: bool) -> tuple[list[Task], list[str]]:

@@ -13,10 +13,10 @@ from pathlib import Path
 from appliance.errors import ApplianceError, InfraError, UserError
 from appliance.evaluation.evaluator import Evaluation
 from appliance.evaluation.results import EvalResult
-from appliance.evaluation.target import gold_target, model_target
-from appliance.evaluation.task_sets import task_sets
+from appliance.evaluation.target import model_target
 from appliance.gateway.messages import Json
 from appliance.gym.demonstrations.collect import write_demonstrations
+from appliance.gym.demonstrations.expert.policy import gold_target
 from appliance.gym.demonstrations.finetune import finetune
 from appliance.gym.demonstrations.selection import demonstrable_tasks, varied
 from appliance.recipe.loading import load_recipe
@@ -25,6 +25,7 @@ from appliance.store.folder import RunFolder
 from appliance.store.views import ColdEvalView
 from appliance.store.warm_start import WarmStartFolder
 from appliance.tasks.selection import limited
+from appliance.tasks.splits import task_sets
 from appliance.trainers.finetune.job import Method
 from appliance.utils.files import write_atomically
 

@@ -11,16 +11,17 @@ from appliance.errors import UserError
 from appliance.evaluation.compare import Comparison, compare_scores, load_scores
 from appliance.evaluation.conditions import MODEL, score_conditions
 from appliance.evaluation.evaluator import Evaluation
-from appliance.evaluation.held_out import repeated_tasks
 from appliance.evaluation.migration import older_conditions
 from appliance.evaluation.results import EvalResult
 from appliance.evaluation.target import EvalTarget
 from appliance.evaluation.task_digests import task_digests
-from appliance.evaluation.task_sets import evaluation_tasks, task_sets
 from appliance.gym.skills.search import Reflector, Search, refuse_unscored
 from appliance.recipe.schema import Recipe
 from appliance.records import Task
-from appliance.utils.files import locked, read_bytes, write_atomically
+from appliance.store.resumable import ResumableFolder
+from appliance.tasks.held_out import repeated_tasks
+from appliance.tasks.splits import evaluation_tasks, task_sets
+from appliance.utils.files import read_bytes, write_atomically
 from appliance.utils.hashing import digest
 from appliance.utils.paths import home
 from appliance.utils.progress import Progress
@@ -67,7 +68,7 @@ class SkillJob:
             result: EvalResult = self.wait_for(quiet.run(name, []))
             return result
 
-        with locked(folder / "lock", "the same search, which is running", 1):
+        with ResumableFolder(folder, "The same search").claim(wait_seconds=1):
             search = Search(folder, play, self.reflector, self.wait_for, self.tell)
             found = search.run(start, train, validation, budget, recipe.train.seed)
             facts = (found.episodes, found.reflections, found.scores)

@@ -10,7 +10,7 @@ from appliance.errors import InfraError
 from appliance.sandbox.images.manifests import Blob
 from appliance.sandbox.images.registry import Repository
 from appliance.utils.progress import Progress
-from appliance.utils.retry import TransientError, retrying
+from appliance.utils.retry import TransientError, retry_with_progress
 
 _REPORT_SECONDS = 0.25
 
@@ -43,7 +43,7 @@ async def download(repository: Repository, layer: Blob, path: Path, meter: Meter
 
     # Twice, since what an earlier process left may be the damaged part.
     for _ in range(2):
-        await retrying(attempt, f"pull {reference}", meter.say, reached=lambda: size_so_far(path))
+        await retry_with_progress(attempt, f"pull {reference}", meter.say, reached=lambda: size_so_far(path))
         if await asyncio.to_thread(_sha256, path) == layer.key:
             return
         path.unlink()

@@ -1,20 +1,16 @@
 """HTTP as registries need it: proxies, redirects that carry no secret along, and failures sorted by kind."""
 
-import math
 import re
 import ssl
-import time
-import urllib.request
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from email.utils import parsedate_to_datetime
 
 import aiohttp
 from yarl import URL
 
 from appliance.errors import InfraError
-from appliance.sandbox.images.reference import is_loopback
 from appliance.utils.files import MIB
+from appliance.utils.http import is_loopback, proxy_for, retry_after_seconds
 from appliance.utils.retry import RATE_LIMIT_FIX, TransientError
 from appliance.utils.text import one_line, without_credentials
 
@@ -41,7 +37,7 @@ async def send(
     """GET `url` and follow redirects, or POST `form` to it and follow none. The caller releases the response."""
     for _ in range(_REDIRECTS):
         response = await session.request(
-            "POST" if form else "GET", url, headers=headers, data=form, proxy=proxy_for(url), allow_redirects=False
+            "POST" if form else "GET", url, headers=headers, data=form, proxy=proxy_for(str(url)), allow_redirects=False
         )
         if form or response.status not in (301, 302, 303, 307, 308) or "Location" not in response.headers:
             return response
@@ -70,14 +66,6 @@ def same_origin(one: URL, other: URL) -> bool:
     return (one.scheme, one.host, one.port) == (other.scheme, other.host, other.port)
 
 
-def proxy_for(url: URL) -> str | None:
-    if is_loopback(url.host or "") or urllib.request.proxy_bypass(f"{url.host}:{url.port}"):
-        return None
-    proxies = urllib.request.getproxies()
-    proxy = proxies.get(url.scheme) or proxies.get("all")
-    return f"http://{proxy}" if proxy and "://" not in proxy else proxy
-
-
 async def read_at_most(response: aiohttp.ClientResponse, limit: int) -> bytes:
     """The body, or its first `limit` bytes."""
     body = b""
@@ -87,7 +75,7 @@ async def read_at_most(response: aiohttp.ClientResponse, limit: int) -> bytes:
 
 
 def raise_if_passing(response: aiohttp.ClientResponse) -> None:
-    host, wait = response.url.host, _retry_after(response.headers.get("Retry-After", ""))
+    host, wait = response.url.host, retry_after_seconds(response.headers.get("Retry-After", ""))
     if response.status == 429:
         raise TransientError(f"{host} limits the rate of pulls (HTTP 429)", RATE_LIMIT_FIX, wait)
     if response.status == 408 or response.status >= 500:
@@ -115,14 +103,3 @@ def network_errors(host: str) -> Iterator[None]:
     except (aiohttp.ClientError, ConnectionError, ssl.SSLError) as error:
         detail = one_line(_QUERY.sub("", without_credentials(str(error))))
         raise TransientError(f"no answer from {host}: {detail}") from None
-
-
-def _retry_after(header: str) -> float:
-    try:
-        seconds = float(header)
-    except ValueError:
-        try:
-            seconds = parsedate_to_datetime(header).timestamp() - time.time()
-        except (ValueError, OverflowError):
-            return 0
-    return max(seconds, 0) if math.isfinite(seconds) else 0

@@ -13,7 +13,7 @@ from appliance.sandbox.images.reference import Reference
 from appliance.sandbox.images.registry import Repository
 from appliance.utils.files import MIB
 from appliance.utils.progress import Progress
-from appliance.utils.retry import NETWORK_FIX, TRIES, TransientError, retrying
+from appliance.utils.retry import NETWORK_FIX, TRIES, TransientError, retry_with_progress
 from appliance.utils.text import one_line
 
 _Digest = Annotated[str, Field(pattern=r"^sha256:[0-9a-f]{64}$")]
@@ -129,7 +129,7 @@ async def _fetch(repository: Repository, kind: str, name: str, progress: Progres
             raise InfraError(f"{reference.registry} does not answer as a registry does.", NETWORK_FIX)
         return document
 
-    return await retrying(attempt, f"pull {reference}", progress, tries)
+    return await retry_with_progress(attempt, f"pull {reference}", progress, tries)
 
 
 def _json_object(body: bytes) -> dict[str, object]:

@@ -1,10 +1,10 @@
 """Image names, read as Docker reads them."""
 
-import ipaddress
 import re
 from dataclasses import dataclass
 
 from appliance.errors import TaskError
+from appliance.utils.http import is_loopback
 from appliance.utils.text import one_line
 
 DOCKER_HUB = "docker.io"
@@ -56,13 +56,6 @@ def parse_reference(text: str) -> Reference:
 
 def canonical_registry(host: str) -> str:
     return DOCKER_HUB if host.lower() in _HUB_ALIASES else host.lower()
-
-
-def is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host == "localhost"
 
 
 def _invalid(text: str, reason: str) -> TaskError:

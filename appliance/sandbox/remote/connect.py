@@ -10,11 +10,11 @@ from urllib.parse import urlsplit
 
 from appliance.errors import UserError
 from appliance.install.extras import extra_python
+from appliance.install.find_python import RAY_PYTHON, named_python, python_with
 from appliance.recipe.schema import SandboxConfig
 from appliance.sandbox.remote.bundles import code_bundle
 from appliance.sandbox.remote.pool import WorkerPool
 from appliance.sandbox.remote.swerex_transport import TOKEN_VARIABLE
-from appliance.trainers.slime.stack.preinstalled import RAY_PYTHON, named_python, python_with
 from appliance.utils.paths import PACKAGE
 from appliance.utils.progress import Progress
 

@@ -3,7 +3,6 @@
 import asyncio
 import itertools
 import os
-import resource
 import tarfile
 import time
 from contextlib import ExitStack
@@ -15,18 +14,16 @@ import orjson
 from appliance.errors import SandboxError, UserError
 from appliance.install.archives import extract
 from appliance.machine.detect import this_machine
-from appliance.machine.headroom import Headroom
 from appliance.recipe import schema
 from appliance.records import Task
 from appliance.sandbox.client import Sandbox
 from appliance.sandbox.create import start_local_runtime
 from appliance.sandbox.remote.rpc import RpcPeer
 from appliance.sandbox.remote.tunnels import Tunnels
-from appliance.sandbox.runtime import SingleFlight
-from appliance.sandbox.runtimes.container import ContainerRuntime
-from appliance.sandbox.runtimes.launcher import Mount
+from appliance.sandbox.runtime import Mount, SingleFlight
 from appliance.sandbox.scratch import gateway_folder, scratch_folder
-from appliance.utils.files import MIB, locked, new_folder, open_to_all, remove_tree
+from appliance.utils.files import MIB, new_folder, open_to_all, raise_open_file_limit, remove_tree
+from appliance.utils.locks import locked
 from appliance.utils.paths import home
 
 _KEPT_PARCELS, _IDLE_SECONDS = 32, 3600
@@ -39,14 +36,12 @@ class _Worker:
         self._sandboxes: dict[bytes, Sandbox] = {}
         self._doors: SingleFlight[Path] = SingleFlight()
         self._tunnels, self._connections = Tunnels(peer), itertools.count()
-        self._headroom = Headroom(this_machine().cpus)
         peer.offer(self.begin, self.ping, self.lacks, self.piece, self.unpack, self.hold, self.ask, self.interrupt)
 
     async def begin(self, settings: bytes) -> list[bytes]:
         table = schema.SandboxConfig.model_validate_json(settings)
         self._runtime = await start_local_runtime(table, self._scratch, lambda *_, **__: None)
-        name = self._runtime.launcher.name if isinstance(self._runtime, ContainerRuntime) else table.runtime
-        return [b"%d" % this_machine().cpus, name.encode()]
+        return [b"%d" % this_machine().cpus, self._runtime.name.encode()]
 
     async def ping(self) -> None:
         pass
@@ -74,12 +69,12 @@ class _Worker:
             **order["task"] | {"hidden_paths": tuple(order["task"]["hidden_paths"])}, problem="", repo_path=repository
         )
         if order["shown"]:
-            if not isinstance(runtime, ContainerRuntime):
+            mounts = [Mount(await self._shown(source), place) for place, source in order["shown"].items()]
+            runtime, places = runtime.with_mounts(mounts)
+            # The supervisor has told the agent that they lie where it asked for them.
+            if not runtime.shows_folders or places != list(order["shown"]):
                 raise UserError("An agent program needs an isolating runtime here, or proot.", "Set sandbox.runtime.")
-            runtime, _ = runtime.showing(
-                [Mount(await self._shown(each), place) for place, each in order["shown"].items()]
-            )
-        async with self._headroom.place(), runtime.open(task) as sandbox:
+        async with self._runtime.headroom(), runtime.open(task) as sandbox:
             self._sandboxes[key] = sandbox
             try:
                 self._peer.tell("opened", key, *sandbox.export_state())
@@ -149,8 +144,7 @@ async def _serve() -> None:
 
 
 def main() -> None:
-    most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-    resource.setrlimit(resource.RLIMIT_NOFILE, (min(most, 65536), most))
+    raise_open_file_limit()
     asyncio.new_event_loop().run_until_complete(_serve())
     # A download may still be busy in its thread.
     os._exit(0)

@@ -2,14 +2,15 @@
 
 import asyncio
 import os
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
+from dataclasses import replace
 from pathlib import Path
 
 from appliance.sandbox.guest_bundle import guest_command
-from appliance.sandbox.images.store import Image, ImageStore
-from appliance.sandbox.runtime import SingleFlight
-from appliance.sandbox.runtimes.launcher import ContainerLaunch, ContainerSpec, Mount, RootFs, StoreLauncher
+from appliance.sandbox.images.store import Estimate, Image, ImageStore
+from appliance.sandbox.runtime import Mount, SingleFlight
+from appliance.sandbox.runtimes.launcher import ContainerLaunch, ContainerSpec, RootFs, StoreLauncher, mount_option
 from appliance.sandbox.runtimes.tools import output_of
 from appliance.sandbox.scratch import private_folder
 from appliance.utils.files import remove_tree
@@ -41,6 +42,11 @@ class Apptainer(StoreLauncher):
         self._unpacked[str(path)] = image.rootfs
         return RootFs(str(path), image.digest, image.environment, image.workdir)
 
+    async def estimate(self, references: Sequence[str]) -> Estimate:
+        # A SIF file is about the size of the download, and shares nothing.
+        found = await super().estimate(references)
+        return replace(found, disk_bytes=found.disk_bytes + found.download_bytes)
+
     async def _pack(self, image: Image, progress: Progress) -> Path:
         if (final := image.folder / "image.sif").exists():
             return final
@@ -70,7 +76,7 @@ class Apptainer(StoreLauncher):
             mounts = [*await self._own_repository(spec, folder), *spec.mounts]
             words = [self._program, "--silent", "exec", *_ISOLATION.split(), "--overlay", str(layer)]
             words += [] if spec.network else ["--net", "--network", "none", "--hostname", "sandbox"]
-            words += [word for mount in mounts for word in ("--mount", mount.option())]
+            words += [word for mount in mounts for word in ("--mount", mount_option(mount))]
             yield ContainerLaunch(
                 [*words, spec.root.handle, *guest_command("sealed")], self._environment, in_memory=["/dev/shm"]
             )

@@ -1,17 +1,40 @@
 """The default runtime: Linux namespaces, set up by bubblewrap, with a copy-on-write layer in memory."""
 
+import asyncio
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
+from pathlib import Path
 
+from appliance.errors import InfraError, SandboxError
+from appliance.install.bubblewrap import ensure_bubblewrap
 from appliance.sandbox.guest_bundle import guest_command
 from appliance.sandbox.runtimes.launcher import ContainerLaunch, ContainerSpec, StoreLauncher
+from appliance.utils.progress import Progress
 
 _ISOLATION = "--unshare-all --unshare-user --die-with-parent --new-session --as-pid-1 --cap-drop ALL --uid 0 --gid 0"
+
+
+_SWITCHES = {
+    "kernel.apparmor_restrict_unprivileged_userns": ("1", "0"),
+    "kernel.unprivileged_userns_clone": ("0", "1"),
+    "user.max_user_namespaces": ("0", "65536"),
+}
 
 
 class Bubblewrap(StoreLauncher):
     name = "bubblewrap"
     overlays = True
+
+    @classmethod
+    async def find_program(cls, progress: Progress) -> Path:
+        return await asyncio.to_thread(ensure_bubblewrap, progress)
+
+    @classmethod
+    def explain(cls, error: InfraError) -> InfraError:
+        if not isinstance(error, SandboxError):
+            return error
+        why, fix = _diagnosis(error.cause)
+        return SandboxError(f"{why} ({error.cause.removeprefix('The sandbox ended: ')})", fix)
 
     @asynccontextmanager
     async def launch(self, spec: ContainerSpec) -> AsyncIterator[ContainerLaunch]:
@@ -29,3 +52,21 @@ class Bubblewrap(StoreLauncher):
             words += ["--overlay-src", str(spec.workspace), "--tmp-overlay", spec.workdir]
             in_memory.append(spec.workdir)
         yield ContainerLaunch([*words, "--chdir", "/", *guest_command("sealed")], in_memory=in_memory)
+
+
+def _diagnosis(said: str) -> tuple[str, str]:
+    for name, (off, on) in _SWITCHES.items():
+        path = Path("/proc/sys", *name.split("."))
+        if path.exists() and path.read_text().strip() == off:
+            return f"user namespaces are restricted by {name} = {off}.", f"Run `sudo sysctl -w {name}={on}`."
+    if "overlay" in said:
+        return (
+            "overlay mounts fail.",
+            "Use Linux 5.11 or newer, and put APPLIANCE_HOME on a local disk rather than NFS or FUSE.",
+        )
+    if any(word in said for word in ("namespace", "mount", "uid map", "not permitted", "ermission")):
+        return (
+            "user namespaces are absent or restricted, as they are in most containers.",
+            "Start the container with --privileged, or use a virtual machine or the host itself.",
+        )
+    return "bubblewrap fails.", "Correct what it reports."

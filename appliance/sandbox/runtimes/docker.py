@@ -8,6 +8,7 @@ import tarfile
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager, suppress
 from pathlib import Path
+from typing import Self
 
 import orjson
 
@@ -15,10 +16,11 @@ from appliance.errors import InfraError, SandboxError, TaskError
 from appliance.sandbox.guest_bundle import guest_command
 from appliance.sandbox.images.owners import check_owners
 from appliance.sandbox.images.reference import parse_reference
-from appliance.sandbox.runtimes.launcher import ContainerLaunch, ContainerSpec, RootFs
+from appliance.sandbox.images.store import Estimate, ImageStore
+from appliance.sandbox.runtimes.launcher import ContainerLaunch, ContainerSpec, Launcher, RootFs, mount_option
 from appliance.sandbox.runtimes.tools import output_of
 from appliance.utils.progress import Progress
-from appliance.utils.retry import NETWORK_FIX, RATE_LIMIT_FIX, TransientError, retrying
+from appliance.utils.retry import NETWORK_FIX, RATE_LIMIT_FIX, TransientError, retry_with_progress
 from appliance.utils.run_tag import tag_variables
 
 # An image's files may belong to any user, hence the two capabilities. The limits are the guest's to enforce.
@@ -32,7 +34,10 @@ _RATE_LIMIT = re.compile(r"(?i)too ?many ?requests|rate limit")
 _ABSENT = re.compile(r"(?i)manifest unknown|name unknown|not found|access.*denied|unauthorized|no matching manifest")
 
 
-class Docker:
+class Docker(Launcher):
+    """Runs containers through the `docker` command."""
+
+    _storage_field = "{{.DockerRootDir}}"
     name = "docker"
     overlays = False
 
@@ -40,15 +45,19 @@ class Docker:
         self._program = str(program)
         self._pulls = asyncio.Semaphore(parallel)
 
-    async def lacking(self, references: Sequence[str]) -> list[str]:
+    @classmethod
+    async def create(cls, parallel_pulls: int, scratch: Path, progress: Progress) -> Self:
+        return cls(await cls.find_program(progress), parallel_pulls)
+
+    async def estimate(self, references: Sequence[str]) -> Estimate:
         listed = await output_of(self._program, "images", "--format", "{{.Repository}}:{{.Tag}}")
         present = set(map(_qualified, listed.decode().split()))
-        return [reference for reference in references if _qualified(reference) not in present]
+        lacking = [reference for reference in references if _qualified(reference) not in present]
+        return await ImageStore().estimate(lacking)
 
     async def storage(self) -> Path:
-        """Where it keeps its images."""
-        question = "{{.DockerRootDir}}" if self.name == "docker" else "{{.Store.GraphRoot}}"
-        return Path(os.fsdecode((await output_of(self._program, "info", "--format", question)).strip()) or "/")
+        answer = await output_of(self._program, "info", "--format", self._storage_field)
+        return Path(os.fsdecode(answer.strip()) or "/")
 
     async def fetch(self, reference: str, progress: Progress) -> RootFs:
         name = parse_reference(reference)
@@ -56,7 +65,7 @@ class Docker:
             return found
         async with self._pulls:
             progress(f"Pulling {name}")
-            await retrying(lambda: self._pull(str(name), name.loopback), f"pull {name}", progress)
+            await retry_with_progress(lambda: self._pull(str(name), name.loopback), f"pull {name}", progress)
         if found := await self._inspect(str(name)):
             return found
         raise SandboxError(f"{self.name} has pulled {name}, but does not list it.")
@@ -80,14 +89,14 @@ class Docker:
         words += ["--network", "host" if spec.network else "none"]
         # Without a network, Docker leaves the host name out of /etc/hosts.
         words += ["--add-host", "sandbox:127.0.0.1"]
-        words += [word for mount in spec.mounts for word in ("--mount", mount.option())]
+        words += [word for mount in spec.mounts for word in ("--mount", mount_option(mount))]
         program, *arguments = guest_command("sealed")
         # The client needs our environment to find its daemon. It hands none of it on.
         yield ContainerLaunch(
             [*words, "--entrypoint", program, spec.root.handle, *arguments], os.environ, in_memory=["/dev/shm"]
         )
 
-    async def remove_ours(self) -> int:
+    async def remove_leftovers(self) -> int:
         """Removes the containers that carry this run's mark, and counts them."""
         filters = [f"--filter=label={name}={value}" for name, value in tag_variables().items()]
         listed = await output_of(self._program, "ps", "--all", "--quiet", *filters) if filters else b""
@@ -135,6 +144,9 @@ class Docker:
 
 
 class Podman(Docker):
+    """Runs containers through the `podman` command."""
+
+    _storage_field = "{{.Store.GraphRoot}}"
     name = "podman"
 
     def _pull_options(self, loopback: bool) -> list[str]:

@@ -20,13 +20,14 @@ from appliance.sandbox.base_env import PYTHON, base_environment, network_variabl
 from appliance.sandbox.client import Sandbox
 from appliance.sandbox.faults import exhaustion_as_infra_error
 from appliance.sandbox.guest_bundle import GUEST_BUNDLE
-from appliance.sandbox.runtime import AsyncLRU, SingleFlight, install
-from appliance.sandbox.runtimes.launcher import GATEWAY, PROGRAM, ContainerSpec, Launcher, Mount, RootFs
+from appliance.sandbox.runtime import GATEWAY_MOUNT, PROGRAM_MOUNT, AsyncLRU, Mount, SingleFlight, install
+from appliance.sandbox.runtimes.launcher import ContainerSpec, Launcher, RootFs
 from appliance.sandbox.scratch import make_private, private_folder
 from appliance.sandbox.workspace.hide_copies import copies_in, hide
 from appliance.sandbox.workspace.repository import begin_history, copy_repository, repository_state
 from appliance.sandbox.workspace.setup_patch import plant_bug
-from appliance.utils.files import locked, new_folder, open_to_all, remove_tree
+from appliance.utils.files import new_folder, open_to_all, remove_tree
+from appliance.utils.locks import locked
 from appliance.utils.paths import PACKAGE, home, shipped
 from appliance.utils.text import one_line
 
@@ -187,7 +188,18 @@ def _keep(folder: Path, final: Path) -> None:
 def _skeleton(mounts: list[Mount]) -> Path:
     """A root that holds little but the places to mount things on."""
     links = {path: os.readlink(path) for path in _SYSTEM if os.path.islink(path)}
-    folders = ["/proc", "/dev", "/sys", "/tmp", _WORKSPACE, _ORIGINAL, ENVIRONMENT, GUEST_BUNDLE, GATEWAY, PROGRAM]
+    folders = [
+        "/proc",
+        "/dev",
+        "/sys",
+        "/tmp",
+        _WORKSPACE,
+        _ORIGINAL,
+        ENVIRONMENT,
+        GUEST_BUNDLE,
+        GATEWAY_MOUNT,
+        PROGRAM_MOUNT,
+    ]
     folders += [mount.target for mount in mounts if mount.source.is_dir()]
     files = _FILES | {mount.target: "" for mount in mounts if not mount.source.is_dir()}
     final = home() / "cache" / f"root-{hashlib.sha256(repr((links, folders, files)).encode()).hexdigest()[:16]}"

@@ -11,9 +11,9 @@ from pathlib import Path
 from appliance.errors import TaskError
 from appliance.records import REGULAR, FileChange, Task
 from appliance.sandbox.client import Sandbox
-from appliance.sandbox.runtime import AsyncLRU, set_up_with
+from appliance.sandbox.runtime import AsyncLRU, Mount, set_up_with
 from appliance.sandbox.runtimes.host_tasks import Start
-from appliance.sandbox.runtimes.launcher import ContainerSpec, Mount, RootFs
+from appliance.sandbox.runtimes.launcher import ContainerSpec, RootFs
 from appliance.sandbox.scratch import private_folder
 from appliance.sandbox.workspace.hide_copies import Fittings, fittings_of
 from appliance.sandbox.workspace.history import OBJECTS, History, record_history, replace_history, run_checked

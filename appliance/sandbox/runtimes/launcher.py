@@ -2,17 +2,18 @@
 
 import csv
 import io
+import shutil
+from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Protocol
+from typing import Self
 
-from appliance.sandbox.images.store import ImageStore
+from appliance.errors import InfraError
+from appliance.sandbox.images.store import Estimate, ImageStore
+from appliance.sandbox.runtime import Mount
 from appliance.utils.progress import Progress
-
-GATEWAY, PROGRAM = "/.appliance/gateway", "/.appliance/agent"
-"""Where an agent's sandbox shows the folder of the gateway's socket, and that of the agent's program."""
 
 
 @dataclass(frozen=True)
@@ -23,19 +24,6 @@ class RootFs:
     digest: str = ""
     environment: Mapping[str, str] = field(default_factory=dict)
     workdir: str = ""
-
-
-@dataclass(frozen=True)
-class Mount:
-    source: Path
-    target: str
-    writable: bool = False
-
-    def option(self) -> str:
-        """For `--mount`, which is a line of CSV."""
-        fields = ["type=bind", f"source={self.source}", f"destination={self.target}", *["ro"] * (not self.writable)]
-        csv.writer(line := io.StringIO(), lineterminator="").writerow(fields)
-        return line.getvalue()
 
 
 @dataclass(frozen=True)
@@ -58,26 +46,65 @@ class ContainerLaunch:
     seccomp: bytes = b""
 
 
-class Launcher(Protocol):
+class Launcher(ABC):
+    """A container tool: how it keeps images, and the command that starts the guest in one."""
+
     name: str
     overlays: bool
-    """Whether it makes `Spec.workspace` itself."""
+    """Whether it makes the private copy of `ContainerSpec.workspace` itself."""
 
-    async def fetch(self, reference: str, progress: Progress) -> RootFs: ...
+    @classmethod
+    @abstractmethod
+    async def create(cls, parallel_pulls: int, scratch: Path, progress: Progress) -> Self:
+        """Raises `InfraError` if the tool is not on this machine."""
 
+    @classmethod
+    async def find_program(cls, progress: Progress) -> Path:
+        found = shutil.which(cls.name)
+        if not found:
+            raise InfraError("It is not installed.", f"Install {cls.name}, and put it on PATH.")
+        return Path(found).absolute()
+
+    @classmethod
+    def explain(cls, error: InfraError) -> InfraError:
+        """The error of a sandbox that did not start, with whatever is known about its cause."""
+        return error
+
+    @abstractmethod
+    async def fetch(self, reference: str, progress: Progress) -> RootFs:
+        """Pull an image, unless it is there."""
+
+    @abstractmethod
     async def adopt(self, folder: Path) -> RootFs:
-        """Make a root of a small folder that never changes."""
+        """Make a root file system of a small folder that never changes."""
 
+    @abstractmethod
     def launch(self, spec: ContainerSpec) -> AbstractAsyncContextManager[ContainerLaunch]: ...
 
+    @abstractmethod
+    async def estimate(self, references: Sequence[str]) -> Estimate:
+        """The size of those images that are not there yet."""
 
-class StoreLauncher:
-    """The part that launchers share which run images from our own store."""
+    async def storage(self) -> Path | None:
+        """Where the tool keeps images, if it does not use our store."""
+        return None
+
+    async def remove_leftovers(self) -> int:
+        """Remove this run's containers that are no processes of ours, and count them."""
+        return 0
+
+
+class StoreLauncher(Launcher):
+    """A launcher that runs images from our own image store."""
 
     def __init__(self, program: Path, store: ImageStore, scratch: Path) -> None:
         self._program = str(program)
         self.store = store
         self._scratch = scratch
+
+    @classmethod
+    async def create(cls, parallel_pulls: int, scratch: Path, progress: Progress) -> Self:
+        return cls(await cls.find_program(progress), ImageStore(parallel_pulls), scratch)
 
     async def fetch(self, reference: str, progress: Progress) -> RootFs:
         image = await self.store.pull(reference, progress)
@@ -85,3 +112,16 @@ class StoreLauncher:
 
     async def adopt(self, folder: Path) -> RootFs:
         return RootFs(str(folder))
+
+    async def estimate(self, references: Sequence[str]) -> Estimate:
+        return await self.store.estimate(references)
+
+
+def mount_option(mount: Mount) -> str:
+    """The value of `--mount`, which is a line of CSV."""
+    fields = ["type=bind", f"source={mount.source}", f"destination={mount.target}"]
+    if not mount.writable:
+        fields.append("ro")
+    line = io.StringIO()
+    csv.writer(line, lineterminator="").writerow(fields)
+    return line.getvalue()

@@ -15,20 +15,24 @@ from appliance.errors import UserError
 from appliance.records import Task
 from appliance.sandbox.base_env import PYTHON, base_environment, network_variables, variables
 from appliance.sandbox.client import GUEST, Limits, Sandbox, start_guest
-from appliance.sandbox.runtime import Runtime, install
-from appliance.sandbox.runtimes.launcher import Mount
+from appliance.sandbox.runtime import Mount, Runtime, install
 from appliance.sandbox.workspace.hide_copies import copies_in, hide
 from appliance.sandbox.workspace.repository import copy_repository
 from appliance.sandbox.workspace.setup_patch import plant_bug
 from appliance.utils.files import remove_tree
 
 
-class ProcessRuntime:
-    def __init__(self, limits: Limits, scratch: Path) -> None:
-        self._limits = limits
-        self._scratch = scratch
+class ProcessRuntime(Runtime):
+    """Opens each sandbox as a plain process in a temporary copy of the repository."""
 
-    def showing(self, mounts: Sequence[Mount]) -> tuple[Runtime, list[str]]:
+    shows_folders = True
+
+    def __init__(self, limits: Limits, scratch: Path) -> None:
+        super().__init__(limits, scratch)
+        self.name = "process"
+
+    def with_mounts(self, mounts: Sequence[Mount]) -> tuple[Runtime, list[str]]:
+        """A plain process sees the host's folders where they are."""
         return self, [str(mount.source) for mount in mounts]
 
     @asynccontextmanager
@@ -38,11 +42,11 @@ class ProcessRuntime:
                 f"The task {task.id} needs an image, and the runtime `process` runs none.",
                 "Set sandbox.runtime to proot.",
             )
-        folder = Path(tempfile.mkdtemp(dir=self._scratch))
+        folder = Path(tempfile.mkdtemp(dir=self.scratch))
         try:
             settings = await asyncio.to_thread(_prepare, task, folder)
             command = [str(PYTHON), "-I", "-S", "-B", str(GUEST)]
-            async with start_guest(command, self._limits, {}) as sandbox:
+            async with start_guest(command, self.limits, {}) as sandbox:
                 await sandbox.configure(str(folder / "repo"), settings)
                 if task.install_command:
                     await install(sandbox, task)

@@ -64,7 +64,7 @@ async def _within_limits(sandbox: Sandbox, untouched: Open, paths: set[str], old
     if touched := sorted(paths & old):
         now = await sandbox.digests(touched)
         async with untouched() as original:
-            before = await original._digests(touched)
+            before = await original.digests(touched)
         paths = paths - {path for path in touched if now[path] == before[path]}
     kept = _fitting(await sandbox.sizes(sorted(paths)), old)
     return Capture(await sandbox.contents(sorted(kept)), sorted(paths - kept))

@@ -10,7 +10,6 @@ from pathlib import Path
 from appliance.records import EXECUTABLE, REGULAR, SYMLINK, FileChange
 from appliance.sandbox.client import Sandbox, inside, split_paths
 from appliance.sandbox.faults import exhaustion_as_infra_error, refuse_if_exhausted
-from appliance.sandbox.small_patches import small_difference
 from appliance.sandbox.workspace.patch_forms import onto_old_names, prefix_option, without_binary_notes
 from appliance.utils.git import git
 from appliance.utils.text import one_line
@@ -87,9 +86,6 @@ def applied(
 
 
 def difference(before: Iterable[FileChange], after: Iterable[FileChange]) -> str:
-    before, after = list(before), list(after)
-    if (patch := small_difference(before, after)) is not None:
-        return patch
     with _scratch() as folder:
         lay_out(folder / "a", before)
         lay_out(folder / "b", after)

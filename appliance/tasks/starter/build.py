@@ -9,7 +9,8 @@ import orjson
 from appliance.recipe.loading import SHIPPED_TASKS, STARTER_TASKS
 from appliance.tasks.starter import tools_build
 from appliance.tasks.starter.puzzles import LONGEST_SHOWN, RUN, Function, functions_in, listed, puzzles
-from appliance.utils.files import locked, new_folder
+from appliance.utils.files import new_folder
+from appliance.utils.locks import locked
 from appliance.utils.paths import home, shipped
 
 _VISIBLE = """from solution import {name}

@@ -1,45 +1,70 @@
-"""The plan for one GPU or none."""
+"""The embedded trainer's plan, set-up, checkpoint check and export, for one GPU or none."""
 
+import asyncio
 import os
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 
-from appliance.errors import ApplianceError
-from appliance.machine.detect import Machine
-from appliance.recipe.notes import loss_notes
-from appliance.recipe.schema import Recipe, SlimeConfig
-from appliance.trainers.base import Plan, TrainerLaunch, recipe_notes, with_train
-from appliance.trainers.embedded.environment import planned_python
+from appliance.errors import ApplianceError, UserError
+from appliance.machine.detect import Machine, has_bfloat16, this_machine
+from appliance.recipe.schema import GpusConfig, Recipe, SlimeConfig, with_train
+from appliance.store.folder import RunFolder
+from appliance.trainers.base import Backend, Checkpoint, ExportJob, Plan, SetupContext, TrainerLaunch, TrainerStep
+from appliance.trainers.embedded.environment import planned_python, trainer_python, trainer_ready, worker_variables
 from appliance.trainers.embedded.estimate import embedded_concurrency, embedded_estimate
 from appliance.trainers.model.download import config_folder
+from appliance.trainers.model.tensors import tensors_in
 from appliance.trainers.settings import EmbeddedSettings, LossSettings, Schedule
+from appliance.utils.commands import run_command
+
+_WORKER = "appliance.trainers.embedded.worker"
+_EXPORT_SECONDS = 4 * 3600
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class EmbeddedPlan(Plan):
+    """The plan of a run in which one process both samples and trains."""
+
+    trainer = "embedded"
+    worker_exports = True
+
     serve_only: bool = False
-    """Whether only the engine is wanted."""
+    """Whether only the engine is wanted, as for `eval`."""
 
     @property
     def cuda(self) -> bool:
         return bool(self.train_gpus)
 
-    def trainer_steps(self) -> tuple[dict[str, str], dict[str, str]]:
-        return {}, {"packages": f"Install PyTorch ({'CUDA' if self.cuda else 'CPU'})"}
+    def gpus_to_lock(self) -> tuple[int, ...]:
+        # `train_gpus` counts from the first visible GPU, which nvidia-smi may number otherwise.
+        return tuple(self.machine.by_index)[:1]
+
+    def steps_after_download(self) -> list[TrainerStep]:
+        return [TrainerStep("packages", f"Install PyTorch ({'CUDA' if self.cuda else 'CPU'})", self._install)]
+
+    async def _install(self, context: SetupContext) -> None:
+        await asyncio.to_thread(trainer_python, self.cuda, context.progress)
 
     def command(self, folder: Path) -> list[str]:
-        return [
-            str(planned_python(self.cuda)),
-            "-P",
-            "-m",
-            "appliance.trainers.embedded.worker",
-            str(folder / "trainer.json"),
-        ]
+        return [str(planned_python(self.cuda)), "-P", "-m", _WORKER, str(folder / "trainer.json")]
 
     def launch(self, folder: Path, model: Path, sockets: Path) -> TrainerLaunch:
+        settings = self.worker_settings(folder, model, sockets)
+        return TrainerLaunch(self.command(folder), worker_variables(self.machine.cpus), asdict(settings))
+
+    def worker_settings(self, folder: Path, model: Path, sockets: Path) -> EmbeddedSettings:
         train = self.recipe.train
-        settings = EmbeddedSettings(
+        loss = LossSettings(
+            temperature=train.temperature,
+            clip_low=train.clip_low,
+            clip_high=train.clip_high,
+            kl=train.kl,
+            importance_cap=train.importance_cap,
+            ratio=train.ratio,
+            dual_clip=train.dual_clip,
+        )
+        return EmbeddedSettings(
             model=str(model),
             folder=str(folder),
             sockets=str(sockets),
@@ -52,15 +77,7 @@ class EmbeddedPlan(Plan):
             updates_per_step=train.updates_per_step,
             max_grad_norm=train.max_grad_norm,
             keep_checkpoints=train.keep_checkpoints,
-            loss=LossSettings(
-                train.temperature,
-                train.clip_low,
-                train.clip_high,
-                train.kl,
-                train.importance_cap,
-                train.ratio,
-                train.dual_clip,
-            ),
+            loss=loss,
             adam_beta2=train.adam_beta2,
             weight_decay=train.weight_decay,
             schedule=Schedule(train.steps, train.warmup_steps, train.lr_decay),
@@ -68,40 +85,68 @@ class EmbeddedPlan(Plan):
             on_policy=not train.max_staleness,
             serve_only=self.serve_only,
         )
-        return TrainerLaunch(self.command(folder), worker_variables(self.machine.cpus), settings)
 
 
-def embedded_plan(recipe: Recipe, machine: Machine) -> EmbeddedPlan:
-    gpus = (0,) if machine.gpus else ()
-    notes = recipe_notes(recipe) + loss_notes(recipe.train)
-    if (idle := len(machine.gpus) - 1) > 0:
-        notes.insert(0, f"The embedded trainer uses one GPU, the first in CUDA_VISIBLE_DEVICES, so {idle} stay idle.")
-    sized = "concurrency" not in recipe.train.model_fields_set
-    if gpus or sized:
-        # Without the model's config.json there is no estimate, and the run's own download will say why.
-        with suppress(ApplianceError):
-            notes += embedded_estimate(recipe, machine, config := config_folder(recipe.model))
-            if sized:
-                recipe = with_train(recipe, concurrency=embedded_concurrency(recipe, machine, config))
-    if recipe.slime != SlimeConfig():
-        notes.append("The embedded trainer does not use the [slime] table.")
-    return EmbeddedPlan(recipe, machine, "embedded", gpus, gpus, (), tuple(notes))
+class EmbeddedBackend(Backend):
+    """The trainer for a machine with one GPU or none. It is the only one with LoRA."""
 
+    name = EmbeddedPlan.trainer
 
-def worker_variables(cpus: int) -> dict[str, str]:
-    defaults = {
-        "OMP_NUM_THREADS": str(cpus) if cpus < len(os.sched_getaffinity(0)) else "",
-        # Idle OpenMP threads would otherwise spin on the cores that sandboxes need.
-        "GOMP_SPINCOUNT": "30000",
-        # Otherwise each large tensor is mapped and unmapped, and its pages fault anew. The trainer trims after a step.
-        "MALLOC_MMAP_THRESHOLD_": str(1 << 28),
-        "MALLOC_TRIM_THRESHOLD_": str(1 << 29),
-        # Each thread's own heap would keep its own high-water mark.
-        "MALLOC_ARENA_MAX": "1",
-        # oneDNN keeps a kernel for each shape that it has seen, and the number of tokens is seldom the same.
-        "LRU_CACHE_CAPACITY": "64",
-        "ONEDNN_PRIMITIVE_CACHE_CAPACITY": "256",
-        "TOKENIZERS_PARALLELISM": "false",
-        "CUDA_DEVICE_ORDER": "PCI_BUS_ID",
-    }
-    return {name: value for name, value in defaults.items() if value} | dict(os.environ) | {"HF_HUB_OFFLINE": "1"}
+    def adopt(self, recipe: Recipe) -> Recipe:
+        if recipe.gpus != GpusConfig():
+            raise UserError(
+                "gpus.train and gpus.serve split the GPUs for Slime, but this run has the embedded trainer.",
+                'Set both to 0, or set train.trainer = "slime".',
+            )
+        if recipe.cluster.train_nodes:
+            raise UserError(
+                "cluster.train_nodes gives whole nodes to Slime, but this run has the embedded trainer.",
+                "Remove one of them. For sandboxes alone, cluster.address is enough.",
+            )
+        return recipe
+
+    def plan(self, recipe: Recipe, machine: Machine, folder: RunFolder | None) -> EmbeddedPlan:
+        notes = []
+        if len(machine.gpus) > 1:
+            idle = len(machine.gpus) - 1
+            notes.append(f"The embedded trainer uses one GPU, the first in CUDA_VISIBLE_DEVICES, so {idle} stay idle.")
+        size_concurrency = "concurrency" not in recipe.train.model_fields_set
+        if machine.gpus or size_concurrency:
+            # Without the model's config.json there is no estimate, and the run's own download will say why.
+            with suppress(ApplianceError):
+                config = config_folder(recipe.model)
+                notes += embedded_estimate(recipe, machine, config)
+                if size_concurrency:
+                    recipe = with_train(recipe, concurrency=embedded_concurrency(recipe, machine, config))
+        if recipe.slime != SlimeConfig():
+            notes.append("The embedded trainer does not use the [slime] table.")
+        gpus = (0,) if machine.gpus else ()
+        return EmbeddedPlan(
+            recipe=recipe,
+            machine=machine,
+            train_gpus=gpus,
+            serve_gpus=gpus,
+            precision="bfloat16" if gpus and has_bfloat16(machine.gpus[0]) else "float32",
+            notes=tuple(notes),
+        )
+
+    def checkpoint_damage(self, checkpoint: Checkpoint) -> str:
+        """Reading the headers raises if a file is missing or was cut short."""
+        for name in ("weights", "optimizer"):
+            (checkpoint.path / f"{name}.safetensors").stat()
+        tensors_in(checkpoint.path)
+        return ""
+
+    def export(self, job: ExportJob) -> None:
+        # It runs on the CPU, so whichever PyTorch is there will do.
+        python = trainer_python(bool(this_machine().gpus) and trainer_ready(cuda=True), job.progress)
+        run_command(
+            "The export",
+            [python, "-P", "-m", f"{_WORKER}.export", job.base_model, job.checkpoint.path, job.out],
+            seconds=_EXPORT_SECONDS,
+            env=dict(os.environ) | {"HF_HUB_OFFLINE": "1", "CUDA_VISIBLE_DEVICES": ""},
+            report=lambda _line: job.progress("Writing the model"),
+        )
+
+    def readiness(self, machine: Machine) -> str:
+        return "installed" if trainer_ready(bool(machine.gpus)) else "the first run installs PyTorch"

@@ -1,5 +1,6 @@
 """Chooses the Python that runs the embedded trainer, and installs PyTorch for it if need be."""
 
+import os
 import re
 import sys
 from importlib import metadata
@@ -49,3 +50,22 @@ def _torch_has_cuda() -> bool:
     except OSError:
         return False
     return re.search(r"""^cuda\b[^=\n]*= *['"]\d""", build, re.MULTILINE) is not None
+
+
+def worker_variables(cpus: int) -> dict[str, str]:
+    defaults = {
+        "OMP_NUM_THREADS": str(cpus) if cpus < len(os.sched_getaffinity(0)) else "",
+        # Idle OpenMP threads would otherwise spin on the cores that sandboxes need.
+        "GOMP_SPINCOUNT": "30000",
+        # Otherwise each large tensor is mapped and unmapped, and its pages fault anew. The trainer trims after a step.
+        "MALLOC_MMAP_THRESHOLD_": str(1 << 28),
+        "MALLOC_TRIM_THRESHOLD_": str(1 << 29),
+        # Each thread's own heap would keep its own high-water mark.
+        "MALLOC_ARENA_MAX": "1",
+        # oneDNN keeps a kernel for each shape that it has seen, and the number of tokens is seldom the same.
+        "LRU_CACHE_CAPACITY": "64",
+        "ONEDNN_PRIMITIVE_CACHE_CAPACITY": "256",
+        "TOKENIZERS_PARALLELISM": "false",
+        "CUDA_DEVICE_ORDER": "PCI_BUS_ID",
+    }
+    return {name: value for name, value in defaults.items() if value} | dict(os.environ) | {"HF_HUB_OFFLINE": "1"}

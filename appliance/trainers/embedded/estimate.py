@@ -4,10 +4,10 @@ from pathlib import Path
 
 from appliance.errors import UserError
 from appliance.machine.detect import GIB, Machine, has_bfloat16
+from appliance.machine.gpus import USABLE
 from appliance.recipe.schema import Recipe
 from appliance.trainers.model.config import HubConfig
 from appliance.trainers.model.sizes import sizes_of
-from appliance.trainers.slime.plan.parallelism import USABLE
 
 _CACHE_SHARE = 0.2
 _RUNTIME_GIB = 2.0

@@ -1,29 +1,48 @@
-"""The plan for two GPUs or more."""
+"""Slime's plan, set-up, checkpoint check and export, for two GPUs or more."""
 
-from dataclasses import dataclass
+import asyncio
+import logging
+from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from appliance.errors import UserError
 from appliance.machine.detect import Machine
-from appliance.recipe.notes import loss_notes
-from appliance.recipe.schema import Recipe, SlimeConfig
+from appliance.recipe.schema import GpusConfig, Recipe, SlimeConfig, with_train
+from appliance.sandbox.runtime import ImagePulls
+from appliance.store.base_model import known_model
 from appliance.store.folder import RunFolder
-from appliance.supervisor.checkpoints import newest_whole
-from appliance.trainers.base import Plan, TrainerLaunch, recipe_notes, with_train
+from appliance.trainers.base import Backend, Checkpoint, ExportJob, Plan, SetupContext, TrainerLaunch, TrainerStep
+from appliance.trainers.checkpoints import is_whole
 from appliance.trainers.model.download import config_folder
 from appliance.trainers.settings import Schedule, SlimeSettings
-from appliance.trainers.slime.convert import converted_folder
+from appliance.trainers.slime.convert import convert, converted_folder
+from appliance.trainers.slime.export import export_model
 from appliance.trainers.slime.plan.flags import check_own_flags, slime_flags
-from appliance.trainers.slime.plan.layout import Layout, fit, split
+from appliance.trainers.slime.plan.gpus import split
+from appliance.trainers.slime.plan.layout import Layout, fit
 from appliance.trainers.slime.plan.model_flags import ModelShape, read_model
+from appliance.trainers.slime.stack.preflight import preflight
 from appliance.trainers.slime.stack.select import cluster_stack, select_stack
 from appliance.trainers.slime.stack.stack import Stack
 from appliance.trainers.slime.stack.variables import across_nodes
-from appliance.trainers.slime.worker.checkpoints import CheckpointFolder
+from appliance.trainers.slime.worker.checkpoints import TRAINER, CheckpointFolder, resized_file
+from appliance.trainers.slime.worker.parser import FIX, REFUSED
+from appliance.utils.commands import CommandFailed
+from appliance.utils.paths import home
+from appliance.utils.step_folders import step_folders
+
+_log = logging.getLogger(__name__)
+_WORKER = "appliance.trainers.slime.worker"
+_PARSE_SECONDS = 900
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class SlimePlan(Plan):
+    """The plan of a run in which Megatron trains on some GPUs while SGLang samples on the others."""
+
+    trainer = TRAINER
+    export_start_seconds = 300
+
     config: Path
     """The model's folder, which may hold no more than config.json yet."""
     shape: ModelShape
@@ -32,70 +51,217 @@ class SlimePlan(Plan):
 
     @property
     def gpus(self) -> tuple[int, ...]:
-        """Those of this machine."""
+        """The run's GPUs on this machine."""
         return tuple(self.machine.by_index) if self.recipe.cluster.train_nodes else self.train_gpus + self.serve_gpus
-
-    def trainer_steps(self) -> tuple[dict[str, str], dict[str, str]]:
-        before = {
-            "machine": "Check the driver, the GPUs, memory and disk",
-            "stack": f"Get the GPU stack ({self.stack.title})",
-            "verify": "Verify the stack on the GPUs",
-            "flags": "Check the flags with Slime's parser",
-        }
-        return before, {"convert": "Convert the weights for Megatron"}
 
     def command(self, folder: Path) -> list[str]:
         return self.launch(folder, self.config, Path("/tmp/appliance-XXXXXXXX")).argv
 
     def launch(self, folder: Path, model: Path, sockets: Path) -> TrainerLaunch:
-        weights, train = converted_folder(model, self.shape.flags, self.stack), self.recipe.train
+        train = self.recipe.train
+        weights = converted_folder(model, self.shape.flags, self.stack)
         flags = slime_flags(self.recipe, self.shape, self.layout, model, weights, folder)
         command = self.stack.command(
-            ["-m", "appliance.trainers.slime.worker", str(folder / "trainer.json"), *flags],
+            ["-m", _WORKER, str(folder / "trainer.json"), *flags],
             gpus=self.gpus,
             readable=[model, weights, folder / "trainer.json"],
             writable=[folder / "checkpoints", sockets],
         )
-        context, schedule = self.recipe.model.context, Schedule(train.steps, train.warmup_steps, train.lr_decay)
         cluster = self.recipe.cluster.address if self.recipe.cluster.train_nodes else ""
         variables, shared = across_nodes(command.env) if cluster else (command.env, ())
         settings = SlimeSettings(
-            str(folder),
-            str(sockets),
-            context,
-            train.updates_per_step,
-            train.keep_checkpoints,
-            schedule,
-            train.dual_clip,
-            cluster,
-            shared,
+            folder=str(folder),
+            sockets=str(sockets),
+            context=self.recipe.model.context,
+            updates_per_step=train.updates_per_step,
+            keep_checkpoints=train.keep_checkpoints,
+            schedule=Schedule(train.steps, train.warmup_steps, train.lr_decay),
+            dual_clip=train.dual_clip,
+            cluster=cluster,
+            variables=shared,
         )
-        return TrainerLaunch(command.argv, variables, settings)
+        return TrainerLaunch(command.argv, variables, asdict(settings))
+
+    def refuse_unsafe_start(self) -> None:
+        if refusal := open_ports(self.recipe):
+            raise refusal
+
+    def check_machine(self, folder: Path, pulls: ImagePulls) -> list[str]:
+        """What is on disk already needs no room."""
+        recipe = self.recipe
+        weights_gib = self.shape.weights_gib
+        kept = len(step_folders(folder / "checkpoints"))
+        # A new checkpoint is complete before the oldest goes.
+        new_checkpoints = max(1, recipe.train.keep_checkpoints + 1 - kept)
+        disk = {
+            "checkpoints": (folder, new_checkpoints * self.layout.checkpoint_gib),
+            "the export": (folder, 2 * weights_gib),
+        }
+        if not any(self.config.glob("*.safetensors")):
+            disk["the model"] = (self.config, weights_gib)
+        if not converted_folder(self.config, self.shape.flags, self.stack).exists():
+            disk["the converted model"] = (home(), weights_gib)
+        rough = {"task images": (pulls.place, pulls.disk_gib)}
+        if recipe.eval.enabled and 0 < recipe.eval.every < recipe.train.steps:
+            rough["the best checkpoint"] = (folder, self.layout.checkpoint_gib)
+        notes = preflight(
+            self.stack,
+            self.machine,
+            self.gpus,
+            host_memory_gib=self.layout.host_memory_gib,
+            disk=disk,
+            images=pulls.references,
+            rough=rough,
+        )
+        if pulls.references and not pulls.disk_gib:
+            count = len(pulls.references)
+            notes.append(f"The registry does not say how large the {count} task images are, so they are not counted.")
+        return notes
+
+    def steps_before_download(self) -> list[TrainerStep]:
+        return [
+            TrainerStep("machine", "Check the driver, the GPUs, memory and disk", self._check),
+            TrainerStep("stack", f"Get the GPU stack ({self.stack.title})", self._get_stack),
+            TrainerStep("verify", "Verify the stack on the GPUs", self._verify_stack),
+            TrainerStep("flags", "Check the flags with Slime's parser", self._check_flags),
+        ]
+
+    def steps_after_download(self) -> list[TrainerStep]:
+        return [TrainerStep("convert", "Convert the weights for Megatron", self._convert)]
+
+    async def _check(self, context: SetupContext) -> list[str]:
+        await asyncio.to_thread(self.refuse_open_network)
+        pulls = await context.estimate_pulls()
+        return await asyncio.to_thread(self.check_machine, context.folder.path, pulls)
+
+    def refuse_open_network(self) -> None:
+        """Call this after the sandbox's set-up, which may have installed bubblewrap."""
+        if not self.recipe.cluster.private_network and self.stack.way.shares_network():
+            raise UserError(
+                "Bubblewrap does not start here, so Slime would open ports that ask for no secret on this machine's "
+                "network, and whoever reaches them can run code here.",
+                "Set slime.stack to a container tool. Or keep everyone else out with a firewall, and then set "
+                "cluster.private_network = true.",
+            )
+
+    async def _get_stack(self, context: SetupContext) -> None:
+        await asyncio.to_thread(self.stack.ensure, context.progress)
+
+    async def _verify_stack(self, context: SetupContext) -> None:
+        findings = await asyncio.to_thread(self.stack.verify, self.gpus, context.progress)
+        _log.info("The stack:\n  %s", "\n  ".join(findings))
+        context.store.set(stack="\n".join(findings))
+
+    async def _check_flags(self, context: SetupContext) -> None:
+        # The weights are not downloaded yet, so the model's folder stands in for the converted one.
+        flags = slime_flags(self.recipe, self.shape, self.layout, self.config, self.config, context.folder.path)
+        try:
+            await asyncio.to_thread(
+                self.stack.run,
+                "Slime's parser",
+                ["-m", f"{_WORKER}.parser", *flags],
+                gpus=self.gpus,
+                readable=[self.config],
+                seconds=_PARSE_SECONDS,
+                progress=context.progress,
+            )
+        except CommandFailed as error:
+            if REFUSED not in error.cause:
+                raise
+            raise UserError(error.cause.rpartition(REFUSED)[2].partition("\n")[0], FIX) from error
+
+    async def _convert(self, context: SetupContext) -> None:
+        assert context.model
+        await asyncio.to_thread(convert, context.model, self.shape.flags, self.stack, self.gpus, context.progress)
 
 
-def slime_plan(recipe: Recipe, machine: Machine, model: Path | None, run: Path | None) -> SlimePlan:
-    """Without the `model` folder of an earlier start, this fetches config.json, once what needs none is checked."""
-    split(recipe, machine)
-    check_own_flags(recipe)
-    config = model or config_folder(recipe.model)
-    shape = read_model(config, recipe.slime.model_flags, recipe.slime.flags)
-    layout = fit(_as_saved(recipe, run) if run else recipe, machine, shape)
-    if "concurrency" not in recipe.train.model_fields_set:
-        recipe = with_train(recipe, concurrency=layout.concurrency)
-    stack = cluster_stack(recipe.slime) if recipe.cluster.train_nodes else select_stack(recipe.slime, machine.gpus)
-    notes = (*layout.notes, *stack.notes, *recipe_notes(recipe), *loss_notes(recipe.train))
-    gpus = (layout.train_gpus, layout.serve_gpus)
-    return SlimePlan(recipe, machine, "slime", *gpus, layout.estimate, notes, config, shape, layout, stack)
+class SlimeBackend(Backend):
+    """The trainer for two GPUs or more: Slime, with Megatron and SGLang. It trains all the weights."""
+
+    name = TRAINER
+
+    def is_preferred(self, recipe: Recipe, machine: Machine) -> bool:
+        if recipe.gpus != GpusConfig() or recipe.cluster.train_nodes:
+            return True
+        return len(machine.gpus) > 1 and not _asks_for_lora(recipe)
+
+    def adopt(self, recipe: Recipe) -> Recipe:
+        if _asks_for_lora(recipe):
+            raise UserError(
+                f"train.lora_rank = {recipe.train.lora_rank}, but Slime trains all the weights and has no LoRA.",
+                'Set train.lora_rank = 0, or train.trainer = "embedded".',
+            )
+        if recipe.cluster.train_nodes and recipe.gpus != GpusConfig():
+            raise UserError(
+                "cluster.train_nodes gives whole nodes to Slime, so it does not go with [gpus].",
+                "Remove one of them. For sandboxes alone, cluster.address is enough.",
+            )
+        return with_train(recipe, trainer=self.name, lora_rank=0)
+
+    def plan(self, recipe: Recipe, machine: Machine, folder: RunFolder | None) -> SlimePlan:
+        # What needs no download is checked before config.json is fetched.
+        split(recipe, machine)
+        check_own_flags(recipe)
+        config = (known_model(recipe, folder) if folder else None) or config_folder(recipe.model)
+        shape = read_model(config, recipe.slime.model_flags, recipe.slime.flags)
+        layout = fit(_with_saved_layout(recipe, folder) if folder else recipe, machine, shape)
+        if "concurrency" not in recipe.train.model_fields_set:
+            recipe = with_train(recipe, concurrency=layout.concurrency)
+        stack = cluster_stack(recipe.slime) if recipe.cluster.train_nodes else select_stack(recipe.slime, machine.gpus)
+        notes = [*layout.notes, *stack.notes]
+        if refusal := open_ports(recipe):
+            notes.append(f"The run will not start yet. {refusal.cause} {refusal.fix}")
+        return SlimePlan(
+            recipe=recipe,
+            machine=machine,
+            train_gpus=layout.train_gpus,
+            serve_gpus=layout.serve_gpus,
+            precision="bfloat16",
+            estimate=layout.estimate,
+            notes=tuple(notes),
+            config=config,
+            shape=shape,
+            layout=layout,
+            stack=stack,
+        )
+
+    def checkpoint_damage(self, checkpoint: Checkpoint) -> str:
+        resized = resized_file(checkpoint.path, checkpoint.manifest)
+        return f"{resized} has changed in size." if resized else ""
+
+    def export(self, job: ExportJob) -> None:
+        export_model(job)
+
+    def readiness(self, machine: Machine) -> str:
+        stack = select_stack(SlimeConfig(), machine.gpus)
+        return "\n  ".join([f"Slime. Its stack: {stack.title}", *stack.notes])
 
 
-def _as_saved(recipe: Recipe, run: Path) -> Recipe:
-    """The optimizer's state loads only into the layout that saved it."""
-    whole = newest_whole(RunFolder(run))
-    last = CheckpointFolder.read(whole) if whole else None
+def open_ports(recipe: Recipe) -> UserError | None:
+    """Why a run may not start, if it would open a port beyond loopback that needs no secret."""
+    if not recipe.cluster.train_nodes or recipe.cluster.private_network:
+        return None
+    return UserError(
+        "Among GPU nodes, PyTorch, NCCL and SGLang open ports that can ask for no secret, and whoever reaches them "
+        "can run code there.",
+        "Let only the cluster's own nodes reach each other, and then set cluster.private_network = true.",
+    )
+
+
+def _asks_for_lora(recipe: Recipe) -> bool:
+    """Whether the recipe itself sets a LoRA rank. The default rank is only for the embedded trainer."""
+    return recipe.train.lora_rank > 0 and "lora_rank" in recipe.train.model_fields_set
+
+
+def _with_saved_layout(recipe: Recipe, folder: RunFolder) -> Recipe:
+    """The recipe with the parallel layout of the run's checkpoint, since the optimizer's state loads into no other."""
+    newest = next(filter(is_whole, reversed(folder.checkpoints())), None)
+    last = CheckpointFolder.read(newest) if newest else None
     if not last or not last.iteration:
         return recipe
     for key, saved in last.layout.items():
-        if (asked := getattr(recipe.slime, key)) != saved and asked != getattr(SlimeConfig(), key):
+        asked = getattr(recipe.slime, key)
+        if asked not in (saved, getattr(SlimeConfig(), key)):
             raise UserError(
                 f"The checkpoint of step {last.step} loads only with slime.{key} = {str(saved).lower()}.",
                 "Leave that key to the plan, or export the model and start a new run from it.",

@@ -10,7 +10,8 @@ from appliance.errors import InfraError
 from appliance.machine.detect import GIB, Gpu, this_machine
 from appliance.trainers.slime.stack.stack import Stack
 from appliance.utils.commands import CommandFailed
-from appliance.utils.files import locked, new_folder
+from appliance.utils.files import new_folder
+from appliance.utils.locks import locked
 from appliance.utils.paths import home
 from appliance.utils.progress import Progress
 

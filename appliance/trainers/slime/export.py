@@ -6,14 +6,15 @@ originals have one. So it only converts, and the rest is done here.
 """
 
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
 
+from appliance.errors import UserError
 from appliance.machine.detect import this_machine
 from appliance.recipe.schema import SlimeConfig
-from appliance.trainers.checkpoints import Checkpoint
-from appliance.trainers.model.files import read_config, refuse
+from appliance.trainers.base import Checkpoint, ExportJob
+from appliance.trainers.model.files import check_model, read_config, refuse, write_model
 from appliance.trainers.model.tensors import StoredTensor, tensors_in
 from appliance.trainers.slime.stack.select import select_stack
 from appliance.utils.progress import Progress
@@ -23,15 +24,28 @@ _NEVER_TRAINED = re.compile(r"(model\.)?(visual|mtp|mtp_layers)\..+|.+\.rotary_e
 _FUSED = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
 
 
+def export_model(job: ExportJob) -> None:
+    """Write a Slime checkpoint as a Hugging Face model, and read it back to check it."""
+    tensors = slime_tensors(job.checkpoint, job.recipe.slime, job.base_model, job.scratch, job.progress)
+    size = sum(tensor.size for tensor in tensors.values())
+    write_model(job.out, job.base_model, tensors, _counting("Writing the model", size, job.progress))
+    check_model(job.out, job.base_model, _counting("Checking the model", size, job.progress))
+
+
 def slime_tensors(
     checkpoint: Checkpoint, settings: SlimeConfig, model: Path, scratch: Path, progress: Progress
 ) -> dict[str, StoredTensor]:
-    if not checkpoint.iteration:
+    iteration = checkpoint.manifest.details.get("iteration")
+    if not isinstance(iteration, int):
+        raise UserError(
+            f"The checkpoint {checkpoint.path} is damaged: it names no iteration.", "Choose another with --step."
+        )
+    if not iteration:
         return tensors_in(model)
     gpus = this_machine().gpus
     stack = select_stack(settings, gpus)
     stack.ensure(progress)
-    source, converted = checkpoint.path / f"iter_{checkpoint.iteration:07d}", scratch / "converted"
+    source, converted = checkpoint.path / f"iter_{iteration:07d}", scratch / "converted"
     tool = stack.slime / "tools" / "convert_torch_dist_to_hf.py"
     stack.run(
         "Reading the checkpoint",
@@ -84,3 +98,14 @@ def _stacked(parts: list[StoredTensor], experts: int) -> StoredTensor:
     rows, columns = parts[0].shape
     spans = tuple(span for part in parts for span in part.spans)
     return replace(parts[0], shape=(experts, rows * len(parts) // experts, columns), spans=spans)
+
+
+def _counting(activity: str, total: int, progress: Progress) -> Callable[[int], None]:
+    done = 0
+
+    def add(size: int) -> None:
+        nonlocal done
+        done += size
+        progress(activity, done, total)
+
+    return add

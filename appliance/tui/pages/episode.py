@@ -9,7 +9,6 @@ from textual.containers import Horizontal
 
 from appliance.store.base_model import base_model_folder
 from appliance.store.browser import TurnSummary
-from appliance.store.reader import turns_of
 from appliance.store.views import EpisodeView
 from appliance.tui import evidence
 from appliance.tui.formatting import change, count, lasted, mark, notes, number, state
@@ -100,7 +99,7 @@ class Episode(Page):
         if number is None:
             pager.entitle("first prompt")
             return pager.show(evidence.before_first_reply(episode, self.store.prompt(episode.id)), from_top=True)
-        (turn,) = turns_of(self.store.db, episode.id, number)
+        (turn,) = self.store.turns(episode.id, number)
         pager.entitle(f"turn {number + 1}, segment {turn.segment + 1}")
         if self._view == "t":
             return pager.show(evidence.transcript(turn), from_top=True)

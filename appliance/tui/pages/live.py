@@ -7,7 +7,6 @@ from textual.app import ComposeResult
 from appliance.machine.usage import ProcessUse, families
 from appliance.store.describe import duration
 from appliance.store.heartbeat import EpisodeStatus
-from appliance.store.reader import turns_of
 from appliance.store.views import EpisodeView
 from appliance.tui import evidence
 from appliance.tui.formatting import lasted, size, state
@@ -93,7 +92,7 @@ class Live(Page):
         name = f"{'Held-out episode' if episode.kind == 'eval' else 'Episode'} {episode.id}"
         if not episode.turns:
             return f"{name}, first prompt", evidence.before_first_reply(episode, self.store.prompt(episode.id))
-        (turn,) = turns_of(self.store.db, episode.id, episode.turns - 1)
+        (turn,) = self.store.turns(episode.id, episode.turns - 1)
         return f"{name}, turn {episode.turns}", evidence.transcript(turn)
 
     def _doing(self, episode: EpisodeView) -> EpisodeStatus:

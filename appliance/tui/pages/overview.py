@@ -197,7 +197,7 @@ class Overview(Page):
     def _doing(self) -> Text:
         watched, pulse = self.watched, self.watched.pulse
         phases: Counter[str] = Counter()
-        for key, phase in self.store.db.execute("SELECT id, phase FROM episodes WHERE ending IS NULL"):
+        for key, phase in self.store.live_phases().items():
             doing = pulse.episodes.get(key) if pulse else None
             phases[_PHASES.get(phase) or ("sampling" if doing and doing.sampling else "in tools")] += 1
         usual = f" of ~{duration(watched.usual_seconds)}" if watched.usual_seconds else ""

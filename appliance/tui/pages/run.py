@@ -29,7 +29,7 @@ class Run(Page):
 
     def load(self) -> None:
         watched, run = self.watched, self.watched.run
-        if (shown := (run, self.store.db.execute("SELECT max(id) FROM events").fetchone()[0])) == self._shown:
+        if (shown := (run, self.store.newest_event_id())) == self._shown:
             return
         self._shown = shown
         history: list[Line] = [

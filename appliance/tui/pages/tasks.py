@@ -76,7 +76,7 @@ class Tasks(Page):
             self._table.show(tasks)
             self._describe()
 
-        aside = tuple(self.store.db.execute("SELECT count(*), sum(by_operator) FROM set_aside").fetchone())
+        aside = self.store.set_aside_counts()
         known = (aside, len(self.watched.evals), self.watched.edition)
         before, when = self._read
         urgent = not isinstance(before, tuple) or before[0] != aside

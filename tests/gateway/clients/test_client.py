@@ -8,7 +8,8 @@ import pytest
 from aiohttp import web
 
 from appliance.errors import EngineError
-from appliance.gateway.clients.sglang import PromptWriter, Sampling, SGLangClient
+from appliance.gateway.clients.engine import Sampling
+from appliance.gateway.clients.sglang import PromptWriter, SGLangClient
 from tests.support.engine import END, answer, scripted_engine
 
 SAMPLING = Sampling(1.0, ["</a>"], [END])

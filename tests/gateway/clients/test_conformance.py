@@ -9,7 +9,8 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from appliance.errors import EngineError
-from appliance.gateway.clients.sglang import Sampling, SGLangClient
+from appliance.gateway.clients.engine import Sampling
+from appliance.gateway.clients.sglang import SGLangClient
 from appliance.gateway.messages import ChatMessage
 from appliance.gateway.session import LimitReached
 from appliance.records import Message, segments_of

@@ -10,7 +10,7 @@ from yarl import URL
 
 from appliance.errors import InfraError, TaskError
 from appliance.sandbox.images import http
-from appliance.utils.retry import TRIES, TransientError, retrying
+from appliance.utils.retry import TRIES, TransientError, retry_with_progress
 from tests.sandbox.images.front import PULL, answering, quiet, running_front
 from tests.support.commands import ROOT
 from tests.support.registry import BASIC, PASSWORD, USER, digest_of, layer, push, running_registry
@@ -56,7 +56,7 @@ async def test_pauses_grow_until_the_tries_are_spent(pauses):
         raise TransientError("it is down", "Wait.")
 
     with pytest.raises(InfraError, match=r"Cannot pull x: it is down \(8 tries\)\.\nFix: Wait\."):
-        await retrying(attempt, "pull x", quiet)
+        await retry_with_progress(attempt, "pull x", quiet)
     assert len(pauses) == TRIES - 1
     assert pauses == sorted(pauses)
 

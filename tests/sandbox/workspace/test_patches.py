@@ -1,9 +1,9 @@
 import pytest
+from appliance.sandbox.small_patches import small_difference
 from hypothesis import given
 from hypothesis import strategies as st
 
 from appliance.records import EXECUTABLE, REGULAR, SYMLINK, FileChange
-from appliance.sandbox.small_patches import small_difference
 from appliance.sandbox.workspace import patches
 from appliance.sandbox.workspace.patches import applied, difference
 

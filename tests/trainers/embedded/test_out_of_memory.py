@@ -4,7 +4,8 @@ import sys
 import pytest
 
 from appliance.errors import InfraError
-from appliance.gateway.clients.sglang import Sampling, SGLangClient
+from appliance.gateway.clients.engine import Sampling
+from appliance.gateway.clients.sglang import SGLangClient
 from appliance.machine.detect import this_machine
 from appliance.recipe.loading import load_recipe
 from appliance.store.folder import RunFolder

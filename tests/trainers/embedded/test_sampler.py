@@ -9,7 +9,8 @@ import torch
 
 from appliance.gateway.chat import Chat
 from appliance.gateway.clients.sglang import SGLangClient
-from appliance.gateway.session import Budget, Session
+from appliance.gateway.session import Budget
+from appliance.gateway.tokens.session import EngineSession
 from appliance.records import Message, segments_of
 from appliance.trainers.embedded.worker import tree_cache
 from appliance.trainers.embedded.worker.cpu import linear
@@ -142,7 +143,7 @@ async def test_through_the_gateway_sampler_and_trainer_agree(real_model, templat
 
     async def episode(number):
         turns = []
-        chat = Chat(Session(engine, template, Budget(256, 2, 12, 1.0), str(number), turns.append))
+        chat = Chat(EngineSession(engine, template, Budget(256, 2, 12, 1.0), str(number), turns.append))
         await chat.reply(Message("user", "Write a function."), prefill="def", stop=["("])
         await chat.reply(Message("user", "Explain it."))
         (made,) = segments_of(turns)

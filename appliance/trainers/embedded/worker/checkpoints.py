@@ -1,7 +1,5 @@
 """Saving and restoring. A checkpoint has its final name only once all of it is on disk."""
 
-import json
-import shutil
 from pathlib import Path
 
 import torch
@@ -10,14 +8,16 @@ from safetensors.torch import load_file, save_file
 from appliance.errors import UserError
 from appliance.trainers.embedded.worker.export import write_trained
 from appliance.trainers.embedded.worker.learner import Learner
+from appliance.trainers.manifest import Manifest, read_own_manifest, remove_old_checkpoints, write_manifest
 from appliance.trainers.settings import EmbeddedSettings
 from appliance.utils.files import new_folder
+from appliance.utils.step_folders import step_folders, step_name
 
-FORMAT = 1
+_TRAINER = "embedded"
 
 
 def save(learner: Learner, settings: EmbeddedSettings, step: int) -> Path:
-    final = Path(settings.folder) / "checkpoints" / f"step-{step:08d}"
+    final = Path(settings.folder) / "checkpoints" / step_name(step)
     # A step's weights never change, and writing them again would leave a moment without a checkpoint.
     if not final.exists():
         with new_folder(final) as folder:
@@ -29,26 +29,19 @@ def save(learner: Learner, settings: EmbeddedSettings, step: int) -> Path:
                 for kind, value in learner.optimizer.state.get(parameter, {}).items()
             }
             save_file(moments, folder / "optimizer.safetensors")
-            (folder / "checkpoint.json").write_text(json.dumps({"format": FORMAT, "step": step}))
-    for old in _checkpoints(settings)[: -settings.keep_checkpoints]:
-        shutil.rmtree(old)
+            write_manifest(folder, Manifest(_TRAINER, step, {}))
+    remove_old_checkpoints(final.parent, settings.keep_checkpoints)
     return final
 
 
 def restore(learner: Learner, settings: EmbeddedSettings) -> int:
     """Load the newest checkpoint and return its step, or 0 if there is none."""
-    if not (found := _checkpoints(settings)):
+    found = step_folders(Path(settings.folder) / "checkpoints")
+    if not found:
         return 0
     folder = found[-1]
     try:
-        description = json.loads((folder / "checkpoint.json").read_text())
-        if description["format"] > FORMAT:
-            raise UserError(f"The checkpoint {folder} comes from a newer release.", "Upgrade the appliance.")
-        if description.get("trainer") == "slime":
-            raise UserError(
-                f"The checkpoint {folder} was written by Slime, and the embedded trainer cannot go on from it.",
-                "Resume with train.trainer=slime, or start a new run on the model that `appliance export` writes.",
-            )
+        manifest = read_own_manifest(folder, _TRAINER)
         weights, moments = (load_file(folder / f"{name}.safetensors") for name in ("weights", "optimizer"))
         state: dict[int, dict[str, torch.Tensor]] = {}
         indices = {name: index for index, name in enumerate(learner.trainable)}
@@ -59,7 +52,7 @@ def restore(learner: Learner, settings: EmbeddedSettings) -> int:
             parameter.data.copy_(weights[name])
         # The learning rate is the recipe's, which may have been changed.
         learner.optimizer.load_state_dict(learner.optimizer.state_dict() | {"state": state})
-        return int(description["step"])
+        return manifest.step
     except UserError:
         raise
     except Exception as error:
@@ -71,7 +64,3 @@ def restore(learner: Learner, settings: EmbeddedSettings) -> int:
 def export(learner: Learner, settings: EmbeddedSettings) -> None:
     with new_folder(Path(settings.folder) / "model") as folder:
         write_trained(learner.model, learner.merged_weights(), Path(settings.model), folder)
-
-
-def _checkpoints(settings: EmbeddedSettings) -> list[Path]:
-    return sorted((Path(settings.folder) / "checkpoints").glob("step-" + "[0-9]" * 8))

@@ -4,6 +4,8 @@ import asyncio
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
+from dataclasses import dataclass
+from pathlib import Path
 
 import transformers
 
@@ -12,7 +14,7 @@ from appliance.trainers.embedded.worker.learner import Learner
 from appliance.trainers.embedded.worker.out_of_memory import watching_memory
 from appliance.trainers.embedded.worker.sampler import Sampler
 from appliance.trainers.embedded.worker.server import start_engine
-from appliance.trainers.protocol import SupervisorClient
+from appliance.trainers.protocol import Command, SupervisorClient, follow_commands
 from appliance.trainers.settings import EmbeddedSettings
 from appliance.utils.memory import return_free_memory
 
@@ -29,7 +31,7 @@ async def serve(settings: EmbeddedSettings, supervisor: SupervisorClient) -> Non
     engine = f"unix:{socket_path}"
     threads = [_in_thread("sampling", lambda: sampler.serve(threading.Event()))]
     if learner:
-        threads.append(_in_thread("training", lambda: _follow_orders(settings, supervisor, learner, sampler, engine)))
+        threads.append(_in_thread("training", lambda: _train(settings, supervisor, learner, sampler, engine)))
     else:
         threads.append(_in_thread("serving", lambda: _wait_for_stop(supervisor, sampler, engine)))
     ended, _ = await asyncio.wait(threads, return_when=asyncio.FIRST_COMPLETED)
@@ -42,37 +44,47 @@ def _wait_for_stop(supervisor: SupervisorClient, sampler: Sampler, engine: str) 
         continue
 
 
-def _follow_orders(
-    settings: EmbeddedSettings, supervisor: SupervisorClient, learner: Learner, sampler: Sampler, engine: str
-) -> None:
-    def send_weights(step: int) -> None:
+@dataclass(frozen=True)
+class _EmbeddedWorker:
+    """Carries out the supervisor's commands with a learner and a sampler in this process."""
+
+    settings: EmbeddedSettings
+    learner: Learner
+    sampler: Sampler
+
+    def train(self, command: Command) -> dict[str, float]:
+        if self.settings.on_policy:
+            self.sampler.free_cache().result(_UPDATE_SECONDS)
+        return self.learner.train(command)
+
+    def send_weights(self, step: int) -> str:
         try:
-            sampler.load(learner.changed_weights(), step).result(_UPDATE_SECONDS)
+            self.sampler.load(self.learner.changed_weights(), step).result(_UPDATE_SECONDS)
         except TimeoutError as error:
             raise TimeoutError(f"Waited {_UPDATE_SECONDS} s for the sampler to take new weights.") from error
+        return_free_memory()
+        return self.sampler.label
 
-    if step := checkpoints.restore(learner, settings):
-        send_weights(step)
+    def save(self, command: Command) -> Path:
+        path = checkpoints.save(self.learner, self.settings, command.step)
+        if command.export:
+            checkpoints.export(self.learner, self.settings)
+        return path
+
+
+def _train(
+    settings: EmbeddedSettings, supervisor: SupervisorClient, learner: Learner, sampler: Sampler, engine: str
+) -> None:
+    worker = _EmbeddedWorker(settings, learner, sampler)
+    step = checkpoints.restore(learner, settings)
+    if step:
+        worker.send_weights(step)
     reasons = {"Sampling": sampler.fallback_reason, "Training": learner.fallback_reason}
     notes = [
         f"{part} shares no prefixes with this model, and is slower: {why}." for part, why in reasons.items() if why
     ]
     supervisor.hello(engine, step, sampler.label, notes)
-    while (order := supervisor.poll()).kind != "stop":
-        if order.kind == "train":
-            if settings.on_policy:
-                sampler.free_cache().result(_UPDATE_SECONDS)
-            supervisor.trained(order.step, learner.train(order))
-            while not supervisor.may_update(order.step):
-                continue
-            send_weights(order.step)
-            return_free_memory()
-            supervisor.updated(order.step, sampler.label)
-        elif order.kind == "save":
-            path = checkpoints.save(learner, settings, order.step)
-            if order.export:
-                checkpoints.export(learner, settings)
-            supervisor.saved(order.step, str(path))
+    follow_commands(supervisor, worker)
 
 
 def _in_thread(phase: str, work: Callable[[], None]) -> asyncio.Future[None]:

@@ -1,15 +1,10 @@
 """Which GPUs train, and which serve."""
 
-from collections.abc import Iterator, Sequence
-
 from appliance.errors import UserError
-from appliance.machine.detect import Gpu, Machine, has_bfloat16
+from appliance.machine.detect import Machine, has_bfloat16
+from appliance.machine.gpus import BUSY_GIB, strong_gpus
 from appliance.recipe.schema import Recipe
 from appliance.utils.text import one_line
-
-BUSY_GIB = 2.0
-"""The driver alone takes up to about 1 GiB of an idle GPU."""
-_LEAST_SHARE, _AMPLE_GIB = 0.55, 70
 
 
 def split(recipe: Recipe, machine: Machine) -> tuple[tuple[int, ...], tuple[int, ...]]:
@@ -41,30 +36,6 @@ def split(recipe: Recipe, machine: Machine) -> tuple[tuple[int, ...], tuple[int,
                 'Leave it out of CUDA_VISIBLE_DEVICES, or set train.trainer = "embedded".',
             )
     return tuple(used[:train]), tuple(used[train:])
-
-
-def strong_gpus(machine: Machine) -> dict[int, Gpu]:
-    """Without those that would only hold the others back, such as a display's card."""
-    able = {index: gpu for index, gpu in machine.by_index.items() if has_bfloat16(gpu)}
-    largest = max((gpu.memory_gib for gpu in able.values()), default=0)
-    return {index: gpu for index, gpu in able.items() if gpu.memory_gib >= min(_LEAST_SHARE * largest, _AMPLE_GIB)}
-
-
-def gpu_notes(machine: Machine, used: Sequence[int]) -> Iterator[str]:
-    gpus = machine.by_index
-    if len(kinds := {f"{one_line(gpus[each].name)}, {gpus[each].memory_gib:.0f} GiB" for each in used}) > 1:
-        yield (
-            f"The GPUs are mixed ({'; '.join(sorted(kinds))}). Each side is planned for its smallest, "
-            "and runs at the pace of its slowest."
-        )
-    for index, gpu in gpus.items():
-        if gpu.used_gib >= BUSY_GIB:
-            outcome = "The plan counts on all of its memory" if index in used else "It is left out"
-            yield f"GPU {index} is busy: {gpu.used_gib:g} of {gpu.memory_gib:g} GiB are in use. {outcome}."
-    if len(used) < len(gpus):
-        weak = ", ".join(map(str, sorted(set(gpus) - set(strong_gpus(machine)) - set(used))))
-        why = f" Too small or too old beside the others: GPU {weak}." if weak else ""
-        yield f"The run uses {len(used)} of the {len(gpus)} GPUs.{why}"
 
 
 def _counts(recipe: Recipe, total: int) -> tuple[int, int]:

@@ -6,11 +6,12 @@ from dataclasses import dataclass
 
 from appliance.errors import UserError
 from appliance.machine.detect import Machine
+from appliance.machine.gpus import gpu_notes
 from appliance.recipe.schema import GpusConfig, Recipe
 from appliance.trainers.model.positions import check_positions
 from appliance.trainers.slime.plan.argv import flags_in, number
 from appliance.trainers.slime.plan.engines import MEMORY_FRACTION, EngineLayout, choose_serving
-from appliance.trainers.slime.plan.gpus import gpu_notes, split
+from appliance.trainers.slime.plan.gpus import split
 from appliance.trainers.slime.plan.model_flags import ModelShape
 from appliance.trainers.slime.plan.parallelism import Parallelism, choose_training
 from appliance.utils.text import one_line

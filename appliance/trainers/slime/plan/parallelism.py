@@ -10,11 +10,10 @@ from itertools import product
 
 from appliance.errors import UserError
 from appliance.machine.detect import GIB
+from appliance.machine.gpus import USABLE
 from appliance.recipe.schema import Recipe
 from appliance.trainers.model.sizes import Sizes
 
-USABLE = 0.9
-"""The share of a GPU that a plan may fill. The rest is for fragmentation, and for what the estimate misses."""
 _RUNTIME_GIB = 4.0
 _PADDING = 128
 """Slime pads a micro-batch, and Megatron the vocabulary, to this many for each tensor-parallel GPU."""

@@ -9,12 +9,13 @@ from pathlib import Path
 
 from appliance.errors import InfraError, UserError
 from appliance.sandbox.images.reference import parse_reference
-from appliance.sandbox.runtimes.launcher import Mount
+from appliance.sandbox.runtime import Mount
+from appliance.sandbox.runtimes.launcher import mount_option
 from appliance.trainers.slime.stack.mounts import mounts
 from appliance.trainers.slime.stack.pins import ImagePins
 from appliance.trainers.slime.stack.provider import Requirements, StackCommand
-from appliance.trainers.slime.stack.steps import LONG_SECONDS, answer, digest, making, reporter, stack_folder
-from appliance.utils.commands import CommandFailed, run_command
+from appliance.trainers.slime.stack.steps import LONG_SECONDS, digest, making, reporter, stack_folder
+from appliance.utils.commands import CommandFailed, quick_output, run_command
 from appliance.utils.files import new_folder
 from appliance.utils.progress import Progress
 
@@ -47,6 +48,9 @@ class _Image(ABC):
         self._program = shutil.which(self.tool) or self.tool
         self.title = (self._image if image else "Slime's image") + f" under {self.tool.title()}"
         self.repair = f'Set slime.image to an image with the stack of {pins.name}, or slime.stack to "environment".'
+
+    def shares_network(self) -> bool:
+        return False
 
     @abstractmethod
     def obstacle(self) -> tuple[str, str] | None:
@@ -104,7 +108,7 @@ class DockerStack(_Image):
     ) -> StackCommand:
         # All GPUs, even for a command that uses none: it keeps their numbers, and imports need the driver's libraries.
         words = [self._program, "run", *_OPTIONS.split(), "--user", self._user, *self._gpu_options * self._has_gpus]
-        words += [word for mount in mounts(readable, writable) for word in ("--mount", mount.option())]
+        words += [word for mount in mounts(readable, writable) for word in ("--mount", mount_option(mount))]
         words += ["--entrypoint", "env", self._image, *self._inside(arguments, variables)]
         client = {name: os.environ[name] for name in os.environ if name in _CLIENT or name.startswith(_CLIENT_PREFIXES)}
         return StackCommand(words, {name: value for name, value in client.items() if not name.endswith(_SECRETS)})
@@ -122,10 +126,10 @@ class DockerStack(_Image):
         return "Docker cannot pass GPUs to a container.", f"{_TOOLKIT} and restart Docker"
 
     def _has_image(self) -> bool:
-        return answer(self._program, "image", "inspect", "--format", "{{.Id}}", "--", self._image) is not None
+        return quick_output(self._program, "image", "inspect", "--format", "{{.Id}}", "--", self._image) is not None
 
     def _info(self, question: str) -> str | None:
-        return answer(self._program, "info", "--format", question) or None
+        return quick_output(self._program, "info", "--format", question) or None
 
 
 class PodmanStack(DockerStack):
@@ -146,7 +150,7 @@ class ApptainerStack(_Image):
     tool = "apptainer"
 
     def obstacle(self) -> tuple[str, str] | None:
-        if answer(self._program, "--version") is None:
+        if quick_output(self._program, "--version") is None:
             return "Apptainer is not installed.", "Put `apptainer` on PATH"
         return None
 
@@ -173,8 +177,8 @@ class ApptainerStack(_Image):
     ) -> StackCommand:
         words = [self._program, "--silent", "exec", *_APPTAINER_OPTIONS.split(), *["--nv"] * self._has_gpus]
         # The image is read-only, and Unix sockets need a short path.
-        words += ["--mount", Mount(Path(variables["HOME"], "tmp"), "/tmp", writable=True).option()]
-        words += [word for mount in mounts(readable, writable) for word in ("--mount", mount.option())]
+        words += ["--mount", mount_option(Mount(Path(variables["HOME"], "tmp"), "/tmp", writable=True))]
+        words += [word for mount in mounts(readable, writable) for word in ("--mount", mount_option(mount))]
         words += [str(self._file), "env", *self._inside(arguments, variables)]
         path = f"{Path(self._program).parent}:{os.environ.get('PATH', os.defpath)}"
         return StackCommand(words, {"PATH": path, "HOME": variables["HOME"]})

@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from appliance.sandbox.runtimes.launcher import Mount
+from appliance.sandbox.runtime import Mount
 
 _LONGEST_CHAIN = 8
 

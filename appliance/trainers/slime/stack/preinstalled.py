@@ -8,13 +8,12 @@ from pathlib import Path
 from appliance.errors import UserError
 from appliance.install.bubblewrap import find_bubblewrap
 from appliance.trainers.slime.stack.provider import Requirements, StackCommand
-from appliance.trainers.slime.stack.steps import answer
 from appliance.trainers.slime.stack.variables import host_variables
+from appliance.utils.commands import quick_output
 from appliance.utils.progress import Progress
 
-PYTHON_VARIABLE, RAY_PYTHON = "APPLIANCE_STACK_PYTHON", "APPLIANCE_RAY_PYTHON"
+PYTHON_VARIABLE = "APPLIANCE_STACK_PYTHON"
 _ISOLATION = "--dev-bind / / --unshare-net --unshare-pid --unshare-uts --hostname localhost --proc /proc"
-_HAS = "import sys; from importlib.util import find_spec; sys.exit(not all(map(find_spec, sys.argv[1:])))"
 _UNCONFINED = (
     "Bubblewrap is missing or does not start here, so Ray and SGLang share this machine's network. "
     "They ask for no password, and PyTorch opens ports on all interfaces. That takes a firewall, and "
@@ -45,9 +44,12 @@ class Preinstalled:
     def needs(self) -> Requirements:
         if not self._python:
             raise UserError('slime.stack is "present", but no Python on PATH has SGLang.', self.repair)
-        if answer(self._python, "-c", "", env=host_variables()) is None:
+        if quick_output(self._python, "-c", "", env=host_variables()) is None:
             raise UserError(f"{PYTHON_VARIABLE} is {self._python}, which is not a Python that runs.", self.repair)
         return Requirements()
+
+    def shares_network(self) -> bool:
+        return not isolation()
 
     def ensure(self, progress: Progress) -> None:
         self.needs()
@@ -69,17 +71,4 @@ def isolation() -> list[str]:
     if not (bwrap := find_bubblewrap() or shutil.which("bwrap")):
         return []
     words = [str(bwrap), *_ISOLATION.split(), "--die-with-parent", "--"]
-    return [] if answer(*words, "/bin/sh", "-c", ":") is None else words
-
-
-def named_python(variable: str = PYTHON_VARIABLE) -> Path | None:
-    """Links are not followed: a virtual environment's Python is one."""
-    if not (name := os.environ.get(variable, "").strip()):
-        return None
-    return Path(shutil.which(name) or os.path.expanduser(name)).absolute()
-
-
-def python_with(*modules: str) -> Path | None:
-    folders = dict.fromkeys(Path(folder) for folder in os.get_exec_path() if os.path.isabs(folder))
-    pythons = (folder / "python3" for folder in folders if os.access(folder / "python3", os.X_OK))
-    return next((each for each in pythons if answer(each, "-Bc", _HAS, *modules, env=host_variables()) == ""), None)
+    return [] if quick_output(*words, "/bin/sh", "-c", ":") is None else words

@@ -39,6 +39,9 @@ class StackProvider(Protocol):
     def needs(self) -> Requirements:
         """Raises `UserError` if this way cannot work here."""
 
+    def shares_network(self) -> bool:
+        """Whether the stack's ports would be open on this machine's network."""
+
     def ensure(self, progress: Progress) -> None: ...
 
     def command(

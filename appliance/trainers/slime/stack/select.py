@@ -2,16 +2,19 @@
 
 import shutil
 from collections.abc import Sequence
+from pathlib import Path
 
 from appliance.errors import TaskError, UserError
+from appliance.install.find_python import RAY_PYTHON, named_python, python_with
 from appliance.machine.detect import Gpu
 from appliance.recipe.schema import SlimeConfig
 from appliance.sandbox.images.reference import parse_reference
 from appliance.trainers.slime.stack.containers import ApptainerStack, DockerStack, PodmanStack
 from appliance.trainers.slime.stack.environment import BuiltEnvironment
 from appliance.trainers.slime.stack.pins import read_pins
-from appliance.trainers.slime.stack.preinstalled import RAY_PYTHON, Preinstalled, named_python, python_with
+from appliance.trainers.slime.stack.preinstalled import PYTHON_VARIABLE, Preinstalled
 from appliance.trainers.slime.stack.stack import Stack
+from appliance.trainers.slime.stack.variables import host_variables
 
 _TOOLS: dict[str, type[DockerStack | ApptainerStack]] = {
     "docker": DockerStack,
@@ -24,12 +27,14 @@ def select_stack(settings: SlimeConfig, gpus: Sequence[Gpu]) -> Stack:
     pins = read_pins()
     _check_image(settings)
     if settings.stack == "present":
-        return Stack(Preinstalled(named_python() or python_with("sglang")), pins)
+        return Stack(Preinstalled(named_python(PYTHON_VARIABLE) or _stack_python_with("sglang")), pins)
     if settings.stack == "environment":
         return Stack(BuiltEnvironment(pins.environment, gpus), pins)
     if settings.stack != "auto":
         return Stack(_TOOLS[settings.stack](pins.image, settings.image, bool(gpus)), pins)
-    if not settings.image and (python := named_python() or python_with("sglang", "transformer_engine")):
+    if not settings.image and (
+        python := named_python(PYTHON_VARIABLE) or _stack_python_with("sglang", "transformer_engine")
+    ):
         return Stack(Preinstalled(python), pins)
     passed_over = []
     for tool in filter(shutil.which, _TOOLS):
@@ -53,7 +58,10 @@ def cluster_stack(settings: SlimeConfig) -> Stack:
             "Remove slime.stack and slime.image, and start Ray from Slime's image on each node.",
         )
     return Stack(
-        Preinstalled(named_python() or named_python(RAY_PYTHON) or python_with("sglang"), confined=False), read_pins()
+        Preinstalled(
+            named_python(PYTHON_VARIABLE) or named_python(RAY_PYTHON) or _stack_python_with("sglang"), confined=False
+        ),
+        read_pins(),
     )
 
 
@@ -72,3 +80,7 @@ def _check_image(settings: SlimeConfig) -> None:
         parse_reference(settings.image)
     except TaskError as error:
         raise UserError(f"slime.image: {error.cause}", error.fix) from None
+
+
+def _stack_python_with(*modules: str) -> Path | None:
+    return python_with(*modules, env=host_variables())

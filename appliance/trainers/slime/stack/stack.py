@@ -15,8 +15,6 @@ from appliance.trainers.slime.stack.worker_code import WorkerCode
 from appliance.utils.commands import run_command
 from appliance.utils.progress import Progress
 
-__all__ = ["Command", "Stack"]
-
 _COPY_SECONDS = 1800
 _CHECK_SECONDS = 900
 

@@ -3,20 +3,18 @@
 import hashlib
 import logging
 import re
-import subprocess
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 from appliance.errors import InfraError
-from appliance.utils.files import locked
+from appliance.utils.locks import locked
 from appliance.utils.paths import home
 from appliance.utils.progress import Progress
 
 log = logging.getLogger(__name__)
 
 LONG_SECONDS = 6 * 3600
-_PROBE_SECONDS = 30
 
 
 def stack_folder() -> Path:
@@ -54,14 +52,3 @@ def making(path: Path) -> Iterator[None]:
             yield
     except OSError as error:
         raise InfraError(f"Cannot make {path}: {error}.", "Check its permissions and free space.") from error
-
-
-def answer(*command: str | Path, env: Mapping[str, str] | None = None) -> str | None:
-    """The output of a quick question, or None if it fails."""
-    try:
-        done = subprocess.run(
-            command, stdin=subprocess.DEVNULL, capture_output=True, cwd="/", env=env, timeout=_PROBE_SECONDS
-        )
-    except (OSError, subprocess.TimeoutExpired):
-        return None
-    return None if done.returncode else done.stdout.decode(errors="replace").strip()

@@ -3,17 +3,23 @@
 So Megatron never rewrites the tracker of a finished checkpoint, saves over one, or decides which to delete.
 """
 
-import json
-import os
 import shutil
 from collections.abc import Callable
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
 
 from appliance.errors import InfraError, UserError
-from appliance.utils.files import new_folder
+from appliance.trainers.manifest import (
+    MANIFEST_FILE,
+    Manifest,
+    read_own_manifest,
+    remove_old_checkpoints,
+    write_manifest,
+)
+from appliance.utils.files import link_or_copy, new_folder
+from appliance.utils.step_folders import step_folders, step_name
 
-FORMAT = 1
+TRAINER = "slime"
 _TRACKER = "latest_checkpointed_iteration.txt"
 
 
@@ -40,25 +46,25 @@ class CheckpointFolder:
         self._staging = staging(run)
 
     def path(self, checkpoint: SlimeCheckpoint) -> Path:
-        return self._folder / f"step-{checkpoint.step:08d}"
+        return self._folder / step_name(checkpoint.step)
 
     def newest(self) -> SlimeCheckpoint | None:
-        return self.read(found[-1]) if (found := self._all()) else None
+        return self.read(found[-1]) if (found := step_folders(self._folder)) else None
 
     @staticmethod
     def read(folder: Path) -> SlimeCheckpoint:
         try:
-            values = json.loads((folder / "checkpoint.json").read_text())
-            if values["format"] > FORMAT:
-                raise UserError(f"The checkpoint {folder} comes from a newer release.", "Upgrade the appliance.")
-            if values.get("trainer") != "slime":
-                raise UserError(f"The checkpoint {folder} is not Slime's.", 'Set train.trainer = "embedded".')
-            step, iteration = int(values["step"]), int(values["iteration"])
-            checkpoint = SlimeCheckpoint(step, iteration, list(values["probe"]), dict(values["layout"]))
+            manifest = read_own_manifest(folder, TRAINER)
+            checkpoint = SlimeCheckpoint(
+                step=manifest.step,
+                iteration=int(manifest.details["iteration"]),
+                probe=list(manifest.details["probe"]),
+                layout=dict(manifest.details["layout"]),
+            )
             if checkpoint.iteration and (lack := _lack(folder, checkpoint.iteration)):
                 raise ValueError(lack)
-            if damaged := [name for name, size in values["sizes"].items() if (folder / name).stat().st_size != size]:
-                raise ValueError(f"{damaged[0]} has changed in size")
+            if resized := resized_file(folder, manifest):
+                raise ValueError(f"{resized} has changed in size")
         except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
             raise UserError(
                 f"The checkpoint {folder} does not load: {error}.", "Move it away to resume from the one before it."
@@ -71,18 +77,19 @@ class CheckpointFolder:
         if not self.path(checkpoint).exists():
             with new_folder(self.path(checkpoint)) as folder:
                 if last and last.iteration == checkpoint.iteration:
-                    shutil.copytree(self.path(last), folder, copy_function=_link, dirs_exist_ok=True)
-                    (folder / "checkpoint.json").unlink()
+                    shutil.copytree(self.path(last), folder, copy_function=link_or_copy, dirs_exist_ok=True)
+                    (folder / MANIFEST_FILE).unlink()
                 elif checkpoint.iteration:
                     self._take(write, checkpoint.iteration, folder)
                 sizes = {str(each.relative_to(folder)): each.stat().st_size for each in folder.glob("iter_*/*")}
-                description = {"format": FORMAT, "trainer": "slime"} | asdict(checkpoint) | {"sizes": sizes}
-                (folder / "checkpoint.json").write_text(json.dumps(description))
-        for old in self._all()[: -self._keep]:
-            # Without its name first, so that half a checkpoint is never found.
-            old.rename(old.with_name(f".old-{old.name}"))
-        for old in self._folder.glob(".old-*"):
-            shutil.rmtree(old)
+                details = {
+                    "iteration": checkpoint.iteration,
+                    "probe": checkpoint.probe,
+                    "layout": checkpoint.layout,
+                    "sizes": sizes,
+                }
+                write_manifest(folder, Manifest(TRAINER, checkpoint.step, details))
+        remove_old_checkpoints(self._folder, self._keep)
 
     def _take(self, write: Callable[[], None], iteration: int, folder: Path) -> None:
         shutil.rmtree(self._staging, ignore_errors=True)
@@ -93,8 +100,13 @@ class CheckpointFolder:
             each.rename(folder / each.name)
         self._staging.rmdir()
 
-    def _all(self) -> list[Path]:
-        return sorted(self._folder.glob("step-" + "[0-9]" * 8))
+
+def resized_file(folder: Path, manifest: Manifest) -> str:
+    """The name of a file whose size is no longer what the manifest recorded, or nothing."""
+    for name, size in manifest.details["sizes"].items():
+        if (folder / name).stat().st_size != size:
+            return str(name)
+    return ""
 
 
 def _lack(folder: Path, iteration: int) -> str:
@@ -102,10 +114,3 @@ def _lack(folder: Path, iteration: int) -> str:
         if not (folder / name).is_file():
             return f"{name} is missing"
     return "" if (folder / _TRACKER).read_text().strip() == str(iteration) else f"{_TRACKER} names another step"
-
-
-def _link(source: str, target: str) -> None:
-    try:
-        os.link(source, target)
-    except OSError:
-        shutil.copy(source, target)

@@ -8,7 +8,7 @@ from pathlib import Path
 from slime.utils.http_utils import find_available_port
 
 from appliance.errors import InfraError
-from appliance.trainers.protocol import SupervisorClient
+from appliance.trainers.protocol import Command, SupervisorClient, follow_commands
 from appliance.trainers.settings import SlimeSettings
 from appliance.trainers.slime.worker.checkpoints import CheckpointFolder, SlimeCheckpoint
 from appliance.trainers.slime.worker.cluster import SlimeCluster, shut_down
@@ -21,53 +21,72 @@ _ROUTER_PORT = 3100
 
 
 def drive(settings: SlimeSettings, flags: Sequence[str], supervisor: SupervisorClient) -> None:
+    """Start Slime, and follow the supervisor's commands until it says `stop`."""
     ending = threading.Event()
     try:
-        _follow_orders(settings, flags, supervisor, ending)
+        worker = _SlimeWorker(settings, flags)
+        watch_engines(Path(settings.sockets), worker.engines, supervisor, ending)
+        weight_version = worker.send_first_weights()
+        socket = f"{settings.sockets}/engine.sock"
+        start_relay(socket, worker.relay_ports)
+        supervisor.hello(f"unix:{socket}", worker.first_step, weight_version, [])
+        follow_commands(supervisor, worker)
     finally:
         ending.set()
         shut_down()
 
 
-def _follow_orders(
-    settings: SlimeSettings, flags: Sequence[str], supervisor: SupervisorClient, ending: threading.Event
-) -> None:
-    checkpoints = CheckpointFolder(Path(settings.folder), settings.keep_checkpoints)
-    last = checkpoints.newest()
-    step, iteration = (last.step, last.iteration) if last else (0, 0)
-    load = ["--load", str(checkpoints.path(last))] if last and iteration else []
-    port = find_available_port(_ROUTER_PORT)
-    arguments = parse_flags([*flags, *load, "--sglang-router-port", str(port)])
-    arguments.appliance = settings
-    layout = {
-        "tensor_parallel": arguments.tensor_model_parallel_size,
-        "expert_parallel": arguments.expert_model_parallel_size,
-        "pipeline_parallel": arguments.pipeline_model_parallel_size,
-        "optimizer_offload": arguments.optimizer_cpu_offload,
-    }
-    cluster = SlimeCluster(arguments)
-    if (restored := cluster.start_training()) != iteration:
-        raise InfraError(f"Megatron was to restore step {iteration}, but is at step {restored}.")
-    ports = cluster.engines()
-    engines = [f"http://127.0.0.1:{each}" for each in ports]
-    watch_engines(Path(settings.sockets), engines, supervisor, ending)
-    ask = partial(probe, engines, settings.context)
-    wanted = last.probe if last else ask()
-    label = cluster.send_weights()
-    origin = f"the checkpoint of step {step}" if iteration else "the converted model"
-    expect(wanted, answer := ask(), f"The weights of {origin} reached the engines changed")
-    start_relay(f"{settings.sockets}/engine.sock", ports if settings.cluster else [port])
-    supervisor.hello(f"unix:{settings.sockets}/engine.sock", step, label, [])
+class _SlimeWorker:
+    """Slime's engines and training ranks, restored from the run's newest checkpoint."""
 
-    while (order := supervisor.poll()).kind != "stop":
-        if order.kind == "train":
-            supervisor.trained(order.step, cluster.train(order))
-            iteration = order.step
-            while not supervisor.may_update(order.step):
-                continue
-            label, answer = cluster.send_weights(), ask()
-            supervisor.updated(order.step, label)
-        elif order.kind == "save":
-            checkpoint = SlimeCheckpoint(order.step, iteration, answer, layout)
-            checkpoints.save(checkpoint, partial(cluster.save, iteration))
-            supervisor.saved(order.step, str(checkpoints.path(checkpoint)))
+    def __init__(self, settings: SlimeSettings, flags: Sequence[str]) -> None:
+        self._context = settings.context
+        self._checkpoints = CheckpointFolder(Path(settings.folder), settings.keep_checkpoints)
+        self._restored = self._checkpoints.newest()
+        self.first_step = self._restored.step if self._restored else 0
+        self._iteration = self._restored.iteration if self._restored else 0
+        self._probe: list[float] = []
+        """What the engines answered to the probe, with the weights that they hold now."""
+
+        router_port = find_available_port(_ROUTER_PORT)
+        if self._restored and self._iteration:
+            flags = [*flags, "--load", str(self._checkpoints.path(self._restored))]
+        arguments = parse_flags([*flags, "--sglang-router-port", str(router_port)])
+        arguments.appliance = settings
+        self._layout = {
+            "tensor_parallel": arguments.tensor_model_parallel_size,
+            "expert_parallel": arguments.expert_model_parallel_size,
+            "pipeline_parallel": arguments.pipeline_model_parallel_size,
+            "optimizer_offload": arguments.optimizer_cpu_offload,
+        }
+        self._cluster = SlimeCluster(arguments)
+        iteration = self._cluster.start_training()
+        if iteration != self._iteration:
+            raise InfraError(f"Megatron was to restore step {self._iteration}, but is at step {iteration}.")
+        ports = self._cluster.engines()
+        self.engines = [f"http://127.0.0.1:{port}" for port in ports]
+        # Across nodes there is no router, and the relay chooses among the engines itself.
+        self.relay_ports = ports if settings.cluster else [router_port]
+
+    def send_first_weights(self) -> str:
+        """Send the restored weights to the engines, and check that they answer as those weights did before."""
+        wanted = self._restored.probe if self._restored else probe(self.engines, self._context)
+        weight_version = self.send_weights(self.first_step)
+        origin = f"the checkpoint of step {self.first_step}" if self._iteration else "the converted model"
+        expect(wanted, self._probe, f"The weights of {origin} reached the engines changed")
+        return weight_version
+
+    def train(self, command: Command) -> dict[str, float]:
+        metrics = self._cluster.train(command)
+        self._iteration = command.step
+        return metrics
+
+    def send_weights(self, step: int) -> str:
+        weight_version = self._cluster.send_weights()
+        self._probe = probe(self.engines, self._context)
+        return weight_version
+
+    def save(self, command: Command) -> Path:
+        checkpoint = SlimeCheckpoint(command.step, self._iteration, self._probe, self._layout)
+        self._checkpoints.save(checkpoint, partial(self._cluster.save, self._iteration))
+        return self._checkpoints.path(checkpoint)

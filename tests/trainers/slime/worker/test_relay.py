@@ -1,7 +1,8 @@
 import asyncio
 import tempfile
 
-from appliance.gateway.clients.sglang import Sampling, SGLangClient
+from appliance.gateway.clients.engine import Sampling
+from appliance.gateway.clients.sglang import SGLangClient
 from appliance.trainers.slime.worker.relay import connect_auth_proxy, start_auth_proxy, start_relay
 from tests.support.engine import answer, scripted_engine
 

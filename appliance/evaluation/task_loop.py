@@ -8,8 +8,9 @@ from dataclasses import dataclass, field
 from appliance.errors import InfraError
 from appliance.grading.admission import Admission
 from appliance.recipe.schema import Recipe
-from appliance.records import Group, Task
-from appliance.rollout.episode import EpisodeRunner, group_failure
+from appliance.records import Task
+from appliance.rollout.dispatcher import Dispatcher
+from appliance.rollout.episode import group_failure
 from appliance.store.writer import Writer
 from appliance.utils.text import one_line
 
@@ -17,18 +18,18 @@ _HOPELESS = 8
 """So many tasks in a row get no score only for a cause that they share."""
 
 
-async def admitted(task: Task, admission: Admission, store: Writer) -> bool:
+async def admit(task: Task, admission: Admission, store: Writer) -> bool:
     decision = await admission.decide(task)
     store.set_aside(task.id, "" if decision.usable else decision.reason)
     return decision.usable
 
 
 @dataclass
-class Playing:
+class TaskLoop:
     recipe: Recipe
     step: int
     admission: Admission
-    player: Callable[[], EpisodeRunner]
+    dispatcher: Dispatcher
     store: Writer
     tell: Callable[[str], None]
     errors: dict[str, str] = field(default_factory=dict)
@@ -36,10 +37,9 @@ class Playing:
 
     async def run(self, missing: Mapping[Task, list[int]]) -> None:
         concurrency = self.recipe.train.concurrency
-        self._slots = asyncio.Semaphore(concurrency)
         self._total, self._ended, self._failed_in_a_row = len(missing), 0, 0
         # Tasks that failed before come last, so that they cannot keep the others from their turn.
-        failed = {task for (task,) in self.store.db.execute("SELECT task FROM groups WHERE state = 'failed'")}
+        failed = self.store.failed_tasks()
         self._waiting = deque(sorted(missing.items(), key=lambda each: each[0].id in failed))
         async with asyncio.TaskGroup() as workers:
             # The spare ones get images and check tasks while the others play.
@@ -50,7 +50,7 @@ class Playing:
         while self._waiting:
             task, samples = self._waiting.popleft()
             try:
-                usable = await admitted(task, self.admission, self.store)
+                usable = await admit(task, self.admission, self.store)
             except (InfraError, OSError) as error:
                 news = self.errors[task.id] = str(error)
             else:
@@ -60,9 +60,7 @@ class Playing:
 
     async def _play(self, task: Task, samples: list[int]) -> str:
         group = self.store.begin_group("eval", task, 0, self.step)
-        async with asyncio.TaskGroup() as episodes:
-            for sample in samples:
-                episodes.create_task(self._one(group, sample))
+        await self.dispatcher.play_group(group, samples, self.recipe.eval.temperature)
         self.store.end_group(group, "used" if group.scored else "failed")
         if group.scored:
             self._failed_in_a_row = 0
@@ -75,8 +73,4 @@ class Playing:
 
     def _worth_going_on(self) -> bool:
         """Broken tasks fail fast and good ones take long, so an episode that gets replies may prove otherwise."""
-        return bool(self.store.db.execute("SELECT 1 FROM episodes WHERE ending IS NULL AND turns").fetchone())
-
-    async def _one(self, group: Group, sample: int) -> None:
-        async with self._slots:
-            await self.player().play(group, sample, self.recipe.eval.temperature)
+        return any(episode.turns for episode in self.store.live_episodes())

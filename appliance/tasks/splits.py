@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from appliance.errors import UserError
-from appliance.evaluation.held_out import repeated_tasks
 from appliance.recipe.loading import SHIPPED_TASKS
 from appliance.recipe.schema import Recipe, TasksConfig
 from appliance.records import Task
+from appliance.tasks.held_out import repeated_tasks
 from appliance.tasks.listing import summary
 from appliance.tasks.loading import TaskSource
 from appliance.tasks.overlap import overlap_notes, overlaps

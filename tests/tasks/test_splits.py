@@ -3,14 +3,14 @@
 import pytest
 
 from appliance.errors import UserError
-from appliance.evaluation.held_out import trained_tasks
-from appliance.evaluation.task_sets import evaluation_tasks, task_sets
 from appliance.evaluation.trained import trained_among
 from appliance.recipe.loading import load_recipe
 from appliance.records import Task
 from appliance.store.rewind import rewind
 from appliance.store.warm_start import WarmStartFolder
 from appliance.store.writer import Writer
+from appliance.tasks.held_out import trained_tasks
+from appliance.tasks.splits import evaluation_tasks, task_sets
 from tests.support.stores import add_group, add_trained, stored_run
 from tests.support.tasks import diff, row, write_rows
 
@@ -79,7 +79,7 @@ def test_the_history_has_the_warm_start_and_an_older_releases_steps_but_no_voide
     assert trained_tasks(folder) == [Task("t0", "")]
     store = Writer(folder.store)
     add_trained(store, 2, Task("t1", "Bug 1 is back."))
-    rewind(store.db, 1, {})
+    rewind(store, 1, {})
     warm = WarmStartFolder(folder)
     for path in (warm.model, warm.path / "gold-1"):
         path.mkdir(parents=True)

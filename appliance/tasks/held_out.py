@@ -11,7 +11,6 @@ from appliance.recipe.schema import ModelConfig
 from appliance.records import Task
 from appliance.store.folder import RunFolder, run_around
 from appliance.store.reader import Reader
-from appliance.store.schema import has_table
 from appliance.store.warm_start import WarmStartFolder
 from appliance.tasks.overlap import Overlap, overlaps
 
@@ -25,15 +24,12 @@ def trained_tasks(folder: RunFolder) -> list[Task]:
     Each has its id, problem and fix. Those of a warm start, or of an older release's steps, have only the id.
     """
     with Reader(folder) as reader:
-        query = "SELECT DISTINCT task FROM groups WHERE kind = 'train' AND state = 'used' AND NOT voided"
-        tasks = {name: Task(name, "") for (name,) in reader.db.execute(query)}
-        if has_table(reader.db, "trained_tasks"):
-            rows = reader.db.execute("SELECT task, problem, fix FROM trained_tasks")
-            tasks |= {name: Task(name, problem, fix) for name, problem, fix in rows if name in tasks}
+        contents = reader.trained_task_contents()
+        tasks = {name: Task(name, *contents.get(name, ("", ""))) for name in reader.trained_task_ids()}
     warm = WarmStartFolder(folder)
     for store in warm.path.glob("*/run.sqlite") if warm.model.exists() else ():
         with Reader(RunFolder(store.parent)) as reader:
-            tasks = {name: Task(name, "") for (name,) in reader.db.execute("SELECT task FROM groups")} | tasks
+            tasks = {name: Task(name, "") for name in reader.played_tasks()} | tasks
     return list(tasks.values())
 
 

@@ -1,0 +1,69 @@
+"""The agents by name: from a recipe's `agent.name` to its driver."""
+
+from collections.abc import Callable
+
+from appliance.agents.driver import AgentDriver
+from appliance.agents.in_process import InProcessAgent
+from appliance.agents.programs.agent import ProgramAgent
+from appliance.agents.programs.folder import check_folder
+from appliance.agents.skill import read_skill
+from appliance.errors import UserError
+from appliance.recipe.schema import AgentConfig, Recipe
+from appliance.utils.plugins import load_plugin
+
+AGENT_PROGRAMS = ("qwen_code", "claude_code", "codex", "opencode", "pi", "mini_swe_agent", "command")
+"""Each has a module of its name in `programs/`."""
+_BUILT_IN = {
+    "rewrite": "appliance.agents.rewrite:RewriteAgent",
+    "builtin": "appliance.agents.builtin:BuiltinAgent",
+    **{name: f"appliance.agents.programs.{name}:PROGRAM" for name in AGENT_PROGRAMS},
+}
+_KEY_OWNERS = {"api": "pi", "command": "command", "folder": "command"}
+"""The keys of [agent] that only one agent reads."""
+
+
+def load_agent(recipe: Recipe) -> AgentDriver:
+    """The driver of the recipe's agent, once its settings have been checked."""
+    driver = _DRIVERS.get(recipe.agent.name, _class_driver)(recipe)
+    _check_settings(recipe)
+    return driver
+
+
+def uses_tools(name: str) -> bool:
+    """Whether the agent is known to need the model's tool calls."""
+    return name == "builtin" or name in AGENT_PROGRAMS
+
+
+def needs_install(name: str) -> bool:
+    """Whether starting the agent may take long, and so is shown as a set-up step."""
+    return name in AGENT_PROGRAMS
+
+
+def _program_driver(recipe: Recipe) -> AgentDriver:
+    return ProgramAgent(load_plugin("agent.name", recipe.agent.name, _BUILT_IN), recipe)
+
+
+def _class_driver(recipe: Recipe) -> AgentDriver:
+    name = recipe.agent.name
+    agent_class = load_plugin("agent.name", name, _BUILT_IN)
+    if not callable(getattr(agent_class, "run", None)):
+        raise UserError(f"agent.name = {name!r} has no `run` method.", "docs/agents.md shows what an agent needs.")
+    return InProcessAgent(agent_class, recipe.agent.timeout)
+
+
+_DRIVERS: dict[str, Callable[[Recipe], AgentDriver]] = dict.fromkeys(AGENT_PROGRAMS, _program_driver)
+
+
+def _check_settings(recipe: Recipe) -> None:
+    settings = recipe.agent
+    for key, owner in _KEY_OWNERS.items():
+        if settings.name != owner and getattr(settings, key) != AgentConfig.model_fields[key].default:
+            raise UserError(
+                f"agent.{key} is only for the agent `{owner}`, and agent.name is {settings.name!r}.",
+                f"Set agent.name={owner}, or remove agent.{key}.",
+            )
+    if settings.name == "command" and not settings.command.strip():
+        raise UserError("The agent `command` has nothing to run.", "Set agent.command to a shell command.")
+    if settings.folder:
+        check_folder(recipe)
+    read_skill(settings.skill)

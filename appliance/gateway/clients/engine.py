@@ -1,0 +1,108 @@
+"""The interface of an inference engine's client: token ids in, and token ids with their logprobs out."""
+
+import asyncio
+from abc import ABC, abstractmethod
+from collections.abc import Awaitable, Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+
+from appliance.errors import EngineError
+from appliance.utils.plugins import load_plugin
+
+_ENGINE_CLIENTS = {"sglang": "appliance.gateway.clients.sglang:SGLangClient"}
+
+PROMPT_MARGIN = 6
+"""An engine may refuse a prompt that comes within so many tokens of the context, as SGLang does."""
+TOTAL_MARGIN = 2
+"""It may also stop a reply so many tokens short of the context."""
+_REQUEST_SECONDS = 3600
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """The sampling settings of one request."""
+
+    temperature: float
+    stop: Sequence[str]
+    stop_ids: Sequence[int]
+
+
+@dataclass(frozen=True)
+class Generation:
+    """What an engine sampled for one request. `version` is the step of the weights that sampled it."""
+
+    tokens: list[int]
+    logprobs: list[float]
+    version: int
+    finish: str
+    """`stop`, `length` or `abort`."""
+
+
+Generate = Callable[[Sequence[int], int, Sampling], Awaitable[Generation]]
+"""Samples at most so many tokens after a prompt."""
+
+
+class EngineClient(ABC):
+    """A client of an inference engine. It tracks the weights' version, and holds requests back during an update."""
+
+    def __init__(self) -> None:
+        self.version = 0
+        self.requests = 0
+        """Those that the engine has, or that wait for a weight update to end."""
+        self._steps: dict[str, int] = {}
+        self._open = asyncio.Event()
+        self._open.set()
+
+    @abstractmethod
+    async def generate(self, tokens: Sequence[int], limit: int, sampling: Sampling, routing_key: str) -> Generation:
+        """Sample at most `limit` tokens, by way of `between_updates`. Equal routing keys go to the same cache."""
+
+    @abstractmethod
+    async def close(self) -> None: ...
+
+    def for_episode(self, routing_key: str) -> Generate:
+        """`generate` for the requests of one episode, among which a client may share work."""
+        return partial(self.generate, routing_key=routing_key)
+
+    def now_serving(self, step: int, weight_version: str) -> None:
+        """Note that the weights which the engine calls `weight_version` have been trained for `step` steps."""
+        self._steps[weight_version] = step
+        self.version = step
+
+    def step_of(self, weight_version: str) -> int:
+        return self._steps.get(weight_version, self.version)
+
+    @property
+    def held(self) -> bool:
+        return not self._open.is_set()
+
+    @contextmanager
+    def holding(self) -> Iterator[None]:
+        """Keep new requests back, so that the engine can fall idle for a weight update."""
+        self._open.clear()
+        try:
+            yield
+        finally:
+            self._open.set()
+
+    async def between_updates(self, request: Callable[[], Awaitable[Generation]]) -> Generation:
+        """Make a request once no weight update is under way, and within a deadline."""
+        waiting_for = "a weight update to end"
+        self.requests += 1
+        try:
+            async with asyncio.timeout(_REQUEST_SECONDS):
+                while self.held:
+                    await self._open.wait()
+                waiting_for = "the engine's reply"
+                return await request()
+        except TimeoutError as error:
+            raise EngineError(f"Waited {_REQUEST_SECONDS} s for {waiting_for}.") from error
+        finally:
+            self.requests -= 1
+
+
+def connect_engine(kind: str, address: str) -> EngineClient:
+    """A client for the engine at `address`, which is `unix:PATH` or an HTTP URL."""
+    client: EngineClient = load_plugin("The engine", kind, _ENGINE_CLIENTS)(address)
+    return client

@@ -1,0 +1,37 @@
+"""Which of a machine's GPUs are fit to train together, and what to tell the user about the others."""
+
+from collections.abc import Iterator, Sequence
+
+from appliance.machine.detect import Gpu, Machine, has_bfloat16
+from appliance.utils.text import one_line
+
+BUSY_GIB = 2.0
+"""The driver alone takes up to about 1 GiB of an idle GPU."""
+USABLE = 0.9
+"""The share of a GPU that a plan may fill. The rest is for fragmentation, and for what the estimate misses."""
+_LEAST_SHARE = 0.55
+_AMPLE_GIB = 70
+
+
+def strong_gpus(machine: Machine) -> dict[int, Gpu]:
+    """Without those that would only hold the others back, such as a display's card."""
+    able = {index: gpu for index, gpu in machine.by_index.items() if has_bfloat16(gpu)}
+    largest = max((gpu.memory_gib for gpu in able.values()), default=0)
+    return {index: gpu for index, gpu in able.items() if gpu.memory_gib >= min(_LEAST_SHARE * largest, _AMPLE_GIB)}
+
+
+def gpu_notes(machine: Machine, used: Sequence[int]) -> Iterator[str]:
+    gpus = machine.by_index
+    if len(kinds := {f"{one_line(gpus[each].name)}, {gpus[each].memory_gib:.0f} GiB" for each in used}) > 1:
+        yield (
+            f"The GPUs are mixed ({'; '.join(sorted(kinds))}). Each side is planned for its smallest, "
+            "and runs at the pace of its slowest."
+        )
+    for index, gpu in gpus.items():
+        if gpu.used_gib >= BUSY_GIB:
+            outcome = "The plan counts on all of its memory" if index in used else "It is left out"
+            yield f"GPU {index} is busy: {gpu.used_gib:g} of {gpu.memory_gib:g} GiB are in use. {outcome}."
+    if len(used) < len(gpus):
+        weak = ", ".join(map(str, sorted(set(gpus) - set(strong_gpus(machine)) - set(used))))
+        why = f" Too small or too old beside the others: GPU {weak}." if weak else ""
+        yield f"The run uses {len(used)} of the {len(gpus)} GPUs.{why}"

@@ -1,1 +1,0 @@
-"""A recipe fitted to a machine. Computing a plan changes nothing."""

@@ -1,0 +1,36 @@
+"""The single values that a store keeps in its `run` table, with their types."""
+
+from typing import TypedDict
+
+
+class RunFacts(TypedDict, total=False):
+    """What `Writer.set` accepts. The names are keys in stored runs, so they never change."""
+
+    state: str
+    activity: str
+    """What the supervisor is doing, in words."""
+    paused_for: str
+    pause_means: str
+    pulse: str | None
+    """The latest `Heartbeat`, as JSON."""
+    seconds_used: float
+    recipe: str
+    """The recipe that the run last started with, as TOML."""
+    sampled_with: str | None
+    """The settings under which the waiting groups were played."""
+    secrets_given: str
+    """The names of the secret variables that the supervisor was started with."""
+    gpus: str
+    versions: str
+    stack: str
+    model_name: str
+    model_folder: str
+    model_digests: str
+    checkpoint_step: int | None
+    exported_step: int | None
+    pilot: str | None
+    """The `PilotReport`, as JSON."""
+    cold_eval: str | None
+    """The `ColdEvalView`, as JSON."""
+    evaluation: str
+    """The `EvalDescription`, as JSON, in the store of an evaluation."""
