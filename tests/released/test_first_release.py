@@ -118,11 +118,12 @@ def test_a_stopped_run_trains_on_from_its_checkpoint_and_keeps_its_history():
     assert_holds(after["evals"][: len(before["evals"])], before["evals"])
     assert query(RUN_FOLDER, used_episodes) == old_episodes
 
-    # The earlier scores still count: they compare with the new one, and the first of the highest is the best.
+    # The earlier scores still count: they compare with the new one, and can be the best. The later wins a tie.
     comparison = as_json("compare", RUN)
     assert (comparison["a"]["name"], comparison["b"]["name"]) == (f"{RUN}:0", f"{RUN}:{next_step}")
     assert comparison["warnings"] == []
-    assert after["best_step"] == max(after["evals"], key=lambda evaluation: evaluation["solved"])["step"]
+    best = max(after["evals"], key=lambda evaluation: (evaluation["solved"], evaluation["step"]))
+    assert after["best_step"] == best["step"]
 
     # One step of Adam moves a weight by about the learning rate at most. A new start would lie further away.
     new_checkpoint = RUN_FOLDER / f"checkpoints/step-{next_step:08d}"
