@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # bash launch.sh [RECIPE] [key=value ...]   sets up this machine and trains
 # bash launch.sh COMMAND ...                runs any command of `appliance`; see --help
-# bash launch.sh test [PYTEST ARGUMENTS]    runs the tests
+# bash launch.sh test [PYTEST ARGUMENTS]    runs the tests; with --quick, only the quick ones
 # bash launch.sh benchmark NAME ...         runs a benchmark
 # bash launch.sh lint                       runs the linters
 # docs/install.md says what is installed, and where.

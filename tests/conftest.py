@@ -29,6 +29,22 @@ settings.load_profile("seeded")
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
+# Whatever needs one of these starts sandboxes or servers, or loads PyTorch.
+SLOW_FIXTURES = {"bwrap", "sandbox_table", "podman", "image_registry", "tiny_model", "any_model"}
+
+
+def pytest_addoption(parser):
+    parser.addoption("--quick", action="store_true", help="Skip the tests that start sandboxes, servers or trainers.")
+
+
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("--quick"):
+        return
+    for item in items:
+        if item.get_closest_marker("slow") or SLOW_FIXTURES.intersection(item.fixturenames):
+            item.add_marker(pytest.mark.skip(reason="It is too slow for --quick."))
+
+
 def missing(reason):
     (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
 
