@@ -11,28 +11,29 @@ class ApplianceError(Exception):
 
 
 class UserError(ApplianceError):
-    """Something that the user gave us is wrong. The command exits 2."""
+    """An error in something that the user gave us. The command exits 2."""
 
 
 class InfraError(ApplianceError):
-    """The machine, a sandbox or the engine failed. The policy is never blamed for it."""
+    """A failure of the machine, a sandbox or the engine. The policy is never blamed for it."""
 
 
 class SandboxError(InfraError):
-    """A sandbox did not start, or stopped answering."""
+    """The failure of a sandbox that did not start, or stopped answering."""
 
 
 class EngineError(InfraError):
-    """The inference engine is unreachable, or its answer is unusable."""
+    """The failure of an inference engine that is unreachable, or whose answer is unusable."""
 
 
 class TaskError(UserError):
-    """A task is broken. In a run, that costs its episodes and no more."""
+    """An error in a task. In a run, it costs that task's episodes and no more."""
 
 
 class Interrupted(ApplianceError):
-    """A pause or a full disk spoilt a piece of work. It says nothing of the policy or the task, and is done again."""
+    """The loss of some work to a pause or a full disk. Neither policy nor task is blamed, and it is done again."""
 
 
 def first_cause(error: BaseException) -> BaseException:
+    """The first exception inside nested exception groups, or else the error itself."""
     return first_cause(error.exceptions[0]) if isinstance(error, BaseExceptionGroup) else error

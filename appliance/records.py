@@ -1,4 +1,4 @@
-"""The project's words as types. This module imports nothing of ours."""
+"""The records that all packages share, such as `Task`, `Turn`, `Episode` and `Group`. It imports nothing of ours."""
 
 from array import array
 from collections.abc import Iterable, Sequence
@@ -8,6 +8,8 @@ from pathlib import Path
 
 
 class Ending(StrEnum):
+    """Why an episode stopped. `INFRA_ERROR` and `CANCELLED` get no reward, and enter no baseline."""
+
     FINISHED = "finished"
     TURN_LIMIT = "turn_limit"
     CONTEXT_LIMIT = "context_limit"
@@ -18,6 +20,8 @@ class Ending(StrEnum):
 
 
 class RunState(StrEnum):
+    """The state of a run, as its store records it."""
+
     STARTING = "starting"
     RUNNING = "running"
     PAUSED = "paused"
@@ -31,7 +35,7 @@ class RunState(StrEnum):
 
 
 class Judge(StrEnum):
-    """What decides a task's reward."""
+    """The source of a task's reward: the outcomes of named tests, an exit code, or a file that the tests write."""
 
     TESTS = "tests"
     EXIT_CODE = "exit_code"
@@ -39,7 +43,7 @@ class Judge(StrEnum):
 
 
 class Dialect(StrEnum):
-    """Whose spelling a task's test ids are in. The public ones carry the quirks of their makers' log parsers."""
+    """The spelling of a task's test ids. Those of public data sets carry the quirks of their makers' log parsers."""
 
     EXACT = "exact"
     PYTEST = "pytest"
@@ -50,6 +54,8 @@ class Dialect(StrEnum):
 
 @dataclass(frozen=True, slots=True)
 class Task:
+    """A repository with a bug, a problem statement, and the hidden tests that grade a fix."""
+
     id: str
     problem: str
     patch: str = ""
@@ -75,37 +81,42 @@ class Task:
     activate: str = ""
     """Shell lines that are run once. Every command gets the variables that they leave."""
     setup_patch: str = ""
-    """Puts the bug into the repository. Where `patch` is empty, the fix is this in reverse."""
+    """The patch that puts the bug into the repository. Where `patch` is empty, the fix is this in reverse."""
     setup_command: str = ""
-    """Runs offline in each new sandbox, before `setup_patch`, while the image's git history is still there."""
+    """A command that runs offline in each new sandbox, before `setup_patch`, while the git history is still there."""
     hidden_paths: tuple[str, ...] = ()
-    """What the image holds for the grader alone: absolute, or relative to the repository."""
+    """The paths that the image holds for the grader alone: absolute, or relative to the repository."""
     rebuild_command: str = ""
-    """Runs before the tests if the patch changes compiled sources. It may fail."""
+    """A command that runs before the tests if the patch changes compiled sources. It may fail."""
     judge: Judge = Judge.TESTS
     dialect: Dialect = Dialect.EXACT
     must_fail: tuple[str, ...] = ()
     """Tests that R2E-Gym expects to fail even after the fix."""
     test_timeout: float = 0
-    """In seconds. 0 leaves it to the recipe."""
+    """The tests' time limit in seconds. 0 leaves it to the recipe."""
     harbor_folder: Path | None = None
-    """Its `tests` are copied to /tests for grading, and its `solution/solve.sh` makes the fix."""
+    """A Harbor task's folder. Its `tests` are copied to /tests for grading, and `solution/solve.sh` makes the fix."""
 
 
 @dataclass(frozen=True, slots=True)
 class FileChange:
-    """What lies at a path of the workspace. `mode` is git's, and 0 where there is nothing."""
+    """The new state of one path in the workspace. `mode` is git's file mode, and 0 for a deleted file."""
 
     path: str
     mode: int = 0
     data: bytes = b""
 
 
-REGULAR, EXECUTABLE, SYMLINK = 0o100644, 0o100755, 0o120000
+# Git's file modes.
+REGULAR = 0o100644
+EXECUTABLE = 0o100755
+SYMLINK = 0o120000
 
 
 @dataclass(frozen=True, slots=True)
 class Message:
+    """A chat message as plain text, as agents send it and as the store keeps it."""
+
     role: str
     content: str
 
@@ -133,7 +144,7 @@ class Turn:
 
 @dataclass(slots=True)
 class Segment:
-    """An unbroken token sequence. The lists are of equal length."""
+    """An unbroken token sequence of an episode, with its loss mask and logprobs. The lists are of equal length."""
 
     tokens: list[int]
     loss_mask: list[int]
@@ -158,6 +169,8 @@ def segments_of(turns: Iterable[Turn]) -> list[Segment]:
 
 @dataclass(frozen=True, slots=True)
 class Verdict:
+    """The result of grading a patch: its reward, with the evidence."""
+
     reward: float
     flags: tuple[str, ...] = ()
     parts: dict[str, float] = field(default_factory=dict)
@@ -170,6 +183,8 @@ class Verdict:
 
 @dataclass(slots=True)
 class Episode:
+    """One session of an agent on one task: its turns, its ending and its reward."""
+
     id: int
     turns: list[Turn] = field(default_factory=list)
     ending: Ending | None = None
@@ -181,12 +196,14 @@ class Episode:
 
     @property
     def version(self) -> int | None:
-        """The oldest weights that took part."""
+        """The version of the oldest weights that sampled any of its tokens."""
         return min((turn.versions[0] for turn in self.turns if turn.versions), default=None)
 
 
 @dataclass(slots=True, eq=False)
 class Group:
+    """Several episodes of one task, whose rewards are compared with each other."""
+
     id: int
     task: Task
     epoch: int
@@ -200,5 +217,5 @@ class Group:
 
     @property
     def mixed(self) -> bool:
-        """Only a group whose rewards differ can teach anything."""
+        """Whether the episodes' rewards differ. Only such a group gives a gradient."""
         return len({episode.reward for episode in self.scored}) > 1

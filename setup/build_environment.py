@@ -16,13 +16,15 @@ def main() -> int:
     from appliance.install.environment import Environment
 
     uv, folder, *layers = sys.argv[1:]
-    shown, shown_at = "", 0.0
+    shown = ""
+    shown_at = 0.0
 
     def show(detail: str, done: int = 0, total: int = 0) -> None:
         nonlocal shown, shown_at
         if detail != shown or time.monotonic() - shown_at >= _SECONDS_BETWEEN_LINES:
             print(f"{detail}: {done >> 20} of {total >> 20} MiB" if total else detail, file=sys.stderr)
-            shown, shown_at = detail, time.monotonic()
+            shown = detail
+            shown_at = time.monotonic()
 
     try:
         Environment(Path(folder), tuple(layers)).ensure(Path(uv), show)

@@ -16,23 +16,25 @@ from pathlib import Path
 SETUP = Path(__file__).resolve().parent
 PINS = tomllib.loads((SETUP / "stack.toml").read_text())
 ENVIRONMENT = PINS["environment"]
-WHEELS, SOURCES, TOOLS = (SETUP / f"locks/{name}.txt" for name in ("stack", "stack-source", "stack-tools"))
+WHEELS = SETUP / "locks/stack.txt"
+SOURCES = SETUP / "locks/stack-source.txt"
+TOOLS = SETUP / "locks/stack-tools.txt"
 
 
-def output(*command: str, given: str = "", **variables: str) -> str:
-    done = subprocess.run(command, input=given, text=True, stdout=subprocess.PIPE, env=os.environ | variables)
+def output(*command: str, stdin: str = "", **variables: str) -> str:
+    done = subprocess.run(command, input=stdin, text=True, stdout=subprocess.PIPE, env=os.environ | variables)
     if done.returncode:
         sys.exit(f"{command[0]} failed.\n{done.stdout}")
     return done.stdout
 
 
 def resolve(requirements: list[str], *options: str) -> dict[str, str]:
-    """Each package's lines, by name. It fails if one that we do not build has no wheel."""
+    """Resolve the requirements, and return each package's lock entry by name. All but those we build need a wheel."""
     command = ["uv", "pip", "compile", "-", "--no-config", "--quiet", "--no-header", "--no-annotate"]
     command += ["--python-version", ENVIRONMENT["python"], "--exclude-newer", ENVIRONMENT["released"]]
     command += ["--python-platform", f"x86_64-manylinux_{ENVIRONMENT['glibc'].replace('.', '_')}"]
     command += ["--only-binary", ":all:", *(f"--no-binary={name}" for name in ENVIRONMENT["built"])]
-    text = output(*command, *options, given="\n".join(requirements))
+    text = output(*command, *options, stdin="\n".join(requirements))
     return {entry.partition("==")[0]: entry for entry in re.split(r"(?m)^(?=\w)", text) if entry}
 
 
@@ -43,7 +45,8 @@ def write(path: Path, entries: list[str]) -> None:
 def lock_packages(scratch: Path) -> None:
     lines = [f"{name}; sys_platform == 'never'" for name in ENVIRONMENT["left_out"]]
     lines += [f"{name}=={version}" for name, version in ENVIRONMENT["replaced"].items()]
-    (overrides := scratch / "overrides.txt").write_text("\n".join(lines))
+    overrides = scratch / "overrides.txt"
+    overrides.write_text("\n".join(lines))
     wanted = [f"{name}=={version}" if version else name for name, version in PINS["packages"].items()]
     entries = resolve([*wanted, *ENVIRONMENT["also"]], "--generate-hashes", "--overrides", str(overrides))
     write(SOURCES, [entries.pop(name) for name in ENVIRONMENT["built"]])
@@ -56,17 +59,19 @@ def lock_tools(scratch: Path) -> None:
     command = ["micromamba", "create", "--no-rc", "--dry-run", "--json", "--yes", "--platform", "linux-64"]
     command += ["--root-prefix", str(scratch), "--name", "stack", "--override-channels", "--channel", "conda-forge"]
     plan = json.loads(output(*command, *wanted, CONDA_OVERRIDE_GLIBC=ENVIRONMENT["glibc"]))
-    write(TOOLS, [f"{each['subdir']}/{each['fn']}#{each['sha256']}\n" for each in plan["actions"]["LINK"]])
+    packages = plan["actions"]["LINK"]
+    write(TOOLS, [f"{package['subdir']}/{package['fn']}#{package['sha256']}\n" for package in packages])
 
 
 def check() -> None:
     locked = dict(re.findall(r"(?m)^([\w.-]+)===?(\S+)", WHEELS.read_text() + SOURCES.read_text()))
     pinned = [f"{name}=={version}" for name, version in locked.items() if name not in ENVIRONMENT["replaced"]]
     resolved = resolve([*pinned, *ENVIRONMENT["also"]], "--prerelease=allow")
-    asked = {name: entry.strip() for name, entry in resolved.items() if entry.strip() != f"{name}=={locked.get(name)}"}
-    if asked.keys() != (deliberate := {*ENVIRONMENT["left_out"], *ENVIRONMENT["replaced"]}):
-        sys.exit(f"The locks do not meet {sorted(asked.values())}, but stack.toml excuses {sorted(deliberate)}.")
-    print(f"{len(locked)} packages satisfy each other. Not met, on purpose: {', '.join(asked.values())}.")
+    unmet = {name: entry.strip() for name, entry in resolved.items() if entry.strip() != f"{name}=={locked.get(name)}"}
+    deliberate = {*ENVIRONMENT["left_out"], *ENVIRONMENT["replaced"]}
+    if unmet.keys() != deliberate:
+        sys.exit(f"The locks do not meet {sorted(unmet.values())}, but stack.toml excuses {sorted(deliberate)}.")
+    print(f"{len(locked)} packages satisfy each other. Not met, on purpose: {', '.join(unmet.values())}.")
 
 
 if __name__ == "__main__":

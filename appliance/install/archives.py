@@ -8,13 +8,15 @@ from pathlib import Path
 from appliance.errors import InfraError
 
 
-def extract(archive: tarfile.TarFile, folder: Path, place: Callable[[str], str]) -> None:
-    """`place` gives the name in `folder` for each name in the archive, or nothing to leave it out."""
-    top = folder.resolve()
+def extract(archive: tarfile.TarFile, folder: Path, rename: Callable[[str], str]) -> None:
+    """Unpack an archive into `folder`. `rename` gives each member's name there, or nothing to leave it out."""
+    root = folder.resolve()
     for member in archive:
-        if member.isdir() or not (name := place(member.name)):
+        name = "" if member.isdir() else rename(member.name)
+        if not name:
             continue
-        if not (target := folder / name).resolve().is_relative_to(top):
+        target = folder / name
+        if not target.resolve().is_relative_to(root):
             raise InfraError(f"A package holds {member.name!r}, which lies outside its folder.")
         target.parent.mkdir(parents=True, exist_ok=True)
         if member.issym():

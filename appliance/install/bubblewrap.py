@@ -21,16 +21,16 @@ _OLDEST_TEXT = ".".join(map(str, OLDEST))
 _CONDA_PACKAGES = {
     "x86_64": (
         CondaPackage(
-            "linux-64/bubblewrap-0.11.1-h008f793_0.conda",
-            51_188,
-            "63cba44b69dc6c5685d393b9a9354c775519f9dc5cbf3429e1c5a31350479133",
-            {"bin/bwrap": "bin/bwrap"},
+            path="linux-64/bubblewrap-0.11.1-h008f793_0.conda",
+            size=51_188,
+            sha256="63cba44b69dc6c5685d393b9a9354c775519f9dc5cbf3429e1c5a31350479133",
+            files={"bin/bwrap": "bin/bwrap"},
         ),
         CondaPackage(
-            "linux-64/libcap-2.77-hd0affe5_1.conda",
-            124_432,
-            "37c41b1024d0c75da76822e3c079aabaf121618a32fe05e53a897b35a88008fc",
-            {"lib/libcap.so.2.77": "lib/libcap.so.2"},
+            path="linux-64/libcap-2.77-hd0affe5_1.conda",
+            size=124_432,
+            sha256="37c41b1024d0c75da76822e3c079aabaf121618a32fe05e53a897b35a88008fc",
+            files={"lib/libcap.so.2.77": "lib/libcap.so.2"},
         ),
     )
 }
@@ -40,11 +40,11 @@ def find_bubblewrap() -> Path | None:
     """The first bwrap that is new enough, on PATH or in our own copy."""
     folders = [Path(folder) for folder in os.get_exec_path() if os.path.isabs(folder)]
     candidates = (folder / "bwrap" for folder in [*folders, _own_copy() / "bin"])
-    return next(filter(_new_enough, candidates), None)
+    return next(filter(_is_new_enough, candidates), None)
 
 
 def ensure_bubblewrap(progress: Progress) -> Path:
-    """A bwrap that is new enough, installed first if need be.
+    """Return a bwrap that is new enough, and install one first if need be.
 
     The distribution's package is preferred, since it gets security updates and fits the system's security policy.
     """
@@ -88,7 +88,7 @@ def _own_copy() -> Path:
     return home() / "tools/bubblewrap-0.11.1"
 
 
-def _new_enough(program: Path) -> bool:
+def _is_new_enough(program: Path) -> bool:
     if not os.access(program, os.X_OK):
         return False
     try:

@@ -25,14 +25,19 @@ _CHANNEL = "https://conda.anaconda.org/conda-forge"
 
 @dataclass(frozen=True)
 class CondaPackage:
-    path: str  # Inside the channel.
+    """A pinned package of conda-forge."""
+
+    path: str
+    """Its path inside the channel."""
     size: int
     sha256: str
-    files: Mapping[str, str] = field(default_factory=dict)  # From the name in the package to the name that we give it.
+    files: Mapping[str, str] = field(default_factory=dict)
+    """The files that `unpack` takes, from their name in the package to the name that we give them."""
 
 
 def unpack(package: CondaPackage, folder: Path, progress: Progress) -> None:
-    with _opened(package, progress) as archive:
+    """Download a package, and write its `files` into `folder` as executables."""
+    with _download_archive(package, progress) as archive:
         for member, name in package.files.items():
             content = archive.extractfile(member)
             assert content, f"{member} is not a file in {package.path}"
@@ -42,25 +47,26 @@ def unpack(package: CondaPackage, folder: Path, progress: Progress) -> None:
             target.chmod(0o755)
 
 
-def unpack_tree(package: CondaPackage, folder: Path, place: Callable[[str], str], progress: Progress) -> None:
-    """`place` gives the name in `folder` for each name in the package, or nothing to leave it out."""
-    with _opened(package, progress) as archive:
-        extract(archive, folder, place)
+def unpack_tree(package: CondaPackage, folder: Path, rename: Callable[[str], str], progress: Progress) -> None:
+    """Download a package, and unpack it. `rename` gives each file's name in `folder`, or nothing to leave it out."""
+    with _download_archive(package, progress) as archive:
+        extract(archive, folder, rename)
 
 
 @contextmanager
-def _opened(package: CondaPackage, progress: Progress) -> Iterator[tarfile.TarFile]:
+def _download_archive(package: CondaPackage, progress: Progress) -> Iterator[tarfile.TarFile]:
     buffer = io.BytesIO()
     checksum = Checksum("sha256", bytes.fromhex(package.sha256))
-    download(address(package.path), checksum, package.size, buffer, progress)
+    download(package_url(package.path), checksum, package.size, buffer, progress)
     payload = buffer.getvalue()
     if package.path.endswith(".conda"):
         with zipfile.ZipFile(io.BytesIO(payload)) as outer:
-            payload = zstd.decompress(outer.read(next(name for name in outer.namelist() if name.startswith("pkg-"))))
+            inner_name = next(name for name in outer.namelist() if name.startswith("pkg-"))
+            payload = zstd.decompress(outer.read(inner_name))
     with tarfile.open(fileobj=io.BytesIO(payload)) as archive:
         yield archive
 
 
-def address(path: str) -> str:
+def package_url(path: str) -> str:
     """The URL of a file in conda-forge, or in the user's mirror of it."""
     return mirror_url(os.environ.get(MIRROR_VARIABLE) or _CHANNEL, path, MIRROR_VARIABLE)

@@ -1,4 +1,4 @@
-"""Downloading a pinned file from a package registry or its mirror. It needs only the standard library."""
+"""Downloads a pinned file from a package registry or its mirror. It needs only the standard library."""
 
 import hashlib
 import http.client

@@ -19,6 +19,7 @@ from appliance.utils.progress import Progress
 
 _TORCH_INDEX = "https://download.pytorch.org/whl/cpu"
 _INSTALL_SECONDS = 4 * 3600  # CUDA PyTorch is about 3 GB. uv itself gives up on a silent connection.
+_UNIT_BYTES = {"K": 1 << 10, "M": 1 << 20, "G": 1 << 30}
 _FIX = (
     "Check the network and the free disk space, then launch again. "
     "To use a mirror or a folder of wheels, set PIP_INDEX_URL or PIP_FIND_LINKS."
@@ -38,9 +39,11 @@ def lock_file(layer: str) -> Path:
 
 @dataclass(frozen=True)
 class Environment:
+    """A virtual environment that is built from some of the locks in setup/locks."""
+
     folder: Path
     layers: tuple[str, ...]
-    """Names of locks. The name `cpu` stands for the CPU build of the PyTorch that the lock `cuda` pins."""
+    """The names of the locks. The name `cpu` stands for the CPU build of the PyTorch that the lock `cuda` pins."""
 
     @property
     def python(self) -> Path:
@@ -92,6 +95,8 @@ class Environment:
 
 @dataclass(frozen=True)
 class Uv:
+    """Runs the installer uv for one Python, with pip's settings and with progress."""
+
     program: Path
     python: Path
     progress: Progress
@@ -110,34 +115,36 @@ class Uv:
 
     def _run(self, what: str, command: list[str | Path], variables: dict[str, str] | None = None) -> None:
         env = {"UV_CACHE_DIR": str(home() / "cache/uv"), **os.environ, "UV_NO_CONFIG": "1", **(variables or {})}
-        downloads = _Downloads()
+        downloads = _DownloadCounter()
         self.progress(what)
         run_command(
             what,
             command,
             seconds=_INSTALL_SECONDS,
             env=env,
-            report=lambda line: self.progress(what, *downloads.after(line)),
+            report=lambda line: self.progress(what, *downloads.update(line)),
         )
 
 
-class _Downloads:
+class _DownloadCounter:
     """Adds up the large downloads that uv announces. Off a terminal, it says only when each starts and ends."""
 
     def __init__(self) -> None:
         self._sizes: dict[str, int] = {}
         self._finished: set[str] = set()
 
-    def after(self, line: str) -> tuple[int, int]:
-        """The bytes done and in all, once uv has printed `line`."""
+    def update(self, line: str) -> tuple[int, int]:
+        """Take in a line of uv's output. Returns the bytes that are done, and the total."""
         if started := re.fullmatch(r"Downloading (\S+) \(([\d.]+) ?([KMG])iB\)", line):
-            self._sizes[started[1]] = int(float(started[2]) * 1024 ** ("KMG".index(started[3]) + 1))
+            package, size, unit = started.groups()
+            self._sizes[package] = int(float(size) * _UNIT_BYTES[unit])
         elif finished := re.fullmatch(r"Downloaded (\S+)", line):
             self._finished.add(finished[1])
         return sum(self._sizes.get(name, 0) for name in self._finished), sum(self._sizes.values())
 
 
 def _install_cpu_torch(uv: Uv) -> None:
+    """Install the CPU build of the pinned PyTorch, or the CUDA build if no source has the other."""
     pin = re.search(r"^torch===(\S+)", lock_file("cuda").read_text(), re.MULTILINE)
     assert pin, "The lock `cuda` pins torch."
     sources = {

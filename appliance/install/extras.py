@@ -17,16 +17,14 @@ from appliance.utils.versions import project_metadata
 
 
 def extra_python(extra: str, progress: Progress) -> Path:
-    """A Python that has this very `appliance` and an extra whose lock has its name."""
-    return (
-        Path(sys.executable)
-        if installed_here(extra)
-        else ensure_python(own_environment(extra, ("base", extra)), progress)
-    )
+    """Return a Python that has this very `appliance` and an extra, which is installed from its lock if need be."""
+    if installed_here(extra):
+        return Path(sys.executable)
+    return ensure_python(own_environment(extra, ("base", extra)), progress)
 
 
 def installed_here(extra: str) -> bool:
-    """Reads only files: importing the packages may take seconds and hundreds of MiB."""
+    """Whether the running Python has an extra. This reads only metadata, since importing may take seconds."""
     try:
         return all(map(_is_met, extra_requirements(extra)))
     except (metadata.PackageNotFoundError, InvalidVersion, OSError):
@@ -34,7 +32,10 @@ def installed_here(extra: str) -> bool:
 
 
 def own_environment(name: str, layers: tuple[str, ...]) -> Environment:
-    # What it is made from is in its name, so a change builds a new one beside any that a run still uses.
+    """The environment of these locks in the state folder. It may not be built yet.
+
+    Its name holds a digest of what it is made from, so a change builds a new one beside any that a run still uses.
+    """
     key = hashlib.sha256(bytes(PACKAGE) + b"\0" + bytes(Path(sys.executable).resolve()))
     for layer in layers:
         key.update(lock_file("cuda" if layer == "cpu" else layer).read_bytes())
@@ -42,7 +43,7 @@ def own_environment(name: str, layers: tuple[str, ...]) -> Environment:
 
 
 def ensure_python(environment: Environment, progress: Progress) -> Path:
-    """Its Python. An exception from `progress` cancels."""
+    """Build the environment if need be, and return its Python. An exception from `progress` cancels the build."""
     if not environment.ready:
         environment.ensure(uv_program(), progress)
     return environment.python

@@ -1,4 +1,4 @@
-"""Finding a Python on this machine that already has certain packages."""
+"""Finds a Python on this machine that already has certain packages."""
 
 import os
 import shutil

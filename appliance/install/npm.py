@@ -16,7 +16,7 @@ _MOST_BYTES = 1 << 30
 
 
 def unpack(path: str, integrity: str, folder: Path, progress: Progress) -> None:
-    """`path` is the tarball's inside the registry, and `integrity` is as in npm's own locks."""
+    """Download the tarball at `path` in the registry, and unpack it. `integrity` is as in npm's own locks."""
     registry = os.environ.get(MIRROR_VARIABLE) or os.environ.get(MIRROR_VARIABLE.lower()) or _REGISTRY
     algorithm, _, digest = integrity.partition("-")
     checksum = Checksum(algorithm, base64.b64decode(digest))

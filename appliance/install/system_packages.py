@@ -13,25 +13,28 @@ _SECONDS = 600
 
 
 @dataclass(frozen=True)
-class _Manager:
+class _PackageManager:
+    """The commands of one package manager."""
+
     query: str
-    offered: str  # Finds the version in the query's output.
+    version_pattern: str
+    """Finds the offered version in the query's output."""
     install: str
     refresh: str = ""
 
 
 _VERSION_FIELD = r"^Version ?: (?:\d+:)?(\d+)\.(\d+)"
 _MANAGERS = {
-    "apt-get": _Manager(
+    "apt-get": _PackageManager(
         query="apt-cache policy",
-        offered=r"^Candidate: (?:\d+:)?(\d+)\.(\d+)",
+        version_pattern=r"^Candidate: (?:\d+:)?(\d+)\.(\d+)",
         install="apt-get install -y -q --no-install-recommends -o DPkg::Lock::Timeout=120",
         refresh="apt-get update -q",
     ),
-    "dnf": _Manager("dnf -q info", _VERSION_FIELD, "dnf install -y --best"),
-    "zypper": _Manager("zypper -n info", _VERSION_FIELD, "zypper -n install"),
+    "dnf": _PackageManager("dnf -q info", _VERSION_FIELD, "dnf install -y --best"),
+    "zypper": _PackageManager("zypper -n info", _VERSION_FIELD, "zypper -n install"),
     # No refresh: on Arch, that is safe only together with an upgrade of the whole system.
-    "pacman": _Manager("pacman -Si", _VERSION_FIELD, "pacman -S --noconfirm"),
+    "pacman": _PackageManager("pacman -Si", _VERSION_FIELD, "pacman -S --noconfirm"),
 }
 
 
@@ -58,8 +61,9 @@ def install_package(package: str, oldest: tuple[int, int], progress: Progress) -
         except CommandFailed as error:
             # One broken third-party source fails the refresh, though the distribution's own lists are fine.
             refresh_failure = f" {error.cause}"
-    found = re.findall(manager.offered, "\n".join(call(f"{manager.query} {package}")), re.MULTILINE)
-    newest = max(((int(major), int(minor)) for major, minor in found), default=None)
+    answer = "\n".join(call(f"{manager.query} {package}"))
+    offered = re.findall(manager.version_pattern, answer, re.MULTILINE)
+    newest = max(((int(major), int(minor)) for major, minor in offered), default=None)
     if newest is None or newest < oldest:
         offer = f"only {package} {newest[0]}.{newest[1]}" if newest else f"no {package}"
         raise InfraError(f"{name} offers {offer}.{refresh_failure}")

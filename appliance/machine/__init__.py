@@ -1,1 +1,1 @@
-"""What this machine has, or what a file says that another one has."""
+"""The machine's GPUs, cores, memory and disk: what it has, what is in use, and who holds each GPU."""

@@ -1,4 +1,4 @@
-"""GPUs, cores, memory and disk."""
+"""Detects this machine's GPUs, cores, memory and disk, or reads another machine's from a file."""
 
 import math
 import os
@@ -15,30 +15,35 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationEr
 from appliance.errors import UserError
 from appliance.machine.headroom import idle_cores, memory_pools
 from appliance.utils.files import read_text
-from appliance.utils.paths import home
+from appliance.utils.paths import home, nearest_existing
 from appliance.utils.text import one_line
 
 GIB = 1 << 30
 
 
-def _dotted(value: object) -> object:
+def _dotted_version(value: object) -> object:
+    """Accept a compute capability as `[9, 0]` or `9.0`, and return it as text."""
     return ".".join(map(str, value)) if isinstance(value, list) else str(value)
 
 
-class _Facts(BaseModel):
+class _StrictModel(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
 
-class Gpu(_Facts):
+class Gpu(_StrictModel):
+    """One NVIDIA GPU."""
+
     name: str
     memory_gib: float = Field(gt=0)
-    capability: Annotated[str, BeforeValidator(_dotted)]
+    capability: Annotated[str, BeforeValidator(_dotted_version)]
     index: int | None = Field(default=None, ge=0)
-    """As nvidia-smi numbers it. Without one, its place in the list."""
+    """Its number in nvidia-smi. Without one, its position in the machine's list counts."""
     used_gib: float = Field(default=0, ge=0)
 
 
-class Machine(_Facts):
+class Machine(_StrictModel):
+    """The hardware that a plan is made for. `doctor --json` prints it."""
+
     gpus: list[Gpu]
     cpus: int = Field(ge=1)
     memory_gib: float = Field(gt=0)
@@ -49,7 +54,7 @@ class Machine(_Facts):
     """The newest CUDA version that the driver runs."""
     busy_cpus: int = Field(default=0, ge=0, exclude=True)
     used_memory_gib: float = Field(default=0, ge=0, exclude=True)
-    """What other programs take at the moment. A machine's file leaves both out."""
+    """The cores and the memory that other programs take at the moment. A machine's file leaves both out."""
 
     @model_validator(mode="after")
     def _each_gpu_once(self) -> Self:
@@ -59,11 +64,11 @@ class Machine(_Facts):
 
     @property
     def by_index(self) -> dict[int, Gpu]:
-        return {place if gpu.index is None else gpu.index: gpu for place, gpu in enumerate(self.gpus)}
+        return {position if gpu.index is None else gpu.index: gpu for position, gpu in enumerate(self.gpus)}
 
     @property
     def free_cpus(self) -> int:
-        """The kernel shares even busy cores out."""
+        """The cores that a run can count on. They are at least a quarter, since the kernel shares even busy ones."""
         return max(self.cpus - self.busy_cpus, math.ceil(self.cpus / 4))
 
     @property
@@ -71,20 +76,23 @@ class Machine(_Facts):
         return self.memory_gib - self.used_memory_gib
 
     def idle(self) -> Self:
+        """The same machine without the load of other programs."""
         return self.model_copy(update={"busy_cpus": 0, "used_memory_gib": 0})
 
 
 def this_machine() -> Machine:
-    existing = next(path for path in (home(), *home().parents) if os.path.exists(path))
-    cpus, memory = len(os.sched_getaffinity(0)), psutil.virtual_memory().total
+    """Detect this machine's hardware and its present load."""
+    cpus = len(os.sched_getaffinity(0))
+    memory = psutil.virtual_memory().total
     # A container sees the whole host, and is held to its control group's share.
     with suppress(OSError, ValueError):
         quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
         cpus = min(cpus, math.ceil(int(quota) / int(period)))
     with suppress(OSError, ValueError):
         memory = min(memory, int(Path("/sys/fs/cgroup/memory.max").read_text()))
-    disk = shutil.disk_usage(existing).free
-    gpus, driver, cuda = _nvidia()
+    disk = shutil.disk_usage(nearest_existing(home())).free
+    free_memory = min(free for free, _ in memory_pools())
+    gpus, driver, cuda = _query_nvidia()
     return Machine(
         gpus=gpus,
         cpus=cpus,
@@ -93,19 +101,21 @@ def this_machine() -> Machine:
         driver=driver,
         cuda=cuda,
         busy_cpus=max(0, round(cpus - idle_cores())),
-        used_memory_gib=_gib(max(0, memory - min(free for free, _ in memory_pools()))),
+        used_memory_gib=_gib(max(0, memory - free_memory)),
     )
 
 
 def machine_from(path: Path) -> Machine:
-    """Reads the output of `doctor --json`, or just its `machine`."""
+    """Read a machine from a file that holds the output of `doctor --json`, or just its `machine`."""
     try:
-        found = orjson.loads(read_text(path, "machine file", limit_mib=1))
-        return Machine.model_validate(found.get("machine", found) if isinstance(found, dict) else found).idle()
+        document = orjson.loads(read_text(path, "machine file", limit_mib=1))
+        if isinstance(document, dict):
+            document = document.get("machine", document)
+        return Machine.model_validate(document).idle()
     except orjson.JSONDecodeError as error:
         cause = f"not valid JSON ({error})"
     except ValidationError as error:
-        cause = "; ".join(f"{'.'.join(map(str, each['loc']))}: {each['msg']}" for each in error.errors()[:5])
+        cause = "; ".join(f"{'.'.join(map(str, problem['loc']))}: {problem['msg']}" for problem in error.errors()[:5])
     raise UserError(f"{path}: {one_line(cause, 600)}.", "`appliance doctor --json` prints the right form.")
 
 
@@ -113,8 +123,11 @@ def _gib(size: int) -> float:
     return round(size / GIB, 1)
 
 
-def _nvidia() -> tuple[list[Gpu], str, str]:
-    """The GPUs that CUDA would show, in its order when it counts by PCI bus; the driver's version, and its CUDA's."""
+def _query_nvidia() -> tuple[list[Gpu], str, str]:
+    """Return the visible GPUs, the driver's version, and the newest CUDA version that it runs.
+
+    The GPUs are in the order that CUDA gives them when it counts by PCI bus.
+    """
     if os.environ.get("CUDA_VISIBLE_DEVICES") == "":
         return [], "", ""
     try:
@@ -123,9 +136,10 @@ def _nvidia() -> tuple[list[Gpu], str, str]:
         return [], "", ""
     try:
         handles = [pynvml.nvmlDeviceGetHandleByIndex(index) for index in range(pynvml.nvmlDeviceGetCount())]
-        order = visible(os.environ.get("CUDA_VISIBLE_DEVICES"), [pynvml.nvmlDeviceGetUUID(each) for each in handles])
+        uuids = [pynvml.nvmlDeviceGetUUID(handle) for handle in handles]
+        indices = visible(os.environ.get("CUDA_VISIBLE_DEVICES"), uuids)
         major, minor = divmod(pynvml.nvmlSystemGetCudaDriverVersion() // 10, 100)
-        gpus = [_gpu(index, handles[index]) for index in order]
+        gpus = [_describe_gpu(index, handles[index]) for index in indices]
         return gpus, pynvml.nvmlSystemGetDriverVersion(), f"{major}.{minor}"
     except pynvml.NVMLError as error:
         raise UserError(
@@ -136,7 +150,7 @@ def _nvidia() -> tuple[list[Gpu], str, str]:
         pynvml.nvmlShutdown()
 
 
-def _gpu(index: int, handle: object) -> Gpu:
+def _describe_gpu(index: int, handle: object) -> Gpu:
     memory = pynvml.nvmlDeviceGetMemoryInfo(handle)
     return Gpu(
         name=pynvml.nvmlDeviceGetName(handle),
@@ -148,7 +162,7 @@ def _gpu(index: int, handle: object) -> Gpu:
 
 
 def visible(setting: str | None, uuids: list[str]) -> list[int]:
-    """CUDA reads CUDA_VISIBLE_DEVICES up to its first entry that names no further GPU."""
+    """The indices of the GPUs that CUDA_VISIBLE_DEVICES shows. CUDA stops at the first entry that names no new GPU."""
     if setting is None:
         return list(range(len(uuids)))
     chosen = []

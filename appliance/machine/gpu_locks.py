@@ -10,12 +10,16 @@ from appliance.utils.text import one_line
 
 
 @contextmanager
-def lock_gpus(indices: Iterable[int], who: str) -> Iterator[None]:
-    """`indices` are nvidia-smi's. The kernel gives a claim up if we die."""
-    with ExitStack() as claims:
+def lock_gpus(indices: Iterable[int], holder: str) -> Iterator[None]:
+    """Lock the GPUs with these nvidia-smi numbers during the block, or raise `UserError` naming who holds one.
+
+    The kernel releases the locks if we die.
+    """
+    folder = home() / "gpus"
+    with ExitStack() as locks:
         for index in sorted(set(indices)):
-            (folder := home() / "gpus").mkdir(parents=True, exist_ok=True)
-            file = claims.enter_context((folder / str(index)).open("a+"))
+            folder.mkdir(parents=True, exist_ok=True)
+            file = locks.enter_context((folder / str(index)).open("a+"))
             if not try_lock(file):
                 file.seek(0)
                 raise UserError(
@@ -23,5 +27,5 @@ def lock_gpus(indices: Iterable[int], who: str) -> Iterator[None]:
                     "Wait for that or stop it, or give this one other GPUs with CUDA_VISIBLE_DEVICES.",
                 )
             file.truncate(0)
-            print(who, end="", file=file, flush=True)
+            print(holder, end="", file=file, flush=True)
         yield

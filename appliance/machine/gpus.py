@@ -14,15 +14,18 @@ _AMPLE_GIB = 70
 
 
 def strong_gpus(machine: Machine) -> dict[int, Gpu]:
-    """Without those that would only hold the others back, such as a display's card."""
-    able = {index: gpu for index, gpu in machine.by_index.items() if has_bfloat16(gpu)}
-    largest = max((gpu.memory_gib for gpu in able.values()), default=0)
-    return {index: gpu for index, gpu in able.items() if gpu.memory_gib >= min(_LEAST_SHARE * largest, _AMPLE_GIB)}
+    """The GPUs by index, without those that would only hold the others back, such as a display's card."""
+    capable = {index: gpu for index, gpu in machine.by_index.items() if has_bfloat16(gpu)}
+    largest_gib = max((gpu.memory_gib for gpu in capable.values()), default=0)
+    min_gib = min(_LEAST_SHARE * largest_gib, _AMPLE_GIB)
+    return {index: gpu for index, gpu in capable.items() if gpu.memory_gib >= min_gib}
 
 
 def gpu_notes(machine: Machine, used: Sequence[int]) -> Iterator[str]:
+    """Yield notes for the user about GPUs that are mixed, busy or unused."""
     gpus = machine.by_index
-    if len(kinds := {f"{one_line(gpus[each].name)}, {gpus[each].memory_gib:.0f} GiB" for each in used}) > 1:
+    kinds = {f"{one_line(gpus[index].name)}, {gpus[index].memory_gib:.0f} GiB" for index in used}
+    if len(kinds) > 1:
         yield (
             f"The GPUs are mixed ({'; '.join(sorted(kinds))}). Each side is planned for its smallest, "
             "and runs at the pace of its slowest."

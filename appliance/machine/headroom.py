@@ -11,40 +11,51 @@ import psutil
 
 _SPARE_MEMORY = 0.08
 _RUNNABLE_ON_A_CORE = 4
-_LOOK_SECONDS, _BUSY_SECONDS, _FULL_SECONDS = 0.02, 0.2, 60
+_POLL_SECONDS = 0.02
+_BUSY_SECONDS = 0.2
+"""The time between two starts while the cores are overloaded."""
+_FULL_SECONDS = 60
+"""The time between two starts while memory is short."""
 _ALL_CORES = os.cpu_count() or 1
 """The kernel counts the runnable threads of the whole machine, also in a container."""
 
 
 class Headroom:
+    """Back-pressure on the opening of sandboxes. It counts those that are open, so a runtime has only one."""
+
     def __init__(self, cpus: int) -> None:
         self._cpus = cpus
         self._open = 0
-        self._turn = asyncio.Lock()
+        self._starting = asyncio.Lock()
 
     @asynccontextmanager
     async def place(self) -> AsyncIterator[None]:
-        """A shortage only spaces the starts out, since its cause may be someone else's."""
-        async with self._turn:
+        """Wait until a sandbox may start, and count it as open during the block.
+
+        A shortage only spaces the starts out and never stops them, since other programs may be its cause.
+        """
+        async with self._starting:
             # One start in each round of the event loop, which waits while a process is spawned.
             await asyncio.sleep(0)
             began = time.monotonic()
-            while time.monotonic() - began < self._spacing():
-                await asyncio.sleep(_LOOK_SECONDS)
+            while time.monotonic() - began < self._seconds_between_starts():
+                await asyncio.sleep(_POLL_SECONDS)
             self._open += 1
         try:
             yield
         finally:
             self._open -= 1
 
-    def _spacing(self) -> float:
+    def _seconds_between_starts(self) -> float:
         if self._open and free_memory_share() < _SPARE_MEMORY:
             return _FULL_SECONDS
-        return _BUSY_SECONDS * (self._open >= 2 * self._cpus and runnable() > _RUNNABLE_ON_A_CORE * _ALL_CORES)
+        if self._open >= 2 * self._cpus and runnable() > _RUNNABLE_ON_A_CORE * _ALL_CORES:
+            return _BUSY_SECONDS
+        return 0
 
 
 def memory_pools() -> list[tuple[int, int]]:
-    """Free bytes and all bytes: the machine's, and those of a container's own limit. Cached files count as free."""
+    """The free and total bytes of the machine, and of any limit on our container. Cached files count as free."""
     memory = psutil.virtual_memory()
     pools = [(memory.available, memory.total)]
     with suppress(OSError, ValueError, KeyError):
@@ -59,11 +70,13 @@ def free_memory_share() -> float:
 
 
 def idle_cores() -> float:
-    """Of the whole machine. Work counts if it goes on now and has for the last minute, but not the caller's own."""
-    return _ALL_CORES - max(0, min(os.getloadavg()[0], runnable() - 1, _ALL_CORES))
+    """The idle cores of the whole machine. Load counts if it goes on now and has for a minute, except the caller's."""
+    load = min(os.getloadavg()[0], runnable() - 1, _ALL_CORES)
+    return _ALL_CORES - max(0, load)
 
 
 def runnable() -> int:
+    """The number of threads that are running or waiting for a core, or 0 if that is unknown."""
     with suppress(OSError, IndexError, ValueError):
         return int(Path("/proc/loadavg").read_text().split()[3].partition("/")[0])
     return 0

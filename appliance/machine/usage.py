@@ -1,4 +1,4 @@
-"""What the GPUs and some processes are doing now."""
+"""Reads the present load of the GPUs and of process trees, for the TUI."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable
@@ -13,6 +13,8 @@ import pynvml
 
 @dataclass(frozen=True)
 class GpuUse:
+    """A reading of one GPU's memory, load, temperature and power. What the GPU does not report is None."""
+
     index: int
     name: str
     used_bytes: int
@@ -24,27 +26,39 @@ class GpuUse:
 
 @dataclass(frozen=True)
 class ProcessUse:
+    """A reading of one process's CPU load and memory."""
+
     pid: int
     name: str
     command: str
     percent: float
-    """Of one core, since the last reading."""
+    """Its load in percent of one core, since the last reading."""
     resident_bytes: int
 
 
 def gpu_use() -> list[GpuUse]:
-    """All of the machine's, as nvidia-smi numbers them. One that does not answer is left out."""
-    found = []
+    """Read all of the machine's GPUs, in nvidia-smi's order. One that does not answer is left out."""
+    readings = []
     for index in range(_gpu_count()):
         with suppress(pynvml.NVMLError):
-            handle = pynvml.nvmlDeviceGetHandleByIndex(index)
-            name, memory = pynvml.nvmlDeviceGetName(handle), pynvml.nvmlDeviceGetMemoryInfo(handle)
-            rates = _if_supported(pynvml.nvmlDeviceGetUtilizationRates, handle)
-            celsius = _if_supported(pynvml.nvmlDeviceGetTemperature, handle, 0)
-            milliwatts = _if_supported(pynvml.nvmlDeviceGetPowerUsage, handle)
-            watts = milliwatts and milliwatts / 1000
-            found.append(GpuUse(index, name, memory.used, memory.total, rates and rates.gpu, celsius, watts))
-    return found
+            readings.append(_read_gpu(index))
+    return readings
+
+
+def _read_gpu(index: int) -> GpuUse:
+    handle = pynvml.nvmlDeviceGetHandleByIndex(index)
+    memory = pynvml.nvmlDeviceGetMemoryInfo(handle)
+    rates = _if_supported(pynvml.nvmlDeviceGetUtilizationRates, handle)
+    milliwatts = _if_supported(pynvml.nvmlDeviceGetPowerUsage, handle)
+    return GpuUse(
+        index=index,
+        name=pynvml.nvmlDeviceGetName(handle),
+        used_bytes=memory.used,
+        total_bytes=memory.total,
+        percent=None if rates is None else rates.gpu,
+        celsius=_if_supported(pynvml.nvmlDeviceGetTemperature, handle, 0),
+        watts=None if milliwatts is None else milliwatts / 1000,
+    )
 
 
 @cache
@@ -64,24 +78,30 @@ def _if_supported(reading: Callable[..., Any], *arguments: object) -> Any:
 
 
 def families(roots: Iterable[int]) -> dict[int, list[ProcessUse]]:
-    """Each root with all that descend from it, parents first. psutil remembers the last reading of each process."""
-    processes, children = {}, defaultdict(list)
+    """Read each root process and its descendants, parents first. psutil remembers each process's last reading."""
+    processes = {}
+    children = defaultdict(list)
     for process in psutil.process_iter(["ppid"]):
         processes[process.pid] = process
         children[process.info["ppid"]].append(process.pid)
-    found = {}
+    trees = {}
     for root in roots:
         pids = [root] if root in processes else []
         for pid in pids:
             pids += children[pid]
-        found[root] = [use for pid in pids if (use := _use(processes[pid]))]
-    return found
+        trees[root] = [reading for pid in pids if (reading := _read_process(processes[pid]))]
+    return trees
 
 
-def _use(process: psutil.Process) -> ProcessUse | None:
+def _read_process(process: psutil.Process) -> ProcessUse | None:
     try:
         with process.oneshot():
-            command = " ".join(process.cmdline())[:300]
-            return ProcessUse(process.pid, process.name(), command, process.cpu_percent(), process.memory_info().rss)
+            return ProcessUse(
+                pid=process.pid,
+                name=process.name(),
+                command=" ".join(process.cmdline())[:300],
+                percent=process.cpu_percent(),
+                resident_bytes=process.memory_info().rss,
+            )
     except psutil.Error:
         return None

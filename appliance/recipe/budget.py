@@ -1,4 +1,4 @@
-"""The budget that each agent with tools brings: its context, its turns and the tokens of one reply.
+"""The default budget of each agent with tools: its context, its turns and the tokens of one reply.
 
 A key that a recipe leaves to the agent gets its value here, and stays out of `model_fields_set`. That is how planning
 knows that it may still fit the value to the model. `rewrite` and a user's own class have the schema's defaults.
@@ -7,9 +7,11 @@ knows that it may still fit the value to the model. `rewrite` and a user's own c
 from collections.abc import Mapping
 from typing import TypeVar
 
-from appliance.recipe.schema import Recipe, Table
+from appliance.recipe.schema import ConfigTable, Recipe
 
-CONTEXT, TURNS, TURN_TOKENS = "model.context", "agent.max_turns", "agent.max_turn_tokens"
+CONTEXT = "model.context"
+TURNS = "agent.max_turns"
+TURN_TOKENS = "agent.max_turn_tokens"
 BUDGET_KEYS = (CONTEXT, TURNS, TURN_TOKENS)
 
 _USUAL = {CONTEXT: 32768, TURNS: 50, TURN_TOKENS: 4096}
@@ -25,28 +27,31 @@ _BUDGETS = {
     "command": _USUAL,
 }
 _REPLIES_IN_A_CONTEXT = 4
-_T = TypeVar("_T", bound=Table)
+_T = TypeVar("_T", bound=ConfigTable)
 
 
 def agent_budget(agent: str) -> Mapping[str, int]:
-    """The agent's own figures by recipe key. It is empty for an agent that has the schema's defaults."""
+    """The agent's default budget, by recipe key. It is empty for an agent that has the schema's defaults."""
     return _BUDGETS.get(agent, {})
 
 
 def is_left_to_agent(recipe: Recipe, key: str) -> bool:
+    """Whether the recipe does not set this dotted key itself."""
     table, _, name = key.partition(".")
     return name not in getattr(recipe, table).model_fields_set
 
 
 def with_agent_budget(recipe: Recipe, positions: int = 0) -> Recipe:
     """Fill in the keys that the recipe leaves to its agent, within the model's `positions` if those are known."""
-    own = agent_budget(recipe.agent.name)
-    context = own.get(CONTEXT, recipe.model.context)
-    recipe = with_defaults(recipe, {CONTEXT: min(context, positions or context)})
-    if not own:
+    budget = agent_budget(recipe.agent.name)
+    context = budget.get(CONTEXT, recipe.model.context)
+    if positions:
+        context = min(context, positions)
+    recipe = with_defaults(recipe, {CONTEXT: context})
+    if not budget:
         return recipe
-    turn_tokens = min(own[TURN_TOKENS], recipe.model.context // _REPLIES_IN_A_CONTEXT)
-    return with_defaults(recipe, {TURNS: own[TURNS], TURN_TOKENS: turn_tokens})
+    turn_tokens = min(budget[TURN_TOKENS], recipe.model.context // _REPLIES_IN_A_CONTEXT)
+    return with_defaults(recipe, {TURNS: budget[TURNS], TURN_TOKENS: turn_tokens})
 
 
 def with_defaults(recipe: Recipe, values: Mapping[str, object]) -> Recipe:
@@ -59,4 +64,6 @@ def with_defaults(recipe: Recipe, values: Mapping[str, object]) -> Recipe:
 
 
 def _with_default(table: _T, name: str, value: object) -> _T:
-    return table.model_construct(set(table.model_fields_set), **dict(table) | {name: value})
+    """A copy of the table with another value, which does not count as set by the user."""
+    values = dict(table) | {name: value}
+    return table.model_construct(set(table.model_fields_set), **values)

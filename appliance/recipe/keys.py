@@ -17,7 +17,7 @@ class Affects(Flag):
     SCORES = auto()
     """Held-out scores from before and after the change do not compare."""
     SAMPLES = auto()
-    """It decides which evaluation episodes there are. Scores still compare, but an evaluation cannot go on."""
+    """The key decides which evaluation episodes there are. Scores still compare, but an evaluation cannot go on."""
     WARM_START = auto()
     """An unfinished warm start begins again."""
     CHECKPOINTS = auto()
@@ -25,15 +25,15 @@ class Affects(Flag):
 
 
 class PathKind(Enum):
-    """When a key's value is a path, which is then made absolute as the recipe is read."""
+    """The rule that says whether a key's value is a path. A path is made absolute as the recipe is read."""
 
     ALWAYS = auto()
     MODEL = auto()
-    """Unless it is the id of a hub model."""
+    """It is a path unless it is the id of a hub model."""
     TASK_SOURCE = auto()
-    """Unless it is the id of a hub data set, or names the shipped tasks."""
+    """It is a path unless it is the id of a hub data set, or names the shipped tasks."""
     PLUGIN = auto()
-    """If it has the form `file.py:Class`."""
+    """It is a path if it has the form `file.py:Class`."""
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,7 @@ class KeyInfo:
     """What a key declares besides its type, default and bounds."""
 
     description: str
-    """In Markdown, for docs/recipe-keys.md."""
+    """The text, in Markdown, for docs/recipe-keys.md."""
     affects: Affects
     takes: str = ""
     """The valid values in words, for an error message, where the type does not say it well."""

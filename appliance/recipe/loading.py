@@ -1,4 +1,4 @@
-"""From recipe files and `key=value` words to one checked recipe."""
+"""Reads recipe files and `key=value` overrides, and merges them into one validated recipe."""
 
 import os
 import re
@@ -20,13 +20,16 @@ from appliance.utils.files import is_hub_id, read_text
 from appliance.utils.paths import shipped
 from appliance.utils.text import did_you_mean, nearest, one_line
 
-STARTER_TASKS, STARTER_TOOLS_TASKS = "starter", "starter-tools"
+STARTER_TASKS = "starter"
+STARTER_TOOLS_TASKS = "starter-tools"
 SHIPPED_TASKS = {STARTER_TASKS: ("train", "test"), STARTER_TOOLS_TASKS: ("train", "validation", "test")}
 """The task sources that are built from our own files, with their splits."""
 AUTO = "auto"
 """As the value of `extends`, the shipped recipe that suits the machine."""
-SMALL_MACHINE_RECIPE, SMALL_MACHINE_TABLE = "gym-cpu", "without_large_gpu"
-"""What `AUTO` is without a large GPU, and the table of a file's settings that apply only then."""
+SMALL_MACHINE_RECIPE = "gym-cpu"
+"""The recipe that `AUTO` stands for on a machine without a large GPU."""
+SMALL_MACHINE_TABLE = "without_large_gpu"
+"""The table of a recipe file whose settings apply only on such a machine."""
 _COMMAND_LINE = "the command line"
 _TASK_FILES = (".jsonl", ".parquet")
 _MAX_EXTENDS = 16
@@ -35,12 +38,15 @@ _M = TypeVar("_M", bound=BaseModel)
 
 @dataclass(frozen=True)
 class Setting:
+    """The value of one recipe key, and where it was given: a file's path, or the command line."""
+
     value: object
     origin: str
 
 
 Settings = dict[str, Setting]
-Auto = Callable[[], str]
+"""Settings by their dotted key."""
+AutoRecipe = Callable[[], str]
 """Names the recipe that `AUTO` stands for. It is called only for a file that needs it."""
 
 
@@ -53,11 +59,15 @@ def shipped_recipes() -> list[str]:
 
 
 def find_recipe(name: str, beside: Path) -> Path:
-    """A shipped name wins over a file of that name, so that `starter` means the same in every folder."""
+    """Find a shipped recipe by its name, or else a file relative to `beside`.
+
+    A shipped name wins over a file of that name, so that `starter` means the same in every folder.
+    """
     if name in shipped_recipes():
         return shipped("recipes") / f"{name}.toml"
     for candidate in (name, f"{name}.toml"):
-        if os.path.isfile(path := beside / os.path.expanduser(candidate)):
+        path = beside / os.path.expanduser(candidate)
+        if os.path.isfile(path):
             return path.resolve()
     raise UserError(
         f"There is no recipe {one_line(name)!r}.{did_you_mean(name, shipped_recipes())}",
@@ -65,7 +75,8 @@ def find_recipe(name: str, beside: Path) -> Path:
     )
 
 
-def load_recipe(name: str, overrides: Sequence[str] = (), auto: Auto = _no_large_gpu) -> Recipe:
+def load_recipe(name: str, overrides: Sequence[str] = (), auto: AutoRecipe = _no_large_gpu) -> Recipe:
+    """Load a recipe by its name or path, with `key=value` overrides."""
     path = find_recipe(name, Path.cwd())
     return build_recipe(merge_settings(file_settings(path, auto), word_settings(overrides)), str(path))
 
@@ -75,40 +86,58 @@ def dump_recipe(recipe: Recipe) -> str:
 
 
 def differences(old: Recipe, new: Recipe) -> list[str]:
-    pairs = {key: [attrgetter(key)(each) for each in (old, new)] for key in keys()}
-    return [f"{key}: {_shown(was)} -> {_shown(now)}" for key, (was, now) in pairs.items() if was != now]
+    """A line for each key whose value differs."""
+    lines = []
+    for key in keys():
+        old_value = attrgetter(key)(old)
+        new_value = attrgetter(key)(new)
+        if old_value != new_value:
+            lines.append(f"{key}: {_format_value(old_value)} -> {_format_value(new_value)}")
+    return lines
 
 
-def file_settings(path: Path, auto: Auto = _no_large_gpu, children: tuple[Path, ...] = ()) -> Settings:
+def file_settings(path: Path, auto: AutoRecipe = _no_large_gpu, children: tuple[Path, ...] = ()) -> Settings:
+    """The settings of a recipe file, merged over those that it extends. `children` are the files that led here."""
     if path in children or len(children) >= _MAX_EXTENDS:
-        chain = " -> ".join(each.name for each in (*children, path))
-        raise UserError(f"{path}: `extends` loops, or passes {_MAX_EXTENDS} files: {chain}.", "Remove one `extends`.")
+        files = " -> ".join(file.name for file in (*children, path))
+        raise UserError(f"{path}: `extends` loops, or passes {_MAX_EXTENDS} files: {files}.", "Remove one `extends`.")
+    document = _read_toml(path)
+    settings: Settings = {}
+    if "extends" in document:
+        parent = _find_parent(path, document.pop("extends"), auto)
+        settings = file_settings(parent, auto, (*children, path))
+    conditional = document.pop(SMALL_MACHINE_TABLE, {})
+    if not isinstance(conditional, dict):
+        raise UserError(f"{path}: {SMALL_MACHINE_TABLE} is not a table.", f"Write [{SMALL_MACHINE_TABLE}.tasks].")
+    settings = merge_settings(settings, _table_settings(document, path))
+    for_small_machine = _table_settings(conditional, path)
+    if for_small_machine and auto() == SMALL_MACHINE_RECIPE:
+        settings = merge_settings(settings, for_small_machine)
+    return settings
+
+
+def _read_toml(path: Path) -> dict[str, Any]:
     if path.suffix in _TASK_FILES:
         beside = path.with_suffix(".toml")
         fix = f"Give {beside}." if beside.is_file() else f"Give a recipe, and then tasks.source={path}."
         raise UserError(f"{path} is a task file, and a recipe is needed here.", fix)
     try:
-        document = tomllib.loads(read_text(path, "recipe", limit_mib=1))
+        return tomllib.loads(read_text(path, "recipe", limit_mib=1))
     except (ValueError, RecursionError) as error:
         cause = "it is nested too deeply" if isinstance(error, RecursionError) else one_line(str(error))
         raise UserError(f"{path} is not valid TOML: {cause}.", "Correct it. Text values need quotes.") from error
-    settings: Settings = {}
-    if (parent := document.pop("extends", None)) is not None:
-        if not isinstance(parent, str):
-            raise UserError(f"{path}: extends = {_shown(parent)} is not text.", 'Write extends = "starter".')
-        try:
-            # A file of the user's may have had this name before it meant anything.
-            is_auto = parent == AUTO and not _has_own_auto(path)
-            parent_path = find_recipe(auto() if is_auto else parent, path.parent)
-        except UserError as error:
-            raise UserError(f"{path}: extends: {error.cause}", error.fix) from None
-        settings = file_settings(parent_path, auto, (*children, path))
-    conditional = document.pop(SMALL_MACHINE_TABLE, {})
-    if not isinstance(conditional, dict):
-        raise UserError(f"{path}: {SMALL_MACHINE_TABLE} is not a table.", f"Write [{SMALL_MACHINE_TABLE}.tasks].")
-    settings = merge_settings(settings, _table_settings(document, path))
-    small_machine = _table_settings(conditional, path)
-    return merge_settings(settings, small_machine) if small_machine and auto() == SMALL_MACHINE_RECIPE else settings
+
+
+def _find_parent(path: Path, extends: object, auto: AutoRecipe) -> Path:
+    """The file that the value of `extends` in `path` names."""
+    if not isinstance(extends, str):
+        raise UserError(f"{path}: extends = {_format_value(extends)} is not text.", 'Write extends = "starter".')
+    try:
+        # A file of the user's may have had this name before it meant anything.
+        is_auto = extends == AUTO and not _has_own_auto(path)
+        return find_recipe(auto() if is_auto else extends, path.parent)
+    except UserError as error:
+        raise UserError(f"{path}: extends: {error.cause}", error.fix) from None
 
 
 def _has_own_auto(path: Path) -> bool:
@@ -118,17 +147,22 @@ def _has_own_auto(path: Path) -> bool:
 
 
 def _table_settings(document: Mapping[str, object], path: Path) -> Settings:
-    return {key: _setting(key, value, str(path), path.parent) for key, value in _flattened(document)}
+    return {key: _make_setting(key, value, str(path), path.parent) for key, value in _dotted_items(document)}
 
 
 def merge_settings(below: Settings, above: Settings) -> Settings:
-    """`above` wins. If it changes the agent, the figures that were for the old one and are too small are dropped."""
-    old, new = below.get("agent.name"), above.get("agent.name")
-    if not old or not new or old.value == new.value:
+    """Merge two layers of settings, of which `above` wins.
+
+    If `above` changes the agent, each budget of `below` that is smaller than the new agent's default is dropped.
+    """
+    old_agent = below.get("agent.name")
+    new_agent = above.get("agent.name")
+    if not old_agent or not new_agent or old_agent.value == new_agent.value:
         return below | above
     dropped = set()
-    for key, wanted in agent_budget(str(new.value)).items():
-        if key in below and isinstance(value := below[key].value, int) and value < wanted:
+    for key, default in agent_budget(str(new_agent.value)).items():
+        setting = below.get(key)
+        if setting and isinstance(setting.value, int) and setting.value < default:
             dropped.add(key)
     # A shipped recipe's concurrency suits the length of its own episodes. The plan works out another.
     concurrency = below.get("train.concurrency")
@@ -138,53 +172,59 @@ def merge_settings(below: Settings, above: Settings) -> Settings:
 
 
 def word_settings(words: Sequence[str]) -> Settings:
+    """The settings of the command line's `key=value` words."""
     settings = {}
     for word in words:
         key, equals, text = word.partition("=")
         if not equals:
             raise UserError(f"{one_line(word)!r} is not a setting.", "Write key=value, such as train.steps=3.")
-        settings[key] = _setting(key, _parsed(key, text), _COMMAND_LINE, Path.cwd())
+        settings[key] = _make_setting(key, _parse_value(key, text), _COMMAND_LINE, Path.cwd())
     return settings
 
 
 def build_recipe(settings: Settings, recipe_name: str) -> Recipe:
+    """Validate the settings, and fill in the agent's budget. `recipe_name` is for error messages."""
     tables: dict[str, dict[str, object]] = {table: {} for table in Recipe.model_fields}
     for key, setting in settings.items():
         table, name = key.split(".")
         tables[table][name] = setting.value
-    return with_agent_budget(_validated(Recipe, tables, "", settings, recipe_name))
+    return with_agent_budget(_validate(Recipe, tables, prefix="", settings=settings, recipe_name=recipe_name))
 
 
 def sandbox_settings(settings: Settings) -> SandboxConfig:
     """The `[sandbox]` table alone, for commands that need no model."""
-    table = {key.removeprefix("sandbox."): each.value for key, each in settings.items() if key.startswith("sandbox.")}
-    return _validated(SandboxConfig, table, "sandbox.", settings, _COMMAND_LINE)
+    prefix = "sandbox."
+    table = {key.removeprefix(prefix): setting.value for key, setting in settings.items() if key.startswith(prefix)}
+    return _validate(SandboxConfig, table, prefix=prefix, settings=settings, recipe_name=_COMMAND_LINE)
 
 
-def _validated(model: type[_M], values: Mapping[str, object], prefix: str, settings: Settings, name: str) -> _M:
+def _validate(
+    model: type[_M], values: Mapping[str, object], *, prefix: str, settings: Settings, recipe_name: str
+) -> _M:
     try:
         return model.model_validate(values)
     except ValidationError as error:
-        problems = [_explained(problem, prefix, settings, name) for problem in error.errors()]
+        problems = [_describe_problem(problem, prefix, settings, recipe_name) for problem in error.errors()]
         raise UserError("\n".join(problems), "Correct it. docs/recipe-keys.md describes every key.") from None
 
 
-def _explained(problem: Mapping[str, Any], prefix: str, settings: Settings, recipe_name: str) -> str:
+def _describe_problem(problem: Mapping[str, Any], prefix: str, settings: Settings, recipe_name: str) -> str:
+    """Turn one of pydantic's errors into a sentence that names the key, its value and where that was given."""
     key = prefix + ".".join(map(str, problem["loc"][:2]))
     if problem["type"] == "missing":
         return f"{recipe_name}: {key} is required."
     if key not in settings:
+        # A validator of several keys has failed, and its message names them.
         message = problem["msg"].removeprefix("Value error, ")
-        origins = dict.fromkeys(
-            settings[named].origin for named in re.findall(r"\w+\.\w+", message) if named in settings
-        )
+        named_keys = re.findall(r"\w+\.\w+", message)
+        origins = dict.fromkeys(settings[named].origin for named in named_keys if named in settings)
         return f"{' and '.join(origins) or recipe_name}: {message}."
-    wanted = key_info(keys()[key]).takes
-    reason = f"it takes {wanted}" if wanted else problem["msg"].replace("Input", "it", 1)
-    return f"{settings[key].origin}: {key} = {_shown(settings[key].value)}: {reason}."
+    takes = key_info(keys()[key]).takes
+    reason = f"it takes {takes}" if takes else problem["msg"].replace("Input", "it", 1)
+    return f"{settings[key].origin}: {key} = {_format_value(settings[key].value)}: {reason}."
 
 
-def _flattened(document: Mapping[str, object]) -> Iterator[tuple[str, object]]:
+def _dotted_items(document: Mapping[str, object]) -> Iterator[tuple[str, object]]:
     for table, content in document.items():
         if isinstance(content, dict) and (content or table in Recipe.model_fields):
             yield from ((f"{table}.{name}", value) for name, value in content.items())
@@ -192,18 +232,21 @@ def _flattened(document: Mapping[str, object]) -> Iterator[tuple[str, object]]:
             yield table, content
 
 
-def _setting(key: str, value: object, origin: str, folder: Path) -> Setting:
+def _make_setting(key: str, value: object, origin: str, folder: Path) -> Setting:
+    """Check that the key exists. If its value is a relative path, it is taken to start from `folder`."""
     if key not in keys():
         same_name = [known for known in keys() if known.split(".")[1] == key.rpartition(".")[2]]
         raise UserError(
-            f"{origin}: {one_line(key)} = {_shown(value)}: there is no such key. "
+            f"{origin}: {one_line(key)} = {_format_value(value)}: there is no such key. "
             f"Did you mean {nearest(key, same_name or keys())}?",
             "Correct or remove it. docs/recipe-keys.md lists every key.",
         )
-    return Setting(_anchored(key, value, folder) if isinstance(value, str) and value else value, origin)
+    if isinstance(value, str) and value:
+        value = _absolute_if_path(key, value, folder)
+    return Setting(value, origin)
 
 
-def _anchored(key: str, value: str, folder: Path) -> str:
+def _absolute_if_path(key: str, value: str, folder: Path) -> str:
     """Make a path absolute, so that the saved recipe means the same from any folder."""
     if "\0" in value:
         return value
@@ -222,11 +265,12 @@ def _anchored(key: str, value: str, folder: Path) -> str:
     return path if is_path else value
 
 
-def _parsed(key: str, text: str) -> object:
-    """The shell has eaten the quotes, so the key's own type decides whether `7` is a number."""
+def _parse_value(key: str, text: str) -> object:
+    """Parse a value from the command line. The shell has removed quotes, so the key's type says if `7` is a number."""
     kind = keys()[key].annotation if key in keys() else None
     if kind is str or get_origin(kind) in (Literal, list):
-        return text[1:-1] if len(text) > 1 and text[0] == text[-1] and text[0] in "'\"" else text
+        is_quoted = len(text) > 1 and text[0] == text[-1] and text[0] in "'\""
+        return text[1:-1] if is_quoted else text
     if text.lower() in ("true", "false"):
         return text.lower() == "true"
     for number in (int, float):
@@ -237,9 +281,12 @@ def _parsed(key: str, text: str) -> object:
     return text
 
 
-def _shown(value: object) -> str:
-    if isinstance(value, list) and all(isinstance(each, str) for each in value):
-        return one_line(repr(value), 100)
-    if isinstance(value, dict | list):
-        return "{...}" if isinstance(value, dict) else "[...]"
-    return str(value).lower() if isinstance(value, bool) else one_line(repr(value), 100)
+def _format_value(value: object) -> str:
+    """A short form of a value, for a message."""
+    if isinstance(value, bool):
+        return str(value).lower()
+    if isinstance(value, dict):
+        return "{...}"
+    if isinstance(value, list) and not all(isinstance(item, str) for item in value):
+        return "[...]"
+    return one_line(repr(value), 100)

@@ -1,4 +1,4 @@
-"""Settings of the loss that are allowed, and probably not what was meant."""
+"""Warnings about settings of the loss that are allowed, but probably not what was meant."""
 
 from appliance.recipe.schema import TrainConfig
 
@@ -8,13 +8,14 @@ _WIDE_FOR_SEQUENCES = 0.05
 def loss_notes(train: TrainConfig) -> list[str]:
     notes = []
     if train.updates_per_step == 1 and train.importance_cap:
-        chosen = {'train.ratio = "sequence"': train.ratio == "sequence", "train.dual_clip": train.dual_clip}
-        notes += [
-            f"{setting} clips nothing here: with one update a step, the ratio is always 1. "
+        no_effect = (
+            "clips nothing here: with one update a step, the ratio is always 1. "
             "Raise train.updates_per_step, or set train.importance_cap = 0."
-            for setting, is_set in chosen.items()
-            if is_set
-        ]
+        )
+        if train.ratio == "sequence":
+            notes.append(f'train.ratio = "sequence" {no_effect}')
+        if train.dual_clip:
+            notes.append(f"train.dual_clip {no_effect}")
     if train.ratio == "sequence" and max(train.clip_low, train.clip_high) >= _WIDE_FOR_SEQUENCES:
         notes.append(
             f"A sequence's ratio stays close to 1, so a range of -{train.clip_low:g} to +{train.clip_high:g} will "

@@ -20,49 +20,57 @@ Seconds = Annotated[float, Field(gt=0, le=7 * 86400)]
 RUN_NAME = r"[A-Za-z0-9][A-Za-z0-9._-]{0,99}"
 
 
-def _listed(value: object) -> object:
-    """On the command line a list is `a,b`, or as in TOML, with or without the quotes that the shell eats."""
+def _parse_list(value: object) -> object:
+    """Accept a list from the command line: `a,b`, or as in TOML, with or without the quotes that the shell removes."""
     if not isinstance(value, str):
         return value
     inside = value[1:-1] if value.startswith("[") and value.endswith("]") else value
-    return [word for each in inside.split(",") if (word := each.strip().strip("'\""))]
+    items = (item.strip().strip("'\"") for item in inside.split(","))
+    return [item for item in items if item]
 
 
-Globs = Annotated[list[Name], BeforeValidator(_listed)]
+Globs = Annotated[list[Name], BeforeValidator(_parse_list)]
 
 
-def _words(value: object) -> object:
-    """Flags are one text, split as a shell would, or a list in which a flag may share an entry with its value."""
+def _parse_flags(value: object) -> object:
+    """Accept flags as one text, split as a shell would, or as a list whose entries may hold a flag with its value."""
     if isinstance(value, str):
-        return _listed(value) if value.startswith("[") else shlex.split(value)
+        return _parse_list(value) if value.startswith("[") else shlex.split(value)
     if not isinstance(value, list):
         return value
-    paired = re.compile(r"(--[\w-]+) +(.+)")
-    words = [str(each) if type(each) in (int, float) else each for each in value]
-    matches = [(each, paired.fullmatch(each) if isinstance(each, str) else None) for each in words]
-    return [word for each, match in matches for word in (match.groups() if match else [each])]
+    words: list[object] = []
+    for entry in value:
+        if type(entry) in (int, float):
+            words.append(str(entry))
+        elif isinstance(entry, str) and (pair := re.fullmatch(r"(--[\w-]+) +(.+)", entry)):
+            words += pair.groups()
+        else:
+            words.append(entry)
+    return words
 
 
-Flags = Annotated[list[Name], BeforeValidator(_words), Field(max_length=1000)]
+Flags = Annotated[list[Name], BeforeValidator(_parse_flags), Field(max_length=1000)]
 
 
-def _address(value: str) -> str:
-    """`urlsplit` raises the same error for a broken host or port."""
+def _check_address(value: str) -> str:
+    """Raise `ValueError` for an address with a broken host or port. `urlsplit` does so itself for some."""
     parts = urlsplit(value if "//" in value else f"//{value}")
     if value and (parts.port == 0 or not parts.hostname):
         raise ValueError(value)
     return value
 
 
-Address = Annotated[str, AfterValidator(_address)]
+Address = Annotated[str, AfterValidator(_check_address)]
 GpuCount = Annotated[int, Field(ge=0, le=1024)]
 
 
-class Table(BaseModel):
+class ConfigTable(BaseModel):
+    """The base of a recipe's tables. They are frozen, and refuse unknown keys and values of another type."""
+
     model_config = ConfigDict(extra="forbid", frozen=True, strict=True, allow_inf_nan=False)
 
 
-class RunConfig(Table):
+class RunConfig(ConfigTable):
     """These keys identify the run."""
 
     name: str = key(
@@ -75,7 +83,7 @@ class RunConfig(Table):
     )
 
 
-class ModelConfig(Table):
+class ModelConfig(ConfigTable):
     """These keys choose the model to train."""
 
     name: Name = key(
@@ -112,7 +120,7 @@ class ModelConfig(Table):
     )
 
 
-class TasksConfig(Table):
+class TasksConfig(ConfigTable):
     """These keys choose the training tasks."""
 
     source: Name = key(
@@ -174,7 +182,7 @@ class TasksConfig(Table):
     )
 
 
-class AgentConfig(Table):
+class AgentConfig(ConfigTable):
     """These keys choose the agent and limit each episode."""
 
     name: Name = key(
@@ -223,7 +231,7 @@ class AgentConfig(Table):
     )
 
 
-class SandboxConfig(Table):
+class SandboxConfig(ConfigTable):
     """These keys choose and limit [sandboxes](sandbox.md)."""
 
     runtime: Name = key(
@@ -267,7 +275,7 @@ class SandboxConfig(Table):
     )
     swerex: Annotated[
         list[Annotated[Address, Field(max_length=2000, pattern=r"^(https?://[^\s@?#]+|modal(:[1-9][0-9]{0,2})?)$")]],
-        BeforeValidator(_listed),
+        BeforeValidator(_parse_list),
     ] = key(
         [],
         "Sandboxes run on these [SWE-ReX servers](cluster.md#swe-rex). Give URLs, or `modal:COUNT`.",
@@ -277,7 +285,7 @@ class SandboxConfig(Table):
     )
 
 
-class TrainConfig(Table):
+class TrainConfig(ConfigTable):
     """These keys control sampling, [the loss](loss.md) and the optimizer."""
 
     trainer: Name = key(
@@ -450,7 +458,7 @@ class TrainConfig(Table):
         return self
 
 
-class WarmStartConfig(Table):
+class WarmStartConfig(ConfigTable):
     """A [warm start](demonstrations.md#the-warm-start) fine-tunes the model on the tasks' known fixes before GRPO."""
 
     demonstrations: CountOrZero = key(
@@ -489,7 +497,7 @@ class WarmStartConfig(Table):
     )
 
 
-class EvalConfig(Table):
+class EvalConfig(ConfigTable):
     """These keys control [evaluation](evaluation.md) on held-out tasks."""
 
     enabled: bool = key(
@@ -528,7 +536,7 @@ class EvalConfig(Table):
     )
 
 
-class HealthConfig(Table):
+class HealthConfig(ConfigTable):
     """These keys control the [health checks](health.md)."""
 
     pilot: bool = key(
@@ -553,7 +561,7 @@ class HealthConfig(Table):
     )
 
 
-class ReportConfig(Table):
+class ReportConfig(ConfigTable):
     """These keys control [reporting](reporting.md)."""
 
     wandb: Literal["auto", "online", "offline", "off"] = key(
@@ -569,7 +577,7 @@ class ReportConfig(Table):
     )
 
 
-class GpusConfig(Table):
+class GpusConfig(ConfigTable):
     """These keys [split the GPUs](planning.md#the-split) for Slime. With both at 0, the plan decides."""
 
     train: GpuCount = key(0, "This many GPUs train. 0 means those that do not serve.", affects=Affects.EPISODES)
@@ -578,7 +586,7 @@ class GpusConfig(Table):
     )
 
 
-class ClusterConfig(Table):
+class ClusterConfig(ConfigTable):
     """These keys spread a run over a [Ray cluster](cluster.md)."""
 
     address: Address = key(
@@ -612,7 +620,7 @@ class ClusterConfig(Table):
         return self
 
 
-class SlimeConfig(Table):
+class SlimeConfig(ConfigTable):
     """These keys configure [Slime](slime.md). A number left at 0 is chosen by [the plan](planning.md)."""
 
     stack: Literal["auto", "present", "docker", "podman", "apptainer", "environment"] = key(
@@ -648,7 +656,9 @@ class SlimeConfig(Table):
     )
 
 
-class Recipe(Table):
+class Recipe(ConfigTable):
+    """A validated recipe: the model, the tasks, the agent, and how to train."""
+
     run: RunConfig = RunConfig()
     model: ModelConfig
     tasks: TasksConfig
@@ -682,9 +692,9 @@ def keys() -> dict[str, FieldInfo]:
     return {f"{name}.{key}": field for name, table in tables().items() for key, field in table.model_fields.items()}
 
 
-def tables() -> dict[str, type[Table]]:
+def tables() -> dict[str, type[ConfigTable]]:
     """The class of each table, by its name in a recipe."""
-    return {name: cast(type[Table], field.annotation) for name, field in Recipe.model_fields.items()}
+    return {name: cast(type[ConfigTable], field.annotation) for name, field in Recipe.model_fields.items()}
 
 
 def keys_affecting(effects: Affects) -> list[str]:

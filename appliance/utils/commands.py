@@ -1,4 +1,4 @@
-"""Runs an installer with a deadline, so that neither it nor its children outlive us."""
+"""Runs a command, such as an installer, with a deadline, so that neither it nor its children outlive us."""
 
 import contextlib
 import os
@@ -41,8 +41,9 @@ def run_command(
     A command that ends by itself, children and all, when its standard input closes need not be `guarded`.
     """
     script = _GUARD if guarded else 'exec "$@"'
+    prefix = ["sudo", "-n"] if sudo else []
     with subprocess.Popen(
-        [*(["sudo", "-n"] if sudo else []), "/bin/sh", "-c", script, "sh", *command],
+        [*prefix, "/bin/sh", "-c", script, "sh", *command],
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
@@ -66,6 +67,7 @@ def run_command(
 def _read_lines(
     process: subprocess.Popen[bytes], lines: list[str], deadline: float, report: Callable[[str], None]
 ) -> None:
+    """Append the process's output to `lines`, until it ends or the deadline passes."""
     assert process.stdout
     pending = b""
     while time.monotonic() < deadline:
@@ -85,6 +87,7 @@ def _read_lines(
 
 
 def _end(process: subprocess.Popen[bytes]) -> None:
+    """End the command by closing its input, and kill its process group if that does not work."""
     assert process.stdin
     process.stdin.close()
     try:
@@ -95,7 +98,7 @@ def _end(process: subprocess.Popen[bytes]) -> None:
 
 
 def quick_output(*command: str | Path, env: Mapping[str, str] | None = None) -> str | None:
-    """The output of a quick question, or None if it fails."""
+    """Run a command that answers quickly, and return its output, or None if it fails."""
     try:
         done = subprocess.run(
             command, stdin=subprocess.DEVNULL, capture_output=True, cwd="/", env=env, timeout=_QUICK_SECONDS

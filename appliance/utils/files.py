@@ -27,17 +27,18 @@ def is_table(name: str) -> bool:
 
 
 def is_data_file(name: str) -> bool:
-    """Whether a file's name is that of a form in which rows are read."""
+    """Whether a file's name is that of a format from which we read rows."""
     return unpacked_name(name).lower().endswith(_DATA_SUFFIXES + _TABLE_SUFFIXES)
 
 
 def is_hub_id(source: str, folder: Path) -> bool:
     """Whether a task source names a hub data set. A path in `folder`, or what looks like a file's name, does not."""
-    shaped = re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", source, re.ASCII) and not is_data_file(source)
-    return bool(shaped) and not os.path.lexists(folder / source)
+    looks_like_id = re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", source, re.ASCII) and not is_data_file(source)
+    return bool(looks_like_id) and not os.path.lexists(folder / source)
 
 
 def read_bytes(path: Path, what: str, limit_mib: int) -> bytes:
+    """Read a user's file. If it is unreadable or too large, the `UserError` calls it "the `what`"."""
     try:
         with path.open("rb") as file:
             too_large = os.fstat(file.fileno()).st_size > limit_mib * MIB
@@ -50,13 +51,13 @@ def read_bytes(path: Path, what: str, limit_mib: int) -> bytes:
 
 
 def read_text(path: Path, what: str, limit_mib: int) -> str:
-    """The text of a file as editors save it: with or without a byte order mark, and with any line ending."""
-    return _decoded(path, what, limit_mib, "strict").replace("\r\n", "\n").replace("\r", "\n")
+    """Read a user's text file as editors save it: with or without a byte order mark, and with any line ending."""
+    return _read_and_decode(path, what, limit_mib, "strict").replace("\r\n", "\n").replace("\r", "\n")
 
 
 def read_patch(path: Path) -> bytes:
-    """A patch as bytes, since the files that it changes may be in any encoding. A byte order mark is an editor's."""
-    return _decoded(path, "patch", 64, "surrogateescape").encode(errors="surrogateescape")
+    """Read a patch as bytes, since the files that it changes may be in any encoding. A byte order mark is dropped."""
+    return _read_and_decode(path, "patch", 64, "surrogateescape").encode(errors="surrogateescape")
 
 
 def not_text(path: Path, what: str, error: UnicodeDecodeError, lines_before: int = 0) -> UserError:
@@ -66,7 +67,7 @@ def not_text(path: Path, what: str, error: UnicodeDecodeError, lines_before: int
     return UserError(f"{path}, line {line}: the {what} is not {error.encoding.upper()} text.", "Save it as UTF-8.")
 
 
-def _decoded(path: Path, what: str, limit_mib: int, errors: str) -> str:
+def _read_and_decode(path: Path, what: str, limit_mib: int, errors: str) -> str:
     # Imported late: launch.sh uses this module before any package is installed.
     import webencodings
 
@@ -77,6 +78,7 @@ def _decoded(path: Path, what: str, limit_mib: int, errors: str) -> str:
 
 
 def write_atomically(path: Path, text: str) -> None:
+    """Write a file so that, even after a crash, it has either its old or its new content."""
     partial = path.with_name(f".{path.name}.{os.getpid()}")
     with partial.open("w", encoding="utf-8") as file:
         file.write(text)
@@ -112,7 +114,7 @@ def _flush(path: Path) -> None:
 
 
 def open_to_all(folder: Path) -> None:
-    """Whatever our umask, since a container's user need not be ours."""
+    """Make a tree readable by every user, whatever our umask, since a container's user need not be ours."""
     for path in [folder, *folder.rglob("*")]:
         if not path.is_symlink():
             path.chmod(0o755 if path.stat().st_mode & 0o100 else 0o644)
@@ -125,7 +127,8 @@ def remove_tree(folder: Path) -> None:
         folder.chmod(0o700)
         for parent, folders, _ in os.walk(folder):
             for name in folders:
-                if not (path := Path(parent, name)).is_symlink():
+                path = Path(parent, name)
+                if not path.is_symlink():
                     path.chmod(0o700)
         shutil.rmtree(folder, ignore_errors=True)
 
@@ -140,5 +143,5 @@ def link_or_copy(source: str, target: str) -> None:
 
 def raise_open_file_limit() -> None:
     """Allow this process many open files. Each episode holds a few pipes or sockets, and the usual limit is 1024."""
-    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (min(most, 65536), most))
+    _, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (min(hard_limit, 65536), hard_limit))

@@ -1,4 +1,4 @@
-"""Running git with none of the user's settings, so that results are the same on every machine."""
+"""Runs git with none of the user's settings, so that results are the same on every machine."""
 
 import os
 import subprocess
@@ -10,15 +10,17 @@ _SECONDS = 600
 
 
 def users_ignore_file(folder: Path) -> Path:
-    """The one setting of the user's that we follow: their own ignore rules, which often cover secrets."""
+    """The user's global ignore file. It is the one setting of theirs that we follow, since it often covers secrets."""
     names = ("HOME", "XDG_CONFIG_HOME", "GIT_CONFIG_GLOBAL", "GIT_CONFIG_SYSTEM", "GIT_CONFIG_NOSYSTEM")
-    theirs = {"GIT_CONFIG_NOSYSTEM": "0"} | {name: os.environ[name] for name in names if name in os.environ}
-    named = git(folder, "config", "--includes", "--path", "core.excludesFile", stdin=b"", **theirs).stdout.rstrip(b"\n")
-    default = Path(os.environ.get("XDG_CONFIG_HOME") or os.path.expanduser("~/.config"), "git/ignore")
-    return Path(os.fsdecode(named)) if named else default
+    variables = {"GIT_CONFIG_NOSYSTEM": "0"} | {name: os.environ[name] for name in names if name in os.environ}
+    result = git(folder, "config", "--includes", "--path", "core.excludesFile", stdin=b"", **variables)
+    if configured := result.stdout.rstrip(b"\n"):
+        return Path(os.fsdecode(configured))
+    return Path(os.environ.get("XDG_CONFIG_HOME") or os.path.expanduser("~/.config"), "git/ignore")
 
 
 def git(folder: Path, *arguments: str, stdin: bytes = b"", **variables: str) -> subprocess.CompletedProcess[bytes]:
+    """Run git in `folder`, with `variables` added to a bare environment. The caller checks the exit status."""
     environment = {
         "PATH": os.environ.get("PATH", os.defpath),
         "LC_ALL": "C",

@@ -1,4 +1,4 @@
-"""Reading the errors of the Hugging Face hub's client."""
+"""Interprets the errors of the Hugging Face hub's client."""
 
 
 def refusal_status(error: BaseException | None) -> int | None:

@@ -14,6 +14,12 @@ def home() -> Path:
 
 
 def shipped(name: str) -> Path:
-    """`recipes`, `setup` or `pyproject.toml`. They lie inside the package in a wheel, and beside it in a checkout."""
+    """The path of `recipes`, `setup` or `pyproject.toml`: inside the package in a wheel, beside it in a checkout."""
     packaged = PACKAGE / "_shipped" / name
     return packaged if packaged.exists() else PACKAGE.parent / name
+
+
+def nearest_existing(path: Path) -> Path:
+    """The path itself if it exists, or else its nearest ancestor that does."""
+    absolute = path.absolute()
+    return next(candidate for candidate in (absolute, *absolute.parents) if os.path.exists(candidate))

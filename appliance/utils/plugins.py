@@ -1,4 +1,4 @@
-"""Finding a class by its short name or by its import path."""
+"""Loads a class by its short name or by its import path."""
 
 import importlib
 import importlib.util
@@ -14,15 +14,19 @@ from appliance.utils.text import did_you_mean, one_line
 
 
 def load_plugin(key: str, name: str, built_in: Mapping[str, str]) -> Any:
-    """The object behind `name`: one of `built_in`, `package.module:Class` or `file.py:Class`."""
-    where, _, attribute = built_in.get(name, name).rpartition(":")
-    if not where:
+    """Load the object that `name` stands for: one of `built_in`, `package.module:Class` or `file.py:Class`.
+
+    `key` is the recipe key that gave the name, for error messages.
+    """
+    source, _, attribute = built_in.get(name, name).rpartition(":")
+    if not source:
         raise UserError(
             f"{key} = {one_line(name)!r} is unknown.{did_you_mean(name, built_in)}",
             f"Use one of {', '.join(built_in)}, or name your own class as package.module:Class or file.py:Class.",
         )
     try:
-        return getattr(_from_file(where) if where.endswith(".py") else importlib.import_module(where), attribute)
+        module = _import_file(source) if source.endswith(".py") else importlib.import_module(source)
+        return getattr(module, attribute)
     except Exception as error:
         if name in built_in:
             raise
@@ -33,9 +37,10 @@ def load_plugin(key: str, name: str, built_in: Mapping[str, str]) -> Any:
 
 
 @cache
-def _from_file(path: str) -> ModuleType:
+def _import_file(path: str) -> ModuleType:
     spec = importlib.util.spec_from_file_location(f"_appliance_plugin_{Path(path).stem}", path)
     assert spec and spec.loader
-    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    module = importlib.util.module_from_spec(spec)
+    sys.modules[spec.name] = module
     spec.loader.exec_module(module)
     return module

@@ -1,4 +1,4 @@
-"""The mark by which a run knows its own processes and folders again, after its supervisor was killed."""
+"""The tag by which a run recognises its own processes and folders, after its supervisor was killed."""
 
 import os
 import tempfile
@@ -7,20 +7,24 @@ from contextlib import contextmanager
 from pathlib import Path
 
 VARIABLE = "APPLIANCE_OWNER"
-"""A supervisor sets it, and so hands it to all that it starts."""
-FOLDER_PREFIX, MARK_FILE = "appliance-", "owner"
+"""The variable that holds the tag. A supervisor sets it, and so hands it to all that it starts."""
+FOLDER_PREFIX = "appliance-"
+MARK_FILE = "owner"
 
 
 def tag_variables() -> dict[str, str]:
-    """For a process that is given an environment of its own. Empty outside a run."""
+    """The variables that tag a process which is given an environment of its own. Outside a run there are none."""
     return {VARIABLE: os.environ[VARIABLE]} if VARIABLE in os.environ else {}
 
 
 @contextmanager
-def socket_folder(longest: int) -> Iterator[Path]:
-    """A private folder. A socket's path holds 107 bytes, so TMPDIR is used only if it has at most `longest`."""
-    short = len(os.fsencode(tempfile.gettempdir())) <= longest
-    with tempfile.TemporaryDirectory(prefix=FOLDER_PREFIX, dir=None if short else "/tmp") as folder:
-        # A link to nowhere holds the mark without a block of the disk, which may be full.
+def socket_folder(max_tmpdir_bytes: int) -> Iterator[Path]:
+    """Yield a private, tagged folder for Unix sockets.
+
+    A socket's path holds only 107 bytes, so /tmp is used if TMPDIR is longer than `max_tmpdir_bytes`.
+    """
+    is_short = len(os.fsencode(tempfile.gettempdir())) <= max_tmpdir_bytes
+    with tempfile.TemporaryDirectory(prefix=FOLDER_PREFIX, dir=None if is_short else "/tmp") as folder:
+        # A dangling link holds the tag without a block of the disk, which may be full.
         Path(folder, MARK_FILE).symlink_to(tag_variables().get(VARIABLE, "none"))
         yield Path(folder)

@@ -1,4 +1,4 @@
-"""Making outside text safe to show or log."""
+"""Helpers for messages: making outside text safe to show or log, and suggesting corrections."""
 
 import re
 import sys
@@ -20,8 +20,11 @@ def printable(text: str, limit: int = 20_000) -> str:
 
 
 def one_line(text: str, limit: int = 200) -> str:
-    plain = len(text) <= limit and text.isascii() and text.isprintable()
-    return " ".join((text if plain else printable(text, limit)).split())
+    """`text` as `printable` gives it, on one line and with single spaces."""
+    is_safe = len(text) <= limit and text.isascii() and text.isprintable()
+    if not is_safe:
+        text = printable(text, limit)
+    return " ".join(text.split())
 
 
 def without_credentials(text: str) -> str:
@@ -30,14 +33,17 @@ def without_credentials(text: str) -> str:
 
 
 def as_launched(message: str) -> str:
-    """Who started us through launch.sh has no `appliance` on their PATH."""
+    """Spell a message's commands as `bash launch.sh ...` for a user who started us so, and has no `appliance`."""
     return message.replace("`appliance ", "`bash launch.sh ") if sys.argv[1:2] == ["launch"] else message
 
 
 def did_you_mean(word: str, choices: Iterable[str]) -> str:
     """A sentence to append, if one of the choices is really close."""
-    return "".join(f" Did you mean {each!r}?" for each in get_close_matches(word[:200], list(choices), n=1, cutoff=0.7))
+    matches = get_close_matches(word[:200], list(choices), n=1, cutoff=0.7)
+    return f" Did you mean {matches[0]!r}?" if matches else ""
 
 
 def nearest(word: str, choices: Iterable[str]) -> str | None:
-    return next(iter(get_close_matches(word[:200], list(choices), n=1, cutoff=0)), None)
+    """The choice that is most like `word`, however little. It is None only if there are no choices."""
+    matches = get_close_matches(word[:200], list(choices), n=1, cutoff=0)
+    return matches[0] if matches else None

@@ -51,13 +51,15 @@ def conda_lines() -> dict[str, str]:
     with tempfile.TemporaryDirectory() as folder:
         solve = ("create", "--dry-run", "--json", "-y", "-p", f"{folder}/env", "-c", "conda-forge", *SOLVED)
         packages = json.loads(output("micromamba", *solve, folder=folder))["actions"]["LINK"]
-    return {each["name"]: "conda {subdir}/{fn} {sha256} {size}".format(**each) for each in packages}
+    return {package["name"]: "conda {subdir}/{fn} {sha256} {size}".format(**package) for package in packages}
 
 
 def main() -> None:
     conda = conda_lines()
     for agent in (*NPM, *PYPI):
-        lines = [conda[name] for name in CONDA.get(agent, "").split()] + (npm_lines(NPM[agent]) if agent in NPM else [])
+        lines = [conda[name] for name in CONDA.get(agent, "").split()]
+        if agent in NPM:
+            lines += npm_lines(NPM[agent])
         (HERE / f"{agent}.txt").write_text("\n".join(["# Written by setup/agents/lock.py.", *lines, ""]))
     for agent, wanted in PYPI.items():
         options = "--generate-hashes --only-binary :all: --no-header --no-annotate --quiet"

@@ -1,4 +1,4 @@
-"""The real Slime, Megatron, Ray, router and SGLang on a CPU. docs/slime.md says how to get them."""
+"""The real Slime, Megatron, Ray, router and SGLang on a CPU. CONTRIBUTING.md says how to run these tests."""
 
 import os
 import subprocess
@@ -18,7 +18,10 @@ _NEEDED = ("APPLIANCE_TEST_SLIME", "APPLIANCE_TEST_MEGATRON", "APPLIANCE_TEST_ST
 def stack_settings(bwrap, shared_cache):
     """The variables that lead to the stack. Its state folder is shared: the checkouts take a while."""
     if lacking := [name for name in _NEEDED if not os.environ.get(name)]:
-        pytest.skip(f"Needs checkouts of Slime and Megatron-LM, and a Python for them: set {', '.join(lacking)}.")
+        pytest.skip(
+            f"Needs checkouts of Slime and Megatron-LM, and a Python for them: set {', '.join(lacking)}. "
+            "See CONTRIBUTING.md."
+        )
     slime, megatron, python = (os.environ[name] for name in _NEEDED)
     with open_folder() as folder:
         (folder / "cache").symlink_to(shared_cache)

@@ -12,7 +12,8 @@ IMAGE = "localhost/cpu-stack:1"
 
 def prepare(folder, python, monkeypatch):
     """The image is little more than links. Its packages, which are several GB, are mounted when it runs."""
-    podman, root = shutil.which("podman"), folder / "image"
+    podman = shutil.which("podman")
+    root = folder / "image"
     for name in ("usr", "tmp", "etc"):
         (root / name).mkdir(parents=True)
     for name in ("bin", "lib", "lib64"):
@@ -34,7 +35,7 @@ def prepare(folder, python, monkeypatch):
     (folder / "podman").chmod(0o755)
     (folder / "nvidia.yaml").write_text("kind: nvidia.com/gpu\n")
     (folder / "sitecustomize.py").write_text(
-        "import pathlib\nfrom appliance.provision.stack import containers\n"
+        "import pathlib\nfrom appliance.trainers.slime.stack import containers\n"
         f"containers.CDI_FOLDERS = (pathlib.Path({str(folder)!r}),)\n"
     )
     for name in ("PATH", "PYTHONPATH"):

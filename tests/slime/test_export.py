@@ -51,7 +51,7 @@ def save_model(folder, architecture, tokenizer_from):
 def test_what_megatron_saves_is_exported_exactly(cpu_stack, box, real_model, tmp_path):
     original = save_model(tmp_path / "original", "qwen2", real_model)
     model = trained(original, tmp_path / "trained")
-    real = converting.convert(model, read_model(model).flags, cpu_stack, [0, 1], quiet) / "release"
+    real = converting.convert_weights(model, read_model(model).flags, cpu_stack, [0, 1], quiet) / "release"
     torch.testing.assert_close(exported(original, real, tmp_path / "out"), weights(model), atol=0, rtol=0)
     in_stack(cpu_stack, "rewrite", model=model, real=real, copy=tmp_path / "copy")
     torch.testing.assert_close(exported(original, tmp_path / "copy", tmp_path / "ours"), weights(model), atol=0, rtol=0)
@@ -64,7 +64,7 @@ def test_tied_embeddings_survive_a_conversion_on_two_gpus(cpu_stack, box, real_m
     model = trained(original, tmp_path / "trained")
     # Slime numbers a later stage's layers rightly only in Megatron's wrapper for 16 bits, and the tests' stack turns
     # bfloat16 into float32.
-    real = converting.convert(model, [*read_model(model).flags, "--fp16"], cpu_stack, [0, 1], quiet) / "release"
+    real = converting.convert_weights(model, [*read_model(model).flags, "--fp16"], cpu_stack, [0, 1], quiet) / "release"
     assert list(real.glob("__1_*.distcp"))
     wanted = {name: each.half() for name, each in weights(model).items()}
     torch.testing.assert_close(exported(original, real, tmp_path / "out"), wanted, atol=0, rtol=0)

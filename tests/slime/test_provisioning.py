@@ -10,15 +10,15 @@ from pathlib import Path
 import pytest
 
 from appliance.recipe.schema import SlimeConfig
-from appliance.trainers.slime.stack.checkouts import apply
+from appliance.trainers.slime.stack.checkouts import apply_patch
 from appliance.trainers.slime.stack.select import select_stack
 from tests.trainers.slime.stack.small import contents, evaluate, python_of, quiet
 
 KILLED = """
 import os, sys
-from appliance.trainers.slime.stack.select import planned_stack
-from appliance.recipe.schema import Slime
-planned_stack(Slime(), []).ensure(lambda detail, *_: detail.startswith(sys.argv[1]) and os.kill(os.getpid(), 9))
+from appliance.trainers.slime.stack.select import select_stack
+from appliance.recipe.schema import SlimeConfig
+select_stack(SlimeConfig(), []).ensure(lambda detail, *_: detail.startswith(sys.argv[1]) and os.kill(os.getpid(), 9))
 """
 
 
@@ -42,7 +42,8 @@ def test_killed_and_run_twice_it_gives_what_one_clean_run_gives(fresh, cpu_stack
         assert contents(fresh.slime) == contents(cpu_stack.slime)
         assert contents(fresh.megatron) == contents(cpu_stack.megatron)
         assert contents(sglang_of(fresh)) == contents(sglang_of(cpu_stack))
-    assert not apply(fresh.slime / fresh.pins.patches.folder / "megatron.patch", fresh.megatron, "--reverse", "--check")
+    megatron_patch = fresh.slime / fresh.pins.patches.folder / "megatron.patch"
+    assert not apply_patch(megatron_patch, fresh.megatron, "--reverse", "--check")
     assert '"/pull_weights"' in (sglang_of(fresh) / "srt/entrypoints/http_server.py").read_text()
 
 
@@ -51,7 +52,8 @@ def test_an_sglang_that_has_the_patches_is_used_as_it_is(fresh, cpu_stack, tmp_p
     (site / "sglang").symlink_to(sglang_of(cpu_stack))
     monkeypatch.setenv("APPLIANCE_STACK_PYTHON", str(python))
     caplog.set_level("INFO")
-    (stack := select_stack(SlimeConfig(), [])).ensure(quiet)
+    stack = select_stack(SlimeConfig(), [])
+    stack.ensure(quiet)
     assert sglang_of(stack) == site / "sglang"
     assert "has Slime's patches already" in caplog.text
 

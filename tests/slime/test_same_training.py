@@ -1,4 +1,4 @@
-"""Both trainers get the same orders over the trainer wire, and must do the same with them."""
+"""Both trainers get the same commands over the trainer wire, and must do the same with them."""
 
 import asyncio
 import random
@@ -18,7 +18,7 @@ from appliance.recipe.loading import load_recipe
 from appliance.store.folder import RunFolder
 from appliance.trainers.process import running_trainer
 from appliance.trainers.protocol import NOT_FINITE, Command, TrainSample
-from appliance.trainers.slime.convert import convert
+from appliance.trainers.slime.convert import convert_weights
 from tests.slime.options import ON_CPU
 
 SETTINGS = (
@@ -33,15 +33,18 @@ async def trainer(name, model, folder, *settings, gpus=0):
     cards = [Gpu(name="H100", memory_gib=80, capability="9.0", index=index) for index in range(gpus)]
     plan = make_plan(recipe, this_machine().model_copy(update={"gpus": cards}))
     if name == "slime":
-        convert(model, plan.shape.flags, plan.stack, plan.gpus, lambda *_: None)
-    (folder := folder / name).mkdir(exist_ok=True)
-    async with running_trainer(plan, model, RunFolder(folder)) as link:
-        yield link, await link.hello()
+        convert_weights(model, plan.shape.flags, plan.stack, plan.gpus, lambda *_: None)
+    folder = folder / name
+    folder.mkdir(exist_ok=True)
+    async with running_trainer(plan, model, RunFolder(folder)) as handle:
+        yield handle, await handle.hello()
 
 
-async def uneven_order(address):
+async def uneven_batch(address):
     """Three groups of 3, 2 and 2 episodes out of 11 scored, with one to three segments and masked tool output."""
-    engine, chance, segments = SGLangClient(address), random.Random(0), []
+    engine = SGLangClient(address)
+    chance = random.Random(0)
+    segments = []
     for episode, (group, count) in enumerate([(0, 1), (0, 3), (0, 1), (1, 2), (1, 1), (2, 1), (2, 2)]):
         advantage = chance.uniform(-1.5, 1.5)
         for _ in range(count):
@@ -57,12 +60,12 @@ async def uneven_order(address):
     return Command("train", 1, tuple(segments), 11)
 
 
-async def trained(link, order, steps):
-    figures = []
+async def train_steps(handle, command, steps):
+    metrics = []
     for step in steps:
-        figures.append(await link.train(replace(order, step=step)))
-        await link.update(step)
-    return figures
+        metrics.append(await handle.train(replace(command, step=step)))
+        await handle.update(step)
+    return metrics
 
 
 @pytest.mark.parametrize(
@@ -78,19 +81,19 @@ async def test_both_trainers_have_the_same_loss_also_after_a_resume(
 ):
     settings = algorithm.split()
     on_slime = [*settings, *layout.split(), "slime.context_parallel=1", ON_CPU]
-    async with trainer("slime", tiny_model, tmp_path, *on_slime, gpus=3) as (link, hello):
-        order = await uneven_order(hello.engine)
-        theirs = await trained(link, order, [1, 2])
-        await link.save(2)
-    async with trainer("slime", tiny_model, tmp_path, *on_slime, "train.lr=3e-3", gpus=3) as (link, hello):
+    async with trainer("slime", tiny_model, tmp_path, *on_slime, gpus=3) as (handle, hello):
+        command = await uneven_batch(hello.engine)
+        theirs = await train_steps(handle, command, [1, 2])
+        await handle.save(2)
+    async with trainer("slime", tiny_model, tmp_path, *on_slime, "train.lr=3e-3", gpus=3) as (handle, hello):
         assert hello.step == 2
-        theirs += await trained(link, order, [3, 4])
+        theirs += await train_steps(handle, command, [3, 4])
 
-    async with trainer("embedded", tiny_model, tmp_path, *settings) as (link, _):
-        ours = await trained(link, order, [1, 2])
-        await link.save(2)
-    async with trainer("embedded", tiny_model, tmp_path, *settings, "train.lr=3e-3") as (link, _):
-        ours += await trained(link, order, [3, 4])
+    async with trainer("embedded", tiny_model, tmp_path, *settings) as (handle, _):
+        ours = await train_steps(handle, command, [1, 2])
+        await handle.save(2)
+    async with trainer("embedded", tiny_model, tmp_path, *settings, "train.lr=3e-3") as (handle, _):
+        ours += await train_steps(handle, command, [3, 4])
 
     for step, (slime, embedded) in enumerate(zip(theirs, ours, strict=True), 1):
         print(step, {name: (slime[name], embedded[name]) for name in ("loss", "grad_norm")})
@@ -101,48 +104,49 @@ async def test_both_trainers_have_the_same_loss_also_after_a_resume(
 
 
 async def test_both_trainers_have_the_same_options_rates_and_refusals(box, cpu_stack, tiny_model, tmp_path):
-    """Steps 3 and 8 send no order. Field case 34."""
+    """Steps 3 and 8 send no command. Field case 34."""
     always = ["train.steps=10", "train.warmup_steps=2", "train.lr_decay=linear", "train.updates_per_step=2"]
     before = [*always, "train.importance_cap=0", "train.dual_clip=1.5", "train.kl=0.1"]
     after = [*always, "train.ratio=sequence", "train.clip_low=3e-4", "train.clip_high=4e-4"]
-    order, figures = None, {}
+    command = None
+    metrics = {}
     for name, gpus, more in [("slime", 3, ["gpus.train=2", "slime.tensor_parallel=1", ON_CPU]), ("embedded", 0, [])]:
-        async with trainer(name, tiny_model, tmp_path, *before, *more, gpus=gpus) as (link, hello):
-            order = order or off_policy(await uneven_order(hello.engine))
-            figures[name] = await trained(link, replace(order, denominator=150, sum_tokens=True), [1, 2, 4, 5])
-            await link.save(5)
-            beyond_float32 = replace(order.segments[0], advantage=1e39)
+        async with trainer(name, tiny_model, tmp_path, *before, *more, gpus=gpus) as (handle, hello):
+            command = command or off_policy(await uneven_batch(hello.engine))
+            metrics[name] = await train_steps(handle, replace(command, denominator=150, sum_tokens=True), [1, 2, 4, 5])
+            await handle.save(5)
+            beyond_float32 = replace(command.segments[0], advantage=1e39)
             with pytest.raises(InfraError) as refusal:
-                await link.train(replace(order, step=6, segments=(beyond_float32, *order.segments[1:])))
+                await handle.train(replace(command, step=6, segments=(beyond_float32, *command.segments[1:])))
             assert refusal.value.cause == NOT_FINITE
-        async with trainer(name, tiny_model, tmp_path, *after, *more, gpus=gpus) as (link, hello):
-            figures[name] += await trained(link, order, [6, 7, 9, 10])
-            print(name, figures[name])
+        async with trainer(name, tiny_model, tmp_path, *after, *more, gpus=gpus) as (handle, hello):
+            metrics[name] += await train_steps(handle, command, [6, 7, 9, 10])
+            print(name, metrics[name])
             if name == "slime":
-                assert "--sglang-mem-fraction-static" in (await out_of_memory_in_the_engine(link, hello)).fix
+                assert "--sglang-mem-fraction-static" in (await out_of_memory_in_the_engine(handle, hello)).fix
 
     rates = [1e-3 * eighths / 8 for eighths in (4, 8, 7, 6, 5, 4, 2, 1)]
-    for slime, embedded, rate in zip(figures["slime"], figures["embedded"], rates, strict=True):
+    for slime, embedded, rate in zip(metrics["slime"], metrics["embedded"], rates, strict=True):
         assert (slime["lr"], embedded["lr"]) == pytest.approx((rate, rate))
         for name in ("loss", "grad_norm"):
             assert slime[name] == pytest.approx(embedded[name], rel=1e-3, abs=1e-5), (rate, name)
     for name in ("entropy", "clip_fraction"):
-        assert figures["slime"][0][name] == pytest.approx(figures["embedded"][0][name], rel=1e-3)
-    assert figures["slime"][4]["clip_fraction"] > 0
+        assert metrics["slime"][0][name] == pytest.approx(metrics["embedded"][0][name], rel=1e-3)
+    assert metrics["slime"][4]["clip_fraction"] > 0
 
 
-def off_policy(order):
+def off_policy(command):
     """Ratios from 0.4 to 2.7, which pass every bound."""
     chance = random.Random(1)
-    moved = [replace(each, logprobs=[p + chance.uniform(-1, 1) for p in each.logprobs]) for each in order.segments]
-    return replace(order, segments=tuple(moved))
+    moved = [replace(each, logprobs=[p + chance.uniform(-1, 1) for p in each.logprobs]) for each in command.segments]
+    return replace(command, segments=tuple(moved))
 
 
-async def out_of_memory_in_the_engine(link, hello):
+async def out_of_memory_in_the_engine(handle, hello):
     engine = SGLangClient(hello.engine)
     too_large = asyncio.create_task(engine.generate([4242] * 3, 1, Sampling(1, [], []), "0"))
     with pytest.raises(InfraError, match=r"while sampling.*CUDA out of memory") as failure:
-        await asyncio.wait_for(link.failure(), 300)
+        await asyncio.wait_for(handle.failure(), 300)
     too_large.cancel()
     await asyncio.gather(too_large, return_exceptions=True)
     await engine.close()
@@ -150,8 +154,8 @@ async def out_of_memory_in_the_engine(link, hello):
 
 
 async def test_a_weight_update_in_the_middle_of_a_turn_loses_nothing(box, cpu_stack, tiny_model, template, tmp_path):
-    async with trainer("slime", tiny_model, tmp_path, "gpus.serve=2", ON_CPU, gpus=3) as (link, hello):
-        await link.train(await uneven_order(hello.engine))
+    async with trainer("slime", tiny_model, tmp_path, "gpus.serve=2", ON_CPU, gpus=3) as (handle, hello):
+        await handle.train(await uneven_batch(hello.engine))
         engine = SGLangClient(hello.engine)
         engine.now_serving(0, hello.weight_version)
         sessions = [
@@ -161,7 +165,7 @@ async def test_a_weight_update_in_the_middle_of_a_turn_loses_nothing(box, cpu_st
         # Once these have been answered, the long turns are under way on both engines.
         await asyncio.gather(*(engine.generate([5], 20, Sampling(1, [], []), str(key)) for key in range(4)))
         with engine.holding():
-            engine.now_serving(1, await link.update(1))
+            engine.now_serving(1, await handle.update(1))
         for turn in await turns:
             assert turn.finish == "stop" or len(turn.completion_ids) == len(turn.logprobs) == 2000
             assert list(turn.versions) == sorted(turn.versions)

@@ -11,7 +11,7 @@ import megatron_format
 import torch
 from safetensors.torch import load_file
 
-from appliance.trainers.slime.worker.parser import strictly
+from appliance.trainers.slime.worker.parser import strict_parsing
 
 _LINEAR = "A_log dt_bias conv1d.weight norm.weight out_proj.weight " + " ".join(
     f"in_proj_{part}.weight" for part in ("qkv", "z", "a", "b")
@@ -30,7 +30,7 @@ class _ParsedError(Exception):
 
 def conversion_arguments(tools, flags):
     tool = runpy.run_path(f"{tools}/convert_hf_to_torch_dist.py")
-    with strictly(flags), patch("torch.cuda.get_device_capability", return_value=(9, 0)):
+    with strict_parsing(flags), patch("torch.cuda.get_device_capability", return_value=(9, 0)):
         return tool["get_args"]()
 
 
@@ -39,7 +39,7 @@ def parse(tools, conversions, exports):
         print("Parsed", conversion_arguments(tools, flags).save)
     for flags in exports:
         # The exporter has its parser in its main block, whose first act on the files is to load the arguments.
-        with strictly(flags), patch("torch.load", side_effect=_ParsedError) as load:
+        with strict_parsing(flags), patch("torch.load", side_effect=_ParsedError) as load:
             try:
                 runpy.run_path(f"{tools}/convert_torch_dist_to_hf.py", run_name="__main__")
             except _ParsedError:

@@ -15,18 +15,18 @@ from appliance.trainers.base import Backend, Checkpoint, ExportJob, Plan, SetupC
 from appliance.trainers.checkpoints import is_whole
 from appliance.trainers.model.download import config_folder
 from appliance.trainers.settings import Schedule, SlimeSettings
-from appliance.trainers.slime.convert import convert, converted_folder
+from appliance.trainers.slime.convert import convert_weights, converted_folder
 from appliance.trainers.slime.export import export_model
 from appliance.trainers.slime.plan.flags import check_own_flags, slime_flags
-from appliance.trainers.slime.plan.gpus import split
-from appliance.trainers.slime.plan.layout import Layout, fit
-from appliance.trainers.slime.plan.model_flags import ModelShape, read_model
+from appliance.trainers.slime.plan.gpus import split_gpus
+from appliance.trainers.slime.plan.layout import SlimeLayout, plan_layout
+from appliance.trainers.slime.plan.model_flags import MegatronModel, read_model
 from appliance.trainers.slime.stack.preflight import preflight
 from appliance.trainers.slime.stack.select import cluster_stack, select_stack
 from appliance.trainers.slime.stack.stack import Stack
-from appliance.trainers.slime.stack.variables import across_nodes
+from appliance.trainers.slime.stack.variables import cluster_variables
 from appliance.trainers.slime.worker.checkpoints import TRAINER, CheckpointFolder, resized_file
-from appliance.trainers.slime.worker.parser import FIX, REFUSED
+from appliance.trainers.slime.worker.parser import FLAGS_FIX, REFUSAL_PREFIX
 from appliance.utils.commands import CommandFailed
 from appliance.utils.paths import home
 from appliance.utils.step_folders import step_folders
@@ -45,14 +45,16 @@ class SlimePlan(Plan):
 
     config: Path
     """The model's folder, which may hold no more than config.json yet."""
-    shape: ModelShape
-    layout: Layout
+    shape: MegatronModel
+    layout: SlimeLayout
     stack: Stack
 
     @property
     def gpus(self) -> tuple[int, ...]:
         """The run's GPUs on this machine."""
-        return tuple(self.machine.by_index) if self.recipe.cluster.train_nodes else self.train_gpus + self.serve_gpus
+        if self.recipe.cluster.train_nodes:
+            return tuple(self.machine.by_index)
+        return self.train_gpus + self.serve_gpus
 
     def command(self, folder: Path) -> list[str]:
         return self.launch(folder, self.config, Path("/tmp/appliance-XXXXXXXX")).argv
@@ -60,7 +62,7 @@ class SlimePlan(Plan):
     def launch(self, folder: Path, model: Path, sockets: Path) -> TrainerLaunch:
         train = self.recipe.train
         weights = converted_folder(model, self.shape.flags, self.stack)
-        flags = slime_flags(self.recipe, self.shape, self.layout, model, weights, folder)
+        flags = slime_flags(self.recipe, self.shape, self.layout, model=model, converted=weights, run=folder)
         command = self.stack.command(
             ["-m", _WORKER, str(folder / "trainer.json"), *flags],
             gpus=self.gpus,
@@ -68,7 +70,7 @@ class SlimePlan(Plan):
             writable=[folder / "checkpoints", sockets],
         )
         cluster = self.recipe.cluster.address if self.recipe.cluster.train_nodes else ""
-        variables, shared = across_nodes(command.env) if cluster else (command.env, ())
+        variables, shared_names = cluster_variables(command.env) if cluster else (command.env, ())
         settings = SlimeSettings(
             folder=str(folder),
             sockets=str(sockets),
@@ -78,16 +80,16 @@ class SlimePlan(Plan):
             schedule=Schedule(train.steps, train.warmup_steps, train.lr_decay),
             dual_clip=train.dual_clip,
             cluster=cluster,
-            variables=shared,
+            variables=shared_names,
         )
         return TrainerLaunch(command.argv, variables, asdict(settings))
 
     def refuse_unsafe_start(self) -> None:
-        if refusal := open_ports(self.recipe):
+        if refusal := _open_ports_error(self.recipe):
             raise refusal
 
     def check_machine(self, folder: Path, pulls: ImagePulls) -> list[str]:
-        """What is on disk already needs no room."""
+        """Run the preflight checks. What is on disk already is not counted towards the room that the run needs."""
         recipe = self.recipe
         weights_gib = self.shape.weights_gib
         kept = len(step_folders(folder / "checkpoints"))
@@ -101,9 +103,9 @@ class SlimePlan(Plan):
             disk["the model"] = (self.config, weights_gib)
         if not converted_folder(self.config, self.shape.flags, self.stack).exists():
             disk["the converted model"] = (home(), weights_gib)
-        rough = {"task images": (pulls.place, pulls.disk_gib)}
+        uncertain_disk = {"task images": (pulls.place, pulls.disk_gib)}
         if recipe.eval.enabled and 0 < recipe.eval.every < recipe.train.steps:
-            rough["the best checkpoint"] = (folder, self.layout.checkpoint_gib)
+            uncertain_disk["the best checkpoint"] = (folder, self.layout.checkpoint_gib)
         notes = preflight(
             self.stack,
             self.machine,
@@ -111,7 +113,7 @@ class SlimePlan(Plan):
             host_memory_gib=self.layout.host_memory_gib,
             disk=disk,
             images=pulls.references,
-            rough=rough,
+            uncertain_disk=uncertain_disk,
         )
         if pulls.references and not pulls.disk_gib:
             count = len(pulls.references)
@@ -120,7 +122,7 @@ class SlimePlan(Plan):
 
     def steps_before_download(self) -> list[TrainerStep]:
         return [
-            TrainerStep("machine", "Check the driver, the GPUs, memory and disk", self._check),
+            TrainerStep("machine", "Check the driver, the GPUs, memory and disk", self._preflight),
             TrainerStep("stack", f"Get the GPU stack ({self.stack.title})", self._get_stack),
             TrainerStep("verify", "Verify the stack on the GPUs", self._verify_stack),
             TrainerStep("flags", "Check the flags with Slime's parser", self._check_flags),
@@ -129,14 +131,17 @@ class SlimePlan(Plan):
     def steps_after_download(self) -> list[TrainerStep]:
         return [TrainerStep("convert", "Convert the weights for Megatron", self._convert)]
 
-    async def _check(self, context: SetupContext) -> list[str]:
+    async def _preflight(self, context: SetupContext) -> list[str]:
         await asyncio.to_thread(self.refuse_open_network)
         pulls = await context.estimate_pulls()
         return await asyncio.to_thread(self.check_machine, context.folder.path, pulls)
 
     def refuse_open_network(self) -> None:
-        """Call this after the sandbox's set-up, which may have installed bubblewrap."""
-        if not self.recipe.cluster.private_network and self.stack.way.shares_network():
+        """Raise `UserError` if the stack cannot be kept off this machine's network, and the user has not allowed it.
+
+        Call this after the sandbox's set-up, which may have installed bubblewrap.
+        """
+        if not self.recipe.cluster.private_network and self.stack.provider.shares_network():
             raise UserError(
                 "Bubblewrap does not start here, so Slime would open ports that ask for no secret on this machine's "
                 "network, and whoever reaches them can run code here.",
@@ -154,7 +159,9 @@ class SlimePlan(Plan):
 
     async def _check_flags(self, context: SetupContext) -> None:
         # The weights are not downloaded yet, so the model's folder stands in for the converted one.
-        flags = slime_flags(self.recipe, self.shape, self.layout, self.config, self.config, context.folder.path)
+        flags = slime_flags(
+            self.recipe, self.shape, self.layout, model=self.config, converted=self.config, run=context.folder.path
+        )
         try:
             await asyncio.to_thread(
                 self.stack.run,
@@ -166,13 +173,16 @@ class SlimePlan(Plan):
                 progress=context.progress,
             )
         except CommandFailed as error:
-            if REFUSED not in error.cause:
+            if REFUSAL_PREFIX not in error.cause:
                 raise
-            raise UserError(error.cause.rpartition(REFUSED)[2].partition("\n")[0], FIX) from error
+            reason = error.cause.rpartition(REFUSAL_PREFIX)[2].partition("\n")[0]
+            raise UserError(reason, FLAGS_FIX) from error
 
     async def _convert(self, context: SetupContext) -> None:
         assert context.model
-        await asyncio.to_thread(convert, context.model, self.shape.flags, self.stack, self.gpus, context.progress)
+        await asyncio.to_thread(
+            convert_weights, context.model, self.shape.flags, self.stack, self.gpus, context.progress
+        )
 
 
 class SlimeBackend(Backend):
@@ -200,16 +210,17 @@ class SlimeBackend(Backend):
 
     def plan(self, recipe: Recipe, machine: Machine, folder: RunFolder | None) -> SlimePlan:
         # What needs no download is checked before config.json is fetched.
-        split(recipe, machine)
+        split_gpus(recipe, machine)
         check_own_flags(recipe)
-        config = (known_model(recipe, folder) if folder else None) or config_folder(recipe.model)
+        config = known_model(recipe, folder) if folder else None
+        config = config or config_folder(recipe.model)
         shape = read_model(config, recipe.slime.model_flags, recipe.slime.flags)
-        layout = fit(_with_saved_layout(recipe, folder) if folder else recipe, machine, shape)
+        layout = plan_layout(_with_saved_layout(recipe, folder) if folder else recipe, machine, shape)
         if "concurrency" not in recipe.train.model_fields_set:
             recipe = with_train(recipe, concurrency=layout.concurrency)
         stack = cluster_stack(recipe.slime) if recipe.cluster.train_nodes else select_stack(recipe.slime, machine.gpus)
         notes = [*layout.notes, *stack.notes]
-        if refusal := open_ports(recipe):
+        if refusal := _open_ports_error(recipe):
             notes.append(f"The run will not start yet. {refusal.cause} {refusal.fix}")
         return SlimePlan(
             recipe=recipe,
@@ -237,7 +248,7 @@ class SlimeBackend(Backend):
         return "\n  ".join([f"Slime. Its stack: {stack.title}", *stack.notes])
 
 
-def open_ports(recipe: Recipe) -> UserError | None:
+def _open_ports_error(recipe: Recipe) -> UserError | None:
     """Why a run may not start, if it would open a port beyond loopback that needs no secret."""
     if not recipe.cluster.train_nodes or recipe.cluster.private_network:
         return None
@@ -260,8 +271,8 @@ def _with_saved_layout(recipe: Recipe, folder: RunFolder) -> Recipe:
     if not last or not last.iteration:
         return recipe
     for key, saved in last.layout.items():
-        asked = getattr(recipe.slime, key)
-        if asked not in (saved, getattr(SlimeConfig(), key)):
+        default = getattr(SlimeConfig(), key)
+        if getattr(recipe.slime, key) not in (saved, default):
             raise UserError(
                 f"The checkpoint of step {last.step} loads only with slime.{key} = {str(saved).lower()}.",
                 "Leave that key to the plan, or export the model and start a new run from it.",

@@ -1,4 +1,4 @@
-"""A model's weights in Megatron's `torch_dist` format, converted once."""
+"""Converts a Hugging Face model's weights to Megatron's `torch_dist` format, and caches the result."""
 
 import hashlib
 import json
@@ -9,49 +9,55 @@ from pathlib import Path
 from appliance.errors import InfraError
 from appliance.machine.detect import GIB, Gpu, this_machine
 from appliance.trainers.slime.stack.stack import Stack
+from appliance.trainers.slime.worker.checkpoints import TRACKER_FILE
 from appliance.utils.commands import CommandFailed
 from appliance.utils.files import new_folder
 from appliance.utils.locks import locked
 from appliance.utils.paths import home
 from appliance.utils.progress import Progress
 
-TRACKER = "latest_checkpointed_iteration.txt"
 _SECONDS = 2 * 3600
 _USABLE_MEMORY = 0.6
 """The share of a GPU that weights may take. Pipeline stages are uneven, and loading and saving make copies."""
 
 
 def converted_folder(model: Path, flags: Sequence[str], stack: Stack) -> Path:
-    if model.parent.name == "snapshots" and re.fullmatch("[0-9a-f]{40}", model.name):
-        name, revision = model.parent.parent.name.removeprefix("models--"), [model.name]
+    """The cache folder of a converted model. Its name depends on the weights, the model's flags and the stack."""
+    is_hub_snapshot = model.parent.name == "snapshots" and re.fullmatch("[0-9a-f]{40}", model.name)
+    if is_hub_snapshot:
+        name = model.parent.parent.name.removeprefix("models--")
+        revision = [model.name]
     else:
-        files = [model / "config.json", *sorted(model.glob("*.safetensors"))]
-        found = [(path.name, path.stat()) for path in files if path.is_file()]
         name = model.resolve().name
-        revision = [str(model.resolve()), *(f"{file} {stat.st_size} {stat.st_mtime_ns}" for file, stat in found)]
+        revision = [str(model.resolve())]
+        for path in [model / "config.json", *sorted(model.glob("*.safetensors"))]:
+            if path.is_file():
+                status = path.stat()
+                revision.append(f"{path.name} {status.st_size} {status.st_mtime_ns}")
     key = hashlib.sha256(json.dumps([revision, list(flags), stack.key]).encode()).hexdigest()[:16]
-    return home() / "weights" / f"{re.sub(r'[^A-Za-z0-9.-]', '_', name)[:80]}-{key}"
+    safe_name = re.sub(r"[^A-Za-z0-9.-]", "_", name)[:80]
+    return home() / "weights" / f"{safe_name}-{key}"
 
 
-def convert(model: Path, flags: Sequence[str], stack: Stack, gpus: Sequence[int], progress: Progress) -> Path:
-    """The folder for Slime's `--ref-load`. Uses as few of `gpus` as hold the model."""
+def convert_weights(model: Path, flags: Sequence[str], stack: Stack, gpus: Sequence[int], progress: Progress) -> Path:
+    """Convert a model unless that is done, on as few of `gpus` as hold it. Returns the folder for `--ref-load`."""
     final = converted_folder(model, flags, stack)
-    if not _lacking(final):
+    if not _missing_file(final):
         return final
     progress("Converting the weights")
     with locked(final.with_name(f"{final.name}.lock"), "another conversion of this model", _SECONDS):
-        if not _lacking(final):
+        if not _missing_file(final):
             return final
         weights_gib = sum(path.stat().st_size for path in model.glob("*.safetensors")) / GIB
-        used = gpus_for(weights_gib, gpus, this_machine().gpus)
+        used_gpus = conversion_gpus(weights_gib, gpus, this_machine().gpus)
         with new_folder(final) as partial:
             tool = stack.slime / "tools" / "convert_hf_to_torch_dist.py"
-            ranks = ["-m", "appliance.trainers.slime.worker.tools", str(max(1, len(used))), str(tool)]
+            launcher = ["-m", "appliance.trainers.slime.worker.tools", str(max(1, len(used_gpus))), str(tool)]
             try:
                 stack.run(
                     "Converting the weights",
-                    [*ranks, *conversion_flags(model, flags, partial)],
-                    gpus=used,
+                    [*launcher, *conversion_flags(model, flags, partial)],
+                    gpus=used_gpus,
                     readable=[model],
                     writable=[partial],
                     seconds=_SECONDS,
@@ -60,9 +66,9 @@ def convert(model: Path, flags: Sequence[str], stack: Stack, gpus: Sequence[int]
             except CommandFailed as error:
                 fix = "If shapes or names differ, correct slime.model_flags. Else check the disk and the GPUs' memory."
                 raise CommandFailed(error.cause, error.fix or fix) from error
-            if lacking := _lacking(partial):
+            if missing := _missing_file(partial):
                 raise InfraError(
-                    f"Slime's converter ended without writing {lacking}.", f"Check the free space at {final.parent}."
+                    f"Slime's converter ended without writing {missing}.", f"Check the free space at {final.parent}."
                 )
     return final
 
@@ -72,17 +78,21 @@ def conversion_flags(model: Path, flags: Sequence[str], out: Path) -> list[str]:
     return [*flags, "--no-gradient-accumulation-fusion", "--hf-checkpoint", str(model), "--save", str(out)]
 
 
-def gpus_for(weights_gib: float, offered: Sequence[int], present: Sequence[Gpu]) -> Sequence[int]:
-    """The converter makes each GPU a pipeline stage, and finds stages for any model only if they are a power of two."""
-    memory = min((gpu.memory_gib for gpu in present if gpu.index in offered), default=80)
+def conversion_gpus(weights_gib: float, offered: Sequence[int], machine_gpus: Sequence[Gpu]) -> Sequence[int]:
+    """The fewest of the offered GPUs that hold the weights, doubling the count from one.
+
+    The converter makes each GPU a pipeline stage, and finds stages for any model only if they are a power of two.
+    """
+    memory_gib = min((gpu.memory_gib for gpu in machine_gpus if gpu.index in offered), default=80)
     count = 1
-    while count < len(offered) and weights_gib > count * memory * _USABLE_MEMORY:
+    while count < len(offered) and weights_gib > count * memory_gib * _USABLE_MEMORY:
         count *= 2
     return offered[:count]
 
 
-def _lacking(folder: Path) -> str:
-    for name in (TRACKER, "release/.metadata", "release/common.pt", "release/*.distcp"):
-        if not any(path.stat().st_size for path in folder.glob(name)):
-            return name
-    return "" if (folder / TRACKER).read_text().strip() == "release" else TRACKER
+def _missing_file(folder: Path) -> str:
+    """The name of a file of a converted model that is missing, empty or wrong. It is empty if all are there."""
+    for pattern in (TRACKER_FILE, "release/.metadata", "release/common.pt", "release/*.distcp"):
+        if not any(path.stat().st_size for path in folder.glob(pattern)):
+            return pattern
+    return "" if (folder / TRACKER_FILE).read_text().strip() == "release" else TRACKER_FILE

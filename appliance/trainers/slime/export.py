@@ -1,4 +1,4 @@
-"""The trained tensors of a Slime checkpoint, under the original model's names.
+"""Exports a Slime checkpoint as a Hugging Face model, with the original model's tensor names.
 
 Slime's exporter could fill gaps from the original model, but would do so for a trained tensor too. It also leaves
 Qwen3.5's experts apart, where the original has them fused, and writes no head for tied embeddings, where some
@@ -28,13 +28,14 @@ def export_model(job: ExportJob) -> None:
     """Write a Slime checkpoint as a Hugging Face model, and read it back to check it."""
     tensors = slime_tensors(job.checkpoint, job.recipe.slime, job.base_model, job.scratch, job.progress)
     size = sum(tensor.size for tensor in tensors.values())
-    write_model(job.out, job.base_model, tensors, _counting("Writing the model", size, job.progress))
-    check_model(job.out, job.base_model, _counting("Checking the model", size, job.progress))
+    write_model(job.out, job.base_model, tensors, _byte_counter("Writing the model", size, job.progress))
+    check_model(job.out, job.base_model, _byte_counter("Checking the model", size, job.progress))
 
 
 def slime_tensors(
     checkpoint: Checkpoint, settings: SlimeConfig, model: Path, scratch: Path, progress: Progress
 ) -> dict[str, StoredTensor]:
+    """Run Slime's exporter into `scratch`, and return all the model's tensors under their original names."""
     iteration = checkpoint.manifest.details.get("iteration")
     if not isinstance(iteration, int):
         raise UserError(
@@ -45,12 +46,13 @@ def slime_tensors(
     gpus = this_machine().gpus
     stack = select_stack(settings, gpus)
     stack.ensure(progress)
-    source, converted = checkpoint.path / f"iter_{iteration:07d}", scratch / "converted"
+    source = checkpoint.path / f"iter_{iteration:07d}"
+    converted = scratch / "converted"
     tool = stack.slime / "tools" / "convert_torch_dist_to_hf.py"
     stack.run(
         "Reading the checkpoint",
         ["-m", "appliance.trainers.slime.worker.tools", "1", str(tool), *export_flags(model, source, converted)],
-        # It computes nothing there, but imports libraries that look for the driver.
+        # The exporter computes nothing on a GPU, but imports libraries that look for the driver.
         gpus=[gpu.index or 0 for gpu in gpus[:1]],
         readable=[source],
         writable=[scratch],
@@ -58,7 +60,7 @@ def slime_tensors(
         progress=progress,
     )
     config = read_config(model)
-    tied = any(each.get("tie_word_embeddings") for each in (config, config.get("text_config") or {}))
+    tied = any(table.get("tie_word_embeddings") for table in (config, config.get("text_config") or {}))
     return like_original(tensors_in(converted), tensors_in(model), tied)
 
 
@@ -70,37 +72,41 @@ def export_flags(model: Path, source: Path, out: Path) -> list[str]:
 def like_original(
     trained: Mapping[str, StoredTensor], original: Mapping[str, StoredTensor], tied: bool
 ) -> dict[str, StoredTensor]:
-    left, result = dict(trained), {}
-    embeddings = next((each for name, each in trained.items() if name.endswith("embed_tokens.weight")), None)
-    for name, old in original.items():
-        parts = _expert_parts(name, old)
-        if name in left:
-            result[name] = left.pop(name)
-        elif parts and all(part in left for part in parts):
-            result[name] = _stacked([left.pop(part) for part in parts], old.shape[0])
+    """Arrange the trained tensors as the original model has them. Raises if one is missing or left over."""
+    unused = dict(trained)
+    result = {}
+    embeddings = next((tensor for name, tensor in trained.items() if name.endswith("embed_tokens.weight")), None)
+    for name, original_tensor in original.items():
+        part_names = _expert_part_names(name, original_tensor)
+        if name in unused:
+            result[name] = unused.pop(name)
+        elif part_names and all(part in unused for part in part_names):
+            result[name] = _fuse_experts([unused.pop(part) for part in part_names], original_tensor.shape[0])
         elif name == "lm_head.weight" and tied and embeddings:
             result[name] = embeddings
         elif _NEVER_TRAINED.fullmatch(name):
-            result[name] = old
+            result[name] = original_tensor
     refuse("lacks", original.keys() - result.keys())
-    refuse("has no place for", left.keys())
+    refuse("has no place for", unused.keys())
     return result
 
 
-def _expert_parts(name: str, fused: StoredTensor) -> list[str]:
-    experts, _, kind = name.rpartition(".")
-    if not (experts.endswith(".experts") and kind in _FUSED):
+def _expert_part_names(name: str, fused: StoredTensor) -> list[str]:
+    """The names of the per-expert tensors that make up a fused one. The list is empty for any other tensor."""
+    prefix, _, kind = name.rpartition(".")
+    if not (prefix.endswith(".experts") and kind in _FUSED):
         return []
-    return [f"{experts}.{expert}.{part}.weight" for expert in range(fused.shape[0]) for part in _FUSED[kind]]
+    return [f"{prefix}.{expert}.{part}.weight" for expert in range(fused.shape[0]) for part in _FUSED[kind]]
 
 
-def _stacked(parts: list[StoredTensor], experts: int) -> StoredTensor:
+def _fuse_experts(parts: list[StoredTensor], experts: int) -> StoredTensor:
     rows, columns = parts[0].shape
     spans = tuple(span for part in parts for span in part.spans)
     return replace(parts[0], shape=(experts, rows * len(parts) // experts, columns), spans=spans)
 
 
-def _counting(activity: str, total: int, progress: Progress) -> Callable[[int], None]:
+def _byte_counter(activity: str, total: int, progress: Progress) -> Callable[[int], None]:
+    """Return a callback that adds up the sizes that it is given, and reports the sum as progress."""
     done = 0
 
     def add(size: int) -> None:

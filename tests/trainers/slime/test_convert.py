@@ -10,7 +10,7 @@ from appliance.errors import InfraError
 from appliance.machine.detect import Gpu
 from appliance.recipe.loading import load_recipe
 from appliance.trainers.model.download import config_folder
-from appliance.trainers.slime.convert import convert, converted_folder, gpus_for
+from appliance.trainers.slime.convert import conversion_gpus, convert_weights, converted_folder
 from appliance.utils.commands import run_command
 from tests.support.commands import ROOT
 
@@ -65,16 +65,16 @@ def model(tmp_path):
 
 def test_a_model_is_converted_once_until_the_result_is_damaged(model, stack):
     with ThreadPoolExecutor() as pool:
-        (folder,) = set(pool.map(lambda _: convert(model, [], stack, [0], print), range(3)))
+        (folder,) = set(pool.map(lambda _: convert_weights(model, [], stack, [0], print), range(3)))
     assert folder == converted_folder(model, [], stack) and stack.runs == 1
     (folder / "release/.metadata").unlink()
-    assert (convert(model, [], stack, [0], print) / "release/.metadata").exists() and stack.runs == 2
+    assert (convert_weights(model, [], stack, [0], print) / "release/.metadata").exists() and stack.runs == 2
 
 
 @pytest.mark.parametrize(("flag", "message"), [("--crash", "Shape mismatch"), ("--cut-short", r"without .*\.metadata")])
 def test_a_failed_conversion_leaves_nothing(model, stack, state, flag, message):
     with pytest.raises(InfraError, match=message):
-        convert(model, [flag], stack, [0], print)
+        convert_weights(model, [flag], stack, [0], print)
     assert not any(path.is_dir() for path in (state / "weights").iterdir())
 
 
@@ -96,7 +96,7 @@ def test_a_hub_model_has_its_folder_before_its_weights(real_model, stack, tmp_pa
 @pytest.mark.parametrize(("gib", "count"), [(8, 1), (57, 2), (140, 4), (400, 6)])
 def test_a_conversion_takes_as_few_gpus_as_hold_the_model(gib, count):
     present = [Gpu(name="GPU", memory_gib=80 if index > 1 else 8, capability="9.0", index=index) for index in range(8)]
-    assert gpus_for(gib, range(2, 8), present) == range(2, 2 + count)
+    assert conversion_gpus(gib, range(2, 8), present) == range(2, 2 + count)
 
 
 def test_ranks_meet_without_a_port_and_the_first_failure_ends_them(tmp_path):

@@ -1,13 +1,14 @@
-"""A recipe's training settings as Slime's flags, so that they mean what they mean to the embedded trainer."""
+"""Makes Slime's command line from a recipe, so that each setting means what it means to the embedded trainer."""
 
 import math
 from pathlib import Path
 
 from appliance.errors import UserError
 from appliance.recipe.schema import Recipe, TrainConfig
-from appliance.trainers.slime.plan.layout import Layout
-from appliance.trainers.slime.plan.model_flags import ModelShape
-from appliance.trainers.slime.worker.checkpoints import staging
+from appliance.trainers.slime.plan.argv import to_argv
+from appliance.trainers.slime.plan.layout import SlimeLayout
+from appliance.trainers.slime.plan.model_flags import MegatronModel
+from appliance.trainers.slime.worker.checkpoints import staging_folder
 from appliance.utils.text import one_line
 
 _HOOKS = "appliance.trainers.slime.worker.hooks"
@@ -19,10 +20,10 @@ _FIXED = {
     "--hidden-dropout": "0",
     "--rollout-top-p": "1",
     "--rollout-function-path": f"{_HOOKS}.rollout",
-    "--data-source-path": f"{_HOOKS}.NoPrompts",
-    "--custom-rollout-log-function-path": f"{_HOOKS}.log_nothing",
+    "--data-source-path": f"{_HOOKS}.EmptyDataSource",
+    "--custom-rollout-log-function-path": f"{_HOOKS}.skip_rollout_log",
     "--custom-megatron-init-path": f"{_HOOKS}.prepare_rank",
-    "--custom-megatron-before-train-step-hook-path": f"{_HOOKS}.follow_the_recipe",
+    "--custom-megatron-before-train-step-hook-path": f"{_HOOKS}.set_learning_rate",
     "--update-weight-transport": "nccl",
     "--router-prometheus-host": "127.0.0.1",
 }
@@ -37,7 +38,8 @@ _SWITCHES = (
 )
 # An episode's turns stay on one engine, which has its prefix cached.
 _ROUTING = ("--router-policy", "manual", "--router-assignment-mode", "min_load")
-_KEYS = {
+# The flags that a user may not pass, by the recipe key that sets them.
+_FLAGS_BY_KEY = {
     "model.name": "hf-checkpoint ref-load",
     "model.context": "sglang-context-length rollout-max-context-len rollout-max-prompt-len",
     "agent.max_turn_tokens": "rollout-max-response-len",
@@ -70,8 +72,11 @@ _KEYS = {
     "slime.expert_parallel": "expert-model-parallel-size",
     "slime.gpus_per_engine": "rollout-num-gpus-per-engine",
 }
-_SCHEDULE = "lr-warmup-iters lr-warmup-fraction lr-warmup-samples lr-warmup-init lr-decay-iters lr-decay-samples min-lr"
-_REASONS = {
+_SCHEDULE_FLAGS = (
+    "lr-warmup-iters lr-warmup-fraction lr-warmup-samples lr-warmup-init lr-decay-iters lr-decay-samples min-lr"
+)
+# The other flags that a user may not pass, by the reason.
+_FLAGS_BY_REASON = {
     "Slime v0.3.1 accepts it and does not use it, so the bound is train.dual_clip": "eps-clip-c",
     "it would change the algorithm behind the recipe's back": (
         "loss-type custom-reward-post-process-path custom-convert-samples-to-train-data-path ref-update-interval"
@@ -93,13 +98,15 @@ _REASONS = {
 }
 
 
-def slime_flags(recipe: Recipe, shape: ModelShape, layout: Layout, model: Path, weights: Path, run: Path) -> list[str]:
-    """`weights` is the converted model. The user's flags come last, where they win."""
+def slime_flags(
+    recipe: Recipe, shape: MegatronModel, layout: SlimeLayout, *, model: Path, converted: Path, run: Path
+) -> list[str]:
+    """All of Slime's flags for a run. `converted` is the model in Megatron's format. The user's flags come last."""
     train = recipe.train
-    values = {
+    run_values = {
         "--hf-checkpoint": model,
-        "--ref-load": weights,
-        "--save": staging(run),
+        "--ref-load": converted,
+        "--save": staging_folder(run),
         "--save-interval": train.save_every,
         "--num-rollout": train.steps,
         "--lr-decay-iters": train.steps,
@@ -109,29 +116,42 @@ def slime_flags(recipe: Recipe, shape: ModelShape, layout: Layout, model: Path, 
         "--seed": train.seed,
         "--sglang-context-length": recipe.model.context,
     }
-    pairs = [str(word) for pair in (values | _FIXED).items() for word in pair]
-    return [*shape.flags, *layout.flags, *_algorithm(train), *pairs, *_SWITCHES, *_ROUTING, *recipe.slime.flags]
+    return [
+        *shape.flags,
+        *layout.flags,
+        *_algorithm_flags(train),
+        *to_argv(run_values),
+        *to_argv(_FIXED),
+        *_SWITCHES,
+        *_ROUTING,
+        *recipe.slime.flags,
+    ]
 
 
 def check_own_flags(recipe: Recipe) -> None:
-    """Refuse the user's flags that would contradict the recipe, break the bridge, or do nothing."""
-    # Megatron's own schedule would be laid over the recipe's.
-    ours = "train.warmup_steps" if recipe.train.warmup_steps else "train.lr_decay"
-    scheduled = recipe.train.warmup_steps or recipe.train.lr_decay != "none"
+    """Refuse the user's flags that would contradict the recipe, break the worker, or do nothing."""
     for key, words in (("slime.flags", recipe.slime.flags), ("slime.model_flags", recipe.slime.model_flags)):
-        for flag in (word.partition("=")[0] for word in words if word.startswith("--")):
-            cause = f"{key} has {one_line(flag)}"
-            if scheduled and flag[2:] in _SCHEDULE.split():
-                raise UserError(f"{cause}, and {ours} sets the schedule too.", "Remove one of them.")
-            for owner, names in _KEYS.items():
-                if flag[2:] in names.split():
-                    raise UserError(f"{cause}, which follows from {owner}.", f"Remove it, and set {owner}.")
-            for reason, names in _REASONS.items():
-                if flag[2:] in names.split():
-                    raise UserError(f"{cause}, which cannot be set: {reason}.", "Remove it.")
+        for word in words:
+            if word.startswith("--"):
+                _check_flag(key, word.partition("=")[0], recipe.train)
 
 
-def _algorithm(train: TrainConfig) -> list[str]:
+def _check_flag(key: str, flag: str, train: TrainConfig) -> None:
+    name = flag.removeprefix("--")
+    cause = f"{key} has {one_line(flag)}"
+    # Megatron's own schedule would be laid over the recipe's.
+    if name in _SCHEDULE_FLAGS.split() and (train.warmup_steps or train.lr_decay != "none"):
+        schedule_key = "train.warmup_steps" if train.warmup_steps else "train.lr_decay"
+        raise UserError(f"{cause}, and {schedule_key} sets the schedule too.", "Remove one of them.")
+    for owner, names in _FLAGS_BY_KEY.items():
+        if name in names.split():
+            raise UserError(f"{cause}, which follows from {owner}.", f"Remove it, and set {owner}.")
+    for reason, names in _FLAGS_BY_REASON.items():
+        if name in names.split():
+            raise UserError(f"{cause}, which cannot be set: {reason}.", "Remove it.")
+
+
+def _algorithm_flags(train: TrainConfig) -> list[str]:
     values = {
         "--advantage-estimator": "gspo" if train.ratio == "sequence" else "grpo",
         "--rollout-temperature": train.temperature,
@@ -142,14 +162,17 @@ def _algorithm(train: TrainConfig) -> list[str]:
         "--eps-clip": train.clip_low,
         "--eps-clip-high": train.clip_high,
     }
-    flags = [str(word) for pair in values.items() for word in pair]
+    flags = to_argv(values)
     if train.kl:
         flags += ["--use-kl-loss", "--kl-loss-type", "low_var_kl", "--kl-loss-coef", str(train.kl)]
     if train.importance_cap:
-        return [*flags, "--use-tis", "--tis-clip", str(train.importance_cap)]
-    return [*flags, "--use-rollout-logprobs"]
+        flags += ["--use-tis", "--tis-clip", str(train.importance_cap)]
+    else:
+        flags.append("--use-rollout-logprobs")
+    return flags
 
 
 def _episodes_per_update(train: TrainConfig, ranks: int) -> int:
-    """The most that an update can have, in a number that the data-parallel ranks can share."""
-    return math.ceil(math.ceil(train.groups / train.updates_per_step) * train.group_size / ranks) * ranks
+    """The most episodes that an update can have, rounded up to a multiple of the data-parallel ranks."""
+    groups = math.ceil(train.groups / train.updates_per_step)
+    return math.ceil(groups * train.group_size / ranks) * ranks

@@ -1,6 +1,6 @@
-"""A model and a recipe fitted to a machine's GPUs, for Slime."""
+"""Fits a model and a recipe to a machine's GPUs: the split, the parallelism, the engines and the concurrency."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -9,23 +9,23 @@ from appliance.machine.detect import Machine
 from appliance.machine.gpus import gpu_notes
 from appliance.recipe.schema import GpusConfig, Recipe
 from appliance.trainers.model.positions import check_positions
-from appliance.trainers.slime.plan.argv import flags_in, number
-from appliance.trainers.slime.plan.engines import MEMORY_FRACTION, EngineLayout, choose_serving
-from appliance.trainers.slime.plan.gpus import split
-from appliance.trainers.slime.plan.model_flags import ModelShape
-from appliance.trainers.slime.plan.parallelism import Parallelism, choose_training
+from appliance.trainers.slime.plan.argv import flags_in, parse_number
+from appliance.trainers.slime.plan.engines import MEMORY_FRACTION, EngineLayout, choose_engine_layout
+from appliance.trainers.slime.plan.gpus import split_gpus
+from appliance.trainers.slime.plan.model_flags import MegatronModel
+from appliance.trainers.slime.plan.parallelism import Parallelism, choose_parallelism
 from appliance.utils.text import one_line
-
-__all__ = ["Layout", "fit", "split"]
 
 _PROCESS_GIB = 3.0
 """Host memory for the process behind each GPU."""
 _EPISODES_PER_CORE = 2
-_PARTIAL_GRADIENT = (
+_MAX_CONCURRENCY = 4096
+_BATCH_LIMIT = "the batches that train.max_staleness lets run"
+_PARTIAL_GRADIENT_NOTE = (
     "With context parallelism, Slime passes no gradient between the GPUs' parts of an episode in "
     "linear-attention layers. A shorter model.context, or another gpus.train, may avoid it."
 )
-_PLANNED = {
+_LAYOUT_FLAGS = {
     "--actor-num-gpus-per-node": "gpus.train",
     "--rollout-num-gpus": "gpus.serve",
     "--tensor-model-parallel-size": "slime.tensor_parallel",
@@ -45,120 +45,176 @@ _PLANNED = {
 
 
 @dataclass(frozen=True)
-class Layout:
+class SlimeLayout:
+    """How a Slime run uses the machine, with the flags that say so and the estimate behind them."""
+
     train_gpus: tuple[int, ...]
     serve_gpus: tuple[int, ...]
     data_parallel: int
     concurrency: int
     host_memory_gib: float
-    """For the trainer and the engines. Sandboxes get what is left."""
+    """The host memory that the trainer and the engines take. Sandboxes get what is left."""
     checkpoint_gib: float
     flags: tuple[str, ...]
     estimate: tuple[str, ...]
     notes: tuple[str, ...]
 
 
-def fit(recipe: Recipe, machine: Machine, shape: ModelShape) -> Layout:
-    """If halves would cost a model with linear attention part of its gradient, the nearest split that does not."""
-    halves = _fit(recipe, machine, shape)
-    if (
-        _PARTIAL_GRADIENT not in halves.notes
-        or recipe.gpus != GpusConfig()
-        or recipe.slime.context_parallel
-        or recipe.cluster.train_nodes
-    ):
-        return halves
-    half, total = len(halves.train_gpus), len(halves.train_gpus + halves.serve_gpus)
+def plan_layout(recipe: Recipe, machine: Machine, shape: MegatronModel) -> SlimeLayout:
+    """Choose the layout. By default half of the GPUs train.
+
+    Under context parallelism, a model with linear attention loses part of its gradient. If halves would need that,
+    and the recipe leaves the choice to the plan, the nearest split that avoids it is taken.
+    """
+    default = _layout_for(recipe, machine, shape)
+    is_fixed = recipe.gpus != GpusConfig() or recipe.slime.context_parallel or recipe.cluster.train_nodes
+    if is_fixed or _PARTIAL_GRADIENT_NOTE not in default.notes:
+        return default
+    half = len(default.train_gpus)
+    total = half + len(default.serve_gpus)
     for count in sorted(range(1, total), key=lambda count: (abs(count - half), -count)):
         with suppress(UserError):
-            other = _fit(recipe.model_copy(update={"gpus": GpusConfig(train=count)}), machine, shape)
-            if _PARTIAL_GRADIENT not in other.notes:
-                return other
-    return halves
+            layout = _layout_for(recipe.model_copy(update={"gpus": GpusConfig(train=count)}), machine, shape)
+            if _PARTIAL_GRADIENT_NOTE not in layout.notes:
+                return layout
+    return default
 
 
-def _fit(recipe: Recipe, machine: Machine, shape: ModelShape) -> Layout:
-    train, serve = split(recipe, machine)
+def _layout_for(recipe: Recipe, machine: Machine, shape: MegatronModel) -> SlimeLayout:
+    train_gpus, serve_gpus = split_gpus(recipe, machine)
     check_positions(recipe.model.context, shape.sizes.positions)
-    tokens, fraction = _from_flags(recipe)
-    here = (tuple(machine.by_index),) * 2 if recipe.cluster.train_nodes else (train, serve)
-    train_gib, serve_gib = (min(machine.by_index[each].memory_gib for each in side) for side in here)
-    processes = _PROCESS_GIB * len(used := sorted({*here[0], *here[1]}))
-    training = choose_training(recipe, shape.sizes, len(train), train_gib, machine.memory_gib - processes, tokens)
-    if 0 < tokens * training.context < recipe.model.context:
-        raise UserError(
-            f"--max-tokens-per-gpu {tokens} x context parallelism {training.context} = {tokens * training.context} "
-            f"tokens, fewer than an episode of model.context = {recipe.model.context}. Slime would not cut it.",
-            "Remove the flag from slime.flags. To save memory, lower model.context or raise slime.context_parallel.",
-        )
-    serving = choose_serving(recipe, shape.sizes, len(serve), serve_gib, fraction)
-    host = training.host_gib + processes
-    limits = _limits(recipe, machine, serving, host)
-    asked = "concurrency" in recipe.train.model_fields_set
-    concurrency = recipe.train.concurrency if asked else min(*limits.values(), 4096)
-    return Layout(
-        train_gpus=train,
-        serve_gpus=serve,
+    user_flags = dict(flags_in([*recipe.slime.model_flags, *recipe.slime.flags]))
+    _refuse_layout_flags(user_flags)
+    min_tokens = _tokens_per_gpu(user_flags)
+    memory_fraction = _memory_fraction(user_flags)
+
+    if recipe.cluster.train_nodes:
+        # Every node is taken to be like this machine.
+        local_gpus = sorted(machine.by_index)
+        train_gib = serve_gib = _smallest_gib(machine, local_gpus)
+    else:
+        local_gpus = sorted(train_gpus + serve_gpus)
+        train_gib = _smallest_gib(machine, train_gpus)
+        serve_gib = _smallest_gib(machine, serve_gpus)
+    processes_gib = _PROCESS_GIB * len(local_gpus)
+
+    training = choose_parallelism(
+        recipe,
+        shape.sizes,
+        gpus=len(train_gpus),
+        memory_gib=train_gib,
+        host_gib=machine.memory_gib - processes_gib,
+        min_tokens=min_tokens,
+    )
+    _check_episode_fits(min_tokens, training.context, recipe.model.context)
+    serving = choose_engine_layout(
+        recipe, shape.sizes, gpus=len(serve_gpus), memory_gib=serve_gib, memory_fraction=memory_fraction
+    )
+    flags = training.flags + serving.flags
+    if recipe.cluster.train_nodes:
+        flags += ["--num-gpus-per-node", str(len(local_gpus))]
+
+    host_gib = training.host_gib + processes_gib
+    limits = _concurrency_limits(recipe, machine, serving, host_gib)
+    if "concurrency" in recipe.train.model_fields_set:
+        concurrency = recipe.train.concurrency
+        concurrency_source = "from train.concurrency"
+    else:
+        concurrency = min(*limits.values(), _MAX_CONCURRENCY)
+        concurrency_source = "the least of these"
+
+    estimate = [f"Each training GPU ({training.title}; {shape.parameters / 1e9:.2f} billion parameters):"]
+    estimate += training.estimate_lines(train_gib)
+    estimate.append(f"Each serving GPU (engines: {serving.engines}, GPUs for each: {serving.gpus_per_engine}):")
+    estimate += serving.estimate_lines()
+    estimate += [
+        f"Host memory: {host_gib:.0f} of {machine.memory_gib:.0f} GiB, before sandboxes.",
+        f"Disk: {training.checkpoint_gib:.0f} GiB a checkpoint, and "
+        f"{recipe.train.keep_checkpoints + 1} at once, besides the best.",
+        f"Episodes at once: {concurrency}, {concurrency_source}:",
+    ]
+    estimate += [f"{count:7d}  {what}" for what, count in limits.items()]
+    return SlimeLayout(
+        train_gpus=train_gpus,
+        serve_gpus=serve_gpus,
         data_parallel=training.data,
         concurrency=concurrency,
-        host_memory_gib=round(host, 1),
+        host_memory_gib=round(host_gib, 1),
         checkpoint_gib=training.checkpoint_gib,
-        flags=(
-            *training.flags,
-            *serving.flags,
-            *["--num-gpus-per-node", str(len(used))] * bool(recipe.cluster.train_nodes),
-        ),
-        estimate=(
-            f"Each training GPU ({training.title}; {shape.parameters / 1e9:.2f} billion parameters):",
-            *training.lines(train_gib),
-            f"Each serving GPU (engines: {serving.engines}, GPUs for each: {serving.per_engine}):",
-            *serving.lines(),
-            f"Host memory: {host:.0f} of {machine.memory_gib:.0f} GiB, before sandboxes.",
-            f"Disk: {training.checkpoint_gib:.0f} GiB a checkpoint, and "
-            f"{recipe.train.keep_checkpoints + 1} at once, besides the best.",
-            f"Episodes at once: {concurrency}, {'from train.concurrency' if asked else 'the least of these'}:",
-            *(f"{count:7d}  {what}" for what, count in limits.items()),
-        ),
-        notes=(*gpu_notes(machine, used), *_notes(training, limits, concurrency)),
+        flags=tuple(flags),
+        estimate=tuple(estimate),
+        notes=(*gpu_notes(machine, local_gpus), *_layout_notes(training, limits, concurrency)),
     )
 
 
-def _from_flags(recipe: Recipe) -> tuple[int, float]:
-    """The tokens per GPU and the engines' share of memory, which the user's own flags may set."""
-    flags = dict(flags_in([*recipe.slime.model_flags, *recipe.slime.flags]))
-    for flag, key in _PLANNED.items():
-        if flag in flags:
+def _smallest_gib(machine: Machine, gpus: Sequence[int]) -> float:
+    return min(machine.by_index[index].memory_gib for index in gpus)
+
+
+def _refuse_layout_flags(user_flags: Mapping[str, str]) -> None:
+    for flag, key in _LAYOUT_FLAGS.items():
+        if flag in user_flags:
             raise UserError(
                 f"The recipe's flags for Slime have {flag}, which the plan decides.",
                 f"Set {key} instead." if key else "Remove it.",
             )
-    tokens, fraction = flags.get("--max-tokens-per-gpu", "1"), flags.get("--sglang-mem-fraction-static")
-    if not (tokens.isdecimal() and len(tokens) < 10 and int(tokens)):
-        raise UserError(f"--max-tokens-per-gpu {one_line(tokens)} is not a count of tokens.", "Correct slime.flags.")
-    share = MEMORY_FRACTION if fraction is None else number(fraction) or 0
-    if not 0 < share < 1:
-        cause = f"--sglang-mem-fraction-static {one_line(fraction or '')} is not between 0 and 1."
-        raise UserError(cause, "Correct slime.flags.")
-    return int(tokens) if "--max-tokens-per-gpu" in flags else 0, share
 
 
-def _limits(recipe: Recipe, machine: Machine, serving: EngineLayout, host_gib: float) -> dict[str, int]:
-    """Running episodes are on average half way through their context, and few sandboxes reach their memory limit."""
-    train, sandbox_gib = recipe.train, recipe.sandbox.memory_mib / 1024 / 2
+def _tokens_per_gpu(user_flags: Mapping[str, str]) -> int:
+    """The user's --max-tokens-per-gpu, or 0 if there is none."""
+    text = user_flags.get("--max-tokens-per-gpu")
+    if text is None:
+        return 0
+    if not (text.isdecimal() and len(text) < 10 and int(text)):
+        raise UserError(f"--max-tokens-per-gpu {one_line(text)} is not a count of tokens.", "Correct slime.flags.")
+    return int(text)
+
+
+def _memory_fraction(user_flags: Mapping[str, str]) -> float:
+    """The user's --sglang-mem-fraction-static, or else our default."""
+    text = user_flags.get("--sglang-mem-fraction-static")
+    if text is None:
+        return MEMORY_FRACTION
+    fraction = parse_number(text)
+    if fraction is None or not 0 < fraction < 1:
+        raise UserError(
+            f"--sglang-mem-fraction-static {one_line(text)} is not between 0 and 1.", "Correct slime.flags."
+        )
+    return fraction
+
+
+def _check_episode_fits(tokens_per_gpu: int, context_parallel: int, context: int) -> None:
+    tokens = tokens_per_gpu * context_parallel
+    if 0 < tokens < context:
+        raise UserError(
+            f"--max-tokens-per-gpu {tokens_per_gpu} x context parallelism {context_parallel} = {tokens} "
+            f"tokens, fewer than an episode of model.context = {context}. Slime would not cut it.",
+            "Remove the flag from slime.flags. To save memory, lower model.context or raise slime.context_parallel.",
+        )
+
+
+def _concurrency_limits(recipe: Recipe, machine: Machine, serving: EngineLayout, host_gib: float) -> dict[str, int]:
+    """How many episodes each resource allows at once.
+
+    Running episodes are on average half way through their context, and few sandboxes reach their memory limit.
+    """
+    train = recipe.train
     limits = {
-        "the batches that train.max_staleness lets run": train.groups * train.group_size * (train.max_staleness + 1),
-        "the engines' caches, at half the context each": serving.engines * serving.episodes(0.5),
-        f"the free cores, at {_EPISODES_PER_CORE} episodes each": _EPISODES_PER_CORE * machine.free_cpus,
-        "free host memory, at half of sandbox.memory_mib each": int((machine.free_memory_gib - host_gib) / sandbox_gib),
+        _BATCH_LIMIT: train.groups * train.group_size * (train.max_staleness + 1),
+        "the engines' caches, at half the context each": serving.engines * serving.cached_episodes(0.5),
     }
-    # Other machines hold new sandboxes back by themselves.
-    known = 2 if recipe.cluster.address or recipe.sandbox.swerex else None
-    return {what: max(1, count) for what, count in list(limits.items())[:known]}
+    # Where sandboxes run on other machines, those hold new ones back by themselves.
+    if not (recipe.cluster.address or recipe.sandbox.swerex):
+        sandbox_gib = recipe.sandbox.memory_mib / 1024 / 2
+        free_gib = machine.free_memory_gib - host_gib
+        limits[f"the free cores, at {_EPISODES_PER_CORE} episodes each"] = _EPISODES_PER_CORE * machine.free_cpus
+        limits["free host memory, at half of sandbox.memory_mib each"] = int(free_gib / sandbox_gib)
+    return {what: max(1, count) for what, count in limits.items()}
 
 
-def _notes(training: Parallelism, limits: dict[str, int], concurrency: int) -> Iterator[str]:
-    for what, count in list(limits.items())[1:]:
-        if count < concurrency:
+def _layout_notes(training: Parallelism, limits: dict[str, int], concurrency: int) -> Iterator[str]:
+    for what, count in limits.items():
+        if what != _BATCH_LIMIT and count < concurrency:
             yield f"train.concurrency = {concurrency} is above the {count} estimated for {what}."
-    if training.context > 1 and training.sizes.linear.layers:
-        yield _PARTIAL_GRADIENT
+    if training.loses_gradient:
+        yield _PARTIAL_GRADIENT_NOTE

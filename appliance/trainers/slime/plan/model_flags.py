@@ -1,4 +1,4 @@
-"""Megatron's arguments for a model, from its config.json alone."""
+"""Derives Megatron's flags for a model from its config.json alone."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -8,7 +8,7 @@ from appliance.errors import UserError
 from appliance.machine.detect import GIB
 from appliance.trainers.model.config import HubConfig
 from appliance.trainers.model.sizes import HYBRID, Sizes, sizes_of
-from appliance.trainers.slime.plan.argv import flags_in, number
+from appliance.trainers.slime.plan.argv import flags_in, parse_number
 from appliance.utils.text import one_line
 
 FAMILIES = ("llama", "qwen2", "qwen3", "qwen3_moe", *HYBRID)
@@ -27,20 +27,23 @@ _SIZE_FLAGS = {
 }
 _LLAMA3_ROPE = {"low_freq_factor": 1, "high_freq_factor": 4, "original_max_position_embeddings": 8192}
 """Megatron has these built in."""
-_EXPERT_KERNELS = (
-    *("--moe-token-dispatcher-type", "alltoall", "--moe-grouped-gemm", "--moe-permute-fusion"),
-    *("--moe-router-dtype", "fp32", "--moe-aux-loss-coeff", "0"),
+_EXPERT_FLAGS = (
+    "--moe-token-dispatcher-type alltoall --moe-grouped-gemm --moe-permute-fusion "
+    "--moe-router-dtype fp32 --moe-aux-loss-coeff 0"
 )
+_ROPE_MODEL_PROVIDER = "appliance.trainers.slime.worker.patches.model_with_rope_factor"
 
 
 @dataclass(frozen=True)
-class ModelShape:
+class MegatronModel:
+    """A model's architecture, as Megatron's flags and as sizes for the memory estimate."""
+
     flags: tuple[str, ...]
     sizes: Sizes
 
     @property
     def parameters(self) -> int:
-        """Of the language model. A vision tower is neither trained nor counted."""
+        """The number of the language model's parameters. A vision tower is neither trained nor counted."""
         return self.sizes.parameters
 
     @property
@@ -49,7 +52,9 @@ class ModelShape:
 
 
 @dataclass(frozen=True)
-class _Derived:
+class _DerivedFlag:
+    """A flag of Megatron's, with the value that a field of config.json gives it."""
+
     field: str
     flag: str
     value: bool | float | str
@@ -58,46 +63,72 @@ class _Derived:
     @property
     def words(self) -> list[str]:
         if isinstance(self.value, bool):
-            return [self.flag] * self.value
+            return [self.flag] if self.value else []
         return [self.flag, *str(self.value).split()]
 
     def agrees_with(self, text: str) -> bool:
+        """Whether the user may pass this flag with the value `text`."""
         if isinstance(self.value, bool):
             return self.value
-        return text.replace(", ", ",") == self.value if isinstance(self.value, str) else number(text) == self.value
+        if isinstance(self.value, str):
+            return text.replace(", ", ",") == self.value
+        return parse_number(text) == self.value
 
 
-def read_model(folder: Path, given: Sequence[str] = (), extras: Sequence[str] = ()) -> ModelShape:
-    """`given` is slime.model_flags, which join the result. `extras` is slime.flags, only checked for conflicts."""
+def read_model(folder: Path, model_flags: Sequence[str] = (), other_flags: Sequence[str] = ()) -> MegatronModel:
+    """Read a model's architecture from its config.json.
+
+    `model_flags` is slime.model_flags, which join the result. `other_flags` is slime.flags, which are only checked
+    for conflicts with the model.
+    """
     config = HubConfig.read(folder)
+    flags: list[str] = []
     if config.kind in FAMILIES:
         sizes = sizes_of(config)
-        derived = [*_common(config, sizes), *_family(config, sizes), *_rope(config), *_experts(config, sizes)]
-        flags = [word for each in derived for word in each.words] + list(_EXPERT_KERNELS if sizes.experts.count else ())
+        derived = [
+            *_common_flags(config, sizes),
+            *_family_flags(config, sizes),
+            *_rope_flags(config),
+            *_expert_flags(config, sizes),
+        ]
+        for derived_flag in derived:
+            flags += derived_flag.words
+        if sizes.experts.count:
+            flags += _EXPERT_FLAGS.split()
         _refuse_unsupported(config)
     else:
-        sizes = sizes_of(_completed(config, given))
-        derived, flags = [each for each in _common(config, sizes) if each.field in config.values], []
-        if config.values.get("tie_word_embeddings") is False and _UNTIE not in given:
+        sizes = sizes_of(_with_sizes_from_flags(config, model_flags))
+        derived = [common for common in _common_flags(config, sizes) if common.field in config.values]
+        if config.values.get("tie_word_embeddings") is False and _UNTIE not in model_flags:
             raise UserError(
                 f"{config.path} has tie_word_embeddings = false, but slime.model_flags lacks {_UNTIE}.", "Add it."
             )
-    for key, words in (("slime.model_flags", given), ("slime.flags", extras)):
-        _refuse_conflicts(config, derived, key, words)
-    return ModelShape((*flags, *given), sizes)
+    _refuse_conflicts(config, derived, "slime.model_flags", model_flags)
+    _refuse_conflicts(config, derived, "slime.flags", other_flags)
+    return MegatronModel((*flags, *model_flags), sizes)
 
 
-def _common(config: HubConfig, sizes: Sizes) -> Iterator[_Derived]:
-    values = (sizes.layers, sizes.hidden, sizes.ffn, sizes.heads, sizes.kv_heads, sizes.head_size, sizes.vocabulary)
-    experts = (sizes.experts.count, sizes.experts.active, sizes.experts.ffn)
-    for (field, flag), value in zip(_SIZE_FLAGS.items(), (*values, *experts), strict=True):
-        yield _Derived(field, flag, value or False)
-    yield _Derived("tie_word_embeddings", _UNTIE, not sizes.tied)
-    yield _Derived("rms_norm_eps", "--norm-epsilon", config.fraction("rms_norm_eps", 1e-6))
-    yield _Derived("rope_theta", "--rotary-base", config.count("rope_theta", 10_000))
+def _common_flags(config: HubConfig, sizes: Sizes) -> Iterator[_DerivedFlag]:
+    values = {
+        "num_hidden_layers": sizes.layers,
+        "hidden_size": sizes.hidden,
+        "intermediate_size": sizes.ffn,
+        "num_attention_heads": sizes.heads,
+        "num_key_value_heads": sizes.kv_heads,
+        "head_dim": sizes.head_size,
+        "vocab_size": sizes.vocabulary,
+        "num_experts": sizes.experts.count,
+        "num_experts_per_tok": sizes.experts.active,
+        "moe_intermediate_size": sizes.experts.ffn,
+    }
+    for field, flag in _SIZE_FLAGS.items():
+        yield _DerivedFlag(field, flag, values[field] or False)
+    yield _DerivedFlag("tie_word_embeddings", _UNTIE, not sizes.tied)
+    yield _DerivedFlag("rms_norm_eps", "--norm-epsilon", config.fraction("rms_norm_eps", 1e-6))
+    yield _DerivedFlag("rope_theta", "--rotary-base", config.count("rope_theta", 10_000))
 
 
-def _family(config: HubConfig, sizes: Sizes) -> Iterator[_Derived]:
+def _family_flags(config: HubConfig, sizes: Sizes) -> Iterator[_DerivedFlag]:
     hybrid = config.kind in HYBRID
     flags: dict[str, bool | str] = {
         "--group-query-attention": True,
@@ -111,43 +142,44 @@ def _family(config: HubConfig, sizes: Sizes) -> Iterator[_Derived]:
         "--apply-layernorm-1p": hybrid,
         "--use-gated-attention": hybrid,
         "--attention-output-gate": hybrid,
-        **({"--spec": "slime_plugins.models.qwen3_5 get_qwen3_5_spec"} if hybrid else {}),
     }
-    return (_Derived("model_type", flag, value) for flag, value in flags.items())
+    if hybrid:
+        flags["--spec"] = "slime_plugins.models.qwen3_5 get_qwen3_5_spec"
+    return (_DerivedFlag("model_type", flag, value) for flag, value in flags.items())
 
 
-def _rope(config: HubConfig) -> Iterator[_Derived]:
+def _rope_flags(config: HubConfig) -> Iterator[_DerivedFlag]:
     share = config.fraction("partial_rotary_factor", 0.25 if config.kind in HYBRID else 1.0)
-    yield _Derived("partial_rotary_factor", "--rotary-percent", share)
+    yield _DerivedFlag("partial_rotary_factor", "--rotary-percent", share)
     rope = config.table("rope_scaling")
     kind = rope.get("rope_type", rope.get("type", "default"))
-    if kind != "default" and (kind != "llama3" or any(rope.get(key) != value for key, value in _LLAMA3_ROPE.items())):
+    is_llama3 = kind == "llama3" and all(rope.get(key) == value for key, value in _LLAMA3_ROPE.items())
+    if kind != "default" and not is_llama3:
         raise _unsupported(config, "rope_scaling", "Megatron would number positions differently from the engine")
-    yield _Derived("rope_scaling", "--use-rope-scaling", kind == "llama3")
-    if kind == "llama3":
+    yield _DerivedFlag("rope_scaling", "--use-rope-scaling", is_llama3)
+    if is_llama3:
         factor = replace(config, values=rope).count("factor")
-        yield _Derived("rope_scaling", "--rotary-scaling-factor", float(factor))
+        yield _DerivedFlag("rope_scaling", "--rotary-scaling-factor", float(factor))
         if factor != 8:
-            yield _Derived(
-                "rope_scaling", "--custom-model-provider-path", "appliance.trainers.slime.worker.rope.scaled_model"
-            )
+            yield _DerivedFlag("rope_scaling", "--custom-model-provider-path", _ROPE_MODEL_PROVIDER)
 
 
-def _experts(config: HubConfig, sizes: Sizes) -> Iterator[_Derived]:
-    if not (experts := sizes.experts).count:
+def _expert_flags(config: HubConfig, sizes: Sizes) -> Iterator[_DerivedFlag]:
+    experts = sizes.experts
+    if not experts.count:
         return
-    pattern = ",".join(str(int(each)) for each in experts.layers)
-    yield _Derived("mlp_only_layers", "--moe-layer-freq", f"[{pattern}]")
-    yield _Derived("model_type", "--moe-router-score-function", "softmax")
+    pattern = ",".join("1" if has_experts else "0" for has_experts in experts.layers)
+    yield _DerivedFlag("mlp_only_layers", "--moe-layer-freq", f"[{pattern}]")
+    yield _DerivedFlag("model_type", "--moe-router-score-function", "softmax")
     normalised = config.kind in HYBRID or config.switch("norm_topk_prob")
-    yield _Derived("norm_topk_prob", "--moe-router-pre-softmax", not normalised)
+    yield _DerivedFlag("norm_topk_prob", "--moe-router-pre-softmax", not normalised)
     shared = "shared_expert_intermediate_size"
-    yield _Derived(shared, "--moe-shared-expert-intermediate-size", experts.shared_ffn or False)
-    yield _Derived(shared, "--moe-shared-expert-gate", bool(experts.shared_ffn))
+    yield _DerivedFlag(shared, "--moe-shared-expert-intermediate-size", experts.shared_ffn or False)
+    yield _DerivedFlag(shared, "--moe-shared-expert-gate", bool(experts.shared_ffn))
 
 
 def _refuse_unsupported(config: HubConfig) -> None:
-    """The engine would follow these settings, and the trainer would not, without a word from either."""
+    """Refuse the settings that the engine would follow and the trainer would silently ignore."""
     if config.values.get("quantization_config"):
         raise _unsupported(config, "quantization_config", "training needs weights that are not quantized")
     if config.values.get("hidden_act", "silu") not in ("silu", "swish"):
@@ -158,7 +190,7 @@ def _refuse_unsupported(config: HubConfig) -> None:
     if config.switch("use_sliding_window"):
         raise _unsupported(config, "use_sliding_window", "the trainer would attend to the whole episode")
     kinds = ("full_attention", "linear_attention") if config.kind in HYBRID else ("full_attention",)
-    if any(each not in kinds for each in config.items("layer_types")):
+    if any(kind not in kinds for kind in config.items("layer_types")):
         raise _unsupported(config, "layer_types", f"the trainer has only {' and '.join(kinds)} for this family")
     if config.kind in HYBRID and not config.switch("attn_output_gate", True):
         raise _unsupported(config, "attn_output_gate", "Slime loads Qwen3.5 only with the gate")
@@ -171,17 +203,18 @@ def _unsupported(config: HubConfig, key: str, reason: str) -> UserError:
     )
 
 
-def _completed(config: HubConfig, given: Sequence[str]) -> HubConfig:
+def _with_sizes_from_flags(config: HubConfig, model_flags: Sequence[str]) -> HubConfig:
     """The config of an unknown architecture, with the sizes that it lacks taken from the user's flags."""
-    if not given:
+    if not model_flags:
         classes = one_line(", ".join(map(str, config.items("architectures"))))
+        in_brackets = f" ({classes})" if classes else ""
         raise UserError(
-            f"{config.path}: Megatron's arguments cannot be derived for model_type {config.kind!r}"
-            f"{f' ({classes})' if classes else ''}. They can for {', '.join(FAMILIES)}.",
+            f"{config.path}: Megatron's arguments cannot be derived for model_type {config.kind!r}{in_brackets}. "
+            f"They can for {', '.join(FAMILIES)}.",
             "Give them in slime.model_flags, as in Slime's scripts/models/. Slime must have a loader for the model.",
         )
-    flags = dict(flags_in(given))
-    sizes = {field: number(flags[flag]) for field, flag in _SIZE_FLAGS.items() if flag in flags}
+    flags = dict(flags_in(model_flags))
+    sizes = {field: parse_number(flags[flag]) for field, flag in _SIZE_FLAGS.items() if flag in flags}
     for field in ("num_hidden_layers", "hidden_size", "num_attention_heads", "vocab_size"):
         if field not in sizes:
             raise UserError(
@@ -191,12 +224,15 @@ def _completed(config: HubConfig, given: Sequence[str]) -> HubConfig:
     return replace(config, values=sizes | {"tie_word_embeddings": _UNTIE not in flags} | config.values)
 
 
-def _refuse_conflicts(config: HubConfig, derived: Sequence[_Derived], key: str, words: Sequence[str]) -> None:
-    wanted = {each.flag: each for each in derived}
+def _refuse_conflicts(config: HubConfig, derived: Sequence[_DerivedFlag], key: str, words: Sequence[str]) -> None:
+    """Refuse any flag in `words`, which are the value of the recipe's `key`, that contradicts config.json."""
+    by_flag = {derived_flag.flag: derived_flag for derived_flag in derived}
     for flag, text in flags_in(words):
-        if (each := wanted.get(flag)) and not each.agrees_with(text):
+        expected = by_flag.get(flag)
+        if expected and not expected.agrees_with(text):
+            given = one_line(f"{flag} {text}")
+            meaning = " ".join(expected.words) or f"no {flag}"
             raise UserError(
-                f"{key} has {one_line(f'{flag} {text}')}, but {config.path} has {config.shown(each.field)}, "
-                f"which means {' '.join(each.words) or f'no {flag}'}.",
+                f"{key} has {given}, but {config.path} has {config.shown(expected.field)}, which means {meaning}.",
                 f"Remove {flag} from {key}, or correct it.",
             )

@@ -1,4 +1,4 @@
-"""How the model is spread over the training GPUs, chosen by an estimate of their memory.
+"""Chooses how the model is spread over the training GPUs, from an estimate of their memory.
 
 The estimate counts what Slime's code allocates for one micro-batch that holds a whole episode, with every layer
 recomputed. It has not been measured on a GPU. docs/planning.md explains each term.
@@ -13,6 +13,7 @@ from appliance.machine.detect import GIB
 from appliance.machine.gpus import USABLE
 from appliance.recipe.schema import Recipe
 from appliance.trainers.model.sizes import Sizes
+from appliance.trainers.slime.plan.argv import to_argv
 
 _RUNTIME_GIB = 4.0
 _PADDING = 128
@@ -20,22 +21,28 @@ _PADDING = 128
 _LOGIT_COPIES = 3
 """Slime's loss holds two at once. The third is for the bfloat16 logits, and the blocks that the allocator keeps."""
 _UNEVEN_ROUTING = 2
+"""How many times its even share of the routed tokens a GPU is taken to get."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Parallelism:
+    """One choice of Megatron's tensor, context, expert and pipeline parallel sizes, with its memory estimate."""
+
     recipe: Recipe
     sizes: Sizes
     gpus: int
     tensor: int
     context: int
     expert: int
+    pipeline: int
     offload: bool
-    least_tokens: int = 0
-    pipeline: int = 1
+    """Whether the optimizer's state is kept in host memory."""
+    min_tokens: int
+    """The user's --max-tokens-per-gpu, or 0."""
 
     @property
     def data(self) -> int:
+        """The data-parallel size."""
         return self.gpus // (self.tensor * self.context * self.pipeline)
 
     @property
@@ -43,171 +50,220 @@ class Parallelism:
         return self.recipe.cluster.train_nodes or 1
 
     @property
-    def tokens(self) -> int:
-        """On each GPU. Slime cuts no sample, so the context-parallel GPUs together must hold the longest."""
-        return self._padded(max(self.least_tokens, math.ceil(self.recipe.model.context / self.context)))
+    def loses_gradient(self) -> bool:
+        """Whether Slime would repeat linear attention on each GPU, and drop the gradient between their parts."""
+        return self.context > 1 and self.sizes.linear.layers > 0
 
     @property
-    def terms(self) -> dict[str, float]:
-        """GiB on each GPU, by what takes them."""
-        layer, logits = self._layer_bytes() / GIB, self._copies * self.logits_gib
-        held = self._held
+    def tokens_per_gpu(self) -> int:
+        """A micro-batch's size. Slime cuts no sample, so the context-parallel GPUs together must hold the longest."""
+        return self._pad(max(self.min_tokens, math.ceil(self.recipe.model.context / self.context)))
+
+    @property
+    def memory_terms(self) -> dict[str, float]:
+        """The GiB on each GPU, by what takes them."""
+        parameters = self._parameters_per_gpu
+        terms = {f"weights and gradients, {parameters / 1e9:.2f} billion x 6 bytes": 6 * parameters / GIB}
+        if self.offload:
+            terms["optimizer, kept in host memory"] = 0
+        else:
+            terms["optimizer"] = 12 * self._optimizer_parameters_per_gpu / GIB
         # The first stage of a pipeline has fewer layers, but as many more micro-batches under way.
-        inputs = 2 * self.sizes.layers * self.sizes.hidden * self.tokens / self.tensor
+        input_bytes = 2 * self.sizes.layers * self.sizes.hidden * self.tokens_per_gpu / self.tensor
+        terms["each layer's input"] = input_bytes / GIB
         # The logits are gone before the first layer is recomputed, so only the larger of the two counts.
-        peak = (
-            f"float32 logits, {self.tokens:,} tokens x {self._vocabulary:,} of the vocabulary "
-            f"= {self.logits_gib:.1f} GiB, {self._copies} copies"
-            if logits >= layer
-            else f"one layer's activations, which outweigh the logits ({logits:.1f} GiB)"
-        )
-        optimizer = "optimizer, kept in host memory" if self.offload else "optimizer"
-        return {
-            f"weights and gradients, {held / 1e9:.2f} billion x 6 bytes": 6 * held / GIB,
-            optimizer: 0 if self.offload else 12 * self._optimized / GIB,
-            "each layer's input": inputs / GIB,
-            peak: max(logits, layer),
-            "CUDA, NCCL and weight transfer": _RUNTIME_GIB,
-        }
+        layer_gib = self._layer_bytes() / GIB
+        all_logits_gib = self._logit_copies * self.logits_gib
+        if all_logits_gib >= layer_gib:
+            shape = f"{self.tokens_per_gpu:,} tokens x {self._vocabulary_per_gpu:,} of the vocabulary"
+            terms[f"float32 logits, {shape} = {self.logits_gib:.1f} GiB, {self._logit_copies} copies"] = all_logits_gib
+        else:
+            terms[f"one layer's activations, which outweigh the logits ({all_logits_gib:.1f} GiB)"] = layer_gib
+        terms["CUDA, NCCL and weight transfer"] = _RUNTIME_GIB
+        return terms
 
     @property
     def logits_gib(self) -> float:
-        return 4 * self.tokens * self._vocabulary / GIB
+        return 4 * self.tokens_per_gpu * self._vocabulary_per_gpu / GIB
 
     @property
     def gpu_gib(self) -> float:
-        return sum(self.terms.values())
+        return sum(self.memory_terms.values())
 
     @property
     def host_gib(self) -> float:
-        """On one node. Each rank keeps its weights in host memory, and with a KL term the reference model's."""
-        copies = 2 * (1 + (self.recipe.train.kl > 0)) * self._held
+        """The host memory on one node. Each rank keeps its weights there, and with a KL term the reference model's."""
+        models = 2 if self.recipe.train.kl > 0 else 1
+        weight_bytes = 2 * models * self._parameters_per_gpu
         # An offloaded optimizer also has float32 gradients. One that is not passes through the host when it is saved.
-        return self.gpus / self.nodes * (copies + (16 if self.offload else 14) * self._optimized) / GIB
+        optimizer_bytes = (16 if self.offload else 14) * self._optimizer_parameters_per_gpu
+        return self.gpus / self.nodes * (weight_bytes + optimizer_bytes) / GIB
 
     @property
     def checkpoint_gib(self) -> float:
-        """The weights once, and each rank's part of the optimizer, also of what tensor parallelism repeats."""
-        return (2 * self.sizes.parameters + 12 * self.gpus * self._optimized) / GIB
+        """A checkpoint's size: the weights once, and each rank's optimizer state, also for parameters that repeat."""
+        return (2 * self.sizes.parameters + 12 * self.gpus * self._optimizer_parameters_per_gpu) / GIB
 
     @property
     def title(self) -> str:
         experts = f", expert {self.expert}" if self.sizes.experts.count else ""
-        stages = f" x pipeline {self.pipeline}" * (self.pipeline > 1)
+        stages = f" x pipeline {self.pipeline}" if self.pipeline > 1 else ""
         return f"tensor {self.tensor} x context {self.context}{stages} x data {self.data}{experts}"
 
-    def lines(self, memory_gib: float) -> list[str]:
-        return [
-            *(f"{gib:7.1f} GiB  {what}" for what, gib in self.terms.items()),
-            f"{self.gpu_gib:7.1f} GiB  in all, of {USABLE * memory_gib:.1f} usable ({USABLE:.0%} of {memory_gib:g})",
-        ]
+    def estimate_lines(self, memory_gib: float) -> list[str]:
+        lines = [f"{gib:7.1f} GiB  {what}" for what, gib in self.memory_terms.items()]
+        usable = f"{USABLE * memory_gib:.1f} usable ({USABLE:.0%} of {memory_gib:g})"
+        return [*lines, f"{self.gpu_gib:7.1f} GiB  in all, of {usable}"]
 
     @property
     def flags(self) -> list[str]:
-        return (
-            f"--actor-num-nodes {self.nodes} --actor-num-gpus-per-node {self.gpus // self.nodes} "
-            f"--pipeline-model-parallel-size {self.pipeline} {self._uneven_stages}"
-            f"--tensor-model-parallel-size {self.tensor} --context-parallel-size {self.context} "
-            f"--expert-model-parallel-size {self.expert} --expert-tensor-parallel-size 1 "
-            + "--sequence-parallel " * (self.tensor > 1)
+        sizes = {
+            "--actor-num-nodes": self.nodes,
+            "--actor-num-gpus-per-node": self.gpus // self.nodes,
+            "--pipeline-model-parallel-size": self.pipeline,
+            **self._uneven_stages,
+            "--tensor-model-parallel-size": self.tensor,
+            "--context-parallel-size": self.context,
+            "--expert-model-parallel-size": self.expert,
+            "--expert-tensor-parallel-size": 1,
+        }
+        flags = to_argv(sizes)
+        if self.tensor > 1:
+            flags.append("--sequence-parallel")
+        if self.context > 1:
             # Megatron wants twice the context parallelism to divide this, and Slime's placeholder is 4096.
-            + f"--seq-length {self.tokens * self.context} " * (self.context > 1)
-            + "--optimizer-cpu-offload --overlap-cpu-optimizer-d2h-h2d --use-precision-aware-optimizer " * self.offload
-            + "--recompute-granularity full --recompute-method uniform --recompute-num-layers 1 "
-            f"--use-dynamic-batch-size --max-tokens-per-gpu {self.tokens} --log-probs-chunk-size 256 "
-            "--attention-backend flash"
-        ).split()
+            flags += ["--seq-length", str(self.tokens_per_gpu * self.context)]
+        if self.offload:
+            flags += ["--optimizer-cpu-offload", "--overlap-cpu-optimizer-d2h-h2d", "--use-precision-aware-optimizer"]
+        flags += ["--recompute-granularity", "full", "--recompute-method", "uniform", "--recompute-num-layers", "1"]
+        flags += ["--use-dynamic-batch-size", "--max-tokens-per-gpu", str(self.tokens_per_gpu)]
+        flags += ["--log-probs-chunk-size", "256", "--attention-backend", "flash"]
+        return flags
 
     @property
-    def _uneven_stages(self) -> str:
-        """The two ends have the embedding and the logits, so they get the fewer layers."""
-        most, lacking = math.ceil(self.sizes.layers / self.pipeline), -self.sizes.layers % self.pipeline
-        first, last = most - lacking // 2, most - (lacking + 1) // 2
-        return f"--decoder-first-pipeline-num-layers {first} --decoder-last-pipeline-num-layers {last} " * bool(lacking)
+    def _uneven_stages(self) -> dict[str, int]:
+        """The flags for layers that do not divide evenly among the pipeline's stages.
+
+        The first and the last stage get fewer layers, since they also have the embedding and the logits.
+        """
+        shortfall = -self.sizes.layers % self.pipeline
+        if not shortfall:
+            return {}
+        full_stage = math.ceil(self.sizes.layers / self.pipeline)
+        return {
+            "--decoder-first-pipeline-num-layers": full_stage - shortfall // 2,
+            "--decoder-last-pipeline-num-layers": full_stage - (shortfall + 1) // 2,
+        }
 
     @property
-    def _held(self) -> float:
-        """The parameters on one GPU, of the largest stage with an embedding."""
-        share = math.ceil(self.sizes.layers / self.pipeline) / self.sizes.layers
-        embedding = self._vocabulary * self.sizes.hidden * (self.pipeline > 1)
-        return share * (self._dense + self.sizes.expert_parameters / self.expert) + embedding
+    def _parameters_per_gpu(self) -> float:
+        """The parameters on one GPU, counted for the largest stage with an embedding."""
+        stage_share = math.ceil(self.sizes.layers / self.pipeline) / self.sizes.layers
+        embedding = self._vocabulary_per_gpu * self.sizes.hidden if self.pipeline > 1 else 0
+        return stage_share * (self._dense_parameters_per_gpu + self.sizes.expert_parameters / self.expert) + embedding
 
     @property
-    def _copies(self) -> int:
-        return _LOGIT_COPIES + (self.recipe.train.temperature != 1)
+    def _logit_copies(self) -> int:
+        """How many copies of the logits are held. Dividing by a temperature makes one more."""
+        return _LOGIT_COPIES if self.recipe.train.temperature == 1 else _LOGIT_COPIES + 1
 
     @property
-    def _vocabulary(self) -> int:
-        return self._padded(self.sizes.vocabulary) // self.tensor
+    def _vocabulary_per_gpu(self) -> int:
+        return self._pad(self.sizes.vocabulary) // self.tensor
 
     @property
-    def _dense(self) -> float:
+    def _dense_parameters_per_gpu(self) -> float:
         return self.sizes.split_parameters / self.tensor + self.sizes.whole_parameters
 
     @property
-    def _optimized(self) -> float:
-        """GPUs that hold the same parameters share their optimizer state."""
-        return (self._dense * self.tensor + self.sizes.expert_parameters) / self.gpus
+    def _optimizer_parameters_per_gpu(self) -> float:
+        """The parameters whose optimizer state one GPU holds. GPUs with the same parameters share that state."""
+        return (self._dense_parameters_per_gpu * self.tensor + self.sizes.expert_parameters) / self.gpus
 
-    def _padded(self, count: int) -> int:
+    def _pad(self, count: int) -> int:
         return count + -count % (_PADDING * self.tensor)
 
     def _layer_bytes(self) -> float:
-        """bfloat16 activations of the widest layer, and as much again for their gradients."""
-        sizes, experts, linear = self.sizes, self.sizes.experts, self.sizes.linear
-        routed = _UNEVEN_ROUTING * experts.active * (2 * sizes.hidden + 3 * experts.ffn) + 3 * experts.shared_ffn
-        ffn = max(3 * sizes.ffn * bool(sizes.dense_layers), routed) / self.tensor
+        """The bfloat16 activations of the widest layer, and as much again for their gradients."""
+        sizes = self.sizes
+        experts = sizes.experts
+        expert_width = _UNEVEN_ROUTING * experts.active * (2 * sizes.hidden + 3 * experts.ffn) + 3 * experts.shared_ffn
+        dense_width = 3 * sizes.ffn if sizes.dense_layers else 0
+        ffn = max(dense_width, expert_width) / self.tensor
         attention = 3 * sizes.qkv_width / self.tensor
         # Slime gathers the whole sequence on every GPU for linear attention.
-        mixer = self.context * (2 * linear.channels + 10 * linear.values)
-        return 4 * self.tokens * (4 * sizes.hidden + ffn + max(attention, mixer))
+        linear_attention = self.context * (2 * sizes.linear.channels + 10 * sizes.linear.values)
+        return 4 * self.tokens_per_gpu * (4 * sizes.hidden + ffn + max(attention, linear_attention))
 
 
-def choose_training(
-    recipe: Recipe, sizes: Sizes, gpus: int, memory_gib: float, host_gib: float, least_tokens: int = 0
+def choose_parallelism(
+    recipe: Recipe, sizes: Sizes, *, gpus: int, memory_gib: float, host_gib: float, min_tokens: int
 ) -> Parallelism:
-    """The first layout that fits `memory_gib` on each GPU and `host_gib` beside them."""
-    layouts = sorted(_layouts(recipe, sizes, gpus, least_tokens), key=_cost)
-    on_gpu = [each for each in layouts if each.gpu_gib <= USABLE * memory_gib]
-    if fitting := [each for each in on_gpu if each.host_gib <= host_gib]:
-        return fitting[0]
-    if on_gpu:
-        least = min(on_gpu, key=lambda each: each.host_gib)
-        raise UserError(
-            f"Training needs an estimated {least.host_gib:.0f} GiB of host memory, for copies of the weights and the "
-            f"optimizer's state, and {max(0, host_gib):.0f} GiB are left beside the engines and Ray.",
-            "Choose a smaller model, or a machine with more memory.",
-        )
-    least = min(layouts, key=lambda each: each.gpu_gib)
-    keys = ("tensor_parallel", "context_parallel", "expert_parallel", "pipeline_parallel")
-    fixed = [f"slime.{key}" for key in keys if getattr(recipe.slime, key)]
-    fixed += ["slime.optimizer_offload"] * (recipe.slime.optimizer_offload is False)
-    fixed += ["--max-tokens-per-gpu"] * bool(least_tokens)
+    """The most preferred layout that fits `memory_gib` on each GPU, and `host_gib` of host memory."""
+    layouts = sorted(_possible_layouts(recipe, sizes, gpus, min_tokens), key=_preference)
+    fitting_gpus = [layout for layout in layouts if layout.gpu_gib <= USABLE * memory_gib]
+    if not fitting_gpus:
+        raise _gpu_memory_error(min(layouts, key=lambda layout: layout.gpu_gib), memory_gib)
+    for layout in fitting_gpus:
+        if layout.host_gib <= host_gib:
+            return layout
+    needed_gib = min(layout.host_gib for layout in fitting_gpus)
     raise UserError(
-        f"Episodes of model.context = {recipe.model.context} tokens cannot be trained on {gpus} x {memory_gib:g} GiB. "
-        f"The estimate for each GPU in the leanest layout ({least.title}):\n" + "\n".join(least.lines(memory_gib)),
-        (f"Leave {' and '.join(fixed)} to the plan, lower" if fixed else "Lower")
-        + " model.context, give gpus.train more GPUs, or choose a smaller model.",
+        f"Training needs an estimated {needed_gib:.0f} GiB of host memory, for copies of the weights and the "
+        f"optimizer's state, and {max(0, host_gib):.0f} GiB are left beside the engines and Ray.",
+        "Choose a smaller model, or a machine with more memory.",
     )
 
 
-def _cost(layout: Parallelism) -> tuple[int, ...]:
-    # Under context parallelism Slime repeats linear attention on each GPU, and drops the gradient between their parts.
-    repeats = layout.context > 1 and layout.sizes.linear.layers > 0
+def _gpu_memory_error(leanest: Parallelism, memory_gib: float) -> UserError:
+    recipe = leanest.recipe
+    keys = ("tensor_parallel", "context_parallel", "expert_parallel", "pipeline_parallel")
+    set_by_user = [f"slime.{key}" for key in keys if getattr(recipe.slime, key)]
+    if recipe.slime.optimizer_offload is False:
+        set_by_user.append("slime.optimizer_offload")
+    if leanest.min_tokens:
+        set_by_user.append("--max-tokens-per-gpu")
+    estimate = "\n".join(leanest.estimate_lines(memory_gib))
+    fix_start = f"Leave {' and '.join(set_by_user)} to the plan, lower" if set_by_user else "Lower"
+    return UserError(
+        f"Episodes of model.context = {recipe.model.context} tokens cannot be trained on {leanest.gpus} x "
+        f"{memory_gib:g} GiB. The estimate for each GPU in the leanest layout ({leanest.title}):\n{estimate}",
+        f"{fix_start} model.context, give gpus.train more GPUs, or choose a smaller model.",
+    )
+
+
+def _preference(layout: Parallelism) -> tuple[int, ...]:
+    """The sort key that puts the best layout first."""
     # Experts exchange every token in every layer, which is slow between nodes. A pipeline sends it once.
-    far = layout.expert > layout.gpus // layout.nodes
-    return repeats, far, layout.offload, -layout.data, layout.context, -layout.expert, layout.pipeline
+    experts_span_nodes = layout.expert > layout.gpus // layout.nodes
+    return (
+        layout.loses_gradient,
+        experts_span_nodes,
+        layout.offload,
+        -layout.data,
+        layout.context,
+        -layout.expert,
+        layout.pipeline,
+    )
 
 
-def _layouts(recipe: Recipe, sizes: Sizes, gpus: int, least_tokens: int) -> list[Parallelism]:
-    slime, on = recipe.slime, {"training GPUs": gpus}
-    widths = {"feed-forward units": math.gcd(sizes.ffn * bool(sizes.dense_layers), sizes.experts.shared_ffn)}
-    widths |= {"key-value heads": sizes.kv_heads, "GPUs of a node": gpus // (recipe.cluster.train_nodes or 1)}
-    tensors = divisors("tensor_parallel", slime.tensor_parallel, on | widths)
-    contexts = divisors("context_parallel", slime.context_parallel, on)
+def _possible_layouts(recipe: Recipe, sizes: Sizes, gpus: int, min_tokens: int) -> list[Parallelism]:
+    """Every layout that the model's sizes and the recipe allow, whatever memory it takes."""
+    slime = recipe.slime
+    nodes = recipe.cluster.train_nodes or 1
+    dense_ffn = sizes.ffn if sizes.dense_layers else 0
+    split_by_tensor = {
+        "training GPUs": gpus,
+        "feed-forward units": math.gcd(dense_ffn, sizes.experts.shared_ffn),
+        "key-value heads": sizes.kv_heads,
+        "GPUs of a node": gpus // nodes,
+    }
+    tensors = allowed_sizes("tensor_parallel", slime.tensor_parallel, split_by_tensor)
+    contexts = allowed_sizes("context_parallel", slime.context_parallel, {"training GPUs": gpus})
     if slime.expert_parallel > 1 and not sizes.experts.count:
         raise UserError(f"slime.expert_parallel = {slime.expert_parallel}, but the model has no experts.", "Remove it.")
-    experts = divisors("expert_parallel", slime.expert_parallel, on | {"experts": sizes.experts.count or 1})
+    split_by_expert = {"training GPUs": gpus, "experts": sizes.experts.count or 1}
+    experts = allowed_sizes("expert_parallel", slime.expert_parallel, split_by_expert)
     if gpus % (tensors[0] * contexts[0]):
         raise UserError(
             f"slime.tensor_parallel x slime.context_parallel = {tensors[0]} x {contexts[0]} = "
@@ -215,27 +271,47 @@ def _layouts(recipe: Recipe, sizes: Sizes, gpus: int, least_tokens: int) -> list
             "Change one of them or gpus.train, or remove them to let the plan choose.",
         )
     offloads = (False, True) if slime.optimizer_offload == "auto" else (slime.optimizer_offload,)
-    # A stage spans whole nodes, and the two at the ends need a layer each.
-    stages = divisors("pipeline_parallel", slime.pipeline_parallel, {"training nodes": recipe.cluster.train_nodes or 1})
-    stages = [each for each in stages if (-sizes.layers % each + 1) // 2 < math.ceil(sizes.layers / each)]
+    # A stage spans whole nodes.
+    pipelines = allowed_sizes("pipeline_parallel", slime.pipeline_parallel, {"training nodes": nodes})
+    pipelines = [stages for stages in pipelines if _every_stage_has_a_layer(sizes.layers, stages)]
     layouts = [
-        Parallelism(recipe, sizes, gpus, tensor, context, expert, offload, least_tokens, pipeline)
-        for tensor, context, expert, offload, pipeline in product(tensors, contexts, experts, offloads, stages)
-        if not gpus % (tensor * context * pipeline) and not gpus % (expert * pipeline)
+        Parallelism(
+            recipe=recipe,
+            sizes=sizes,
+            gpus=gpus,
+            tensor=tensor,
+            context=context,
+            expert=expert,
+            pipeline=pipeline,
+            offload=offload,
+            min_tokens=min_tokens,
+        )
+        for tensor, context, expert, offload, pipeline in product(tensors, contexts, experts, offloads, pipelines)
+        if gpus % (tensor * context * pipeline) == 0 and gpus % (expert * pipeline) == 0
     ]
     if not layouts:
-        cause = f"slime.pipeline_parallel = {slime.pipeline_parallel} leaves too few GPUs or layers for each stage."
-        raise UserError(cause, "Lower it, or remove it to let the plan choose.")
+        raise UserError(
+            f"slime.pipeline_parallel = {slime.pipeline_parallel} leaves too few GPUs or layers for each stage.",
+            "Lower it, or remove it to let the plan choose.",
+        )
     return layouts
 
 
-def divisors(key: str, asked: int, counts: dict[str, int]) -> list[int]:
-    """The values that slime.`key` can take: the one asked for, or else all that divide each of `counts`."""
-    for what, count in counts.items():
-        if asked and count % asked:
+def _every_stage_has_a_layer(layers: int, stages: int) -> bool:
+    """Whether the last stage, which gets the fewest layers, gets any."""
+    shortfall = -layers % stages
+    return math.ceil(layers / stages) > (shortfall + 1) // 2
+
+
+def allowed_sizes(key: str, requested: int, to_divide: dict[str, int]) -> list[int]:
+    """The values that slime.`key` can take: the requested one, or else all that divide every count in `to_divide`."""
+    if not requested:
+        common = math.gcd(*to_divide.values())
+        return [size for size in range(1, common + 1) if common % size == 0]
+    for what, count in to_divide.items():
+        if count % requested:
             raise UserError(
-                f"slime.{key} = {asked} does not divide the {count} {what}.",
+                f"slime.{key} = {requested} does not divide the {count} {what}.",
                 "Change it, or remove it to let the plan choose.",
             )
-    common = math.gcd(*counts.values())
-    return [asked] if asked else [each for each in range(1, common + 1) if common % each == 0]
+    return [requested]

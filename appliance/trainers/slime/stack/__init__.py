@@ -1,1 +1,1 @@
-"""The GPU stack that Slime runs in: where it comes from, and how a command starts inside it."""
+"""The GPU stack that Slime runs in (PyTorch, SGLang, Megatron): where it comes from, and how a command starts in it."""

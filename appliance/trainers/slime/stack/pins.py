@@ -1,4 +1,4 @@
-"""setup/stack.toml."""
+"""Reads setup/stack.toml, which pins every part of the GPU stack and explains its keys."""
 
 import tomllib
 
@@ -12,11 +12,15 @@ class _Table(BaseModel):
 
 
 class Repository(_Table):
+    """A git repository at a pinned commit."""
+
     url: str
     commit: str
 
 
 class Patches(_Table):
+    """Slime's patch files for Megatron and SGLang. The `repr` of this class is hashed into folder names."""
+
     folder: str
     megatron: tuple[str, ...]
     sglang: tuple[str, ...]
@@ -24,18 +28,24 @@ class Patches(_Table):
 
 
 class ImagePins(_Table):
+    """Slime's container image, with its CUDA version and its size."""
+
     name: str
     cuda: str
     gib: float
 
 
-class Download(_Table):
+class PinnedDownload(_Table):
+    """A file in conda-forge, with its size and checksum."""
+
     path: str
     size: int
     sha256: str
 
 
 class EnvironmentPins(_Table):
+    """What `BuiltEnvironment` and its locks are made from."""
+
     cuda: str
     gib: float
     python: str
@@ -46,10 +56,12 @@ class EnvironmentPins(_Table):
     built: tuple[str, ...]
     left_out: tuple[str, ...]
     replaced: dict[str, str]
-    micromamba: Download
+    micromamba: PinnedDownload
 
 
-class Pins(_Table):
+class StackPins(_Table):
+    """All of setup/stack.toml."""
+
     slime: Repository
     megatron: Repository
     patches: Patches
@@ -58,5 +70,5 @@ class Pins(_Table):
     packages: dict[str, str]
 
 
-def read_pins() -> Pins:
-    return Pins.model_validate(tomllib.loads((shipped("setup") / "stack.toml").read_text()))
+def read_pins() -> StackPins:
+    return StackPins.model_validate(tomllib.loads((shipped("setup") / "stack.toml").read_text()))

@@ -1,4 +1,4 @@
-"""What can be known to go wrong before anything large is downloaded. All of it is said at once."""
+"""Checks the driver, GPUs, memory and disk before anything large is downloaded, and reports all problems at once."""
 
 import os
 import shutil
@@ -14,8 +14,9 @@ from appliance.errors import InfraError, TaskError, UserError
 from appliance.machine.detect import GIB, Machine
 from appliance.sandbox.images.credentials import find_credentials
 from appliance.sandbox.images.reference import DOCKER_HUB, parse_reference
+from appliance.trainers.slime.stack.common import version_numbers
 from appliance.trainers.slime.stack.stack import Stack
-from appliance.trainers.slime.stack.steps import release
+from appliance.utils.paths import nearest_existing
 
 SHARED_MEMORY = Path("/dev/shm")
 _LEAST_SHARED_GIB = 1
@@ -23,11 +24,16 @@ _AMPLE_SHARED_GIB = 8
 _IDLE_GIB = 1
 _BUSY_SHARE = 0.1
 _ANONYMOUS_PULLS = 100
-_FIRST_DRIVER = {12: 525, 13: 580}
+_FIRST_DRIVER_FOR_CUDA = {12: 525, 13: 580}
+
+DiskNeeds = Mapping[str, tuple[Path, float]]
+"""For each thing that has yet to be written: where it goes, and how many GiB it takes."""
 
 
 @dataclass(frozen=True)
 class _Finding:
+    """The result of one check. A fatal one stops the run, and any other becomes a note."""
+
     cause: str
     fix: str
     fatal: bool = False
@@ -39,48 +45,55 @@ def preflight(
     gpus: Sequence[int],
     *,
     host_memory_gib: float,
-    disk: Mapping[str, tuple[Path, float]],
+    disk: DiskNeeds,
     images: Sequence[str],
-    rough: Mapping[str, tuple[Path, float]] | None = None,
+    uncertain_disk: DiskNeeds | None = None,
 ) -> list[str]:
-    """Returns notes. `disk` says where each thing goes and how many GiB it has yet to take; the stack adds its own.
+    """Raise `UserError` if the machine cannot hold the run. Otherwise, return notes for the user.
 
-    `rough` is more of that, but so uncertain that it only leads to a warning.
+    The stack adds its own size to `disk`. A lack of room for `uncertain_disk` leads only to a warning.
     """
-    needs = stack.way.needs()
-    findings = [
-        *_driver(machine, needs.cuda, stack.title),
-        *_busy(machine, gpus),
-        *_memory(machine, host_memory_gib),
-        *(_shared_memory() if needs.host_shared_memory else ()),
-        *_disk({**({"the GPU stack": needs.disk} if needs.disk else {}), **disk}, rough or {}),
-        *_login([*images, *filter(None, [needs.pull])]),
-    ]
-    if fatal := [each for each in findings if each.fatal]:
-        raise UserError("\n".join(each.cause for each in fatal), " ".join(dict.fromkeys(each.fix for each in fatal)))
-    return [f"{each.cause} {each.fix}".strip() for each in findings]
+    requirements = stack.provider.requirements()
+    if requirements.disk:
+        disk = {"the GPU stack": requirements.disk, **disk}
+    if requirements.pull:
+        images = [*images, requirements.pull]
+
+    findings = list(_check_driver(machine, requirements.cuda, stack.title))
+    findings += _check_gpus_idle(machine, gpus)
+    findings += _check_memory(machine, host_memory_gib)
+    if requirements.host_shared_memory:
+        findings += _check_shared_memory()
+    findings += _check_disk(disk, uncertain_disk or {})
+    findings += _check_docker_hub_login(images)
+
+    if fatal := [finding for finding in findings if finding.fatal]:
+        causes = [finding.cause for finding in fatal]
+        fixes = dict.fromkeys(finding.fix for finding in fatal)
+        raise UserError("\n".join(causes), " ".join(fixes))
+    return [f"{finding.cause} {finding.fix}".strip() for finding in findings]
 
 
-def _driver(machine: Machine, wanted: str, title: str) -> Iterator[_Finding]:
-    if not wanted:
+def _check_driver(machine: Machine, stack_cuda: str, stack_title: str) -> Iterator[_Finding]:
+    if not stack_cuda:
         return
     if not machine.cuda:
         yield _Finding("The NVIDIA driver does not answer, so its version is unchecked.", "Check `nvidia-smi`.")
         return
-    cause = f"Driver {machine.driver} supports CUDA up to {machine.cuda}, and {title} has CUDA {wanted}."
-    have, want = release(machine.cuda), release(wanted)
-    if have[0] < want[0]:
-        fix = f"Install driver {_FIRST_DRIVER[want[0]]} or newer."
-        if have[0] == 12:
+    cause = f"Driver {machine.driver} supports CUDA up to {machine.cuda}, and {stack_title} has CUDA {stack_cuda}."
+    supported = version_numbers(machine.cuda)
+    needed = version_numbers(stack_cuda)
+    if supported[0] < needed[0]:
+        fix = f"Install driver {_FIRST_DRIVER_FOR_CUDA[needed[0]]} or newer."
+        if supported[0] == 12:
             fix += " Or use Slime's image, which has CUDA 12, under Docker, Podman or Apptainer."
         yield _Finding(cause, fix, fatal=True)
-    elif have < want:
+    elif supported < needed:
         yield _Finding(cause, "That usually works. If a kernel does not load, update the driver.")
 
 
-def _busy(machine: Machine, gpus: Sequence[int]) -> Iterator[_Finding]:
-    for place, gpu in enumerate(machine.gpus):
-        index = place if gpu.index is None else gpu.index
+def _check_gpus_idle(machine: Machine, gpus: Sequence[int]) -> Iterator[_Finding]:
+    for index, gpu in machine.by_index.items():
         if index in gpus and gpu.used_gib > _IDLE_GIB:
             yield _Finding(
                 f"GPU {index} is in use: {gpu.used_gib:g} of its {gpu.memory_gib:g} GiB are taken.",
@@ -89,16 +102,17 @@ def _busy(machine: Machine, gpus: Sequence[int]) -> Iterator[_Finding]:
             )
 
 
-def _memory(machine: Machine, wanted: float) -> Iterator[_Finding]:
-    if wanted > machine.memory_gib:
+def _check_memory(machine: Machine, needed_gib: float) -> Iterator[_Finding]:
+    if needed_gib > machine.memory_gib:
         yield _Finding(
-            f"The run needs an estimated {wanted:.0f} GiB of memory, and this machine has {machine.memory_gib:.0f}.",
+            f"The run needs an estimated {needed_gib:.0f} GiB of memory, and this machine has "
+            f"{machine.memory_gib:.0f}.",
             "Choose a smaller model, set slime.optimizer_offload = false, or give the machine more memory.",
             fatal=True,
         )
 
 
-def _shared_memory() -> Iterator[_Finding]:
+def _check_shared_memory() -> Iterator[_Finding]:
     free = _free_gib(SHARED_MEMORY) if SHARED_MEMORY.is_dir() else 0
     if free < _AMPLE_SHARED_GIB:
         yield _Finding(
@@ -109,29 +123,35 @@ def _shared_memory() -> Iterator[_Finding]:
         )
 
 
-def _disk(wanted: Mapping[str, tuple[Path, float]], rough: Mapping[str, tuple[Path, float]]) -> Iterator[_Finding]:
-    volumes: dict[int, dict[str, float]] = defaultdict(dict)
-    places: dict[int, Path] = {}
-    for what, (where, gib) in {**wanted, **rough}.items():
-        existing = next(path for path in (where.absolute(), *where.absolute().parents) if os.path.exists(path))
+def _check_disk(certain: DiskNeeds, uncertain: DiskNeeds) -> Iterator[_Finding]:
+    """Yield the total for each volume, also where it fits."""
+    needs_by_device: dict[int, dict[str, float]] = defaultdict(dict)
+    path_by_device: dict[int, Path] = {}
+    for what, (path, gib) in {**certain, **uncertain}.items():
         if gib > 0:
-            volumes[device := existing.stat().st_dev][what] = gib
-            places.setdefault(device, existing)
-    for device, parts in volumes.items():
-        total, free = sum(parts.values()), _free_gib(places[device])
-        listed = ", ".join(f"{gib:.0f} for {what}" for what, gib in parts.items())
-        cause = (
-            f"The volume of {places[device]} needs an estimated {total:.0f} GiB ({listed}), and has {free:.0f} free."
+            existing = nearest_existing(path)
+            device = existing.stat().st_dev
+            needs_by_device[device][what] = gib
+            path_by_device.setdefault(device, existing)
+    for device, needs in needs_by_device.items():
+        path = path_by_device[device]
+        free = _free_gib(path)
+        total = sum(needs.values())
+        certain_total = sum(gib for what, gib in needs.items() if what in certain)
+        breakdown = ", ".join(f"{gib:.0f} for {what}" for what, gib in needs.items())
+        yield _Finding(
+            f"The volume of {path} needs an estimated {total:.0f} GiB ({breakdown}), and has {free:.0f} free.",
+            _disk_fix(total) if total > free else "",
+            fatal=certain_total > free,
         )
-        certain = sum(gib for what, gib in parts.items() if what in wanted)
-        yield _Finding(cause, _more_room(total) if total > free else "", fatal=certain > free)
 
 
-def _more_room(gib: float) -> str:
-    mounted = [each.mountpoint for each in psutil.disk_partitions() if "rw" in each.opts.split(",")]
-    free, volume = max(((_free_gib(Path(path)), path) for path in mounted if os.path.isdir(path)), default=(0, ""))
+def _disk_fix(needed_gib: float) -> str:
+    """Advise a move to a volume that is large enough, if there is one."""
+    volumes = [partition.mountpoint for partition in psutil.disk_partitions() if "rw" in partition.opts.split(",")]
+    free, volume = max(((_free_gib(Path(path)), path) for path in volumes if os.path.isdir(path)), default=(0, ""))
     how = "APPLIANCE_HOME moves runs and the stack, HF_HOME moves models, and Docker and Podman have their own setting."
-    if free >= gib:
+    if free >= needed_gib:
         return f"{volume} has {free:.0f} GiB free: move there. {how}"
     return f"Make room or add a volume, or lower tasks.limit or the number of checkpoints kept. {how}"
 
@@ -143,12 +163,12 @@ def _free_gib(path: Path) -> float:
         return 0
 
 
-def _login(images: Sequence[str]) -> Iterator[_Finding]:
-    names = set()
+def _check_docker_hub_login(images: Sequence[str]) -> Iterator[_Finding]:
+    references = set()
     for image in images:
         with suppress(TaskError):  # That task is set aside when its turn comes.
-            names.add(parse_reference(image))
-    from_hub = sorted((name for name in names if name.registry == DOCKER_HUB), key=str)
+            references.add(parse_reference(image))
+    from_hub = sorted((reference for reference in references if reference.registry == DOCKER_HUB), key=str)
     if len(from_hub) <= _ANONYMOUS_PULLS:
         return
     cause = f"The run pulls up to {len(from_hub)} images from Docker Hub"

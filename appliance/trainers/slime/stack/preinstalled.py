@@ -1,4 +1,4 @@
-"""A stack that runs straight on this machine, in a Python that has it already."""
+"""The provider that runs the stack directly on this machine, in a Python that has it already."""
 
 import os
 import shutil
@@ -7,31 +7,33 @@ from pathlib import Path
 
 from appliance.errors import UserError
 from appliance.install.bubblewrap import find_bubblewrap
-from appliance.trainers.slime.stack.provider import Requirements, StackCommand
+from appliance.trainers.slime.stack.provider import StackCommand, StackRequirements
 from appliance.trainers.slime.stack.variables import host_variables
 from appliance.utils.commands import quick_output
 from appliance.utils.progress import Progress
 
 PYTHON_VARIABLE = "APPLIANCE_STACK_PYTHON"
 _ISOLATION = "--dev-bind / / --unshare-net --unshare-pid --unshare-uts --hostname localhost --proc /proc"
-_UNCONFINED = (
+_NOT_ISOLATED_NOTE = (
     "Bubblewrap is missing or does not start here, so Ray and SGLang share this machine's network. "
-    "They ask for no password, and PyTorch opens ports on all interfaces. That takes a firewall, and "
-    "cluster.private_network = true."
+    "They ask for no password, and PyTorch opens ports on all interfaces. Keep everyone else out with a firewall, "
+    "and then set cluster.private_network = true."
 )
 
 
 class Preinstalled:
-    def __init__(self, python: Path | None, confined: bool = True) -> None:
-        self._confined = confined
+    """The stack provider for a Python on this machine. With `isolate`, bubblewrap gives it a network of its own."""
+
+    def __init__(self, python: Path | None, isolate: bool = True) -> None:
+        self._isolate = isolate
         self._python = python
         self.title = f"the GPU stack of {python}" if python else "the GPU stack on this machine"
         self.identity = str(python)
-        self.repair = (
+        self.fix = (
             f"Set {PYTHON_VARIABLE} to a Python that has Slime's stack, "
             'or set slime.stack to "docker", "podman", "apptainer" or "environment" to have one installed.'
         )
-        self._isolation = isolation() if confined else []
+        self._isolation = isolation() if isolate else []
 
     @property
     def python(self) -> Path:
@@ -39,22 +41,22 @@ class Preinstalled:
 
     @property
     def notes(self) -> tuple[str, ...]:
-        return (_UNCONFINED,) if self._confined and not self._isolation else ()
+        return (_NOT_ISOLATED_NOTE,) if self._isolate and not self._isolation else ()
 
-    def needs(self) -> Requirements:
+    def requirements(self) -> StackRequirements:
         if not self._python:
-            raise UserError('slime.stack is "present", but no Python on PATH has SGLang.', self.repair)
+            raise UserError('slime.stack is "present", but no Python on PATH has SGLang.', self.fix)
         if quick_output(self._python, "-c", "", env=host_variables()) is None:
-            raise UserError(f"{PYTHON_VARIABLE} is {self._python}, which is not a Python that runs.", self.repair)
-        return Requirements()
+            raise UserError(f"{PYTHON_VARIABLE} is {self._python}, which is not a Python that runs.", self.fix)
+        return StackRequirements()
 
     def shares_network(self) -> bool:
         return not isolation()
 
     def ensure(self, progress: Progress) -> None:
-        self.needs()
-        # The sandbox's set-up may have installed bubblewrap since the plan.
-        self._isolation = isolation() if self._confined else []
+        self.requirements()
+        # The sandbox's set-up may have installed bubblewrap since the plan was made.
+        self._isolation = isolation() if self._isolate else []
 
     def command(
         self, arguments: Sequence[str], variables: Mapping[str, str], readable: Sequence[Path], writable: Sequence[Path]
@@ -67,8 +69,10 @@ class Preinstalled:
 
 
 def isolation() -> list[str]:
-    """The words that give a command a network and processes of its own, if that works here."""
-    if not (bwrap := find_bubblewrap() or shutil.which("bwrap")):
+    """The prefix that gives a command its own network and process namespaces. It is empty if that fails here."""
+    bwrap = find_bubblewrap() or shutil.which("bwrap")
+    if not bwrap:
         return []
-    words = [str(bwrap), *_ISOLATION.split(), "--die-with-parent", "--"]
-    return [] if quick_output(*words, "/bin/sh", "-c", ":") is None else words
+    prefix = [str(bwrap), *_ISOLATION.split(), "--die-with-parent", "--"]
+    works = quick_output(*prefix, "/bin/sh", "-c", ":") is not None
+    return prefix if works else []

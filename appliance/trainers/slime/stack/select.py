@@ -1,4 +1,4 @@
-"""Chooses the way to the GPU stack. It asks this machine's tools, and changes nothing."""
+"""Chooses the provider of the GPU stack. It queries this machine's tools, and changes nothing."""
 
 import shutil
 from collections.abc import Sequence
@@ -11,12 +11,12 @@ from appliance.recipe.schema import SlimeConfig
 from appliance.sandbox.images.reference import parse_reference
 from appliance.trainers.slime.stack.containers import ApptainerStack, DockerStack, PodmanStack
 from appliance.trainers.slime.stack.environment import BuiltEnvironment
-from appliance.trainers.slime.stack.pins import read_pins
+from appliance.trainers.slime.stack.pins import StackPins, read_pins
 from appliance.trainers.slime.stack.preinstalled import PYTHON_VARIABLE, Preinstalled
 from appliance.trainers.slime.stack.stack import Stack
 from appliance.trainers.slime.stack.variables import host_variables
 
-_TOOLS: dict[str, type[DockerStack | ApptainerStack]] = {
+_CONTAINER_PROVIDERS: dict[str, type[DockerStack | ApptainerStack]] = {
     "docker": DockerStack,
     "podman": PodmanStack,
     "apptainer": ApptainerStack,
@@ -24,45 +24,48 @@ _TOOLS: dict[str, type[DockerStack | ApptainerStack]] = {
 
 
 def select_stack(settings: SlimeConfig, gpus: Sequence[Gpu]) -> Stack:
+    """The stack that slime.stack names, for a run on one machine."""
     pins = read_pins()
     _check_image(settings)
+    if settings.stack == "auto":
+        return _first_working_stack(settings, gpus, pins)
     if settings.stack == "present":
         return Stack(Preinstalled(named_python(PYTHON_VARIABLE) or _stack_python_with("sglang")), pins)
     if settings.stack == "environment":
         return Stack(BuiltEnvironment(pins.environment, gpus), pins)
-    if settings.stack != "auto":
-        return Stack(_TOOLS[settings.stack](pins.image, settings.image, bool(gpus)), pins)
-    if not settings.image and (
-        python := named_python(PYTHON_VARIABLE) or _stack_python_with("sglang", "transformer_engine")
-    ):
-        return Stack(Preinstalled(python), pins)
+    return Stack(_CONTAINER_PROVIDERS[settings.stack](pins.image, settings.image, has_gpus=bool(gpus)), pins)
+
+
+def _first_working_stack(settings: SlimeConfig, gpus: Sequence[Gpu], pins: StackPins) -> Stack:
+    """Prefer a Python that has the stack, then a container tool, and last an environment of our own."""
+    if not settings.image:
+        python = named_python(PYTHON_VARIABLE) or _stack_python_with("sglang", "transformer_engine")
+        if python:
+            return Stack(Preinstalled(python), pins)
     passed_over = []
-    for tool in filter(shutil.which, _TOOLS):
-        way = _TOOLS[tool](pins.image, settings.image, bool(gpus))
-        if not (obstacle := way.obstacle()):
-            return Stack(way, pins)
-        passed_over.append(f"{obstacle[0]} {obstacle[1]} to use Slime's image.")
+    for tool in filter(shutil.which, _CONTAINER_PROVIDERS):
+        provider = _CONTAINER_PROVIDERS[tool](pins.image, settings.image, has_gpus=bool(gpus))
+        problem = provider.problem()
+        if not problem:
+            return Stack(provider, pins)
+        passed_over.append(f"{problem.cause} {problem.fix} to use Slime's image.")
     if settings.image:
         raise UserError(
             " ".join(["slime.image is set, but no container tool can run it.", *passed_over]),
             "Set up Docker, Podman or Apptainer, or remove slime.image.",
         )
-    return Stack(BuiltEnvironment(pins.environment, gpus), pins, passed_over)
+    return Stack(BuiltEnvironment(pins.environment, gpus), pins, notes=passed_over)
 
 
 def cluster_stack(settings: SlimeConfig) -> Stack:
-    """Slime's workers are Ray's, so the stack is whatever Python the cluster runs."""
+    """The stack for a run across nodes. Slime's workers are Ray's, so it is whatever Python the cluster runs."""
     if settings.stack not in ("auto", "present") or settings.image:
         raise UserError(
             "With cluster.train_nodes, Slime runs in the cluster's own Python, and not in a stack of its own.",
             "Remove slime.stack and slime.image, and start Ray from Slime's image on each node.",
         )
-    return Stack(
-        Preinstalled(
-            named_python(PYTHON_VARIABLE) or named_python(RAY_PYTHON) or _stack_python_with("sglang"), confined=False
-        ),
-        read_pins(),
-    )
+    python = named_python(PYTHON_VARIABLE) or named_python(RAY_PYTHON) or _stack_python_with("sglang")
+    return Stack(Preinstalled(python, isolate=False), read_pins())
 
 
 def _check_image(settings: SlimeConfig) -> None:

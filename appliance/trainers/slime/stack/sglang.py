@@ -1,4 +1,7 @@
-"""Slime's patches for SGLang. The installed SGLang is only read: if it lacks them, a patched copy goes before it."""
+"""Applies Slime's patch files to SGLang.
+
+The installed SGLang is only read. If it lacks the patches, a patched copy goes ahead of it on the import path.
+"""
 
 import re
 import shutil
@@ -6,13 +9,13 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from appliance.errors import UserError
-from appliance.trainers.slime.stack.checkouts import apply
-from appliance.trainers.slime.stack.steps import digest, log, making
+from appliance.trainers.slime.stack.checkouts import apply_patch
+from appliance.trainers.slime.stack.common import build_lock, folder_key, log
 from appliance.utils.files import new_folder
 
-# Runs in the stack, whose files we may be unable to see. The arguments are the target and the files wanted, where none
-# means all. Links are followed, so nothing is shared with the original.
-_COPY = """
+# This script copies SGLang's files. It runs in the stack, whose files we may be unable to see. Its arguments are the
+# target and the files wanted, where none means all. Links are followed, so nothing is shared with the original.
+_COPY_SCRIPT = """
 import importlib.util, os, shutil, sys
 target, *names = sys.argv[1:]
 found = importlib.util.find_spec("sglang")
@@ -26,56 +29,64 @@ if found and found.origin:
                 os.makedirs(os.path.dirname(os.path.join(target, name)), exist_ok=True)
                 shutil.copyfile(os.path.join(source, name), os.path.join(target, name))
 """
-_STAMP = "made-from"
+_STAMP_FILE = "made-from"
+_PATCHED_FILE = re.compile(r"(?m)^\+\+\+ b/python/sglang/(\S+)")
 
-InStack = Callable[[Sequence[str], Path], object]
+RunInStack = Callable[[Sequence[str], Path], object]
 """Runs Python in the stack with these arguments, and lets it write to this folder."""
 
 
-def patch_sglang(folder: Path, patches: Sequence[Path], mark: str, in_stack: InStack, repair: str) -> None:
-    """Afterwards `folder` holds a patched `sglang`, or none if the installed one needs nothing."""
-    changed = {name for each in patches for name in re.findall(r"(?m)^\+\+\+ b/python/sglang/(\S+)", each.read_text())}
+def patch_sglang(folder: Path, patches: Sequence[Path], *, marker: str, run_in_stack: RunInStack, fix: str) -> None:
+    """Put a patched copy of `sglang` into `folder`, unless the installed one has the patches already.
+
+    The patches are first tried on a sample, which holds only the files that they change. `marker` is a word that
+    appears in those files under any edition of Slime's patches.
+    """
+    changed_files = {name for patch in patches for name in _PATCHED_FILE.findall(patch.read_text())}
     sample = folder.with_name(f".{folder.name}.sample")
+    stamp_file = folder / _STAMP_FILE
 
-    def copy(target: Path, *names: str) -> None:
-        in_stack(["-c", _COPY, str(target), *names], target)
+    def copy_installed(target: Path, *names: str) -> None:
+        run_in_stack(["-c", _COPY_SCRIPT, str(target), *names], target)
 
-    with making(folder):
+    with build_lock(folder):
         shutil.rmtree(sample, ignore_errors=True)
         sample.mkdir()
         try:
-            copy(sample, "__init__.py", "_version.py", *sorted(changed))
-            if not (installed := _contents(sample)):
-                raise UserError("The GPU stack has no SGLang.", repair)
-            stamp = digest(installed)
-            if (folder / _STAMP).exists() and (folder / _STAMP).read_text() == stamp:
+            copy_installed(sample, "__init__.py", "_version.py", *sorted(changed_files))
+            installed = _file_contents(sample)
+            if not installed:
+                raise UserError("The GPU stack has no SGLang.", fix)
+            stamp = folder_key(installed)
+            if stamp_file.exists() and stamp_file.read_text() == stamp:
                 return
-            refusal = _bring_up_to_date(sample, patches)
-            if refusal and not any(mark.encode() in content for content in installed.values()):
-                raise UserError(f"Slime's patches do not fit the SGLang of the GPU stack. {refusal}", repair)
+            refusal = _reapply_patches(sample, patches)
+            if refusal and not any(marker.encode() in content for content in installed.values()):
+                raise UserError(f"Slime's patches do not fit the SGLang of the GPU stack. {refusal}", fix)
             with new_folder(folder) as partial:
                 if refusal:
                     log.warning("SGLang has another edition of Slime's patches, and is used as it is. %s", refusal)
-                elif _contents(sample) == installed:
+                elif _file_contents(sample) == installed:
                     log.info("SGLang has Slime's patches already.")
                 else:
-                    copy(partial)
+                    copy_installed(partial)
                     shutil.copytree(sample, partial, dirs_exist_ok=True)
                     log.info("A patched copy of SGLang is in %s", folder)
-                (partial / _STAMP).write_text(stamp)
+                (partial / _STAMP_FILE).write_text(stamp)
         finally:
             shutil.rmtree(sample, ignore_errors=True)
 
 
-def _bring_up_to_date(folder: Path, patches: Sequence[Path]) -> str:
-    # Later patches change the lines around earlier ones, so one that is there shows only once they are off again.
+def _reapply_patches(folder: Path, patches: Sequence[Path]) -> str:
+    """Take off the patches that are there, and then apply all. Returns git's reason if one does not apply."""
+    # Later patches change the lines around earlier ones, so an earlier one is recognised only once they are off.
     for patch in reversed(patches):
-        apply(patch, folder, "-p2", "--reverse")
+        apply_patch(patch, folder, "-p2", "--reverse")
     for patch in patches:
-        if refusal := apply(patch, folder, "-p2"):
+        if refusal := apply_patch(patch, folder, "-p2"):
             return f"{patch.name}: {refusal}"
     return ""
 
 
-def _contents(folder: Path) -> dict[str, bytes]:
+def _file_contents(folder: Path) -> dict[str, bytes]:
     return {str(path.relative_to(folder)): path.read_bytes() for path in sorted(folder.rglob("*")) if path.is_file()}

@@ -1,16 +1,16 @@
-"""The GPU stack: some way to a Python that has the packages, and our own checkouts ahead of them."""
+"""The `Stack` class, through which everything else sets up the GPU stack and runs commands in it."""
 
 from collections.abc import Sequence
 from pathlib import Path
 
 from appliance.errors import UserError
 from appliance.trainers.slime.stack.checkouts import check_out
-from appliance.trainers.slime.stack.pins import Pins
+from appliance.trainers.slime.stack.common import build_lock, folder_key, stack_folder, start_reporting
+from appliance.trainers.slime.stack.pins import StackPins
 from appliance.trainers.slime.stack.provider import StackCommand, StackProvider
 from appliance.trainers.slime.stack.sglang import patch_sglang
-from appliance.trainers.slime.stack.steps import digest, making, reporter, stack_folder
 from appliance.trainers.slime.stack.variables import stack_variables
-from appliance.trainers.slime.stack.verify import verify
+from appliance.trainers.slime.stack.verify import verify_stack
 from appliance.trainers.slime.stack.worker_code import WorkerCode
 from appliance.utils.commands import run_command
 from appliance.utils.progress import Progress
@@ -20,47 +20,68 @@ _CHECK_SECONDS = 900
 
 
 class Stack:
-    def __init__(self, way: StackProvider, pins: Pins, notes: Sequence[str] = ()) -> None:
-        self.way, self.pins, self._notes = way, pins, tuple(notes)
-        self.title = way.title
+    """The GPU stack: a provider's Python, with our checkouts of Slime and Megatron first on its import path."""
+
+    def __init__(self, provider: StackProvider, pins: StackPins, notes: Sequence[str] = ()) -> None:
+        self.provider = provider
+        self.pins = pins
+        self.title = provider.title
+        self._notes = tuple(notes)
         # The patches lie in Slime's checkout, so its commit stands for their content.
         sources = (pins.slime.commit, pins.megatron.commit, pins.patches)
-        self.key = digest(sources, pins.packages, way.identity)
+        self.key = folder_key(sources, pins.packages, provider.identity)
         self.slime = stack_folder() / f"slime-{pins.slime.commit[:12]}"
-        self.megatron = stack_folder() / f"megatron-{digest(sources)}"
+        self.megatron = stack_folder() / f"megatron-{folder_key(sources)}"
         self._sglang = stack_folder() / f"sglang-{self.key}"
         self._caches = stack_folder() / f"caches-{self.key}"
-        self._bridge = WorkerCode()
+        self._worker_code = WorkerCode()
 
     @property
     def notes(self) -> tuple[str, ...]:
-        return (*self._notes, *self.way.notes)
+        return (*self._notes, *self.provider.notes)
 
     def ensure(self, progress: Progress) -> None:
-        """Blocks. It may be interrupted at any point, and then does only what is left."""
+        """Fetch, build and patch what is missing. This blocks. After an interruption it does only what is left."""
         if ":" in str(stack_folder()):
             raise UserError(f"Python cannot import from {stack_folder()}.", "Choose an APPLIANCE_HOME without a colon.")
         pins = self.pins
-        patches = self.slime / pins.patches.folder
-        check_out("Slime", pins.slime, "APPLIANCE_SLIME_URL", self.slime, (), progress)
-        for_megatron = [patches / name for name in pins.patches.megatron]
-        check_out("Megatron-LM", pins.megatron, "APPLIANCE_MEGATRON_URL", self.megatron, for_megatron, progress)
-        self.way.ensure(progress)
+        patch_folder = self.slime / pins.patches.folder
+        check_out("Slime", pins.slime, self.slime, url_variable="APPLIANCE_SLIME_URL", progress=progress)
+        check_out(
+            "Megatron-LM",
+            pins.megatron,
+            self.megatron,
+            url_variable="APPLIANCE_MEGATRON_URL",
+            patches=[patch_folder / name for name in pins.patches.megatron],
+            progress=progress,
+        )
+        self.provider.ensure(progress)
 
-        def in_stack(arguments: Sequence[str], folder: Path) -> None:
-            self._run("Patching SGLang", self._command(arguments, (), (), (), [folder]), _COPY_SECONDS, progress)
+        def run_without_checkouts(arguments: Sequence[str], folder: Path) -> None:
+            command = self._command(arguments, gpus=(), checkouts=(), readable=(), writable=[folder])
+            self._run("Patching SGLang", command, _COPY_SECONDS, progress)
 
-        for_sglang = [patches / name for name in pins.patches.sglang]
-        patch_sglang(self._sglang, for_sglang, pins.patches.sglang_mark, in_stack, self.way.repair)
+        patch_sglang(
+            self._sglang,
+            [patch_folder / name for name in pins.patches.sglang],
+            marker=pins.patches.sglang_mark,
+            run_in_stack=run_without_checkouts,
+            fix=self.provider.fix,
+        )
 
     def verify(self, gpus: Sequence[int], progress: Progress) -> list[str]:
-        """Lines that say what was found. Raises with the repair if the stack cannot train."""
+        """Check the stack on these GPUs, and return lines that say what was found. Raises if it cannot train."""
 
-        def check(what: str, arguments: Sequence[str]) -> list[str]:
+        def run_check(what: str, arguments: Sequence[str]) -> list[str]:
             return self.run(what, arguments, gpus=gpus, seconds=_CHECK_SECONDS, progress=progress)
 
-        origins = {"slime": self.slime, "megatron.core": self.megatron, "megatron.training": self.megatron}
-        return verify(check, self.pins.packages, origins, gpus, self.way.repair)
+        return verify_stack(
+            run_check,
+            versions=self.pins.packages,
+            origins={"slime": self.slime, "megatron.core": self.megatron, "megatron.training": self.megatron},
+            gpus=gpus,
+            stack_fix=self.provider.fix,
+        )
 
     def command(
         self,
@@ -70,11 +91,13 @@ class Stack:
         readable: Sequence[Path] = (),
         writable: Sequence[Path] = (),
     ) -> StackCommand:
-        """`python ARGUMENTS` in the stack, on the GPUs that nvidia-smi numbers `gpus`. Paths must be absolute.
+        """The command that runs `python ARGUMENTS` in the stack. `gpus` are nvidia-smi's numbers.
 
-        Start it from a thread that outlives it: bubblewrap ends with the thread that started it.
+        Paths must be absolute. Start the command from a thread that outlives it, because bubblewrap ends with the
+        thread that started it.
         """
-        return self._command(arguments, gpus, [self.slime, self.megatron, self._sglang], readable, writable)
+        checkouts = [self.slime, self.megatron, self._sglang]
+        return self._command(arguments, gpus=gpus, checkouts=checkouts, readable=readable, writable=writable)
 
     def run(
         self,
@@ -87,31 +110,30 @@ class Stack:
         seconds: float,
         progress: Progress,
     ) -> list[str]:
-        """The command's lines of output. Raises `CommandFailed`."""
-        return self._run(
-            what, self.command(arguments, gpus=gpus, readable=readable, writable=writable), seconds, progress
-        )
+        """Run `python ARGUMENTS` in the stack, and return its lines of output. Raises `CommandFailed`."""
+        command = self.command(arguments, gpus=gpus, readable=readable, writable=writable)
+        return self._run(what, command, seconds, progress)
 
     def _command(
         self,
         arguments: Sequence[str],
+        *,
         gpus: Sequence[int],
-        sources: Sequence[Path],
+        checkouts: Sequence[Path],
         readable: Sequence[Path],
         writable: Sequence[Path],
     ) -> StackCommand:
-        imports = [self._bridge.folder, *sources]
-        return self.way.command(
-            ["-I", "-S", str(self._bridge.keeper), *arguments],
-            stack_variables(gpus, imports, self._caches),
-            [*imports, *readable],
-            [self._caches, *writable],
+        import_path = [self._worker_code.folder, *checkouts]
+        return self.provider.command(
+            arguments=["-I", "-S", str(self._worker_code.subreaper), *arguments],
+            variables=stack_variables(gpus, import_path, self._caches),
+            readable=[*import_path, *readable],
+            writable=[self._caches, *writable],
         )
 
     def _run(self, what: str, command: StackCommand, seconds: float, progress: Progress) -> list[str]:
-        self._bridge.ensure()
-        with making(self._caches):
+        self._worker_code.ensure()
+        with build_lock(self._caches):
             (self._caches / "tmp").mkdir(parents=True, exist_ok=True)
-        return run_command(
-            what, command.argv, seconds=seconds, env=command.env, guarded=False, report=reporter(what, progress)
-        )
+        report = start_reporting(what, progress)
+        return run_command(what, command.argv, seconds=seconds, env=command.env, guarded=False, report=report)

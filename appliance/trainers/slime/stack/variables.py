@@ -1,4 +1,4 @@
-"""The environment of a command in the GPU stack. It holds no proxy, and no token but a Ray cluster's own."""
+"""The environment variables of a command in the GPU stack. They hold no proxy, and no token but a Ray cluster's own."""
 
 import os
 import re
@@ -6,12 +6,12 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 _TUNING = re.compile(r"(CUDA|CUBLAS|CUDNN|NCCL|SGLANG|SGL|NVTE|PYTORCH|TORCH|TRITON|FLASHINFER|FLA|OMP|MKL|RAY)_\w+")
-_TUNING_TOO = ("TORCHDYNAMO_DISABLE", "TZ")
+_OTHER_TUNING = ("TORCHDYNAMO_DISABLE", "TZ")
 _SECRET = re.compile(r"(?i)(TOKEN|KEY|SECRET|PASSWORD|CREDENTIALS?|PROXY)$")
-_PLACE = re.compile(r"\w+_(HOME|PATH|DIR|ROOT)")
-_HOST = ("PATH", "LD_LIBRARY_PATH", "LD_PRELOAD", "LIBRARY_PATH", "CPATH", "CC", "CXX", "CONDA_PREFIX")
+_NAMES_A_PATH = re.compile(r"\w+_(HOME|PATH|DIR|ROOT)")
+_HOST_PATHS = ("PATH", "LD_LIBRARY_PATH", "LD_PRELOAD", "LIBRARY_PATH", "CPATH", "CC", "CXX", "CONDA_PREFIX")
 # These would lead out of our private Ray, or off loopback.
-_ELSEWHERE = ("RAY_ADDRESS", "RAY_REDIS_ADDRESS", "RAY_TMPDIR", "NCCL_COMM_ID", "NCCL_NET", "NCCL_SOCKET_FAMILY")
+_BLOCKED = ("RAY_ADDRESS", "RAY_REDIS_ADDRESS", "RAY_TMPDIR", "NCCL_COMM_ID", "NCCL_NET", "NCCL_SOCKET_FAMILY")
 
 _DEFAULTS = {
     "LANG": "C.UTF-8",
@@ -39,46 +39,50 @@ _FIXED = {
 }
 
 
-def stack_variables(gpus: Sequence[int], imports: Sequence[Path], caches: Path) -> dict[str, str]:
-    tuning = {name: value for name, value in _users().items() if not _PLACE.fullmatch(name)}
-    places = {
+def stack_variables(gpus: Sequence[int], import_path: Sequence[Path], caches: Path) -> dict[str, str]:
+    """The variables of any command in the stack: our defaults, then the user's tuning, then what we insist on."""
+    tuning = {name: value for name, value in _user_tuning().items() if not _NAMES_A_PATH.fullmatch(name)}
+    for_this_command = {
         "CUDA_VISIBLE_DEVICES": ",".join(map(str, gpus)),
-        "PYTHONPATH": ":".join(map(str, imports)),
+        "PYTHONPATH": ":".join(map(str, import_path)),
         # Triton, FlashInfer, TileLang and the driver all keep their compiled kernels under these.
         "HOME": str(caches),
         "XDG_CACHE_HOME": str(caches / ".cache"),
         "TORCHINDUCTOR_CACHE_DIR": str(caches / "inductor"),
     }
-    return _DEFAULTS | tuning | _FIXED | _ON_LOOPBACK | places
+    return _DEFAULTS | tuning | _FIXED | _ON_LOOPBACK | for_this_command
 
 
-def across_nodes(variables: Mapping[str, str]) -> tuple[dict[str, str], tuple[str, ...]]:
-    """The driver's environment in a Ray cluster, and the names in it that the other nodes are to get."""
-    dropped = (*_ON_LOOPBACK, "NCCL_IB_DISABLE")
-    own = {
-        name: value for name, value in os.environ.items() if re.match("NCCL_|GLOO_", name) and not _SECRET.search(name)
-    }
-    kept = {name: value for name, value in variables.items() if name not in dropped} | own
-    # Each node has its own GPUs, programs and way into Ray.
-    local = ("CUDA_VISIBLE_DEVICES", *host_variables())
-    shared = tuple(name for name in kept if name not in local and not name.startswith("RAY_"))
-    entry = {name: value for name, value in os.environ.items() if name.startswith(("RAY_AUTH_", "RAY_TMPDIR"))}
-    if os.path.exists(token := os.path.expanduser("~/.ray/auth_token")):
-        entry.setdefault("RAY_AUTH_TOKEN_PATH", token)
-    return kept | entry, shared
+def cluster_variables(variables: Mapping[str, str]) -> tuple[dict[str, str], tuple[str, ...]]:
+    """Adapt a command's variables to a Ray cluster. Returns the driver's, and the names that other nodes get too."""
+    single_node_only = (*_ON_LOOPBACK, "NCCL_IB_DISABLE")
+    driver = {name: value for name, value in variables.items() if name not in single_node_only}
+    for name, value in os.environ.items():
+        if name.startswith(("NCCL_", "GLOO_")) and not _SECRET.search(name):
+            driver[name] = value
+    # Each node has its own GPUs, programs and access to Ray.
+    per_node = ("CUDA_VISIBLE_DEVICES", *host_variables())
+    shared_names = tuple(name for name in driver if name not in per_node and not name.startswith("RAY_"))
+
+    ray_access = {name: value for name, value in os.environ.items() if name.startswith(("RAY_AUTH_", "RAY_TMPDIR"))}
+    token_file = os.path.expanduser("~/.ray/auth_token")
+    if os.path.exists(token_file):
+        ray_access.setdefault("RAY_AUTH_TOKEN_PATH", token_file)
+    return driver | ray_access, shared_names
 
 
 def host_variables() -> dict[str, str]:
-    """Where this machine keeps programs and libraries. They mean nothing in an image."""
-    places = {name: value for name, value in _users().items() if _PLACE.fullmatch(name)}
-    # HOME is ours, and `pip install --user` went to theirs.
-    places["PYTHONUSERBASE"] = os.environ.get("PYTHONUSERBASE") or os.path.expanduser("~/.local")
-    return places | {name: os.environ[name] for name in _HOST if name in os.environ}
+    """The variables that say where this machine keeps programs and libraries. They mean nothing in an image."""
+    paths = {name: value for name, value in _user_tuning().items() if _NAMES_A_PATH.fullmatch(name)}
+    # The stack gets a HOME of its own, and `pip install --user` wrote to the user's.
+    paths["PYTHONUSERBASE"] = os.environ.get("PYTHONUSERBASE") or os.path.expanduser("~/.local")
+    return paths | {name: os.environ[name] for name in _HOST_PATHS if name in os.environ}
 
 
-def _users() -> dict[str, str]:
+def _user_tuning() -> dict[str, str]:
+    """The user's settings for CUDA, NCCL, SGLang and the like, without secrets."""
     return {
         name: value
         for name, value in os.environ.items()
-        if (_TUNING.fullmatch(name) or name in _TUNING_TOO) and not _SECRET.search(name) and name not in _ELSEWHERE
+        if (_TUNING.fullmatch(name) or name in _OTHER_TUNING) and not _SECRET.search(name) and name not in _BLOCKED
     }

@@ -1,4 +1,4 @@
-"""Judges what `appliance.trainers.slime.worker.selfcheck` finds inside the stack."""
+"""Runs `worker/selfcheck.py` inside the stack, and decides from its findings whether the stack can train."""
 
 import json
 from collections.abc import Callable, Mapping, Sequence
@@ -6,8 +6,8 @@ from importlib import metadata
 from pathlib import Path
 
 from appliance.errors import InfraError, UserError
-from appliance.trainers.slime.stack.steps import release
-from appliance.trainers.slime.worker.selfcheck import MARK
+from appliance.trainers.slime.stack.common import version_numbers
+from appliance.trainers.slime.worker.selfcheck import FINDING_PREFIX
 from appliance.utils.commands import CommandFailed
 
 _SELFCHECK = ("-m", "appliance.trainers.slime.worker.selfcheck")
@@ -17,64 +17,85 @@ _NCCL_FIX = (
     "In a container, /dev/shm needs several GiB. NCCL_P2P_DISABLE=1 works around broken links between GPUs."
 )
 
-Check = Callable[[str, Sequence[str]], list[str]]
+RunCheck = Callable[[str, Sequence[str]], list[str]]
+"""Runs Python in the stack, under a title and with these arguments, and returns its lines of output."""
 
 
-def verify(
-    check: Check, wanted: Mapping[str, str], origins: Mapping[str, Path], gpus: Sequence[int], repair: str
+def verify_stack(
+    run_check: RunCheck,
+    *,
+    versions: Mapping[str, str],
+    origins: Mapping[str, Path],
+    gpus: Sequence[int],
+    stack_fix: str,
 ) -> list[str]:
-    def ask(what: str, fix: str, *arguments: str) -> dict[str, str]:
+    """Check the stack, and return lines that say what was found. Raises if it cannot train.
+
+    `versions` are the pinned packages, and `origins` says from which checkout each module must come.
+    """
+
+    def selfcheck(what: str, arguments: Sequence[str], fix: str = stack_fix) -> dict[str, str]:
         try:
-            lines = check(what, [*_SELFCHECK, *arguments])
+            output = run_check(what, [*_SELFCHECK, *arguments])
         except CommandFailed as error:
             raise InfraError(error.cause, fix) from error
-        return dict(json.loads(line.partition(MARK)[2]) for line in lines if MARK in line)
+        return dict(json.loads(line.partition(FINDING_PREFIX)[2]) for line in output if FINDING_PREFIX in line)
 
-    lines = _judge_versions(ask("Reading the stack's versions", repair, "versions", *wanted), wanted, repair)
-    for module, place in ask("Finding Slime and Megatron-LM", repair, "origins", *origins).items():
-        if not Path(place).is_relative_to(origins[module]):
+    installed = selfcheck("Reading the stack's versions", ["versions", *versions])
+    lines = _check_versions(installed, versions, stack_fix)
+    for module, path in selfcheck("Finding Slime and Megatron-LM", ["origins", *origins]).items():
+        if not Path(path).is_relative_to(origins[module]):
             raise UserError(
-                f"The GPU stack takes {module} from {place or 'nowhere'}, not from our checkout {origins[module]}.",
+                f"The GPU stack takes {module} from {path or 'nowhere'}, not from our checkout {origins[module]}.",
                 "Uninstall that copy. If our checkout is damaged, remove it and launch again.",
             )
     if gpus:
-        ask("Loading the stack's compiled parts", repair, "imports")
-        numbers = list(map(str, gpus))
-        found = ask("Running a kernel on each GPU", _KERNEL_FIX, "kernels", *numbers)
-        found |= ask("Running an all-reduce", _NCCL_FIX, "all-reduce", *numbers)
-        lines += [f"{name}: {result}" for name, result in found.items()]
+        selfcheck("Loading the stack's compiled parts", ["imports"])
+        indices = [str(gpu) for gpu in gpus]
+        findings = selfcheck("Running a kernel on each GPU", ["kernels", *indices], _KERNEL_FIX)
+        findings |= selfcheck("Running an all-reduce", ["all-reduce", *indices], _NCCL_FIX)
+        lines += [f"{name}: {result}" for name, result in findings.items()]
     return lines
 
 
-def _judge_versions(found: Mapping[str, str], wanted: Mapping[str, str], repair: str) -> list[str]:
-    lines, broken = [], []
-    for name, version in wanted.items():
-        have = found.get(name, "")
-        line = f"{name}: {have or 'missing'}"
-        # A build's label, such as +cu129, is no other version.
-        if version and have.partition("+")[0] != version:
-            line += f", wanted {version}"
-        if not have or (reason := _known_to_break(name, have, found)):
-            broken.append(f"{name}=={version}" if version else name)
-            line += f" ({reason})" if have else ""
-        elif name == "tokenizers" and have != (ours := metadata.version(name)):
-            line += f" (the gateway has {ours}, and sends the engine only token ids)"
+def _check_versions(installed: Mapping[str, str], pinned: Mapping[str, str], stack_fix: str) -> list[str]:
+    """Return a line for each package. Raises if one is missing, or has a version that is known not to work."""
+    lines = []
+    to_install = []
+    for name, pinned_version in pinned.items():
+        version = installed.get(name, "")
+        line = f"{name}: {version or 'missing'}"
+        # A build's label, such as +cu129, does not make it another version.
+        if pinned_version and version.partition("+")[0] != pinned_version:
+            line += f", wanted {pinned_version}"
+        requirement = f"{name}=={pinned_version}" if pinned_version else name
+        if not version:
+            to_install.append(requirement)
+        elif reason := _known_incompatibility(name, version, installed):
+            to_install.append(requirement)
+            line += f" ({reason})"
+        elif name == "tokenizers" and version != metadata.version(name):
+            line += f" (the gateway has {metadata.version(name)}, and sends the engine only token ids)"
         lines.append(line)
-    if broken:
+    if to_install:
+        command = f"pip install --no-build-isolation {' '.join(to_install)}"
         raise UserError(
             "\n  ".join(["The GPU stack cannot train:", *lines]),
-            f"{repair} To mend a stack of your own, run `pip install --no-build-isolation {' '.join(broken)}` in it.",
+            f"{stack_fix} To mend a stack of your own, run `{command}` in it.",
         )
     return lines
 
 
-def _known_to_break(name: str, version: str, found: Mapping[str, str]) -> str:
-    if name == "numpy" and release(version) >= (2,):
+def _known_incompatibility(name: str, version: str, installed: Mapping[str, str]) -> str:
+    numbers = version_numbers(version)
+    if name == "numpy" and numbers >= (2,):
         return "Slime's trainer refuses NumPy 2"
-    if name == "scipy" and release(version) >= (1, 18):
+    if name == "scipy" and numbers >= (1, 18):
         return "it needs NumPy 2"
-    if name == "transformers" and release(version) < (5,):
+    if name == "transformers" and numbers < (5,):
         return "SGLang needs version 5"
-    if name == "transformer-engine-torch" and release(version) != release(found.get("transformer-engine") or version):
+    if name == "transformer-engine-torch" and numbers != version_numbers(
+        installed.get("transformer-engine") or version
+    ):
         return "it must match transformer-engine"
     return ""

@@ -1,6 +1,6 @@
-"""The few modules of ours that the GPU stack gets to see."""
+"""Copies the worker's modules into a folder of their own. The GPU stack sees no other code of ours."""
 
-from appliance.trainers.slime.stack.steps import digest, making, stack_folder
+from appliance.trainers.slime.stack.common import build_lock, folder_key, stack_folder
 from appliance.utils.files import new_folder
 from appliance.utils.paths import PACKAGE
 
@@ -25,19 +25,21 @@ _SOURCES = (
 
 
 class WorkerCode:
-    """A copy named after its content, so it follows the code and never changes under a run."""
+    """A copy of the worker's source files. Its folder is named after their content, so it never changes under a run."""
 
     def __init__(self) -> None:
         paths = [path for pattern in _SOURCES for path in sorted(PACKAGE.glob(pattern))]
         self._files = {str(path.relative_to(PACKAGE)): path.read_bytes() for path in paths}
-        self.folder = stack_folder() / f"bridge-{digest(self._files)}"
-        self.keeper = self.folder / "appliance/trainers/slime/worker/subreaper.py"
+        self.folder = stack_folder() / f"bridge-{folder_key(self._files)}"
+        self.subreaper = self.folder / "appliance/trainers/slime/worker/subreaper.py"
 
     def ensure(self) -> None:
-        with making(self.folder):
+        """Write the copy, unless it exists."""
+        with build_lock(self.folder):
             if self.folder.exists():
                 return
             with new_folder(self.folder) as partial:
                 for name, content in self._files.items():
-                    (path := partial / "appliance" / name).parent.mkdir(parents=True, exist_ok=True)
+                    path = partial / "appliance" / name
+                    path.parent.mkdir(parents=True, exist_ok=True)
                     path.write_bytes(content)

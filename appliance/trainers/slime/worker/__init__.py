@@ -1,1 +1,1 @@
-"""The bridge to Slime. It runs inside the GPU stack, and needs nothing but that stack and the standard library."""
+"""The process that drives Slime. It runs inside the GPU stack, and needs only that stack and the standard library."""

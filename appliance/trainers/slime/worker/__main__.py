@@ -1,4 +1,7 @@
-"""`python -m appliance.trainers.slime.worker SETTINGS.json FLAGS`. The keeper ends whatever this process leaves behind."""
+"""The worker's entry point: `python -m appliance.trainers.slime.worker SETTINGS.json FLAGS`.
+
+It runs under `subreaper.py`, which ends every process that it leaves behind.
+"""
 
 import json
 import os
@@ -13,13 +16,14 @@ from appliance.trainers.slime.worker.failures import explain_failure
 
 def main() -> int:
     values = json.loads(Path(sys.argv[1]).read_text())
-    settings = SlimeSettings(**values | {"schedule": Schedule(**values["schedule"])})
+    values["schedule"] = Schedule(**values["schedule"])
+    settings = SlimeSettings(**values)
     supervisor = SupervisorClient(f"{settings.sockets}/supervisor.sock")
     try:
         # Imported late, so that a stack that does not load is reported like any other failure.
-        from appliance.trainers.slime.worker.driver import drive
+        from appliance.trainers.slime.worker.driver import run_driver
 
-        drive(settings, sys.argv[2:], supervisor)
+        run_driver(settings, sys.argv[2:], supervisor)
     except Exception as error:
         traceback.print_exc()
         failure = explain_failure(error, Path(settings.sockets))

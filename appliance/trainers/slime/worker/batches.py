@@ -1,4 +1,7 @@
-"""From an order to the batch that Slime accepts: a fixed number of episodes for each update, in even shares."""
+"""Turns a train command into the batch that Slime accepts.
+
+Slime wants the same number of episodes in every update, and rows that divide evenly among the data-parallel ranks.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -7,8 +10,8 @@ from appliance.trainers.protocol import Command, TrainSample, minibatches
 
 
 @dataclass(frozen=True)
-class Row:
-    """A segment as Slime counts it: the mask and the logprobs cover the tokens from the first trained one on."""
+class BatchRow:
+    """A segment in Slime's form: the mask and the logprobs cover only the tokens from the first trained one on."""
 
     episode: int
     advantage: float
@@ -17,30 +20,42 @@ class Row:
     logprobs: list[float]
 
 
-def padded(order: Command, updates: int, episodes: int, ranks: int) -> list[list[Row]]:
-    """For each update, exactly `episodes` episodes in a multiple of `ranks` rows. What is added has no loss."""
-    parts, spare = [], -1
-    for segments in minibatches(order.segments, updates):
-        rows = [_row(each) for each in segments if any(each.loss_mask[1:])]
-        if (lacking := episodes - len({row.episode for row in rows})) < 0:
-            raise ValueError(f"An update has {episodes - lacking} episodes, and Slime was told of {episodes}.")
-        rows += [_placeholder(spare - each) for each in range(lacking)]
-        rows += [_placeholder(rows[-1].episode)] * (-len(rows) % ranks)
-        parts.append(rows)
-        spare -= lacking
-    return parts
+def pad_minibatches(command: Command, *, updates: int, episodes: int, ranks: int) -> list[list[BatchRow]]:
+    """Return the rows of each update: exactly `episodes` episodes, in a multiple of `ranks` rows.
+
+    Padding rows have no loss. Padding episodes get negative ids, so that they collide with no real one.
+    """
+    padded = []
+    padding_id = -1
+    for segments in minibatches(command.segments, updates):
+        rows = [_to_row(segment) for segment in segments if any(segment.loss_mask[1:])]
+        real_episodes = len({row.episode for row in rows})
+        if real_episodes > episodes:
+            raise ValueError(f"An update has {real_episodes} episodes, and Slime was told of {episodes}.")
+        for _ in range(episodes - real_episodes):
+            rows.append(_padding_row(padding_id))
+            padding_id -= 1
+        while len(rows) % ranks:
+            rows.append(_padding_row(rows[-1].episode))
+        padded.append(rows)
+    return padded
 
 
-def real_episodes(parts: Sequence[Sequence[Row]]) -> int:
-    return len({row.episode for rows in parts for row in rows if any(row.loss_mask)})
+def count_real_episodes(batch: Sequence[Sequence[BatchRow]]) -> int:
+    return len({row.episode for rows in batch for row in rows if any(row.loss_mask)})
 
 
-def _row(segment: TrainSample) -> Row:
+def _to_row(segment: TrainSample) -> BatchRow:
     first = segment.loss_mask.index(1, 1)
     end = len(segment.loss_mask) - segment.loss_mask[::-1].index(1)
-    mask, logprobs = segment.loss_mask[first:end], segment.logprobs[first:end]
-    return Row(segment.episode, segment.advantage, list(segment.tokens[:end]), list(mask), list(logprobs))
+    return BatchRow(
+        episode=segment.episode,
+        advantage=segment.advantage,
+        tokens=list(segment.tokens[:end]),
+        loss_mask=list(segment.loss_mask[first:end]),
+        logprobs=list(segment.logprobs[first:end]),
+    )
 
 
-def _placeholder(episode: int) -> Row:
-    return Row(episode, 0.0, [0, 0], [0], [0.0])
+def _padding_row(episode: int) -> BatchRow:
+    return BatchRow(episode=episode, advantage=0.0, tokens=[0, 0], loss_mask=[0], logprobs=[0.0])

@@ -1,6 +1,7 @@
-"""Each checkpoint is a Megatron folder of its own, and has its final name only once all of it is on disk.
+"""Saves and finds a Slime run's checkpoints.
 
-So Megatron never rewrites the tracker of a finished checkpoint, saves over one, or decides which to delete.
+Each checkpoint is a Megatron folder of its own, and gets its final name only once all of it is on disk. So Megatron
+never rewrites the tracker file of a finished checkpoint, saves over one, or decides which to delete.
 """
 
 import shutil
@@ -20,39 +21,45 @@ from appliance.utils.files import link_or_copy, new_folder
 from appliance.utils.step_folders import step_folders, step_name
 
 TRAINER = "slime"
-_TRACKER = "latest_checkpointed_iteration.txt"
+TRACKER_FILE = "latest_checkpointed_iteration.txt"
 
 
 @dataclass(frozen=True)
 class SlimeCheckpoint:
+    """What the manifest of a Slime checkpoint records."""
+
     step: int
     iteration: int
     """The step under which Megatron saved these weights. With 0 they are the original model's, and not stored."""
     probe: list[float]
-    """What the engines answered to the probe, with these weights."""
+    """The logprobs that the engines gave for the probe's text, with these weights."""
     layout: dict[str, int]
     """The keys of [slime] that decide how the optimizer's state is stored."""
 
 
-def staging(run: Path) -> Path:
-    """Where Megatron is told to save."""
+def staging_folder(run: Path) -> Path:
+    """The folder that Megatron is told to save into."""
     return run / "checkpoints" / ".megatron"
 
 
 class CheckpointFolder:
+    """A run's `checkpoints` folder, which keeps the newest `keep` checkpoints."""
+
     def __init__(self, run: Path, keep: int) -> None:
         self._folder = run / "checkpoints"
         self._keep = keep
-        self._staging = staging(run)
+        self._staging = staging_folder(run)
 
     def path(self, checkpoint: SlimeCheckpoint) -> Path:
         return self._folder / step_name(checkpoint.step)
 
     def newest(self) -> SlimeCheckpoint | None:
-        return self.read(found[-1]) if (found := step_folders(self._folder)) else None
+        folders = step_folders(self._folder)
+        return self.read(folders[-1]) if folders else None
 
     @staticmethod
     def read(folder: Path) -> SlimeCheckpoint:
+        """Read a checkpoint's manifest and check its files. Raises `UserError` if it is damaged."""
         try:
             manifest = read_own_manifest(folder, TRAINER)
             checkpoint = SlimeCheckpoint(
@@ -61,8 +68,8 @@ class CheckpointFolder:
                 probe=list(manifest.details["probe"]),
                 layout=dict(manifest.details["layout"]),
             )
-            if checkpoint.iteration and (lack := _lack(folder, checkpoint.iteration)):
-                raise ValueError(lack)
+            if checkpoint.iteration and (damage := _megatron_damage(folder, checkpoint.iteration)):
+                raise ValueError(damage)
             if resized := resized_file(folder, manifest):
                 raise ValueError(f"{resized} has changed in size")
         except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
@@ -71,17 +78,20 @@ class CheckpointFolder:
             ) from error
         return checkpoint
 
-    def save(self, checkpoint: SlimeCheckpoint, write: Callable[[], None]) -> None:
-        """`write` has Megatron save into `staging`. It is not called for weights that are stored already."""
-        last = self.newest()
+    def save(self, checkpoint: SlimeCheckpoint, write_weights: Callable[[], None]) -> None:
+        """Save a checkpoint, and remove old ones.
+
+        `write_weights` has Megatron save into `staging_folder`. It is not called for weights that are stored already.
+        """
+        previous = self.newest()
         if not self.path(checkpoint).exists():
             with new_folder(self.path(checkpoint)) as folder:
-                if last and last.iteration == checkpoint.iteration:
-                    shutil.copytree(self.path(last), folder, copy_function=link_or_copy, dirs_exist_ok=True)
+                if previous and previous.iteration == checkpoint.iteration:
+                    shutil.copytree(self.path(previous), folder, copy_function=link_or_copy, dirs_exist_ok=True)
                     (folder / MANIFEST_FILE).unlink()
                 elif checkpoint.iteration:
-                    self._take(write, checkpoint.iteration, folder)
-                sizes = {str(each.relative_to(folder)): each.stat().st_size for each in folder.glob("iter_*/*")}
+                    self._save_weights(write_weights, checkpoint.iteration, folder)
+                sizes = {str(path.relative_to(folder)): path.stat().st_size for path in folder.glob("iter_*/*")}
                 details = {
                     "iteration": checkpoint.iteration,
                     "probe": checkpoint.probe,
@@ -91,13 +101,13 @@ class CheckpointFolder:
                 write_manifest(folder, Manifest(TRAINER, checkpoint.step, details))
         remove_old_checkpoints(self._folder, self._keep)
 
-    def _take(self, write: Callable[[], None], iteration: int, folder: Path) -> None:
+    def _save_weights(self, write_weights: Callable[[], None], iteration: int, folder: Path) -> None:
         shutil.rmtree(self._staging, ignore_errors=True)
-        write()
-        if lack := _lack(self._staging, iteration):
-            raise InfraError(f"Megatron did not save step {iteration}: {lack}.", "Check the free disk space.")
-        for each in list(self._staging.iterdir()):
-            each.rename(folder / each.name)
+        write_weights()
+        if damage := _megatron_damage(self._staging, iteration):
+            raise InfraError(f"Megatron did not save step {iteration}: {damage}.", "Check the free disk space.")
+        for path in list(self._staging.iterdir()):
+            path.rename(folder / path.name)
         self._staging.rmdir()
 
 
@@ -109,8 +119,11 @@ def resized_file(folder: Path, manifest: Manifest) -> str:
     return ""
 
 
-def _lack(folder: Path, iteration: int) -> str:
-    for name in (_TRACKER, f"iter_{iteration:07d}/.metadata", f"iter_{iteration:07d}/common.pt"):
+def _megatron_damage(folder: Path, iteration: int) -> str:
+    """What keeps Megatron from loading `iteration` from `folder`, or nothing."""
+    for name in (TRACKER_FILE, f"iter_{iteration:07d}/.metadata", f"iter_{iteration:07d}/common.pt"):
         if not (folder / name).is_file():
             return f"{name} is missing"
-    return "" if (folder / _TRACKER).read_text().strip() == str(iteration) else f"{_TRACKER} names another step"
+    if (folder / TRACKER_FILE).read_text().strip() != str(iteration):
+        return f"{TRACKER_FILE} names another step"
+    return ""

@@ -1,4 +1,8 @@
-"""Our loop: poll, train, send weights. Episodes go on meanwhile, so it is asynchronous without being clever."""
+"""The driver, which takes the place of Slime's `train.py`.
+
+It polls the supervisor, trains, and sends the weights to the engines. Episodes go on meanwhile, so this plain loop
+gives asynchronous training.
+"""
 
 import threading
 from collections.abc import Sequence
@@ -11,29 +15,29 @@ from appliance.errors import InfraError
 from appliance.trainers.protocol import Command, SupervisorClient, follow_commands
 from appliance.trainers.settings import SlimeSettings
 from appliance.trainers.slime.worker.checkpoints import CheckpointFolder, SlimeCheckpoint
-from appliance.trainers.slime.worker.cluster import SlimeCluster, shut_down
-from appliance.trainers.slime.worker.engine_logs import watch_engines
+from appliance.trainers.slime.worker.cluster import SlimeCluster, shut_down_ray
+from appliance.trainers.slime.worker.failures import watch_engines
 from appliance.trainers.slime.worker.parser import parse_flags
-from appliance.trainers.slime.worker.probe import expect, probe
+from appliance.trainers.slime.worker.probe import check_same_logprobs, probe_engines
 from appliance.trainers.slime.worker.relay import start_relay
 
 _ROUTER_PORT = 3100
 
 
-def drive(settings: SlimeSettings, flags: Sequence[str], supervisor: SupervisorClient) -> None:
+def run_driver(settings: SlimeSettings, flags: Sequence[str], supervisor: SupervisorClient) -> None:
     """Start Slime, and follow the supervisor's commands until it says `stop`."""
-    ending = threading.Event()
+    shutting_down = threading.Event()
     try:
         worker = _SlimeWorker(settings, flags)
-        watch_engines(Path(settings.sockets), worker.engines, supervisor, ending)
+        watch_engines(Path(settings.sockets), worker.engine_urls, supervisor, shutting_down)
         weight_version = worker.send_first_weights()
         socket = f"{settings.sockets}/engine.sock"
         start_relay(socket, worker.relay_ports)
         supervisor.hello(f"unix:{socket}", worker.first_step, weight_version, [])
         follow_commands(supervisor, worker)
     finally:
-        ending.set()
-        shut_down()
+        shutting_down.set()
+        shut_down_ray()
 
 
 class _SlimeWorker:
@@ -46,7 +50,7 @@ class _SlimeWorker:
         self.first_step = self._restored.step if self._restored else 0
         self._iteration = self._restored.iteration if self._restored else 0
         self._probe: list[float] = []
-        """What the engines answered to the probe, with the weights that they hold now."""
+        """The logprobs that the engines gave for the probe's text, with the weights that they hold now."""
 
         router_port = find_available_port(_ROUTER_PORT)
         if self._restored and self._iteration:
@@ -63,17 +67,17 @@ class _SlimeWorker:
         iteration = self._cluster.start_training()
         if iteration != self._iteration:
             raise InfraError(f"Megatron was to restore step {self._iteration}, but is at step {iteration}.")
-        ports = self._cluster.engines()
-        self.engines = [f"http://127.0.0.1:{port}" for port in ports]
+        ports = self._cluster.connect_engines()
+        self.engine_urls = [f"http://127.0.0.1:{port}" for port in ports]
         # Across nodes there is no router, and the relay chooses among the engines itself.
         self.relay_ports = ports if settings.cluster else [router_port]
 
     def send_first_weights(self) -> str:
         """Send the restored weights to the engines, and check that they answer as those weights did before."""
-        wanted = self._restored.probe if self._restored else probe(self.engines, self._context)
+        expected = self._restored.probe if self._restored else probe_engines(self.engine_urls, self._context)
         weight_version = self.send_weights(self.first_step)
         origin = f"the checkpoint of step {self.first_step}" if self._iteration else "the converted model"
-        expect(wanted, self._probe, f"The weights of {origin} reached the engines changed")
+        check_same_logprobs(expected, self._probe, f"The weights of {origin} reached the engines changed")
         return weight_version
 
     def train(self, command: Command) -> dict[str, float]:
@@ -83,10 +87,12 @@ class _SlimeWorker:
 
     def send_weights(self, step: int) -> str:
         weight_version = self._cluster.send_weights()
-        self._probe = probe(self.engines, self._context)
+        self._probe = probe_engines(self.engine_urls, self._context)
         return weight_version
 
     def save(self, command: Command) -> Path:
-        checkpoint = SlimeCheckpoint(command.step, self._iteration, self._probe, self._layout)
+        checkpoint = SlimeCheckpoint(
+            step=command.step, iteration=self._iteration, probe=self._probe, layout=self._layout
+        )
         self._checkpoints.save(checkpoint, partial(self._cluster.save, self._iteration))
         return self._checkpoints.path(checkpoint)

@@ -1,85 +1,95 @@
-"""What Slime calls, by import path, in its own processes. The driver leaves our settings in `arguments.appliance`."""
+"""The hooks that Slime calls in its own processes. `plan/flags.py` gives Slime their import paths.
+
+The driver leaves our `SlimeSettings` in `arguments.appliance`.
+"""
 
 from argparse import Namespace
-from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from slime.utils import logging_utils
 from slime.utils.types import Sample
 
 from appliance.trainers.protocol import Command, SupervisorClient
-from appliance.trainers.slime.worker import metrics
-from appliance.trainers.slime.worker.batches import Row, padded
-from appliance.trainers.slime.worker.nodes import on_driver
+from appliance.trainers.slime.worker.batches import BatchRow, pad_minibatches
+from appliance.trainers.slime.worker.metrics import numeric_metrics, record_metrics
+from appliance.trainers.slime.worker.nodes import run_on_driver_node
+from appliance.trainers.slime.worker.patches import enable_dual_clip, intercept_metrics
 
 
 def rollout(arguments: Namespace, step: int, _source: object, evaluation: bool = False) -> list[list[Sample]]:
-    """Never waits: the driver calls for a step only once the supervisor has given its order, which it then repeats."""
-    order = on_driver(arguments, SupervisorClient(f"{arguments.appliance.sockets}/supervisor.sock").poll)
-    if (order.kind, order.step) != ("train", step):
-        raise RuntimeError(f"The order to train step {step} has become {order.kind!r} for step {order.step}.")
-    return samples(rows_of(arguments, order))
+    """Slime's rollout function, which here only fetches the step's batch from the supervisor.
+
+    It never waits. The driver asks for a step only once the supervisor has given the command, and the supervisor
+    repeats a command until it is done.
+    """
+    supervisor = SupervisorClient(f"{arguments.appliance.sockets}/supervisor.sock")
+    command = run_on_driver_node(arguments, supervisor.poll)
+    if command.kind != "train" or command.step != step:
+        raise RuntimeError(f"The command to train step {step} has become {command.kind!r} for step {command.step}.")
+    rows = [row for minibatch in batch_for(arguments, command) for row in minibatch]
+    return [[_to_slime_sample(index, row)] for index, row in enumerate(rows)]
 
 
-def rows_of(arguments: Namespace, order: Command) -> list[list[Row]]:
-    updates = arguments.appliance.updates_per_step
-    return padded(order, updates, arguments.global_batch_size, arguments.data_parallel_size)
+def batch_for(arguments: Namespace, command: Command) -> list[list[BatchRow]]:
+    """The command's minibatches, padded to the sizes in Slime's arguments."""
+    return pad_minibatches(
+        command,
+        updates=arguments.appliance.updates_per_step,
+        episodes=arguments.global_batch_size,
+        ranks=arguments.data_parallel_size,
+    )
 
 
-def samples(parts: Sequence[Sequence[Row]]) -> list[list[Sample]]:
-    """Slime's `rollout_id` is our episode, and its `reward` our advantage, which it is told to leave as it is."""
-    rows = [row for part in parts for row in part]
-    return [
-        [
-            Sample(
-                index=index,
-                rollout_id=row.episode,
-                reward=row.advantage,
-                tokens=row.tokens,
-                response_length=len(row.loss_mask),
-                loss_mask=row.loss_mask,
-                rollout_log_probs=row.logprobs,
-                status=Sample.Status.COMPLETED,
-            )
-        ]
-        for index, row in enumerate(rows)
-    ]
+def _to_slime_sample(index: int, row: BatchRow) -> Sample:
+    """Convert a row. Slime's `rollout_id` is our episode, and its `reward` our advantage, which it leaves as it is."""
+    return Sample(
+        index=index,
+        rollout_id=row.episode,
+        reward=row.advantage,
+        tokens=row.tokens,
+        response_length=len(row.loss_mask),
+        loss_mask=row.loss_mask,
+        rollout_log_probs=row.logprobs,
+        status=Sample.Status.COMPLETED,
+    )
 
 
-def log_nothing(*_rollout: object) -> bool:
-    """Slime's figures of a rollout would count the padding, and take advantages for rewards."""
+def skip_rollout_log(*_rollout: object) -> bool:
+    """Tell Slime not to log a rollout. Its metrics would count the padding, and take advantages for rewards."""
     return True
 
 
 def prepare_rank(arguments: Namespace) -> None:
-    """Slime has no hook after an update, but each figure passes through one function."""
-    log = logging_utils.log
+    """Apply our patches in a training rank, once Megatron has been initialised there."""
+    folder = Path(arguments.appliance.sockets)
 
-    def recording(given: Namespace, figures: dict[str, Any], step_key: str) -> None:
-        on_driver(arguments, partial(metrics.record, Path(arguments.appliance.sockets), metrics.numbers(figures)))
-        log(given, figures, step_key)
+    def send_to_driver(metrics: dict[str, Any]) -> None:
+        run_on_driver_node(arguments, partial(record_metrics, folder, numeric_metrics(metrics)))
 
-    logging_utils.log = recording
-    if bound := arguments.appliance.dual_clip:
-        # Imported late: the other processes that load this file need no Megatron.
-        from slime.backends.megatron_utils import loss
-
-        # Slime's loss has the dual clip, but v0.3.1 never hands it the bound.
-        loss.compute_policy_loss = partial(loss.compute_policy_loss, eps_clip_c=bound)
+    intercept_metrics(send_to_driver)
+    if arguments.appliance.dual_clip:
+        enable_dual_clip(arguments.appliance.dual_clip)
 
 
-def follow_the_recipe(arguments: Namespace, step: int, _update: int, _model: Any, optimizer: Any, rates: Any) -> None:
-    """A checkpoint brings back its own learning rate and betas, and Megatron's schedule would count samples."""
+def set_learning_rate(
+    arguments: Namespace, step: int, _update: int, _model: Any, optimizer: Any, scheduler: Any
+) -> None:
+    """Set the recipe's learning rate and betas before an update.
+
+    A checkpoint brings back its own values for both, and Megatron's schedule would count samples instead of steps.
+    """
     rate = arguments.lr * arguments.appliance.schedule.share(step)
     for group in optimizer.param_groups:
         group.update(max_lr=rate, betas=(arguments.adam_beta1, arguments.adam_beta2))
-    rates.step(increment=0)
+    scheduler.step(increment=0)
 
 
-class NoPrompts:
-    """Tasks are the supervisor's. Slime's own source would load the tokenizer and the model's processor."""
+class EmptyDataSource:
+    """A data source for Slime that holds nothing, since the supervisor has the tasks.
+
+    Slime's own source would load the tokenizer and the model's processor.
+    """
 
     def __init__(self, _arguments: Namespace) -> None:
         pass

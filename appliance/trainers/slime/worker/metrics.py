@@ -1,4 +1,4 @@
-"""Slime's figures, on their way from a training rank to the driver, and under the names that both trainers use."""
+"""Carries Slime's metrics from a training rank to the driver in a file, and gives them the names that we use."""
 
 import json
 import math
@@ -10,7 +10,7 @@ from typing import Any
 
 from appliance.errors import InfraError
 from appliance.trainers.protocol import NOT_FINITE, NOT_FINITE_FIX
-from appliance.trainers.slime.worker.batches import Row, real_episodes
+from appliance.trainers.slime.worker.batches import BatchRow, count_real_episodes
 
 _FILE = "metrics.jsonl"
 _MEANS = {
@@ -23,38 +23,44 @@ _MEANS = {
 _SPEEDS = {"perf/actor_train_tflops": "tflops", "perf/actor_train_tok_per_s": "train_tokens_per_second"}
 
 
-def numbers(figures: Mapping[str, Any]) -> dict[str, float]:
-    return {name: float(each) for name, each in figures.items() if isinstance(each, Real) or hasattr(each, "item")}
+def numeric_metrics(metrics: Mapping[str, Any]) -> dict[str, float]:
+    """The metrics that are numbers or tensors, as floats."""
+    return {name: float(value) for name, value in metrics.items() if isinstance(value, Real) or hasattr(value, "item")}
 
 
-def record(folder: Path, figures: Mapping[str, float]) -> None:
+def record_metrics(folder: Path, metrics: Mapping[str, float]) -> None:
     with (folder / _FILE).open("a") as file:
-        file.write(json.dumps(figures) + "\n")
+        file.write(json.dumps(metrics) + "\n")
 
 
-def collect(
-    folder: Path, parts: Sequence[Sequence[Row]], denominator: int, sum_tokens: bool = False
+def collect_metrics(
+    folder: Path, batch: Sequence[Sequence[BatchRow]], denominator: int, sum_tokens: bool = False
 ) -> dict[str, float]:
-    """The figures of the step that has just been trained."""
+    """Return the metrics of the step that has just been trained, and remove their file."""
     path = folder / _FILE
-    records = list(map(json.loads, path.read_text().splitlines())) if path.exists() else []
+    records = [json.loads(line) for line in path.read_text().splitlines()] if path.exists() else []
     path.unlink(missing_ok=True)
-    updates = [each for each in records if "train/loss" in each]
-    if len(updates) != len(parts):
-        raise InfraError(f"Slime reported {len(updates)} updates for a batch of {len(parts)}.")
-    if not all(math.isfinite(each[name]) for each in updates for name in ("train/loss", "train/grad_norm")):
+    updates = [record for record in records if "train/loss" in record]
+    if len(updates) != len(batch):
+        raise InfraError(f"Slime reported {len(updates)} updates for a batch of {len(batch)}.")
+    if not all(math.isfinite(update[name]) for update in updates for name in ("train/loss", "train/grad_norm")):
         raise InfraError(NOT_FINITE, NOT_FINITE_FIX)
-    found = {
-        "loss": fmean(each["train/loss"] for each in updates),
-        "grad_norm": fmean(each["train/grad_norm"] for each in updates),
+
+    real_rows = [row for rows in batch for row in rows if any(row.loss_mask)]
+    metrics = {
+        "loss": fmean(update["train/loss"] for update in updates),
+        "grad_norm": fmean(update["train/grad_norm"] for update in updates),
         "lr": updates[-1]["train/lr-pg_0"],
         "updates": len(updates),
-        "trained_tokens": sum(sum(row.loss_mask) for rows in parts for row in rows),
-        "computed_tokens": sum(len(row.tokens) for rows in parts for row in rows if any(row.loss_mask)),
+        "trained_tokens": sum(sum(row.loss_mask) for row in real_rows),
+        "computed_tokens": sum(len(row.tokens) for row in real_rows),
     }
-    # Slime divides every sum by the loss's denominator, which also counts what it was not given.
-    scale = denominator / max(1, found["trained_tokens"] if sum_tokens else real_episodes(parts))
-    for theirs, ours in _MEANS.items():
-        if theirs in updates[0]:
-            found[ours] = scale * fmean(each[theirs] for each in updates)
-    return found | {ours: each[theirs] for each in records for theirs, ours in _SPEEDS.items() if theirs in each}
+    # Slime divides every sum by the loss's denominator, which also counts episodes that are not in the batch.
+    count = metrics["trained_tokens"] if sum_tokens else count_real_episodes(batch)
+    scale = denominator / max(1, count)
+    for slime_name, name in _MEANS.items():
+        if slime_name in updates[0]:
+            metrics[name] = scale * fmean(update[slime_name] for update in updates)
+    for record in records:
+        metrics |= {name: record[slime_name] for slime_name, name in _SPEEDS.items() if slime_name in record}
+    return metrics

@@ -1,79 +1,84 @@
-"""Parsing flags with Slime's own parsers, but strictly: by itself Slime passes over any flag that it does not know.
+"""Parses flags with Slime's own parsers, but strictly. By itself, Slime ignores any flag that it does not know.
 
 `python -m appliance.trainers.slime.worker.parser FLAGS` checks a training command, and starts nothing.
 """
 
 import argparse
+import math
 import re
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from difflib import get_close_matches
-from typing import Any
-from unittest.mock import patch
+from typing import NoReturn
 
 from appliance.errors import UserError
+from appliance.trainers.slime.worker.patches import intercept_argparse
 
-FIX = "Correct slime.flags or slime.model_flags in the recipe. `appliance plan` prints the whole command."
-_FLAG = re.compile(r"--?[A-Za-z]")
-REFUSED = "Refused: "
+FLAGS_FIX = "Correct slime.flags or slime.model_flags in the recipe. `appliance plan` prints the whole command."
+REFUSAL_PREFIX = "Refused: "
 """Begins the line in which the check gives its reason."""
+_FLAG = re.compile(r"--?[A-Za-z]")
 
 
 def parse_flags(flags: Sequence[str]) -> argparse.Namespace:
+    """Return Slime's arguments. Raises `UserError` for a flag that is unknown or has a wrong value."""
     from slime.utils.arguments import parse_args
 
-    with strictly(flags):
+    with strict_parsing(flags):
         arguments: argparse.Namespace = parse_args()
     return arguments
 
 
 @contextmanager
-def strictly(flags: Sequence[str]) -> Iterator[None]:
-    """The block parses `flags` as the command line. Raises if a word meant nothing to any of its parsers."""
-    known: dict[str, argparse.Action] = {}
-    original = argparse.ArgumentParser.parse_known_args
-
-    def recording(parser: argparse.ArgumentParser, *arguments: Any, **options: Any) -> Any:
-        known.update(parser._option_string_actions)
-        return original(parser, *arguments, **options)
-
-    def refusing(_parser: argparse.ArgumentParser, message: str) -> None:
-        raise UserError(f"Slime refuses its flags: {message}.", FIX)
-
+def strict_parsing(flags: Sequence[str]) -> Iterator[None]:
+    """Have the block parse `flags` as its command line. Raises `UserError` if none of its parsers knew a word."""
     try:
-        with (
-            patch.object(sys, "argv", [sys.argv[0], *flags]),
-            patch.multiple(argparse.ArgumentParser, parse_known_args=recording, error=refusing),
-        ):
+        with intercept_argparse(flags, on_error=_refuse) as known_options:
             yield
     except (AssertionError, ValueError, KeyError, FileNotFoundError, NotImplementedError) as error:
-        raise UserError(f"Slime refuses its flags: {' '.join(str(error).split()) or repr(error)}", FIX) from error
-    if problems := list(_problems(flags, known)):
-        raise UserError(" ".join(problems), FIX)
+        reason = " ".join(str(error).split()) or repr(error)
+        raise UserError(f"Slime refuses its flags: {reason}", FLAGS_FIX) from error
+    if problems := list(_ignored_words(flags, known_options)):
+        raise UserError(" ".join(problems), FLAGS_FIX)
 
 
-def _problems(flags: Sequence[str], known: dict[str, argparse.Action]) -> Iterator[str]:
-    """Abbreviations count as unknown: each of Slime's parsers would complete them in its own way."""
-    room, last = 0, "the start"
-    for word in flags:
+def _refuse(message: str) -> NoReturn:
+    raise UserError(f"Slime refuses its flags: {message}.", FLAGS_FIX)
+
+
+def _ignored_words(words: Sequence[str], known_options: Mapping[str, argparse.Action]) -> Iterator[str]:
+    """Yield a sentence for each unknown flag and each surplus value.
+
+    An abbreviation counts as unknown, since each of Slime's parsers would complete it differently.
+    """
+    flag = "the start"
+    values_left: float = 0
+    for word in words:
         if not _FLAG.match(word):
-            if not room:
-                yield f"The word {word!r} after {last} belongs to no flag."
-            room = max(0, room - 1)
+            if values_left:
+                values_left -= 1
+            else:
+                yield f"The word {word!r} after {flag} belongs to no flag."
             continue
-        last, equals, _ = word.partition("=")
-        if last not in known:
-            guess = "".join(f" Did you mean {each}?" for each in get_close_matches(last, known, n=1))
-            yield f"Slime has no flag {last}.{guess}"
-            room = len(flags)
+        flag, equals, _ = word.partition("=")
+        if flag in known_options:
+            values_left = 0 if equals else _max_values(known_options[flag])
         else:
-            count = known[last].nargs
-            room = 0 if equals else count if isinstance(count, int) else 1 if count in (None, "?") else len(flags)
+            matches = get_close_matches(flag, known_options, n=1)
+            guess = f" Did you mean {matches[0]}?" if matches else ""
+            yield f"Slime has no flag {flag}.{guess}"
+            values_left = math.inf
+
+
+def _max_values(action: argparse.Action) -> float:
+    if isinstance(action.nargs, int):
+        return action.nargs
+    return 1 if action.nargs in (None, "?") else math.inf
 
 
 if __name__ == "__main__":
     try:
         parse_flags(sys.argv[1:])
     except UserError as error:
-        sys.exit(f"{REFUSED}{error.cause}")
+        sys.exit(f"{REFUSAL_PREFIX}{error.cause}")

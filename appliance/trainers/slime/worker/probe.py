@@ -1,4 +1,4 @@
-"""Asking each engine for the logprobs of one fixed text, to see that a weight update gave it the right weights."""
+"""Checks that a weight update gave each engine the right weights, by asking it for the logprobs of one fixed text."""
 
 import json
 import math
@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from statistics import fmean
 
 from appliance.errors import InfraError
+from appliance.trainers.slime.worker.failures import SEE_THE_LOG
 
 _TEXT = '''def median(values):
     """Return the middle value of a list of numbers, or the mean of the two in the middle."""
@@ -20,31 +21,36 @@ _TOLERANCE = 0.25
 _FIX = "Run `appliance doctor --full`, and attach its report to a bug report."
 
 
-def probe(engines: Sequence[str], context: int) -> list[float]:
-    """The answer on which all engines agree."""
-    # A token is at least one character.
-    first, *others = (_ask(url, _TEXT[: context - 8]) for url in engines)
-    for url, other in zip(engines[1:], others, strict=True):
-        expect(first, other, f"The engines {engines[0]} and {url} hold different weights")
-    return first
+def probe_engines(engine_urls: Sequence[str], context: int) -> list[float]:
+    """Return the logprobs of the fixed text. Raises `InfraError` unless all engines agree on them."""
+    # A token is at least one character, so this much of the text fits the context.
+    text = _TEXT[: context - 8]
+    first_url, *other_urls = engine_urls
+    logprobs = _prompt_logprobs(first_url, text)
+    for url in other_urls:
+        cause = f"The engines {first_url} and {url} hold different weights"
+        check_same_logprobs(logprobs, _prompt_logprobs(url, text), cause)
+    return logprobs
 
 
-def expect(wanted: Sequence[float], found: Sequence[float], cause: str) -> None:
+def check_same_logprobs(expected: Sequence[float], actual: Sequence[float], cause: str) -> None:
+    """Raise `InfraError`, beginning with `cause`, if two probes differ by more than noise."""
     # A smaller context cuts the text, and its last token may then be another.
-    gap = fmean(abs(a - b) for a, b in zip(wanted[:-1], found[:-1], strict=False))
+    gap = fmean(abs(a - b) for a, b in zip(expected[:-1], actual[:-1], strict=False))
     if gap > _TOLERANCE:
         raise InfraError(f"{cause}: the logprobs of a fixed text differ by {gap:.2f} nats a token.", _FIX)
 
 
-def _ask(url: str, text: str) -> list[float]:
+def _prompt_logprobs(url: str, text: str) -> list[float]:
     sampling = {"max_new_tokens": 1, "temperature": 0}
     body = {"text": text, "sampling_params": sampling, "return_logprob": True, "logprob_start_len": 0}
     request = urllib.request.Request(f"{url}/generate", json.dumps(body).encode(), {"Content-Type": "application/json"})
+    without_proxy = urllib.request.build_opener(urllib.request.ProxyHandler({}))
     try:
-        with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request, timeout=_SECONDS) as answer:
-            rows = json.load(answer)["meta_info"]["input_token_logprobs"]
+        with without_proxy.open(request, timeout=_SECONDS) as response:
+            rows = json.load(response)["meta_info"]["input_token_logprobs"]
     except OSError as error:
-        raise InfraError(f"The engine {url} does not answer: {error}.", "See `appliance logs --trainer`.") from error
+        raise InfraError(f"The engine {url} does not answer: {error}.", SEE_THE_LOG) from error
     logprobs = [math.nan if row[0] is None else row[0] for row in rows[1:]]
     if not logprobs or not all(map(math.isfinite, logprobs)):
         raise InfraError(f"The engine {url} gives logprobs that are not finite.", _FIX)

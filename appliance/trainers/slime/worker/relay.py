@@ -1,7 +1,7 @@
-"""Brings engines to a Unix socket, which the supervisor can reach. Engines themselves listen only on loopback.
+"""Relays requests from a Unix socket, which the supervisor can reach, to engines that listen only on loopback.
 
-On one machine the socket leads to Slime's router. In a cluster each engine has a door on its node's address, which
-opens only for the run's secret, and the routing is done here.
+On one machine the socket leads to Slime's router. In a cluster each engine has a proxy on its node's address, which
+accepts only those who know the run's secret, and the routing is done here.
 """
 
 import asyncio
@@ -19,80 +19,98 @@ from typing import Any
 Streams = tuple[asyncio.StreamReader, asyncio.StreamWriter]
 Connect = Callable[[], Awaitable[Streams]]
 
-_PROOF_BYTES, _PROOF_SECONDS = 32, 30
+_PROOF_BYTES = 32
+_PROOF_SECONDS = 30
 _REMEMBERED_EPISODES = 1 << 15
 _ROUTING_KEY = re.compile(rb"(?im)^x-smg-routing-key:(.*)$")
 
 
 def start_relay(path: str, ports: Sequence[int]) -> None:
-    """An episode stays with one of the loopback `ports`, which has its prefix cached. A new one gets the least busy."""
-    busy, homes = dict.fromkeys(ports, 0), OrderedDict[bytes, int]()
+    """Serve the Unix socket `path`, and forward each request to one of the loopback `ports`.
+
+    An episode stays with one port, whose engine has its prefix cached. A new episode gets the least busy one.
+    """
+    open_requests = dict.fromkeys(ports, 0)
+    port_of_episode: OrderedDict[bytes, int] = OrderedDict()
+
+    def choose_port(routing_key: bytes) -> int:
+        port = port_of_episode.pop(routing_key, None)
+        if port is None:
+            port = min(open_requests, key=open_requests.__getitem__)
+            # Move it to the end, so that equally busy ports take turns.
+            open_requests[port] = open_requests.pop(port)
+        port_of_episode[routing_key] = port
+        if len(port_of_episode) > _REMEMBERED_EPISODES:
+            port_of_episode.popitem(last=False)
+        return port
 
     async def route(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         with closing(writer), suppress(OSError, asyncio.IncompleteReadError, asyncio.LimitOverrunError):
             head = await reader.readuntil(b"\r\n\r\n")
-            key = b"".join(_ROUTING_KEY.findall(head))
-            if not (port := homes.pop(key, 0)):
-                port = min(busy, key=busy.__getitem__)
-                # Of equally busy ones, another is first next time.
-                busy[port] = busy.pop(port)
-            homes[key] = port
-            if len(homes) > _REMEMBERED_EPISODES:
-                homes.popitem(last=False)
-            busy[port] += 1
+            port = choose_port(b"".join(_ROUTING_KEY.findall(head)))
+            open_requests[port] += 1
             try:
-                await _join(partial(asyncio.open_connection, "127.0.0.1", port), reader, writer, head)
+                await _forward(partial(asyncio.open_connection, "127.0.0.1", port), reader, writer, head)
             finally:
-                busy[port] -= 1
+                open_requests[port] -= 1
 
-    _serve(asyncio.start_unix_server(route, path, backlog=4096))
+    _serve_in_thread(asyncio.start_unix_server(route, path, backlog=4096))
 
 
 def start_auth_proxy(host: str, port: int, secret: bytes) -> int:
-    """Returns a port on `host` that leads to `port` on loopback. The secret itself never crosses the network."""
+    """Start a proxy on `host` that leads to `port` on loopback, and return the proxy's port.
 
-    async def admit(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+    A client must first answer a challenge with its HMAC, so the secret itself never crosses the network.
+    """
+
+    async def authenticate(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         with closing(writer), suppress(OSError, asyncio.IncompleteReadError, TimeoutError):
-            writer.write(challenge := secrets.token_bytes(_PROOF_BYTES))
+            challenge = secrets.token_bytes(_PROOF_BYTES)
+            writer.write(challenge)
             proof = await asyncio.wait_for(reader.readexactly(_PROOF_BYTES), _PROOF_SECONDS)
             if hmac.compare_digest(proof, hmac.digest(secret, challenge, "sha256")):
-                await _join(partial(asyncio.open_connection, "127.0.0.1", port), reader, writer)
+                await _forward(partial(asyncio.open_connection, "127.0.0.1", port), reader, writer)
 
-    return _listen(admit, host)
+    return _listen(authenticate, host)
 
 
-def connect_auth_proxy(host: str, door: int, secret: bytes) -> int:
-    """Returns a loopback port that leads through a door."""
+def connect_auth_proxy(host: str, proxy_port: int, secret: bytes) -> int:
+    """Start the client's side of `start_auth_proxy`, and return a loopback port that leads through that proxy."""
 
     async def connect() -> Streams:
-        reader, writer = await asyncio.open_connection(host, door)
+        reader, writer = await asyncio.open_connection(host, proxy_port)
         challenge = await asyncio.wait_for(reader.readexactly(_PROOF_BYTES), _PROOF_SECONDS)
         writer.write(hmac.digest(secret, challenge, "sha256"))
         return reader, writer
 
-    return _listen(partial(_join, connect), "127.0.0.1")
+    return _listen(partial(_forward, connect), "127.0.0.1")
 
 
 def _listen(handler: Callable[..., Awaitable[None]], host: str) -> int:
-    listener = socket.create_server((host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
-    _serve(asyncio.start_server(handler, sock=listener, backlog=4096))
+    """Serve a free port on `host`, and return its number."""
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    listener = socket.create_server((host, 0), family=family)
+    _serve_in_thread(asyncio.start_server(handler, sock=listener, backlog=4096))
     return int(listener.getsockname()[1])
 
 
-def _serve(starting: Coroutine[Any, Any, object]) -> None:
+def _serve_in_thread(start_server: Coroutine[Any, Any, object]) -> None:
     loop = asyncio.new_event_loop()
     threading.Thread(target=loop.run_forever, daemon=True).start()
-    asyncio.run_coroutine_threadsafe(starting, loop).result()
+    asyncio.run_coroutine_threadsafe(start_server, loop).result()
 
 
-async def _join(
+async def _forward(
     connect: Connect, reader: asyncio.StreamReader, writer: asyncio.StreamWriter, head: bytes = b""
 ) -> None:
-    """When either side hangs up, so does the other: that is how a generation is cancelled."""
+    """Connect upstream, send `head`, and then copy in both directions.
+
+    When either side hangs up, so does the other. That is how a generation is cancelled.
+    """
     with closing(writer), suppress(OSError, asyncio.IncompleteReadError, TimeoutError):
-        far_reader, far_writer = await connect()
-        far_writer.write(head)
-        await asyncio.gather(_copy(reader, far_writer), _copy(far_reader, writer))
+        upstream_reader, upstream_writer = await connect()
+        upstream_writer.write(head)
+        await asyncio.gather(_copy(reader, upstream_writer), _copy(upstream_reader, writer))
 
 
 async def _copy(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:

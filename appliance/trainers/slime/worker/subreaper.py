@@ -1,7 +1,7 @@
 """The first process of every command in the GPU stack: `subreaper.py ARGUMENTS` runs `python ARGUMENTS` in $HOME.
 
-Ray and SGLang start processes that leave their session and outlive their parent. They all fall to the keeper, which
-ends them when the command ends, when its own standard input closes, or on a signal.
+Ray and SGLang start processes that leave their session and outlive their parent. As a subreaper, this process becomes
+their parent. It ends them all when the command ends, when its own standard input closes, or on a signal.
 """
 
 import ctypes
@@ -19,33 +19,39 @@ _GRACE_SECONDS = 3
 _KILL_SECONDS = 60  # A process that holds much GPU memory takes a while to go.
 
 
-class _Family:
+class _ProcessTree:
+    """The command, and every process that descends from it."""
+
     def __init__(self, arguments: list[str]) -> None:
-        # In a session of its own, so that a signal to our group reaches it only through us.
-        self._first = subprocess.Popen(
+        # The command gets a session of its own, so that a signal to our group reaches it only through us.
+        self._command = subprocess.Popen(
             [sys.executable, *arguments], stdin=subprocess.DEVNULL, cwd=os.environ.get("HOME"), start_new_session=True
         )
-        self.status: int | None = None
+        self.exit_status: int | None = None
 
     def reap(self) -> bool:
-        """Whether anyone is left."""
-        try:
-            while (ended := os.waitpid(-1, os.WNOHANG))[0]:
-                if ended[0] == self._first.pid and self.status is None:
-                    code = self._first.returncode = os.waitstatus_to_exitcode(ended[1])
-                    self.status = code if code >= 0 else 128 - code
-        except ChildProcessError:
-            return False
-        return True
+        """Collect the children that have ended, and return whether any is left."""
+        while True:
+            try:
+                pid, wait_status = os.waitpid(-1, os.WNOHANG)
+            except ChildProcessError:
+                return False
+            if not pid:
+                return True
+            if pid == self._command.pid and self.exit_status is None:
+                code = os.waitstatus_to_exitcode(wait_status)
+                self._command.returncode = code
+                self.exit_status = code if code >= 0 else 128 - code
 
-    def end(self, number: signal.Signals, seconds: float) -> None:
+    def end(self, signal_number: signal.Signals, seconds: float) -> None:
+        """Send each process the signal once, and wait up to `seconds` for them all to end."""
         deadline = time.monotonic() + seconds
-        told: set[int] = set()
+        signalled: set[int] = set()
         while self.reap() and time.monotonic() < deadline:
-            for pid in _descendants() - told:
-                told.add(pid)
+            for pid in _descendants() - signalled:
+                signalled.add(pid)
                 with suppress(ProcessLookupError, PermissionError):
-                    os.kill(pid, number)
+                    os.kill(pid, signal_number)
             time.sleep(_TICK_SECONDS)
 
 
@@ -53,15 +59,18 @@ def _descendants() -> set[int]:
     children: dict[int, list[int]] = {}
     for name in filter(str.isdigit, os.listdir("/proc")):
         with suppress(OSError, IndexError), open(f"/proc/{name}/stat", "rb") as file:
-            children.setdefault(int(file.read().rpartition(b")")[2].split()[1]), []).append(int(name))
-    found = [os.getpid()]
-    for pid in found:
-        found += children.pop(pid, [])
-    return set(found[1:])
+            parent = int(file.read().rpartition(b")")[2].split()[1])
+            children.setdefault(parent, []).append(int(name))
+    tree = [os.getpid()]
+    for pid in tree:
+        tree += children.pop(pid, [])
+    return set(tree[1:])
 
 
 def _input_closed() -> bool:
-    return bool(select.select([0], [], [], _TICK_SECONDS)[0]) and not os.read(0, 4096)
+    """Wait up to one tick, and return whether standard input has closed."""
+    readable, _, _ = select.select([0], [], [], _TICK_SECONDS)
+    return bool(readable) and not os.read(0, 4096)
 
 
 def main(arguments: list[str]) -> int:
@@ -70,14 +79,14 @@ def main(arguments: list[str]) -> int:
     signals: list[int] = []
     for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
         signal.signal(number, lambda received, _: signals.append(received))
-    family = _Family(arguments)
+    tree = _ProcessTree(arguments)
     try:
-        while family.reap() and family.status is None and not signals and not _input_closed():
+        while tree.reap() and tree.exit_status is None and not signals and not _input_closed():
             pass
     finally:
-        family.end(signal.SIGTERM, _GRACE_SECONDS)
-        family.end(signal.SIGKILL, _KILL_SECONDS)
-    return 128 + signal.SIGKILL if family.status is None else family.status
+        tree.end(signal.SIGTERM, _GRACE_SECONDS)
+        tree.end(signal.SIGKILL, _KILL_SECONDS)
+    return 128 + signal.SIGKILL if tree.exit_status is None else tree.exit_status
 
 
 if __name__ == "__main__":

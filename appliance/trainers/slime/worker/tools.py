@@ -1,12 +1,9 @@
-"""`python -m appliance.trainers.slime.worker.tools RANKS TOOL FLAGS` runs one of Slime's tools once on each of RANKS GPUs.
+"""Runs one of Slime's tools on several GPUs: `python -m appliance.trainers.slime.worker.tools RANKS TOOL FLAGS`.
 
-By itself the converter takes its rank from whatever Slurm job it finds itself in, and listens on port 12355 of every
-interface. Here the ranks meet in a file. The exporter unpickles Megatron's classes as dummies, which fails where
-Python pickles an enum by its name, as 3.11.2 does. Here it gets the real classes.
+Each rank is told its number here. By itself, the converter would take it from any Slurm job that it finds itself in.
 """
 
 import os
-import pickle
 import runpy
 import signal
 import subprocess
@@ -14,50 +11,51 @@ import sys
 import tempfile
 import time
 from collections.abc import Sequence
-from functools import partial
-from types import SimpleNamespace
-from typing import Any
-from unittest.mock import patch
 
-_AS_RANK = "--meet-in"
+from appliance.trainers.slime.worker.patches import rendezvous_in_file, unpickle_real_classes
+
+_MODULE = "appliance.trainers.slime.worker.tools"
+_RANK_FLAG = "--rendezvous-file"
+"""As the first argument, this makes the process one rank instead of their launcher."""
 
 
 def run_ranks(count: int, command: Sequence[str]) -> int:
-    """The first failure ends them all. Whoever started us keeps the deadline."""
+    """Run `count` ranks of a tool, and return an exit status.
+
+    The first rank that fails ends them all. Whoever started this process enforces the deadline.
+    """
     with tempfile.TemporaryDirectory() as folder:
-        argv = [sys.executable, "-m", "appliance.trainers.slime.worker.tools", _AS_RANK, f"{folder}/ranks", *command]
-        ranks = [
-            subprocess.Popen(argv, env=os.environ | {"WORLD_SIZE": str(count), "RANK": rank, "LOCAL_RANK": rank})
-            for rank in map(str, range(count))
-        ]
-        while None in (statuses := [rank.poll() for rank in ranks]) and not any(statuses):
-            time.sleep(0.1)
-        for rank in ranks:
-            rank.kill()
-            rank.wait()
+        argv = [sys.executable, "-m", _MODULE, _RANK_FLAG, f"{folder}/ranks", *command]
+        processes = []
+        for rank in range(count):
+            variables = {"WORLD_SIZE": str(count), "RANK": str(rank), "LOCAL_RANK": str(rank)}
+            processes.append(subprocess.Popen(argv, env=os.environ | variables))
+        statuses = _wait_for_all_or_failure(processes)
+        for process in processes:
+            process.kill()
+            process.wait()
     if -signal.SIGKILL in statuses:
-        print("It was killed. The kernel does this when memory runs out.", file=sys.stderr)
-    return int(any(statuses))
+        print("The tool was killed. The kernel does this when memory runs out.", file=sys.stderr)
+    return 1 if any(statuses) else 0
 
 
-def _run_tool(meeting: str, command: Sequence[str]) -> None:
-    import torch.distributed
+def _wait_for_all_or_failure(processes: Sequence[subprocess.Popen[bytes]]) -> list[int | None]:
+    """Return the exit statuses, with None for a process that still runs."""
+    while True:
+        statuses = [process.poll() for process in processes]
+        if any(statuses) or None not in statuses:
+            return statuses
+        time.sleep(0.1)
 
-    sys.argv = list(command)
-    in_file = partial(torch.distributed.init_process_group, init_method=f"file://{meeting}")
-    plain_load, plain_pickle = torch.load, SimpleNamespace(**vars(pickle))
 
-    def load(*arguments: Any, **options: Any) -> Any:
-        if options.get("weights_only") is False:
-            options.setdefault("pickle_module", plain_pickle)
-        return plain_load(*arguments, **options)
-
-    with patch.object(torch.distributed, "init_process_group", in_file), patch.object(torch, "load", load):
+def _run_rank(rendezvous_file: str, command: Sequence[str]) -> None:
+    with rendezvous_in_file(rendezvous_file), unpickle_real_classes():
+        sys.argv = list(command)
         runpy.run_path(command[0], run_name="__main__")
 
 
 if __name__ == "__main__":
-    if sys.argv[1] == _AS_RANK:
-        _run_tool(sys.argv[2], sys.argv[3:])
+    if sys.argv[1] == _RANK_FLAG:
+        _run_rank(sys.argv[2], sys.argv[3:])
     else:
         sys.exit(run_ranks(int(sys.argv[1]), sys.argv[2:]))

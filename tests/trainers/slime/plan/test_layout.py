@@ -8,7 +8,8 @@ from appliance.recipe.loading import load_recipe
 from appliance.trainers.default_recipe import default_recipe
 from appliance.trainers.embedded.estimate import embedded_concurrency, embedded_estimate
 from appliance.trainers.slime.plan.argv import flags_in
-from appliance.trainers.slime.plan.layout import fit, split
+from appliance.trainers.slime.plan.gpus import split_gpus
+from appliance.trainers.slime.plan.layout import plan_layout
 from appliance.trainers.slime.plan.model_flags import read_model
 from tests.trainers.slime.plan.published import CLUSTER_RECIPE, GPUS, SLIME_RECIPES, box, config_folder
 
@@ -28,7 +29,7 @@ def numbered(*indices, busy=()):
 def fitted(tmp_path):
     def fitted(settings="", machine=None, name=REFERENCE, flags=""):
         chosen = load_recipe(name, [*settings.split(), f"slime.flags={flags}"])
-        return fit(chosen, machine or box(), read_model(config_folder(tmp_path, chosen.model.name)))
+        return plan_layout(chosen, machine or box(), read_model(config_folder(tmp_path, chosen.model.name)))
 
     return fitted
 
@@ -38,11 +39,11 @@ def fitted(tmp_path):
     [(8, "", 4, 4), (2, "", 1, 1), (5, "", 2, 3), (8, "gpus.train=6", 6, 2), (8, "gpus.serve=1", 7, 1)],
 )
 def test_the_gpus_are_halved_unless_a_side_is_set(count, settings, train, serve):
-    assert split(recipe(settings), box(count=count)) == (tuple(range(train)), tuple(range(train, train + serve)))
+    assert split_gpus(recipe(settings), box(count=count)) == (tuple(range(train)), tuple(range(train, train + serve)))
 
 
 def test_the_lowest_visible_gpus_train_and_busy_ones_are_left_out_if_they_can_be(fitted):
-    assert split(recipe(), numbered(7, 2, 5, 3)) == ((2, 3), (5, 7))
+    assert split_gpus(recipe(), numbered(7, 2, 5, 3)) == ((2, 3), (5, 7))
     layout = fitted("gpus.train=1 gpus.serve=1 model.context=4096", numbered(0, 1, 2, busy=[0]))
     assert (layout.train_gpus, layout.serve_gpus) == ((1,), (2,))
     assert any("GPU 0 is busy" in note and "left out" in note for note in layout.notes)
@@ -63,7 +64,7 @@ def test_the_lowest_visible_gpus_train_and_busy_ones_are_left_out_if_they_can_be
 )
 def test_a_split_that_cannot_be_is_refused_with_the_sum(machine, settings, said):
     with pytest.raises(UserError, match=said):
-        split(recipe(settings), machine)
+        split_gpus(recipe(settings), machine)
 
 
 def test_mixed_gpus_are_noticed_and_each_side_is_planned_for_its_smallest(fitted):

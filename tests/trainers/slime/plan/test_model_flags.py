@@ -49,7 +49,7 @@ def test_routing_follows_the_config(tmp_path):
     assert flags["--moe-layer-freq"] == "[0,1,1]" and "--moe-router-pre-softmax" in flags
 
 
-@pytest.mark.parametrize("where", ["given", "extras"])
+@pytest.mark.parametrize("where", ["model_flags", "other_flags"])
 @pytest.mark.parametrize(
     ("words", "field"),
     [

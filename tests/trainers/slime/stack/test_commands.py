@@ -42,21 +42,21 @@ def image(image_registry, base_layers):
 
 
 @pytest.fixture
-def any_stack(way, request, state, pins, monkeypatch):
-    if way is Preinstalled:
+def any_stack(provider, request, state, pins, monkeypatch):
+    if provider is Preinstalled:
         return request.getfixturevalue("stack")
-    if not shutil.which(way.tool):
-        missing(f"{way.tool} is missing.")
-    if way is not ApptainerStack:
+    if not shutil.which(provider.tool):
+        missing(f"{provider.tool} is missing.")
+    if provider is not ApptainerStack:
         for name, value in request.getfixturevalue("podman").items():
             monkeypatch.setenv(name, value, prepend=":" if name == "PATH" else None)
-    return Stack(way(pins.image, request.getfixturevalue("image"), has_gpus=False), pins)
+    return Stack(provider(pins.image, request.getfixturevalue("image"), has_gpus=False), pins)
 
 
-@pytest.mark.parametrize("way", [Preinstalled, PodmanStack, DockerStack, ApptainerStack])
-def test_a_command_gets_its_folders_and_nothing_else_and_leaves_nothing(any_stack, way, monkeypatch):
+@pytest.mark.parametrize("provider", [Preinstalled, PodmanStack, DockerStack, ApptainerStack])
+def test_a_command_gets_its_folders_and_nothing_else_and_leaves_nothing(any_stack, provider, monkeypatch):
     any_stack.ensure(quiet)
-    assert any_stack.way.needs().disk is None
+    assert any_stack.provider.requirements().disk is None
     for name, value in {"NCCL_DEBUG": "a b", "HF_TOKEN": "hf_secret", "https_proxy": "http://127.0.0.1:9"}.items():
         monkeypatch.setenv(name, value)
     with open_folder() as folder, socket.create_server(("127.0.0.1", 0)) as ours:
@@ -66,7 +66,7 @@ def test_a_command_gets_its_folders_and_nothing_else_and_leaves_nothing(any_stac
         arguments = ["-c", LOOK, *map(str, [snapshot, folder / "out", folder / "token", ours.getsockname()[1]])]
         given = {"gpus": [3, 1], "readable": [snapshot], "writable": [folder / "out"]}
         lines = any_stack.run("Looking", arguments, seconds=120, progress=quiet, **given)
-        on_host = way is Preinstalled
+        on_host = provider is Preinstalled
         assert lines[-3:] == ["patched patched config", "3,1 a b None None", f"True {on_host} {on_host}"]
         assert (folder / "out/written").exists()
 

@@ -10,7 +10,7 @@ import pytest
 from appliance.errors import InfraError
 from appliance.machine.detect import Gpu
 from appliance.trainers.slime.stack import environment
-from appliance.trainers.slime.stack.pins import Download
+from appliance.trainers.slime.stack.pins import PinnedDownload
 from appliance.trainers.slime.stack.stack import Stack
 from tests.trainers.slime.stack.small import SGLANG, evaluate, quiet, write
 
@@ -69,17 +69,17 @@ def test_a_failed_build_is_explained_and_the_next_launch_does_only_what_is_left(
     variables |= {"APPLIANCE_HOME": tmp_path / "home", "APPLIANCE_CONDA_FORGE": mirror.as_uri()}
     for name, value in variables.items():
         monkeypatch.setenv(name, str(value))
-    micromamba = Download(path=tool.name, size=tool.stat().st_size, sha256=sha256(tool))
+    micromamba = PinnedDownload(path=tool.name, size=tool.stat().st_size, sha256=sha256(tool))
     small = pins.environment.model_copy(update={"micromamba": micromamba, "glibc": "2.17"})
     stack = Stack(environment.BuiltEnvironment(small, [Gpu(name="B200", memory_gib=180, capability="10.0")]), pins)
 
     with pytest.raises(InfraError, match=r"(?s)Building kernels failed.*cc1plus was killed.*small MAX_JOBS"):
         stack.ensure(quiet)
-    assert stack.way.needs().disk
+    assert stack.provider.requirements().disk
     monkeypatch.delenv("MAX_JOBS")
     tool.unlink()
     wheel.unlink()
     stack.ensure(quiet)
     assert evaluate(stack, "import kernels, sglang.server as s; print(kernels.gpus, s.c)") == ["100 patched"]
-    assert not stack.way.needs().disk
+    assert not stack.provider.requirements().disk
     assert not list(tmp_path.glob("home/stack/*/scratch"))

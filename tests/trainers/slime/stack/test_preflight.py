@@ -26,7 +26,7 @@ def free(tmp_path, monkeypatch):
     return sizes
 
 
-def check(used=0, gpus=(4, 5), memory=100, disk=None, images=(), rough=None):
+def check(used=0, gpus=(4, 5), memory=100, disk=None, images=(), uncertain_disk=None):
     found = [Gpu(name="H100", memory_gib=80, capability="9.0", index=4 + n, used_gib=used * n) for n in range(2)]
     machine = Machine(gpus=found, cpus=64, memory_gib=500, disk_gib=1000)
     stack = select_stack(SlimeConfig(stack="environment"), found)
@@ -38,7 +38,7 @@ def check(used=0, gpus=(4, 5), memory=100, disk=None, images=(), rough=None):
             host_memory_gib=memory,
             disk=disk or {},
             images=images,
-            rough=rough,
+            uncertain_disk=uncertain_disk,
         )
     )
 
@@ -83,4 +83,7 @@ def test_many_pulls_from_docker_hub_want_a_login(free, tmp_path):
 
 
 def test_images_are_in_the_total_but_do_not_stop_the_run(free, tmp_path):
-    assert "for task images" in (notes := check(rough={"task images": (tmp_path, 10**6)})) and "Make room" in notes
+    assert (
+        "for task images" in (notes := check(uncertain_disk={"task images": (tmp_path, 10**6)}))
+        and "Make room" in notes
+    )

@@ -23,11 +23,11 @@ def bare(state, tmp_path, monkeypatch):
     monkeypatch.setattr(containers, "CDI_FOLDERS", (tmp_path / "cdi",))
 
 
-@pytest.mark.parametrize("way", ["auto", "present", "docker", "podman", "apptainer", "environment"])
-def test_every_way_can_be_planned_on_a_bare_machine_and_nothing_is_written(bare, state, way):
-    command = select_stack(SlimeConfig(stack=way), [H100]).command(["-m", "x"], gpus=[0])
+@pytest.mark.parametrize("provider", ["auto", "present", "docker", "podman", "apptainer", "environment"])
+def test_every_provider_can_be_planned_on_a_bare_machine_and_nothing_is_written(bare, state, provider):
+    command = select_stack(SlimeConfig(stack=provider), [H100]).command(["-m", "x"], gpus=[0])
     assert command.argv[-2:] == ["-m", "x"]
-    gpu_option = {"docker": "--gpus=all", "podman": "--device=nvidia.com/gpu=all", "apptainer": "--nv"}.get(way)
+    gpu_option = {"docker": "--gpus=all", "podman": "--device=nvidia.com/gpu=all", "apptainer": "--nv"}.get(provider)
     assert gpu_option in command.argv if gpu_option else command.env["CUDA_VISIBLE_DEVICES"] == "0"
     assert not (state / "stack").exists()
 
@@ -45,11 +45,11 @@ def test_auto_takes_podman_only_if_it_can_pass_gpus(podman, bare, tmp_path, monk
     stack = select_stack(SlimeConfig(), [H100])
     assert "Podman" not in stack.title
     with pytest.raises(UserError, match="nvidia-ctk cdi generate"):
-        select_stack(SlimeConfig(stack="podman"), [H100]).way.needs()
+        select_stack(SlimeConfig(stack="podman"), [H100]).provider.requirements()
     write(tmp_path, {"cdi/nvidia.yaml": "kind: nvidia.com/gpu\n"})
     stack = select_stack(SlimeConfig(), [H100])
     assert stack.title == "Slime's image under Podman"
-    assert stack.way.needs().pull == read_pins().image.name
+    assert stack.provider.requirements().pull == read_pins().image.name
 
 
 @pytest.mark.parametrize(
@@ -67,13 +67,13 @@ def test_auto_takes_podman_only_if_it_can_pass_gpus(podman, bare, tmp_path, monk
 )
 def test_what_cannot_work_is_refused(bare, settings, gpu, said):
     with pytest.raises(UserError, match=said):
-        select_stack(SlimeConfig(**settings), [gpu]).way.needs()
+        select_stack(SlimeConfig(**settings), [gpu]).provider.requirements()
 
 
 def test_a_named_python_that_does_not_run_is_refused(bare, monkeypatch):
     monkeypatch.setenv("APPLIANCE_STACK_PYTHON", "/nonexistent/python")
     with pytest.raises(UserError, match="APPLIANCE_STACK_PYTHON is /nonexistent/python"):
-        select_stack(SlimeConfig(), [H100]).way.ensure(quiet)
+        select_stack(SlimeConfig(), [H100]).provider.ensure(quiet)
 
 
 def test_each_gpu_generation_has_its_own_environment(bare):

@@ -140,6 +140,6 @@ def test_a_mirrors_password_reaches_only_the_mirror(stack, state, pins, monkeypa
 
 def test_the_key_follows_the_pins(stack, pins):
     other = pins.model_copy(update={"slime": pins.megatron})
-    assert Stack(stack.way, pins).key == stack.key != Stack(stack.way, other).key
-    assert Stack(stack.way, other).megatron != stack.megatron
+    assert Stack(stack.provider, pins).key == stack.key != Stack(stack.provider, other).key
+    assert Stack(stack.provider, other).megatron != stack.megatron
     assert Stack(Preinstalled(None), pins).key != stack.key

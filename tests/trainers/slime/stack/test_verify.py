@@ -8,7 +8,7 @@ from tests.trainers.slime.stack.small import installed, quiet, write
 ON_CPU = """
 import os
 if os.environ.get("CUDA_VISIBLE_DEVICES"):
-    from appliance.trainers.slime import selfcheck
+    from appliance.trainers.slime.worker import selfcheck
     selfcheck.device_name = lambda rank: "cpu"
     selfcheck.backend_name = lambda: "gloo"
     selfcheck.compiled_modules = lambda: ("json",)

@@ -1,7 +1,7 @@
 import pytest
 
 from appliance.errors import InfraError, UserError
-from appliance.trainers.slime.worker.checkpoints import CheckpointFolder, SlimeCheckpoint, staging
+from appliance.trainers.slime.worker.checkpoints import CheckpointFolder, SlimeCheckpoint, staging_folder
 
 
 def at(step, iteration=None):
@@ -10,10 +10,10 @@ def at(step, iteration=None):
 
 def megatron(run, iteration, files=("__0_0.distcp", "common.pt", ".metadata")):
     def write():
-        (folder := staging(run) / f"iter_{iteration:07d}").mkdir(parents=True)
+        (folder := staging_folder(run) / f"iter_{iteration:07d}").mkdir(parents=True)
         for name in files:
             (folder / name).write_text("weights")
-        (staging(run) / "latest_checkpointed_iteration.txt").write_text(str(iteration))
+        (staging_folder(run) / "latest_checkpointed_iteration.txt").write_text(str(iteration))
 
     return write
 
@@ -51,13 +51,16 @@ def test_a_save_that_breaks_off_leaves_the_last_checkpoint_in_charge(tmp_path):
         ("iter_0000001/__0_0.distcp", "wei", "changed in size"),
         ("checkpoint.json", "[", "does not load"),
         ("checkpoint.json", '{"format": 2}', "newer release"),
-        ("checkpoint.json", '{"format": 1, "step": 1}', "not Slime's"),
+        ("checkpoint.json", '{"format": 1, "step": 1}', "written by the trainer embedded"),
     ],
 )
 def test_a_damaged_checkpoint_is_refused_where_slime_would_start_afresh(tmp_path, name, text, cause):
     checkpoints = CheckpointFolder(tmp_path, keep=1)
     checkpoints.save(at(1), megatron(tmp_path, 1))
     path = checkpoints.path(at(1)) / name
-    path.unlink() if text is None else path.write_text(text)
+    if text is None:
+        path.unlink()
+    else:
+        path.write_text(text)
     with pytest.raises(UserError, match=cause):
         checkpoints.newest()

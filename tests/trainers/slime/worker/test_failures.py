@@ -7,9 +7,8 @@ import pytest
 
 from appliance.errors import UserError
 from appliance.trainers.protocol import NOT_FINITE
-from appliance.trainers.slime.worker import engine_logs
-from appliance.trainers.slime.worker.engine_logs import EngineLogs, watch_engines
-from appliance.trainers.slime.worker.failures import explain_failure
+from appliance.trainers.slime.worker import failures
+from appliance.trainers.slime.worker.failures import EngineLogs, explain_failure, watch_engines
 
 CRASH = 'Scheduler hit an exception: Traceback (most recent call last):\n  File "a.py", line 1, in forward\n'
 NO_MEMORY = "CUDA out of memory. Tried to allocate 2.00 GiB."
@@ -58,8 +57,9 @@ def test_an_engine_that_died_of_something_else_is_not_blamed_on_memory(tmp_path,
 
 
 def test_an_engine_that_the_driver_shuts_down_has_not_died(tmp_path, monkeypatch):
-    monkeypatch.setattr(engine_logs, "_SECONDS", 0.01)
-    causes, ending = queue.Queue(), threading.Event()
+    monkeypatch.setattr(failures, "_POLL_SECONDS", 0.01)
+    causes = queue.Queue()
+    ending = threading.Event()
     ending.set()
     with socket.socket() as refusing:
         refusing.bind(("127.0.0.1", 0))

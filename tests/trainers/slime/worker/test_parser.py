@@ -3,7 +3,7 @@ import argparse
 import pytest
 
 from appliance.errors import UserError
-from appliance.trainers.slime.worker.parser import strictly
+from appliance.trainers.slime.worker.parser import strict_parsing
 
 
 def parse(words):
@@ -12,7 +12,7 @@ def parse(words):
     first.add_argument("--use-tis", action="store_true")
     first.add_argument("--top-k", type=int)
     second.add_argument("--spec", nargs="*")
-    with strictly(words.split()):
+    with strict_parsing(words.split()):
         return vars(first.parse_known_args()[0]) | vars(second.parse_known_args()[0])
 
 

@@ -7,7 +7,7 @@ import pytest
 from aiohttp import web
 
 from appliance.errors import InfraError
-from appliance.trainers.slime.worker.probe import expect, probe
+from appliance.trainers.slime.worker.probe import check_same_logprobs, probe_engines
 from tests.support.engine import scripted_engine
 
 
@@ -18,15 +18,15 @@ async def probed(*logprobs):
 
     async with AsyncExitStack() as stack:
         engines = [(await stack.enter_async_context(scripted_engine(giving(each))))[0] for each in logprobs]
-        return await asyncio.to_thread(probe, [each._url.removesuffix("/generate") for each in engines], 512)
+        return await asyncio.to_thread(probe_engines, [each._url.removesuffix("/generate") for each in engines], 512)
 
 
 async def test_noise_passes_and_three_nats_do_not(monkeypatch):
     monkeypatch.setenv("http_proxy", "http://127.0.0.1:1")
     before = await probed(-1.0, -1.02)
-    expect(before, await probed(-1.03), "Changed")
+    check_same_logprobs(before, await probed(-1.03), "Changed")
     with pytest.raises(InfraError, match=r"Changed: .* 3\.00 nats"):
-        expect(before, await probed(-4.0), "Changed")
+        check_same_logprobs(before, await probed(-4.0), "Changed")
 
 
 @pytest.mark.parametrize(("logprobs", "cause"), [((-1.0, -2.0), "different weights"), ((-1.0, None), "not finite")])

@@ -1,6 +1,5 @@
-"""What the stack's set-up steps share."""
+"""Helpers that the stack's set-up steps share: its folder, digests, locking and progress."""
 
-import hashlib
 import logging
 import re
 from collections.abc import Callable, Iterator
@@ -8,6 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from appliance.errors import InfraError
+from appliance.utils.hashing import digest
 from appliance.utils.locks import locked
 from appliance.utils.paths import home
 from appliance.utils.progress import Progress
@@ -21,16 +21,21 @@ def stack_folder() -> Path:
     return home() / "stack"
 
 
-def digest(*parts: object) -> str:
-    return hashlib.sha256(repr(parts).encode()).hexdigest()[:12]
+def folder_key(*inputs: object) -> str:
+    """A short digest of what a folder is made from, for the folder's name."""
+    return digest(inputs)[:12]
 
 
-def release(version: str) -> tuple[int, ...]:
-    return tuple(map(int, re.findall(r"\d+", version)[:3]))
+def version_numbers(version: str) -> tuple[int, ...]:
+    """The first three numbers of a version, for comparing."""
+    return tuple(int(number) for number in re.findall(r"\d+", version)[:3])
 
 
-def reporter(what: str, progress: Progress) -> Callable[[str], None]:
-    """For `run`, which repeats the latest line while a command is quiet. The log gets it once."""
+def start_reporting(what: str, progress: Progress) -> Callable[[str], None]:
+    """Announce `what`, and return a `report` callback for `run_command`.
+
+    `run_command` repeats the latest line while a command is quiet. The log gets each line only once.
+    """
     latest = ""
 
     def report(line: str) -> None:
@@ -45,8 +50,8 @@ def reporter(what: str, progress: Progress) -> Callable[[str], None]:
 
 
 @contextmanager
-def making(path: Path) -> Iterator[None]:
-    """Keeps other launches away from `path`, and explains a full or closed disk."""
+def build_lock(path: Path) -> Iterator[None]:
+    """Keep other launches from building `path` during the block, and explain a full or unwritable disk."""
     try:
         with locked(path.with_name(f".{path.name}.lock"), f"another launch to make {path}", LONG_SECONDS):
             yield

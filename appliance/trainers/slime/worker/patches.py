@@ -1,0 +1,150 @@
+"""Every monkeypatch of Slime, Megatron, torch and argparse, and every use of Slime's internals.
+
+Each is written for the commits in setup/stack.toml, so check them all when a pin moves. This module loads with the
+standard library alone, because the supervisor imports it too. Each function imports what it patches.
+"""
+
+import argparse
+import pickle
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from copy import copy
+from functools import partial
+from types import SimpleNamespace
+from typing import Any, NoReturn
+from unittest.mock import patch
+
+# Parsing flags
+
+
+@contextmanager
+def intercept_argparse(
+    flags: Sequence[str], on_error: Callable[[str], NoReturn]
+) -> Iterator[dict[str, argparse.Action]]:
+    """Make every parser in the block read `flags`, and call `on_error` instead of exiting.
+
+    Yields a dictionary that collects the options of each parser as it runs. Slime builds several parsers, and each
+    ignores what it does not know, so only their union shows that a flag is misspelt.
+    """
+    known_options: dict[str, argparse.Action] = {}
+    original_parse = argparse.ArgumentParser.parse_known_args
+
+    def parse_known_args(parser: argparse.ArgumentParser, *arguments: Any, **options: Any) -> Any:
+        known_options.update(parser._option_string_actions)  # noqa: SLF001
+        return original_parse(parser, *arguments, **options)
+
+    def error(_parser: argparse.ArgumentParser, message: str) -> NoReturn:
+        on_error(message)
+
+    with (
+        patch.object(sys, "argv", [sys.argv[0], *flags]),
+        patch.multiple(argparse.ArgumentParser, parse_known_args=parse_known_args, error=error),
+    ):
+        yield known_options
+
+
+# In each training rank
+
+
+def intercept_metrics(on_metrics: Callable[[dict[str, Any]], None]) -> None:
+    """Wrap Slime's `logging_utils.log`, so that `on_metrics` sees whatever is logged.
+
+    Slime has no hook after an update, but every metric passes through that function.
+    """
+    from slime.utils import logging_utils
+
+    original_log = logging_utils.log
+
+    def log(arguments: argparse.Namespace, metrics: dict[str, Any], step_key: str) -> None:
+        on_metrics(metrics)
+        original_log(arguments, metrics, step_key)
+
+    logging_utils.log = log
+
+
+def enable_dual_clip(bound: float) -> None:
+    """Bind `eps_clip_c` in Slime's policy loss. The loss has the dual clip, but v0.3.1 never passes it the bound."""
+    from slime.backends.megatron_utils import loss
+
+    loss.compute_policy_loss = partial(loss.compute_policy_loss, eps_clip_c=bound)
+
+
+def model_with_rope_factor(pre_process: bool = True, post_process: bool = True, vp_stage: int | None = None) -> Any:
+    """Build Slime's own model, with `GPTModel` patched to take --rotary-scaling-factor.
+
+    Slime never passes that flag to the model, so Megatron uses 8, where Llama 3.2 and its engine use 32. The plan
+    names this function in --custom-model-provider-path.
+    """
+    from megatron.training import get_args
+    from slime.backends.megatron_utils import model_provider
+
+    arguments = copy(get_args())
+    arguments.custom_model_provider_path = None
+    scaled_class = partial(model_provider.GPTModel, rope_scaling_factor=arguments.rotary_scaling_factor)
+    with patch.object(model_provider, "GPTModel", scaled_class):
+        return model_provider.get_model_provider_func(arguments)(pre_process, post_process, vp_stage=vp_stage)
+
+
+# In the driver
+
+
+def activate_actor_weights(train_group: Any) -> None:
+    """Switch every training rank to the policy's weights, through two private members of Slime.
+
+    Slime loads the reference model last and leaves it in place, so it would send that model to the engines.
+    """
+    import ray
+
+    ray.get([rank._switch_model.remote("actor") for rank in train_group._actor_handlers])  # noqa: SLF001
+
+
+def with_loss_denominator(shard: dict[str, Any], updates: int, denominator: int, sum_tokens: bool) -> dict[str, Any]:
+    """Return one data-parallel rank's batch, with our divisors in the place of two of Slime's internal fields.
+
+    `global_batch_sizes` divides each update's loss, and Slime sets it to the padded size. `rollout_mask_sums` divides
+    each episode's sum over its tokens, so it becomes 1 for `sum_tokens`. Slime's own token mean cannot be used for
+    that, since it would not count the episodes that were left out of the batch.
+    """
+    divisors: dict[str, Any] = {"global_batch_sizes": [denominator / updates] * updates}
+    if sum_tokens:
+        # This gives ones of the same tensor type and shape, without importing torch.
+        divisors["rollout_mask_sums"] = shard["rollout_mask_sums"] * 0 + 1
+    return shard | divisors
+
+
+# In Slime's tools for converting weights
+
+
+@contextmanager
+def rendezvous_in_file(path: str) -> Iterator[None]:
+    """Make `torch.distributed.init_process_group` use the file `path` for its rendezvous.
+
+    Otherwise Slime's converter listens on port 12355 of every interface.
+    """
+    import torch.distributed
+
+    init_process_group = partial(torch.distributed.init_process_group, init_method=f"file://{path}")
+    with patch.object(torch.distributed, "init_process_group", init_process_group):
+        yield
+
+
+@contextmanager
+def unpickle_real_classes() -> Iterator[None]:
+    """Make `torch.load` use the `pickle` module as it is now, before a tool changes it.
+
+    Slime's exporter replaces the unpickler with one that turns Megatron's classes into dummies. That fails where
+    Python pickles an enum by its name, as 3.11.2 does.
+    """
+    import torch
+
+    original_load = torch.load
+    original_pickle = SimpleNamespace(**vars(pickle))
+
+    def load(*arguments: Any, **options: Any) -> Any:
+        if options.get("weights_only") is False:
+            options.setdefault("pickle_module", original_pickle)
+        return original_load(*arguments, **options)
+
+    with patch.object(torch, "load", load):
+        yield
