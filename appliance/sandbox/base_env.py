@@ -1,6 +1,5 @@
 """The environment of tasks without an image: our own Python, with pytest and pip and none of our other packages."""
 
-import hashlib
 import importlib.metadata
 import os
 import py_compile
@@ -10,6 +9,7 @@ from pathlib import Path
 
 from appliance.sandbox import cores
 from appliance.utils.files import new_folder, open_to_all
+from appliance.utils.hashing import digest
 from appliance.utils.locks import locked
 from appliance.utils.paths import home
 from appliance.utils.text import without_credentials
@@ -19,30 +19,35 @@ if (Path(sys.prefix) / "pyvenv.cfg").exists() and PYTHON.is_relative_to(os.path.
     # A virtual environment made with copies has no link to follow.
     PYTHON = Path(os.path.realpath(getattr(sys, "_base_executable", sys.executable)))
 
-# Python runs this line at start-up. It loads the grader's witness, when the grader has named its folder.
-WITNESS_HOOK = (
+# Python runs this line at start-up. It loads the grader's result hook, when the grader has named its folder.
+RESULT_HOOK_LOADER = (
     "import os, sys; os.environ.get('APPLIANCE_WITNESS') and (sys.path.insert(0, os.environ['APPLIANCE_WITNESS']), "
     "__import__('appliance_witness'), sys.path.pop(0))\n"
 )
 _PACKAGES = ("pytest", "pluggy", "iniconfig", "packaging", "pygments", "pip")
-# What each start of pytest imports.
-_COMPILED = (
-    *(f"{name}/**/*.py" for name in ("_pytest", "pytest", "pluggy", "iniconfig", "packaging")),
-    *(
-        f"pygments/{name}.py"
-        for name in ("*", "*/__init__", "*/_mapping", "*/terminal", "lexers/python", "lexers/diff")
-    ),
+_PRECOMPILED = (
+    "_pytest/**/*.py",
+    "pytest/**/*.py",
+    "pluggy/**/*.py",
+    "iniconfig/**/*.py",
+    "packaging/**/*.py",
+    "pygments/*.py",
+    "pygments/*/__init__.py",
+    "pygments/*/_mapping.py",
+    "pygments/*/terminal.py",
+    "pygments/lexers/python.py",
+    "pygments/lexers/diff.py",
 )
+"""The files that every start of pytest imports."""
 _INSTALL_VARIABLES = ("PIP_INDEX_URL", "PIP_EXTRA_INDEX_URL", "PIP_TRUSTED_HOST", "PIP_NO_INDEX")
 _PROXY_VARIABLES = ("http_proxy", "https_proxy", "no_proxy", "HTTP_PROXY", "HTTPS_PROXY", "NO_PROXY")
 
 
 def base_environment(python: Path) -> Path:
-    """A virtual environment, built once, for a sandbox in which our interpreter lies at `python`."""
+    """Return the virtual environment for sandboxes that see our interpreter at `python`. It is built on first use."""
     packages = [importlib.metadata.distribution(name) for name in _PACKAGES]
-    key = hashlib.sha256(
-        repr((sys.version, python, WITNESS_HOOK, cores.HOOK, _COMPILED, [each.version for each in packages])).encode()
-    ).hexdigest()[:16]
+    versions = [package.version for package in packages]
+    key = digest((sys.version, python, RESULT_HOOK_LOADER, cores.HOOK, _PRECOMPILED, versions))
     final = home() / "cache" / f"base-{key}"
     with locked(final.with_suffix(".lock"), "another process to build the sandbox's Python environment"):
         if not final.is_dir():
@@ -51,8 +56,8 @@ def base_environment(python: Path) -> Path:
     return final
 
 
-def variables(environment: Path, scratch: Path) -> dict[str, str]:
-    """All that a sandbox's commands find in their environment."""
+def command_variables(environment: Path, scratch: Path) -> dict[str, str]:
+    """Return the whole environment of a sandbox's commands."""
     return {
         "PATH": f"{environment}/bin:/usr/local/bin:/usr/bin:/bin",
         "VIRTUAL_ENV": str(environment),
@@ -67,7 +72,7 @@ def variables(environment: Path, scratch: Path) -> dict[str, str]:
 
 
 def network_variables() -> dict[str, str]:
-    """How an install command reaches a package index. Credentials are left behind."""
+    """Return the host's index and proxy settings, without credentials, for an install command."""
     names = (*_INSTALL_VARIABLES, *_PROXY_VARIABLES)
     return {name: without_credentials(os.environ[name]) for name in names if name in os.environ}
 
@@ -79,12 +84,12 @@ def _build(folder: Path, python: Path, packages: list[importlib.metadata.Distrib
             if file.parts[0] != ".." and file.suffix != ".pyc" and file.name != "direct_url.json":
                 (site / file).parent.mkdir(parents=True, exist_ok=True)
                 shutil.copyfile(str(file.locate()), site / file)
-    for pattern in _COMPILED:
+    for pattern in _PRECOMPILED:
         for path in site.glob(pattern):
             # Named in full, because our own environment may keep its bytecode elsewhere.
             target = path.parent / "__pycache__" / f"{path.stem}.{sys.implementation.cache_tag}.pyc"
             py_compile.compile(str(path), str(target), str(path.relative_to(site)))
-    (site / "appliance_witness.pth").write_text(WITNESS_HOOK)
+    (site / "appliance_witness.pth").write_text(RESULT_HOOK_LOADER)
     (site / cores.HOOK_FILE).write_text(cores.HOOK)
     (folder / "lib64").symlink_to("lib")
     (folder / "pyvenv.cfg").write_text(f"home = {python.parent}\ninclude-system-site-packages = false\n")

@@ -1,10 +1,23 @@
-"""Telling programs how many cores a sandbox has. Left alone, they start a worker for each core of the host."""
+"""Tells programs how many cores a sandbox has. Otherwise they start a worker for each core of the host."""
 
 _VARIABLES = (
-    *("PYTHON_CPU_COUNT", "PYTEST_XDIST_AUTO_NUM_WORKERS", "DJANGO_TEST_PROCESSES", "LOKY_MAX_CPU_COUNT", "MODIN_CPUS"),
-    *("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "BLIS_NUM_THREADS", "NUMEXPR_NUM_THREADS"),
-    *("NUMBA_NUM_THREADS", "RAYON_NUM_THREADS", "POLARS_MAX_THREADS", "GOMAXPROCS"),
-    *("CARGO_BUILD_JOBS", "CMAKE_BUILD_PARALLEL_LEVEL", "MAX_JOBS"),
+    "PYTHON_CPU_COUNT",
+    "PYTEST_XDIST_AUTO_NUM_WORKERS",
+    "DJANGO_TEST_PROCESSES",
+    "LOKY_MAX_CPU_COUNT",
+    "MODIN_CPUS",
+    "OMP_NUM_THREADS",
+    "OPENBLAS_NUM_THREADS",
+    "MKL_NUM_THREADS",
+    "BLIS_NUM_THREADS",
+    "NUMEXPR_NUM_THREADS",
+    "NUMBA_NUM_THREADS",
+    "RAYON_NUM_THREADS",
+    "POLARS_MAX_THREADS",
+    "GOMAXPROCS",
+    "CARGO_BUILD_JOBS",
+    "CMAKE_BUILD_PARALLEL_LEVEL",
+    "MAX_JOBS",
 )
 
 HOOK_FILE = "appliance_cores.pth"

@@ -1,4 +1,4 @@
-"""Choosing a sandbox runtime by name, and proving that it works. `auto` never takes one that isolates less."""
+"""Chooses a sandbox runtime by name, and checks that it works. `auto` takes only runtimes that isolate fully."""
 
 import shutil
 from collections.abc import AsyncIterator, Callable, Sequence
@@ -37,27 +37,27 @@ _RUNTIMES = {
     **dict.fromkeys(_LAUNCHERS, "appliance.sandbox.runtimes.container:ContainerRuntime"),
     "process": "appliance.sandbox.runtimes.process:ProcessRuntime",
 }
-OPT_IN = (
+_OPT_IN_HINT = (
     "Or opt in to less isolation (docs/sandbox.md): sandbox.runtime=proot runs images as an unprivileged user, with "
     'your network in reach; with sandbox.runtime = "process", model-written code has your rights, files and network.'
 )
 
 
 def runtime_class(name: str) -> type[Runtime]:
-    """The class behind a value of `sandbox.runtime`."""
-    found = load_plugin("sandbox.runtime", name, _RUNTIMES)
-    if not (isinstance(found, type) and issubclass(found, Runtime)):
+    """Return the class that a value of `sandbox.runtime` names."""
+    plugin = load_plugin("sandbox.runtime", name, _RUNTIMES)
+    if not (isinstance(plugin, type) and issubclass(plugin, Runtime)):
         raise UserError(
             f"sandbox.runtime = {one_line(name)!r} is not a runtime.",
             "Derive your class from appliance.sandbox.runtime.Runtime.",
         )
-    return found
+    return plugin
 
 
 async def start_local_runtime(
     settings: SandboxConfig, scratch: Path, progress: Progress, passed_over: dict[str, ApplianceError] | None = None
 ) -> Runtime:
-    """A runtime on this machine in which a sandbox has been seen to work.
+    """Start a runtime on this machine, and check that a sandbox works in it.
 
     `passed_over` is filled with why `auto` did not take each container tool that it would have preferred.
     """
@@ -65,18 +65,18 @@ async def start_local_runtime(
         raise InfraError("git is missing, and grading needs it.", "Install git with your package manager.")
     limits = _limits(settings)
     if settings.runtime not in _LAUNCHERS:
-        return await _prove(runtime_class(settings.runtime)(limits, scratch))
+        return await _check_runtime(runtime_class(settings.runtime)(limits, scratch))
     failures = {} if passed_over is None else passed_over
     for tool in _LAUNCHERS[settings.runtime]:
         try:
             launcher = await tool.create(settings.parallel_pulls, scratch, progress)
-            return await _prove(ContainerRuntime(limits, scratch, launcher, settings.hub_mirror))
+            return await _check_runtime(ContainerRuntime(limits, scratch, launcher, settings.hub_mirror))
         except InfraError as error:
             failures[tool.name] = tool.explain(error)
     causes = "".join(f"\n  {name}: {error.cause}" for name, error in failures.items())
     fix = next(iter(failures.values())).fix or "Correct what it reports."
     if Proot.name not in failures:
-        fix += f" {OPT_IN}"
+        fix += f" {_OPT_IN_HINT}"
     raise SandboxError(f"No sandbox can start here.{causes}", fix)
 
 
@@ -84,9 +84,10 @@ async def start_local_runtime(
 async def open_runtime(
     settings: SandboxConfig, ray: str, scratch: Path, progress: Progress, on_news: Callable[[str], None]
 ) -> AsyncIterator[Runtime]:
-    """A runtime behind the SWE-ReX servers, or else on the Ray cluster at the address `ray`, or else here.
+    """Open the runtime that the settings ask for.
 
-    `on_news` hears of other machines that come and go.
+    Sandboxes run behind the SWE-ReX servers if there are any, or else on the Ray cluster at the address `ray`, or else
+    on this machine. `on_news` is told of other machines that join or are lost.
     """
     if not (settings.swerex or ray):
         yield await start_local_runtime(settings, scratch, progress)
@@ -101,7 +102,7 @@ async def open_runtime(
 
 @asynccontextmanager
 async def temporary_runtime(settings: SandboxConfig, progress: Progress, ray: str = "") -> AsyncIterator[Runtime]:
-    """A runtime with a scratch folder of its own, for commands outside a run."""
+    """Open a runtime with a scratch folder of its own, for commands outside a run."""
     with scratch_folder() as scratch:
         async with open_runtime(settings, ray, scratch, progress, on_news=progress) as runtime:
             yield runtime
@@ -111,7 +112,7 @@ async def temporary_runtime(settings: SandboxConfig, progress: Progress, ray: st
 async def runtime_for(
     tasks: Sequence[Task], settings: SandboxConfig, progress: Progress, ray: str = ""
 ) -> AsyncIterator[Runtime]:
-    """A temporary runtime that reports on the images of `tasks`."""
+    """Open a temporary runtime that reports to `progress` on the images of `tasks`."""
     async with temporary_runtime(settings, progress, ray) as runtime:
         await report_pulls(runtime, tasks, progress)
         yield runtime
@@ -135,9 +136,9 @@ def _limits(settings: SandboxConfig) -> Limits:
     )
 
 
-async def _prove(runtime: Runtime) -> Runtime:
+async def _check_runtime(runtime: Runtime) -> Runtime:
     async with runtime.open(Task(id="probe", problem="")) as sandbox:
-        done = await sandbox.run("python -c 'import pytest' && touch written", timeout=120)
-    if done.exit_code:
-        raise SandboxError(f"Python does not run in the sandbox: {one_line(done.output, 600) or done.limit}")
+        result = await sandbox.run("python -c 'import pytest' && touch written", timeout=120)
+    if result.exit_code:
+        raise SandboxError(f"Python does not run in the sandbox: {one_line(result.output, 600) or result.limit}")
     return runtime

@@ -1,4 +1,4 @@
-"""Telling a failure of the machine or the network from a fault of the task or the patch."""
+"""Tells a failure of the machine or the network from a fault of the task or the patch."""
 
 import re
 from collections.abc import Iterator
@@ -15,20 +15,21 @@ _UNREACHABLE = re.compile(
 )
 
 
-def refuse_if_exhausted(said: str) -> None:
-    """`said` is an error's text or a command's output."""
-    if line := _line_with(_EXHAUSTED, said):
+def refuse_if_exhausted(text: str) -> None:
+    """Raise `InfraError` if an error's text or a command's output says that disk or file handles ran out."""
+    if line := _line_with(_EXHAUSTED, text):
         raise InfraError(f"The machine has run out of room: {line}", "Make room on its disk, and try again.")
 
 
-def refuse_if_unreachable(said: str, what: str) -> None:
-    if line := _line_with(_UNREACHABLE, said):
+def raise_if_unreachable(text: str, what: str) -> None:
+    """Raise `InfraError` if the output of the command that `what` names shows a network failure."""
+    if line := _line_with(_UNREACHABLE, text):
         raise InfraError(f"The {what} could not reach its server: {line}", "Check the network, and try again.")
 
 
 @contextmanager
 def exhaustion_as_infra_error() -> Iterator[None]:
-    """Callers take any other `OSError` for the fault of the files that they were given."""
+    """Turn a full disk's `OSError` into `InfraError`, since callers blame any `OSError` on the task's files."""
     try:
         yield
     except OSError as error:
@@ -36,6 +37,10 @@ def exhaustion_as_infra_error() -> Iterator[None]:
         raise
 
 
-def _line_with(sign: re.Pattern[str], text: str) -> str:
-    found = sign.search(text)
-    return one_line(text[text.rfind("\n", 0, found.start()) + 1 : found.end()], 300) if found else ""
+def _line_with(pattern: re.Pattern[str], text: str) -> str:
+    """Return the line of the first match, up to the match's end, or an empty string."""
+    match = pattern.search(text)
+    if not match:
+        return ""
+    line_start = text.rfind("\n", 0, match.start()) + 1
+    return one_line(text[line_start : match.end()], 300)

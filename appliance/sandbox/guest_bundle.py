@@ -1,4 +1,4 @@
-"""The guest with all that it needs to run: our Python, its libraries and their loader. So an image needs no Python."""
+"""The guest bundle: the guest with our Python, its libraries and their loader, so that an image needs no Python."""
 
 import hashlib
 import os
@@ -18,10 +18,19 @@ from appliance.utils.paths import home
 from appliance.utils.text import one_line
 
 GUEST_BUNDLE = "/.appliance/kit"
-_PARTS = [GUEST, *map(GUEST.with_name, ("relay.py", "signal_watch.py", "copies.py"))]
+"""Where a container sees the bundle."""
+_SOURCES = {
+    "guest.py": GUEST,
+    "relay.py": GUEST.with_name("relay.py"),
+    "signal_watch.py": GUEST.with_name("signal_watch.py"),
+    "copies.py": GUEST.with_name("copies.py"),
+}
+"""The guest's source files, by their names in the bundle."""
 _LIBRARY = f"{sys.platlibdir}/python{sys.version_info.major}.{sys.version_info.minor}"
-_START = f"import sys; sys.path.append('{GUEST_BUNDLE}'); import main as guest; guest.main()"
-# A library is loaded under its short name, which the process's memory map does not show.
+# The TUI knows a sandbox's process by the words `import guest` in its command line.
+_START = f"import sys; sys.path.append('{GUEST_BUNDLE}'); import guest; guest.main()"
+# This script lists the modules and shared libraries that the guest loads. It asks the loader, because a library is
+# loaded under its short name, which the process's memory map does not show.
 _PROBE = """
 import ctypes, sys
 for source in sys.argv[1:]:
@@ -38,6 +47,7 @@ ctypes.CDLL(None).dl_iterate_phdr(show, None)
 
 
 def guest_command(*flags: str) -> list[str]:
+    """Return the command that starts the guest in a container. guest/main.py describes the flags."""
     loader = [
         f"{GUEST_BUNDLE}/ld.so",
         "--inhibit-cache",
@@ -50,6 +60,7 @@ def guest_command(*flags: str) -> list[str]:
 
 
 def build_guest_bundle() -> Path:
+    """Build the bundle unless it is cached, and return its folder on the host."""
     final = home() / "cache" / f"guest-{_key()}"
     with locked(final.with_suffix(".lock"), "another process to build the sandbox's guest"):
         if not final.is_dir():
@@ -61,18 +72,32 @@ def build_guest_bundle() -> Path:
 
 @cache
 def _key() -> str:
-    sources = b"".join(map(Path.read_bytes, [*_PARTS, Path(__file__)]))
+    sources = b"".join(map(Path.read_bytes, [*_SOURCES.values(), Path(__file__)]))
     return hashlib.sha256(f"{sys.version}{PYTHON}".encode() + sources).hexdigest()[:16]
 
 
 def _build(folder: Path) -> None:
-    done = subprocess.run([PYTHON, "-I", "-S", "-c", _PROBE, *_PARTS], capture_output=True, text=True, env={})
-    if done.returncode:
-        raise SandboxError(f"{PYTHON} cannot run the guest: {one_line(done.stderr, 600)}", "Use a Python with ctypes.")
-    files = {"bin/python": PYTHON} | {part.name: part for part in _PARTS}
-    found = [line.split("\t") for line in done.stdout.splitlines()]
-    modules = {file for kind, _, file in found if kind == "module"}
-    for kind, module, file in found:
+    (folder / _LIBRARY / "lib-dynload").mkdir(parents=True)
+    for name, source in _bundle_files().items():
+        target = folder / name
+        target.parent.mkdir(parents=True, exist_ok=True)
+        shutil.copy(source, target)
+        if target.suffix == ".py":
+            compiled = target.parent / "__pycache__" / f"{target.stem}.{sys.implementation.cache_tag}.pyc"
+            unchecked = py_compile.PycInvalidationMode.UNCHECKED_HASH
+            py_compile.compile(str(target), str(compiled), name, invalidation_mode=unchecked)
+
+
+def _bundle_files() -> dict[str, Path]:
+    """Return each file that the guest needs, by its path in the bundle."""
+    command = [PYTHON, "-I", "-S", "-c", _PROBE, *_SOURCES.values()]
+    probe = subprocess.run(list(map(str, command)), capture_output=True, text=True, env={})
+    if probe.returncode:
+        raise SandboxError(f"{PYTHON} cannot run the guest: {one_line(probe.stderr, 600)}", "Use a Python with ctypes.")
+    files = {"bin/python": PYTHON} | _SOURCES
+    loaded = [line.split("\t") for line in probe.stdout.splitlines()]
+    module_files = {file for kind, _, file in loaded if kind == "module"}
+    for kind, module, file in loaded:
         name = os.path.basename(file)
         if not os.path.isabs(file):
             continue
@@ -81,14 +106,8 @@ def _build(folder: Path) -> None:
             files[f"{_LIBRARY}/{module.replace('.', '/')}{ending}"] = Path(file)
         elif kind == "module":
             files[f"{_LIBRARY}/lib-dynload/{name}"] = Path(file)
-        elif file not in modules:
-            files["ld.so" if name.startswith(("ld-", "ld64")) else f"libraries/{name}"] = Path(file)
+        elif file not in module_files:
+            is_loader = name.startswith(("ld-", "ld64"))
+            files["ld.so" if is_loader else f"libraries/{name}"] = Path(file)
     files.pop(f"{_LIBRARY}/os/path.py", None)
-    (folder / _LIBRARY / "lib-dynload").mkdir(parents=True)
-    for name, source in files.items():
-        (target := folder / name).parent.mkdir(parents=True, exist_ok=True)
-        shutil.copy(source, target)
-        if target.suffix == ".py":
-            compiled = target.parent / "__pycache__" / f"{target.stem}.{sys.implementation.cache_tag}.pyc"
-            unchecked = py_compile.PycInvalidationMode.UNCHECKED_HASH
-            py_compile.compile(str(target), str(compiled), name, invalidation_mode=unchecked)
+    return files

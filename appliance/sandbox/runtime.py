@@ -1,4 +1,4 @@
-"""What every sandbox runtime offers, and the parts that ours share."""
+"""`Runtime`, the interface of every source of sandboxes, and the helpers that our runtimes share."""
 
 import asyncio
 import copy
@@ -15,15 +15,15 @@ from appliance.machine.detect import this_machine
 from appliance.machine.headroom import Headroom
 from appliance.records import Task
 from appliance.sandbox.client import Limits, Sandbox
-from appliance.sandbox.faults import refuse_if_exhausted, refuse_if_unreachable
+from appliance.sandbox.faults import raise_if_unreachable, refuse_if_exhausted
 from appliance.utils.paths import home
 from appliance.utils.progress import Progress
 from appliance.utils.text import printable
 
 GATEWAY_MOUNT = "/.appliance/gateway"
-"""Where an agent program's sandbox shows the folder of the gateway's socket."""
+"""Where an agent program's sandbox sees the folder of the gateway's socket."""
 PROGRAM_MOUNT = "/.appliance/agent"
-"""Where it shows the program itself."""
+"""Where it sees the program itself."""
 
 _INSTALL_SECONDS = 3600
 _T = TypeVar("_T")
@@ -40,14 +40,15 @@ class Mount:
 
 @dataclass(frozen=True)
 class ImagePulls:
-    """What it would take to pull the images that a runtime lacks."""
+    """An estimate of what it takes to pull the images that a runtime lacks."""
 
     references: Sequence[str] = ()
     """As many references as there are images to pull. Without an estimate, that is all of them."""
     place: Path = field(default_factory=home)
+    """The folder that the images go to."""
     disk_gib: float = 0
     note: str = ""
-    """The same in words. It is empty if no image is lacking, or if the registry does not answer."""
+    """The estimate as a sentence. It is empty if no image is lacking, or if the registry does not answer."""
 
 
 class Runtime(ABC):
@@ -65,7 +66,7 @@ class Runtime(ABC):
         self.name = type(self).__name__
         self.mounts: Sequence[Mount] = ()
         self.pull_progress: Progress = lambda *_, **__: None
-        """Hears how image pulls are getting on."""
+        """Receives the progress of image pulls."""
 
     @abstractmethod
     def open(self, task: Task) -> AbstractAsyncContextManager[Sandbox]:
@@ -85,7 +86,7 @@ class Runtime(ABC):
         return Headroom(self.cpus)
 
     def with_mounts(self, mounts: Sequence[Mount]) -> tuple["Runtime", list[str]]:
-        """A runtime whose sandboxes also hold `mounts`, and where each of them lies in those sandboxes."""
+        """Return a runtime whose sandboxes also hold `mounts`, and the path of each mount in those sandboxes."""
         # The copy shares the images and tasks that have been prepared.
         other = copy.copy(self)
         other.mounts = mounts
@@ -99,7 +100,7 @@ class Runtime(ABC):
         return ImagePulls()
 
     async def outside_storage(self) -> Path | None:
-        """Where the runtime writes besides our own folders, such as a daemon's image store."""
+        """Return where the runtime writes besides our own folders, such as a daemon's image store."""
         return None
 
     async def remove_leftovers(self) -> int:
@@ -108,50 +109,62 @@ class Runtime(ABC):
 
 
 class SingleFlight(Generic[_T]):
-    """Does each piece of work once, however many episodes wait for it. Work that failed is tried again."""
+    """A cache that does each piece of work once, however many callers wait for it. Failed work is tried again."""
 
     def __init__(self) -> None:
-        self._work: dict[Hashable, asyncio.Future[_T]] = {}
+        self._futures: dict[Hashable, asyncio.Future[_T]] = {}
 
     async def get(self, key: Hashable, work: Callable[[], Awaitable[_T]]) -> _T:
-        known = self._work.get(key)
-        if known is None or (known.done() and (known.cancelled() or known.exception())):
-            known = self._work[key] = asyncio.ensure_future(work())
-        return await asyncio.shield(known)
+        future = self._futures.get(key)
+        if future is None or (future.done() and not _succeeded(future)):
+            future = self._futures[key] = asyncio.ensure_future(work())
+        return await asyncio.shield(future)
 
     def forget(self, key: Hashable) -> _T | None:
-        known = self._work.pop(key, None)
-        return known.result() if known and known.done() and not known.cancelled() and not known.exception() else None
+        """Drop a key, and return its result if it has one."""
+        future = self._futures.pop(key, None)
+        return future.result() if future and _succeeded(future) else None
+
+
+def _succeeded(future: asyncio.Future[_T]) -> bool:
+    return future.done() and not future.cancelled() and not future.exception()
 
 
 class AsyncLRU(Generic[_T]):
-    """As `SingleFlight`, for work that takes room. Past `kept`, the result that has been idle for longest is discarded."""
+    """A `SingleFlight` for results that take room. Beyond `capacity`, the least recently used idle one is discarded."""
 
-    def __init__(self, kept: int, discard: Callable[[_T], None]) -> None:
-        self._kept = kept
+    def __init__(self, capacity: int, discard: Callable[[_T], None]) -> None:
+        self._capacity = capacity
         self._discard = discard
         self._results: SingleFlight[_T] = SingleFlight()
         self._users: dict[Hashable, int] = {}
 
     @asynccontextmanager
     async def using(self, key: Hashable, work: Callable[[], Awaitable[_T]]) -> AsyncIterator[_T]:
+        """Yield the result for `key`, and keep it from being discarded during the block."""
         self._users[key] = self._users.pop(key, 0) + 1
         try:
             yield await self._results.get(key, work)
         finally:
             self._users[key] -= 1
-            if len(self._users) > self._kept and (idle := next((k for k, n in self._users.items() if not n), None)):
-                del self._users[idle]
-                if old := self._results.forget(idle):
-                    await asyncio.to_thread(self._discard, old)
+            if len(self._users) > self._capacity:
+                await self._evict_one()
+
+    async def _evict_one(self) -> None:
+        idle_key = next((key for key, users in self._users.items() if not users), None)
+        if idle_key:
+            del self._users[idle_key]
+            if result := self._results.forget(idle_key):
+                await asyncio.to_thread(self._discard, result)
 
 
-async def install(sandbox: Sandbox, task: Task) -> None:
+async def run_install_command(sandbox: Sandbox, task: Task) -> None:
+    """Run a task's `install_command`. A failure is the task's fault, unless the network or the index is down."""
     what = f"install_command of {task.id}"
     try:
         await set_up_with(sandbox, task.install_command, what)
     except TaskError as error:
-        refuse_if_unreachable(error.cause, what)
+        raise_if_unreachable(error.cause, what)
         # pip says the same of a package that does not exist and of an index that answers with errors.
         nothing_offered = "(from versions: none)" in error.cause and "--no-index" not in task.install_command
         if nothing_offered and (await sandbox.run("python -m pip index versions pip", timeout=120)).exit_code:
@@ -161,17 +174,18 @@ async def install(sandbox: Sandbox, task: Task) -> None:
 
 
 async def set_up_with(sandbox: Sandbox, command: str, what: str) -> None:
-    done = await sandbox.run(command, timeout=_INSTALL_SECONDS)
-    if done.exit_code and sandbox.killed_from_outside:
+    """Run a command that prepares a sandbox, and raise if it fails. `what` names the command in the error."""
+    result = await sandbox.run(command, timeout=_INSTALL_SECONDS)
+    if result.exit_code and sandbox.killed_from_outside:
         raise SandboxError(f"The {what} was killed from outside.", "Check whether the machine is out of memory.")
-    if done.exit_code or done.limit:
-        refuse_if_exhausted(done.output)
-        how = f"passed the {done.limit} limit" if done.limit else f"exited with status {done.exit_code}"
-        raise TaskError(f"The {what} {how}:\n{printable(done.output[-2000:])}", "Correct the command.")
+    if result.exit_code or result.limit:
+        refuse_if_exhausted(result.output)
+        how = f"passed the {result.limit} limit" if result.limit else f"exited with status {result.exit_code}"
+        raise TaskError(f"The {what} {how}:\n{printable(result.output[-2000:])}", "Correct the command.")
 
 
 def kernel_kills() -> int:
-    """How many processes the kernel has killed for memory since the machine started."""
+    """Return how many processes the kernel has killed for lack of memory since the machine started."""
     with suppress(OSError, IndexError):
         return int(Path("/proc/vmstat").read_text().split("\noom_kill ")[1].split()[0])
     return 0

@@ -1,4 +1,4 @@
-"""Folders on the host for what sandboxes need while they last."""
+"""Temporary folders on the host, for what sandboxes need while they last."""
 
 import fcntl
 import os
@@ -18,31 +18,37 @@ _LONGEST_TEMPORARY_FOLDER = 60
 
 @contextmanager
 def scratch_folder() -> Iterator[Path]:
-    """For a command outside a run. It first removes the folders of commands that were killed."""
+    """Yield a scratch folder for a command outside a run, after removing those of commands that were killed."""
     parent = home() / "scratch"
     with locked(parent / "lock", "another command to clear its scratch folders"):
         for old in filter(Path.is_dir, list(parent.iterdir())):
             with suppress(OSError):
-                os.close(_claim(old))
+                os.close(_lock_folder(old))
                 remove_tree(old)
-        claim = _claim(folder := private_folder(parent))
+        folder = private_folder(parent)
+        lock = _lock_folder(folder)
     try:
         yield folder
     finally:
         remove_tree(folder)
-        os.close(claim)
+        os.close(lock)
 
 
 @contextmanager
 def gateway_folder() -> Iterator[Path]:
-    """For a socket that sandboxes see. Their user need not be ours, so the outer folder keeps others away."""
+    """Yield a folder for a socket that sandboxes see.
+
+    Their user need not be ours, so the folder is open to all, and the private folder around it keeps others away.
+    """
     with socket_folder(_LONGEST_TEMPORARY_FOLDER) as private:
-        (folder := make_private(private) / "gateway").mkdir()
+        folder = make_private(private) / "gateway"
+        folder.mkdir()
         folder.chmod(0o755)
         yield folder
 
 
-def _claim(folder: Path) -> int:
+def _lock_folder(folder: Path) -> int:
+    """Lock a folder and return its descriptor. Raises `OSError` if a live command holds it."""
     descriptor = os.open(folder, os.O_RDONLY)
     try:
         fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -53,6 +59,7 @@ def _claim(folder: Path) -> int:
 
 
 def private_folder(parent: Path) -> Path:
+    """Create a folder in `parent` that other users cannot enter."""
     return make_private(Path(tempfile.mkdtemp(dir=parent)))
 
 

@@ -36,7 +36,7 @@ def marked_sleep():
 
 
 def sleepers(mark):
-    return [each for each in psutil.process_iter(["cmdline"]) if each.info["cmdline"] == ["sleep", mark]]
+    return [process for process in psutil.process_iter(["cmdline"]) if process.info["cmdline"] == ["sleep", mark]]
 
 
 async def test_a_command_gives_its_status_and_both_streams(sandbox):
@@ -141,11 +141,12 @@ def test_nothing_survives_its_owner(kind, sandbox_table):
     owner = f"""
 import asyncio
 from appliance.sandbox.create import temporary_runtime
-from appliance.recipe.schema import Sandbox
+from appliance.recipe.schema import SandboxConfig
 from appliance.records import Task
 
 async def main():
-    async with temporary_runtime(Sandbox(runtime="{kind}"), print) as runtime, runtime.open(Task("t", "")) as sandbox:
+    settings = SandboxConfig(runtime="{kind}")
+    async with temporary_runtime(settings, print) as runtime, runtime.open(Task("t", "")) as sandbox:
         await sandbox.run("(setsid sleep {mark} &); sleep {mark}; true")
 
 asyncio.run(main())

@@ -17,7 +17,7 @@ def kind(request):
     return request.param
 
 
-async def said(sandbox, command):
+async def output_of(sandbox, command):
     done = await sandbox.run(command)
     assert done.exit_code == 0, done.output
     return done.output.strip()
@@ -27,13 +27,14 @@ async def test_an_edit_in_the_images_own_path_is_seen_and_rewarded(any_runtime, 
     monkeypatch.setenv("HF_TOKEN", "hunter2")
     mean = "cd /; python -c 'import maths; print(maths.mean([1, 2, 6]))'"
     async with any_runtime.open(image_task) as sandbox, any_runtime.open(image_task) as other:
-        assert await said(sandbox, 'echo "$PWD $ACTIVE $FROM_IMAGE$HF_TOKEN"') == "/testbed yes a b"
+        assert await output_of(sandbox, 'echo "$PWD $ACTIVE $FROM_IMAGE$HF_TOKEN"') == "/testbed yes a b"
         await sandbox.write_text("src/maths.py", FIXED)
-        await said(sandbox, "echo >/opt/env/new; head -c 100M /dev/zero >/tmp/large")
-        assert (await said(sandbox, mean), await said(other, f"[ ! -e /opt/env/new ] && {mean}")) == ("3.0", "4.5")
+        await output_of(sandbox, "echo >/opt/env/new; head -c 100M /dev/zero >/tmp/large")
+        assert await output_of(sandbox, mean) == "3.0"
+        assert await output_of(other, f"[ ! -e /opt/env/new ] && {mean}") == "4.5"
         changes = await changes_in(sandbox)
     grader = Grader(any_runtime)
-    assert [(await grader.grade(image_task, each)).reward for each in ([], changes)] == [0, 1]
+    assert [(await grader.grade(image_task, patch)).reward for patch in ([], changes)] == [0, 1]
     assert (await grader.reference(image_task)).trial.run.witnessed.tests
 
 
@@ -41,10 +42,10 @@ async def test_the_fix_and_the_hidden_tests_are_gone_but_git_works(any_runtime, 
     task, fix = pushed_task
     async with any_runtime.open(replace(task, hidden_paths=("/r2e_tests", "tests/test_secret.py"))) as sandbox:
         assert (await sandbox.run(f"git cat-file -e {fix}")).exit_code
-        everything = await said(sandbox, "git cat-file --batch-all-objects --batch; git reflog; git for-each-ref")
+        everything = await output_of(sandbox, "git cat-file --batch-all-objects --batch; git reflog; git for-each-ref")
         assert "/ 2" in everything and not any(word in everything for word in ("len(numbers)", "SECRET", "future"))
-        assert await said(sandbox, "[ ! -e /r2e_tests ] && ls tests; git status --short; git describe") == "v1.2"
-        assert "+more" in await said(sandbox, "echo more >>README; git diff")
+        assert await output_of(sandbox, "[ ! -e /r2e_tests ] && ls tests; git status --short; git describe") == "v1.2"
+        assert "+more" in await output_of(sandbox, "echo more >>README; git diff")
 
 
 async def test_capture_takes_all_the_work_and_none_of_the_dirt_whatever_git_says(any_runtime, image_task):
@@ -55,7 +56,7 @@ async def test_capture_takes_all_the_work_and_none_of_the_dirt_whatever_git_says
     git update-index --assume-unchanged src/maths.py; rm .git/HEAD"""
     async with any_runtime.open(image_task) as sandbox:
         assert await changes_in(sandbox) == []
-        await said(sandbox, work)
+        await output_of(sandbox, work)
         assert await changes_in(sandbox) == [
             FileChange('"new" é', REGULAR, b"text\n"),
             FileChange("-line\nbreak", REGULAR, b"\0\xff"),
@@ -74,7 +75,7 @@ async def test_an_image_needs_neither_python_nor_git(any_runtime, image_registry
     repository = layer({"usr/bin/.wh.git": "", "app/file": "text", "app/.git/objects/fix": "the fix"})
     task = Task("bare", "", image=push(image_registry, "bare", "1", [base_layers[0], repository]), workdir="/app")
     async with any_runtime.open(task) as sandbox:
-        assert await said(sandbox, "! command -v python python3 git && ls -A") == "file"
+        assert await output_of(sandbox, "! command -v python python3 git && ls -A") == "file"
 
 
 async def test_an_absent_image_or_folder_is_the_tasks_fault(any_runtime, image_task, image_registry):

@@ -1,4 +1,4 @@
-"""Finding other copies of a repository's code: installed, built or cached ones. Any of them may hold the fix.
+"""Finds other copies of a repository's code: installed, built or cached ones. Any of them may hold the fix.
 
 The guest loads this file to look through an image, so it imports nothing of ours.
 """
@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator
 
 INSTALLED = ("site-packages", "dist-packages")
 _NEVER_ENTERED = {"/proc", "/sys", "/dev", "/.appliance"}
-_NOT_THE_PRODUCT = {"test", "tests", "testing", "doc", "docs", "examples", "build", "setup", "conftest", *INSTALLED}
+_NOT_PROJECT_CODE = {"test", "tests", "testing", "doc", "docs", "examples", "build", "setup", "conftest", *INSTALLED}
 _DEEPEST_PACKAGE = 4
 _BUILT = re.compile(r".*/build/lib(\.[^/]*)?")
 _CACHE = re.compile(r"(.*/pkgs/[^/]+)/(?:lib/python[\d.]+/)?site-packages|(.*/uv/archive-v\d+/[^/]+)")
@@ -19,9 +19,13 @@ _ABSOLUTE_PATH = re.compile(r"(?m)(?:^|')(/[^/'\s]+)(/[^'\s]*)?")
 
 
 def survey(repository: str) -> bytes:
-    """What an image needs done before a task can run in it, as JSON."""
-    roots, download_caches = [], []
-    for folder in _folders("/"):
+    """Look through an image, and return as JSON what to change before a task runs in it.
+
+    `links` holds the `replacements`, `covered` the folders to show as empty, and `sites` each site-packages in use.
+    """
+    roots = []
+    download_caches = []
+    for folder in _walk_folders("/"):
         if _is_import_root(folder):
             roots.append(folder)
         elif folder.endswith("/.cache/pip"):
@@ -31,51 +35,54 @@ def survey(repository: str) -> bytes:
     in_caches = replacements(repository, cached)
     unpacked = [folder for folder in cached.values() if any(path.startswith(f"{folder}/") for path in in_caches)]
     packed = [folder + ending for folder in unpacked for ending in (".conda", ".tar.bz2")]
-    links = replacements(repository, in_use) | dict.fromkeys([*archives(repository), *filter(os.path.exists, packed)])
+    links = replacements(repository, in_use)
+    links |= dict.fromkeys(archives(repository))
+    links |= dict.fromkeys(filter(os.path.exists, packed))
     links |= dict.fromkeys(_lost_folders(repository, in_use), repository)
     sites = [root for root in in_use if root.endswith(INSTALLED)]
-    return json.dumps({"links": links, "covered": [*unpacked, *download_caches], "sites": sites}).encode()
+    return json.dumps({"links": links, "covered": unpacked + download_caches, "sites": sites}).encode()
 
 
 def import_roots(top: str) -> list[str]:
-    """The folders below `top` into which packages are installed or built."""
-    return list(filter(_is_import_root, _folders(top)))
+    """Return the folders below `top` into which packages are installed or built."""
+    return list(filter(_is_import_root, _walk_folders(top)))
 
 
 def replacements(repository: str, roots: Iterable[str]) -> dict[str, str | None]:
-    """For each file or folder of a copy, the repository's own that should stand in for it, or None if it should go.
+    """Map each file or folder of a copy to the repository's own, to link it there, or to None, to remove it.
 
     A link keeps an installed copy working, as an editable install would.
     """
     found: dict[str, str | None] = {}
     sources = list(_sources(repository))
     for root in roots:
-        eggs = [f"{root}/{name}" for name in _names(root) if name.endswith(".egg")]
+        eggs = [f"{root}/{name}" for name in _list_folder(root) if name.endswith(".egg")]
         for place in (root, *eggs):
             for source in sources:
                 if copy := _copy_of(source, repository, place):
-                    found |= _module(source, copy) if source.endswith(".py") else _package(source, copy)
+                    replace = _module_replacements if source.endswith(".py") else _package_replacements
+                    found |= replace(source, copy)
     return found
 
 
 def archives(repository: str) -> list[str]:
-    """The distributions that were built from the repository."""
-    return [f"{repository}/dist/{name}" for name in _names(f"{repository}/dist") if _ARCHIVE.fullmatch(name)]
+    """Return the wheels and source archives that were built from the repository."""
+    return [f"{repository}/dist/{name}" for name in _list_folder(f"{repository}/dist") if _ARCHIVE.fullmatch(name)]
 
 
 def _is_import_root(folder: str) -> bool:
     return folder.endswith(INSTALLED) or bool(_BUILT.fullmatch(folder) or _CACHE.fullmatch(folder))
 
 
-def _folders(top: str) -> Iterator[str]:
-    """It does not enter import roots, which hold most of an image's files."""
-    for folder, inner, _ in os.walk(top):
+def _walk_folders(top: str) -> Iterator[str]:
+    """Yield the folders below `top`, without entering import roots, which hold most of an image's files."""
+    for folder, subfolders, _ in os.walk(top):
         yield folder
         if folder in _NEVER_ENTERED or folder.endswith(("/.git", "/.cache/pip")) or _is_import_root(folder):
-            inner.clear()
+            subfolders.clear()
 
 
-def _names(folder: str) -> list[str]:
+def _list_folder(folder: str) -> list[str]:
     try:
         return sorted(os.listdir(folder))
     except OSError:
@@ -83,10 +90,10 @@ def _names(folder: str) -> list[str]:
 
 
 def _sources(folder: str, depth: int = 1) -> Iterator[str]:
-    """The repository's outermost packages, and its modules that lie at the top or in src or lib."""
-    for name in _names(folder):
+    """Yield the repository's outermost packages, and its modules that lie at the top or in src or lib."""
+    for name in _list_folder(folder):
         path = f"{folder}/{name}"
-        if name.startswith(".") or name.removesuffix(".py") in _NOT_THE_PRODUCT or os.path.islink(path):
+        if name.startswith(".") or name.removesuffix(".py") in _NOT_PROJECT_CODE or os.path.islink(path):
             continue
         if name.endswith(".py"):
             if depth == 1 or (depth == 2 and folder.endswith(("/src", "/lib"))):
@@ -98,70 +105,80 @@ def _sources(folder: str, depth: int = 1) -> Iterator[str]:
 
 
 def _copy_of(source: str, repository: str, root: str) -> str:
-    """A package of a namespace is installed with some of the folders above it."""
+    """Return the path below `root` that may be a copy of `source`, or an empty string.
+
+    A package of a namespace is installed with some of the folders above it, so each tail of the path is tried.
+    """
     names = source[len(repository) + 1 :].split("/")
     places = (f"{root}/{'/'.join(names[start:])}" for start in range(len(names)))
     return next((place for place in places if os.path.exists(place) and not os.path.samefile(place, source)), "")
 
 
-def _module(source: str, copy: str) -> dict[str, str | None]:
-    if not _mostly_among(_lines(copy), _lines(source)):
+def _module_replacements(source: str, copy: str) -> dict[str, str | None]:
+    if not _mostly_among(_distinct_lines(copy), _distinct_lines(source)):
         return {}
     folder, name = os.path.split(copy)
-    compiled = [each for each in _names(f"{folder}/__pycache__") if each.startswith(name.removesuffix("py"))]
-    return {copy: source, **dict.fromkeys(f"{folder}/__pycache__/{each}" for each in compiled)}
+    cache = f"{folder}/__pycache__"
+    compiled = [f"{cache}/{file}" for file in _list_folder(cache) if file.startswith(name.removesuffix("py"))]
+    return {copy: source, **dict.fromkeys(compiled)}
 
 
-def _package(source: str, copy: str) -> dict[str, str | None]:
-    ours, theirs = _files(source), _files(copy)
+def _package_replacements(source: str, copy: str) -> dict[str, str | None]:
+    ours = _files_below(source)
+    theirs = _files_below(copy)
     if not _mostly_among({name for name in theirs if name.endswith(".py")}, ours):
         return {}
-    return _folder(source, copy, {f"{copy}/{name}" for name in theirs - ours if _is_added_by_a_build(name)})
+    built = {f"{copy}/{name}" for name in theirs - ours if _is_added_by_a_build(name)}
+    return _folder_replacements(source, copy, built)
 
 
-def _folder(source: str, copy: str, built: set[str]) -> dict[str, str | None]:
-    """One link for the whole folder, which shows new files too, unless some of the `built` files lie in it."""
+def _folder_replacements(source: str, copy: str, built: set[str]) -> dict[str, str | None]:
+    """Link the whole folder, so that new files show too. If `built` files lie in it, link around them."""
     if not any(path.startswith(f"{copy}/") for path in built):
         return {copy: source if os.path.lexists(source) else None}
     found: dict[str, str | None] = {}
-    for name in _names(copy):
+    for name in _list_folder(copy):
         if name == "__pycache__":
             found[f"{copy}/{name}"] = None
         elif f"{copy}/{name}" not in built:
-            found |= _folder(f"{source}/{name}", f"{copy}/{name}", built)
+            found |= _folder_replacements(f"{source}/{name}", f"{copy}/{name}", built)
     return found
 
 
 def _is_added_by_a_build(name: str) -> bool:
-    """Compiled extensions, data and the version."""
+    """Return whether a file is a compiled extension, data or the version."""
     return not name.endswith(".pyc") and (not name.endswith(".py") or "version" in os.path.basename(name))
 
 
 def _mostly_among(theirs: set[str], ours: set[str]) -> bool:
-    """A later release has grown, but another project of the same name shares almost nothing."""
+    """Return whether a third of `theirs` is also in `ours`.
+
+    A later release has grown, but another project of the same name shares almost nothing.
+    """
     return bool(theirs) and 3 * len(theirs & ours) >= len(theirs)
 
 
-def _files(folder: str) -> set[str]:
+def _files_below(folder: str) -> set[str]:
     return {f"{parent}/{name}"[len(folder) + 1 :] for parent, _, names in os.walk(folder) for name in names}
 
 
-def _lines(file: str) -> set[str]:
-    return {line.strip() for line in _text(file).splitlines()} - {""}
+def _distinct_lines(file: str) -> set[str]:
+    return {line.strip() for line in _read_text(file).splitlines()} - {""}
 
 
-def _text(file: str) -> str:
+def _read_text(file: str) -> str:
     try:
-        with open(file, encoding="utf-8", errors="replace") as opened:
-            return opened.read(1 << 20)
+        with open(file, encoding="utf-8", errors="replace") as stream:
+            return stream.read(1 << 20)
     except OSError:
         return ""
 
 
 def _lost_folders(repository: str, roots: Iterable[str]) -> Iterator[str]:
-    """Where an editable install looks for the repository, which has moved since."""
+    """Yield the missing folders in which an editable install looks for the repository, which has moved since."""
     for root in roots:
-        pointers = [name for name in _names(root) if name.endswith((".pth", ".egg-link", "_finder.py"))]
-        for top, rest in (found for name in pointers for found in _ABSOLUTE_PATH.findall(_text(f"{root}/{name}"))):
-            if not os.path.lexists(top) and any(os.path.exists(repository + rest + end) for end in ("", ".py")):
-                yield top
+        pointers = [name for name in _list_folder(root) if name.endswith((".pth", ".egg-link", "_finder.py"))]
+        for name in pointers:
+            for top, rest in _ABSOLUTE_PATH.findall(_read_text(f"{root}/{name}")):
+                if not os.path.lexists(top) and any(os.path.exists(repository + rest + end) for end in ("", ".py")):
+                    yield top

@@ -1,8 +1,11 @@
-"""The one process that we start inside a sandbox. It runs commands and moves files for the host.
+"""The guest: the one process that we start inside a sandbox. It runs commands and moves files for the host.
 
 It starts for every episode, so it imports only what loads at once, and at first nothing of ours. A message is a
 sequence number and a list of byte strings. A new request, or the end of input, ends the running command; so
 nothing outlives the host. Limits are polled: they stop accidents, and can be overshot for one tick.
+
+A request names a function of this module and gives its arguments, so those functions' names are the protocol.
+The flag `sealed` says that the guest has a process namespace of its own, and `traced` that proot traces it.
 """
 
 import _ctypes
@@ -30,10 +33,13 @@ else:
 TICK = 0.05
 MAX_REPORT = 48 << 20
 IGNORED = (b".git", b"__pycache__", b".pytest_cache")
-PR_SET_DUMPABLE, PR_SET_SECCOMP, PR_SET_CHILD_SUBREAPER, PR_SET_NO_NEW_PRIVS = 4, 22, 36, 38
+PR_SET_DUMPABLE = 4
+PR_SET_SECCOMP = 22
+PR_SET_CHILD_SUBREAPER = 36
+PR_SET_NO_NEW_PRIVS = 38
 PAGE = os.sysconf("SC_PAGE_SIZE")
 
-marked: dict[bytes, tuple[int, ...]] = {}
+baseline: dict[bytes, tuple[int, ...]] = {}
 environment: dict[bytes, bytes] = {}
 in_memory: list[bytes] = []
 relays: "list[Relay]" = []
@@ -41,23 +47,24 @@ watches: "list[SignalWatch]" = []
 
 
 def configure(folder: bytes, memory_folders: bytes, *variables: bytes) -> list[bytes]:
-    """Where commands start, where their files take memory, and their whole environment."""
+    """Set the folder in which commands start, the folders whose files take memory, and the whole environment."""
     os.chdir(folder)
     in_memory[:] = memory_folders.split()
     environment.clear()
-    environment.update(each.partition(b"=")[::2] for each in variables)
+    environment.update(variable.partition(b"=")[::2] for variable in variables)
     return []
 
 
-def part(name: str) -> "Any":
-    """A module that lies beside this one, or a standard one, which few sandboxes need."""
-    if (folder := __file__.rpartition("/")[0]) not in sys.path:
+def import_late(name: str) -> "Any":
+    """Import a module that few sandboxes need. It lies beside this one, or is a standard one."""
+    folder = __file__.rpartition("/")[0]
+    if folder not in sys.path:
         sys.path.append(folder)
     return __import__(name)
 
 
 def kind_of(path: bytes, follow_links: bool = False) -> int:
-    """One of stat's S_IF constants, or 0."""
+    """Return the file type at `path` as one of stat's S_IF constants, or 0 if nothing is there."""
     try:
         return stat.S_IFMT(os.stat(path, follow_symlinks=follow_links).st_mode)
     except OSError:
@@ -65,15 +72,15 @@ def kind_of(path: bytes, follow_links: bool = False) -> int:
 
 
 def folders_above(path: bytes) -> list[bytes]:
-    """From the outermost inwards."""
+    """Return the folders above `path`, the outermost first."""
     return [path[:end] for end in range(1, len(path)) if path.startswith(b"/", end)]
 
 
 def prctl(*arguments: int | bytes) -> int:
-    """The public module spends a tenth of a sandbox's start on defining its types."""
+    """Call prctl through `_ctypes`. The public module spends a tenth of a sandbox's start on defining its types."""
     function = _ctypes.dlsym(_ctypes.dlopen(None), "prctl")  # type: ignore[arg-type]
-    five = (*arguments, 0, 0, 0, 0)[:5]
-    return int(_ctypes.call_function(function, five))  # type: ignore[attr-defined, unused-ignore]
+    padded = (*arguments, 0, 0, 0, 0)[:5]
+    return int(_ctypes.call_function(function, padded))  # type: ignore[attr-defined, unused-ignore]
 
 
 def restrict(program: bytes) -> list[bytes]:
@@ -88,19 +95,19 @@ def restrict(program: bytes) -> list[bytes]:
 
 
 def watch_signals() -> list[bytes]:
-    """From now on, `run` says whether the sandbox itself sent a deadly signal."""
+    """Start to note the sandbox's own deadly signals, which `run` then reports."""
     if not watches:
         prctl(PR_SET_NO_NEW_PRIVS, 1)
-        watches.append(part("signal_watch").SignalWatch())
+        watches.append(import_late("signal_watch").SignalWatch())
     return []
 
 
 def survey() -> list[bytes]:
-    return [part("copies").survey(os.getcwd())]
+    return [import_late("copies").survey(os.getcwd())]
 
 
 def descendants() -> dict[int, int]:
-    """The resident bytes of each process below us."""
+    """Return the resident bytes of each process below us, by process id."""
     children: dict[int, list[tuple[int, int]]] = {}
     for pid in filter(str.isdigit, os.listdir("/proc")):
         try:
@@ -109,7 +116,8 @@ def descendants() -> dict[int, int]:
             children.setdefault(int(fields[1]), []).append((int(pid), int(fields[21]) * PAGE))
         except (OSError, IndexError):
             continue
-    found, parents = {}, [os.getpid()]
+    found = {}
+    parents = [os.getpid()]
     while parents:
         for child, resident in children.pop(parents.pop(), []):
             found[child] = resident
@@ -125,20 +133,25 @@ def end_descendants() -> None:
         except ChildProcessError:
             return
         # As process 1 of a sandbox we can end them all at once, which a fork bomb cannot outrun.
-        for pid in [-1] if os.getpid() == 1 and "sealed" in sys.argv else descendants():
+        is_init = os.getpid() == 1 and "sealed" in sys.argv
+        for pid in [-1] if is_init else descendants():
             try:
-                watches[0].kill(pid) if watches else os.kill(pid, signal.SIGKILL)
+                if watches:
+                    watches[0].kill(pid)
+                else:
+                    os.kill(pid, signal.SIGKILL)
             except OSError:
                 continue
         time.sleep(0.002)
 
 
-def passed_limit(memory: int, processes: int) -> bytes:
+def exceeded_limit(memory: int, processes: int) -> bytes:
+    """Return the name of the limit that the running command is over, or nothing."""
     resident = descendants()
     if len(resident) > processes:
         return b"processes"
     folders = [os.statvfs(folder) for folder in in_memory if kind_of(folder, follow_links=True)]
-    written = sum((each.f_blocks - each.f_bfree) * each.f_frsize for each in folders)
+    written = sum((usage.f_blocks - usage.f_bfree) * usage.f_frsize for usage in folders)
     if sum(resident.values()) + written <= memory:
         return b""
     # If a process ends while we add up, the shares of the others grow. So it takes two readings.
@@ -146,7 +159,7 @@ def passed_limit(memory: int, processes: int) -> bytes:
 
 
 def used_memory(resident: dict[int, int], written: int) -> int:
-    """What the processes and the files in memory hold, with each shared page counted once. It is slow to find out."""
+    """Add up what the processes and the files in memory hold, with each shared page counted once. This is slow."""
     private = shared = 0
     for pid, size in resident.items():
         try:
@@ -163,6 +176,7 @@ def used_memory(resident: dict[int, int], written: int) -> int:
 
 
 def spawn(command: bytes, variables: tuple[bytes, ...], output: int) -> int:
+    """Start a shell command that writes to the descriptor `output`, and return its process id."""
     if pid := os.fork():
         return pid
     try:
@@ -173,14 +187,16 @@ def spawn(command: bytes, variables: tuple[bytes, ...], output: int) -> int:
         for number in (signal.SIGPIPE, signal.SIGXFSZ):
             signal.signal(number, signal.SIG_DFL)
         shell = b"/bin/bash" if kind_of(b"/bin/bash", follow_links=True) else b"/bin/sh"
-        os.execve(shell, [shell, b"-c", command], environment | dict(each.partition(b"=")[::2] for each in variables))
+        added = dict(variable.partition(b"=")[::2] for variable in variables)
+        os.execve(shell, [shell, b"-c", command], environment | added)
     except (OSError, ValueError) as error:
         os.write(2, str(error).encode())
     finally:
-        os._exit(127)
+        os._exit(127)  # noqa: SLF001
 
 
-def drained(descriptor: int) -> bytes:
+def drain(descriptor: int) -> bytes:
+    """Read what is waiting in a pipe, and close it."""
     data = bytearray()
     while select.select([descriptor], [], [], 0)[0] and (chunk := os.read(descriptor, 1 << 16)):
         data += chunk
@@ -189,47 +205,58 @@ def drained(descriptor: int) -> bytes:
 
 
 def forward(socket: bytes) -> list[bytes]:
-    """A loopback port that leads to the Unix socket `socket` while the next command runs."""
-    relays[:] = [part("relay").Relay(socket)]
+    """Open a loopback port that leads to the Unix socket `socket` while the next command runs, and return it."""
+    relays[:] = [import_late("relay").Relay(socket)]
     return [b"%d" % relays[0].port]
 
 
 def run(
     command: bytes, fifo: bytes, seconds: bytes, output_bytes: bytes, memory: bytes, processes: bytes, *variables: bytes
 ) -> list[bytes]:
-    """Exit status, the limit that was hit, the output, what was written to the named pipe `fifo`, and how many
-    seconds before the end the command last sent a deadly signal.
+    """Run a shell command under the limits.
 
-    A command with a forwarded port is an agent, and one that writes to the pipe is a test runner. They may say as much
-    as they like, and the middle of that is left out.
+    The answer is the exit status, the limit that was hit, the output, what was written to the named pipe `fifo`, and
+    how many seconds before the end the command last sent a deadly signal.
+
+    A command with a forwarded port is an agent, and one that writes to the pipe is a test runner. They may print as
+    much as they like, and the middle of their output is left out.
     """
     relay = relays.pop() if relays else None
     reader, writer = os.pipe()
     if fifo:
         os.mkfifo(fifo)
-    reporter, report = os.open(fifo or b"/dev/null", os.O_RDWR), bytearray()
+    report_pipe = os.open(fifo or b"/dev/null", os.O_RDWR)
+    report = bytearray()
     pid = spawn(command, variables, writer)
     os.close(writer)
-    output, limit, code = bytearray(), b"", -int(signal.SIGKILL)
-    watched, started = [0, reader, *([reporter] if fifo else [])], time.monotonic()
+    output = bytearray()
+    limit = b""
+    code = -int(signal.SIGKILL)
+    started = time.monotonic()
+    watched = [0, reader]
+    if fifo:
+        watched.append(report_pipe)
     watched += [watch.listener for watch in watches]
-    next_check, pause, most = started + TICK, TICK, int(output_bytes)
+    next_check = started + TICK
+    pause = TICK
+    max_output = int(output_bytes)
     while not limit:
         ready = relay.wait(watched, pause) if relay else select.select(watched, [], [], pause)[0]
         pause = min(2 * pause, TICK)
         if reader in ready:
-            output += (chunk := os.read(reader, 1 << 16))
+            chunk = os.read(reader, 1 << 16)
+            output += chunk
             if not chunk:
                 # The command is about to end, unless it has only closed its output.
                 watched.remove(reader)
                 pause = 0.0001
-        if reporter in ready:
-            report += os.read(reporter, 1 << 16)
+        if report_pipe in ready:
+            report += os.read(report_pipe, 1 << 16)
         if watches and watches[0].listener in ready:
-            watches[0].let_pass()
-        if (relay or report) and len(output) > 2 * most:
-            shorten(output, most)
-        # Orphans that have ended are ours to bury, or they would count against the limit on processes.
+            watches[0].allow_call()
+        if (relay or report) and len(output) > 2 * max_output:
+            shorten(output, max_output)
+        # Orphans that have ended are ours to reap, or they would count against the limit on processes.
         ended, status = os.waitpid(-1, os.WNOHANG)
         while ended not in (0, pid):
             ended, status = os.waitpid(-1, os.WNOHANG)
@@ -239,47 +266,50 @@ def run(
         now = time.monotonic()
         if 0 in ready or now - started > float(seconds):
             limit = b"time"
-        elif (len(output) > most and not (relay or report)) or len(report) > MAX_REPORT:
+        elif (len(output) > max_output and not (relay or report)) or len(report) > MAX_REPORT:
             limit = b"output"
         elif now >= next_check:
-            limit = passed_limit(int(memory), int(processes))
+            limit = exceeded_limit(int(memory), int(processes))
             # A slow check is made less often, so that it takes at most a fifth of a core.
             next_check = now + max(TICK, 5 * (time.monotonic() - now))
     signalled = watches[0].last_seen if watches and watches[0].last_seen >= started else float("-inf")
     since_signal = time.monotonic() - signalled
     end_descendants()
-    output += drained(reader)
-    report += drained(reporter)
+    output += drain(reader)
+    report += drain(report_pipe)
     if relay:
         relay.close()
-    if (relay or report) and len(output) > most:
-        shorten(output, most)
-    limit = limit or (b"output" if len(output) > most else b"")
-    return [b"%d" % code, limit, bytes(output[:most]), bytes(report), b"%f" % since_signal]
+    if (relay or report) and len(output) > max_output:
+        shorten(output, max_output)
+    if not limit and len(output) > max_output:
+        limit = b"output"
+    return [b"%d" % code, limit, bytes(output[:max_output]), bytes(report), b"%f" % since_signal]
 
 
 def shorten(output: bytearray, size: int) -> None:
+    """Cut out the middle of `output`, so that `size` bytes are left."""
     gap = b"\n[...]\n"
     output[size // 4 : len(output) - size + size // 4 + len(gap)] = gap
 
 
 def read(path: bytes, limit: bytes) -> list[bytes]:
-    """Git's mode for what is at `path`, and its content. Anything but a file or a link counts as nothing."""
+    """Return git's mode for what is at `path`, and its content. Anything but a file or a link counts as nothing."""
     try:
-        found = os.lstat(path)
+        status = os.lstat(path)
     except (FileNotFoundError, NotADirectoryError):
         return [b"0", b""]
-    if stat.S_ISLNK(found.st_mode):
+    if stat.S_ISLNK(status.st_mode):
         return [b"120000", os.readlink(path)]
-    if not stat.S_ISREG(found.st_mode):
+    if not stat.S_ISREG(status.st_mode):
         return [b"0", b""]
-    if found.st_size > int(limit):
+    if status.st_size > int(limit):
         raise OSError(27, "Over the size limit", path)
     with open(path, "rb") as file:
-        return [b"100755" if found.st_mode & stat.S_IXUSR else b"100644", file.read(int(limit))]
+        return [b"100755" if status.st_mode & stat.S_IXUSR else b"100644", file.read(int(limit))]
 
 
 def piece(path: bytes, offset: bytes, size: bytes) -> list[bytes]:
+    """Return `size` bytes of a file, from `offset` on."""
     with open(os.open(path, os.O_RDONLY | os.O_NONBLOCK), "rb") as file:
         return [os.pread(file.fileno(), int(size), int(offset))]
 
@@ -293,7 +323,10 @@ def remove(path: bytes) -> None:
 
 def remove_folder(path: bytes) -> None:
     for entry in list(os.scandir(path)):
-        (remove_folder if entry.is_dir(follow_symlinks=False) else os.unlink)(entry.path)
+        if entry.is_dir(follow_symlinks=False):
+            remove_folder(entry.path)
+        else:
+            os.unlink(entry.path)
     try:
         os.rmdir(path)
     except OSError as error:
@@ -303,12 +336,13 @@ def remove_folder(path: bytes) -> None:
 
 
 def write(*files: bytes) -> list[bytes]:
+    """Write or remove files. Each takes three arguments: its path, git's mode for it, and its content."""
     for path, mode, data in zip(files[::3], files[1::3], files[2::3], strict=True):
-        put(path, mode, data)
+        write_file(path, mode, data)
     return []
 
 
-def put(path: bytes, mode: bytes, data: bytes) -> None:
+def write_file(path: bytes, mode: bytes, data: bytes) -> None:
     """Put exactly this at `path`, replacing whatever is in the way, and following no link."""
     for parent in folders_above(path):
         if kind_of(parent) != stat.S_IFDIR:
@@ -319,7 +353,8 @@ def put(path: bytes, mode: bytes, data: bytes) -> None:
     remove(path)
     # Old bytecode could be taken for fresh, and would show what a hidden or changed file held.
     folder, slash, module = path.rpartition(b"/")
-    if path.endswith(b".py") and kind_of(cache := folder + slash + b"__pycache__", follow_links=True) == stat.S_IFDIR:
+    cache = folder + slash + b"__pycache__"
+    if path.endswith(b".py") and kind_of(cache, follow_links=True) == stat.S_IFDIR:
         for name in os.listdir(cache):
             if name.startswith(module[:-2]):
                 remove(cache + b"/" + name)
@@ -330,60 +365,66 @@ def put(path: bytes, mode: bytes, data: bytes) -> None:
             file.write(data)
 
 
-def side_folder(*names_and_contents: bytes) -> list[bytes]:
-    """A new folder outside the workspace, with these files."""
+def create_side_folder(*names_and_contents: bytes) -> list[bytes]:
+    """Create a folder outside the workspace that holds these files, and return its path."""
     folder = environment[b"TMPDIR"].rstrip(b"/") + b"/.appliance-" + os.urandom(8).hex().encode()
-    for each in (*folders_above(folder), folder):
-        if not kind_of(each):
-            os.mkdir(each)
+    for path in (*folders_above(folder), folder):
+        if not kind_of(path):
+            os.mkdir(path)
     for name, data in zip(names_and_contents[::2], names_and_contents[1::2], strict=True):
         with open(folder + b"/" + name, "wb") as file:
             file.write(data)
     return [folder]
 
 
-def listing(histories: list[bytes]) -> dict[bytes, tuple[int, ...]]:
+def scan_workspace(git_folders: list[bytes]) -> dict[bytes, tuple[int, ...]]:
+    """Return the mode, size and times of each file, and add the path of each .git to `git_folders`."""
     found: dict[bytes, tuple[int, ...]] = {}
     folders = [b"."]
     while folders:
         for entry in os.scandir(folders.pop()):
             if entry.name in IGNORED or entry.name.endswith(b".pyc"):
-                histories += [entry.path[2:]] if entry.name == b".git" else []
+                if entry.name == b".git":
+                    git_folders.append(entry.path[2:])
                 continue
-            each = entry.stat(follow_symlinks=False)
-            if stat.S_ISDIR(each.st_mode):
+            status = entry.stat(follow_symlinks=False)
+            if stat.S_ISDIR(status.st_mode):
                 folders.append(entry.path)
             else:
                 # A program can forge the time of a write, but not the time of the last change.
-                found[entry.path[2:]] = (each.st_mode, each.st_size, each.st_mtime_ns, each.st_ctime_ns)
+                found[entry.path[2:]] = (status.st_mode, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
     return found
 
 
 def mark() -> list[bytes]:
-    """Remember the files as they are. Gives the paths of each .git, then the path and content of each .gitignore."""
-    histories: list[bytes] = []
-    marked.clear()
-    marked.update(listing(histories))
-    rules = [path for path in marked if path.rpartition(b"/")[2] == b".gitignore"]
-    return [b"\0".join(histories), *(each for path in rules for each in (path, read(path, b"9999999")[1]))]
+    """Remember the files as they are. Return the path of each .git, then the path and content of each .gitignore."""
+    git_folders: list[bytes] = []
+    baseline.clear()
+    baseline.update(scan_workspace(git_folders))
+    answer = [b"\0".join(git_folders)]
+    for path in baseline:
+        if path.rpartition(b"/")[2] == b".gitignore":
+            answer += [path, read(path, b"9999999")[1]]
+    return answer
 
 
 def touched() -> list[bytes]:
-    """The paths that changed since `mark`: those that were there then, and the new ones."""
-    now = listing([])
-    return [b"\0".join(path for path in marked if now.get(path) != marked[path]), b"\0".join(now.keys() - marked)]
+    """Return the paths that changed since `mark`: those that existed then, and the new ones."""
+    now = scan_workspace([])
+    changed = [path for path in baseline if now.get(path) != baseline[path]]
+    return [b"\0".join(changed), b"\0".join(now.keys() - baseline)]
 
 
 def sizes(paths: bytes) -> list[bytes]:
-    """Of each of these paths, which NUL separates. What is not there has none."""
+    """Return the size of each of these NUL-separated paths. A missing file has size 0."""
     return [b" ".join(b"%d" % (os.lstat(path).st_size if kind_of(path) else 0) for path in paths.split(b"\0"))]
 
 
 def digests(paths: bytes) -> list[bytes]:
-    """Likewise, a digest of the mode and the content of each."""
+    """Return a digest of the mode and the content of each of these NUL-separated paths."""
     found = []
     for path in paths.split(b"\0"):
-        digest = part("_blake2").blake2b(digest_size=16)
+        digest = import_late("_blake2").blake2b(digest_size=16)
         if kind_of(path) == stat.S_IFREG:
             digest.update(b"%d " % (os.lstat(path).st_mode & stat.S_IXUSR))
             with open(path, "rb") as file:
@@ -396,13 +437,14 @@ def digests(paths: bytes) -> list[bytes]:
 
 
 def folders_holding(path: bytes) -> list[bytes]:
-    """The folders of the repository, as it was at `mark`, in which this relative path names a file."""
-    return [b"\0".join(each[: -len(path) - 1] for each in marked if each.endswith(b"/" + path))]
+    """Return the folders of the repository, as it was at `mark`, in which this relative path names a file."""
+    return [b"\0".join(file[: -len(path) - 1] for file in baseline if file.endswith(b"/" + path))]
 
 
 def contents(limit: bytes, *paths: bytes) -> list[bytes]:
-    """The mode and content of each. What now lies behind a link is gone."""
-    left, parts = int(limit), []
+    """Return the mode and content of each path, up to `limit` bytes in all. What lies behind a link counts as gone."""
+    left = int(limit)
+    parts = []
     for path in paths:
         behind_link = stat.S_IFLNK in map(kind_of, folders_above(path))
         mode, data = (b"0", b"") if behind_link else read(path, b"%d" % left)
@@ -414,8 +456,9 @@ def contents(limit: bytes, *paths: bytes) -> list[bytes]:
 def receive(size: int) -> bytes:
     data = bytearray()
     while len(data) < size:
-        if not (chunk := os.read(0, size - len(data))):
-            os._exit(0)
+        chunk = os.read(0, size - len(data))
+        if not chunk:
+            os._exit(0)  # noqa: SLF001
         data += chunk
     return bytes(data)
 

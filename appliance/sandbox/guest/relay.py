@@ -8,10 +8,12 @@ import os
 import select
 
 _CHUNK = 1 << 16
-_MOST_ENDS = 512  # `select` takes no descriptor above 1023.
+_MAX_SOCKETS = 512  # `select` takes no descriptor above 1023.
 
 
 class Relay:
+    """A forwarder from a loopback port to the Unix socket `target`. Each connection has two ends, which are peers."""
+
     def __init__(self, target: bytes) -> None:
         self._target = target
         self._listener = _socket.socket(_socket.AF_INET, _socket.SOCK_STREAM)
@@ -24,10 +26,11 @@ class Relay:
         self._unsent: dict[int, bytes] = {}
 
     def wait(self, watched: list[int], seconds: float) -> list[int]:
-        """Wait as `select` does for `watched`, and move what can be moved."""
+        """Wait as `select` does for `watched`, and forward the data that is ready."""
         # An end is read only when its peer has taken all, so nothing piles up and nothing is lost at a close.
         sources = [end for end, peer in self._peers.items() if peer not in self._unsent]
-        sources += [self._listener.fileno()] if len(self._peers) < _MOST_ENDS else []
+        if len(self._peers) < _MAX_SOCKETS:
+            sources.append(self._listener.fileno())
         readable, writable, _ = select.select([*watched, *sources], list(self._unsent), [], seconds)
         for end in writable:
             self._send(end, self._unsent.pop(end))
@@ -45,16 +48,18 @@ class Relay:
 
     def _accept(self) -> None:
         try:
-            inner = _socket.socket(fileno=self._listener._accept()[0])  # type: ignore[attr-defined]
+            inner = _socket.socket(fileno=self._listener._accept()[0])  # type: ignore[attr-defined]  # noqa: SLF001
             inner.setsockopt(_socket.IPPROTO_TCP, _socket.TCP_NODELAY, 1)
             outer = _socket.socket(_socket.AF_UNIX, _socket.SOCK_STREAM)
             outer.connect(self._target)
         except OSError:
             return
-        for each in (inner, outer):
-            each.setblocking(False)
-        one, other = inner.detach(), outer.detach()
-        self._peers |= {one: other, other: one}
+        inner.setblocking(False)
+        outer.setblocking(False)
+        inner_end = inner.detach()
+        outer_end = outer.detach()
+        self._peers[inner_end] = outer_end
+        self._peers[outer_end] = inner_end
 
     def _receive(self, end: int) -> None:
         try:
@@ -66,10 +71,10 @@ class Relay:
         if data:
             self._send(self._peers[end], data)
             return
-        for each in (end, self._peers[end]):
-            del self._peers[each]
-            self._unsent.pop(each, None)
-            os.close(each)
+        for descriptor in (end, self._peers[end]):
+            del self._peers[descriptor]
+            self._unsent.pop(descriptor, None)
+            os.close(descriptor)
 
     def _send(self, end: int, data: bytes) -> None:
         try:
@@ -77,7 +82,7 @@ class Relay:
         except BlockingIOError:
             pass
         except OSError:
-            # It has gone, but its last answer may still wait to be read.
+            # The other side has closed, but its last answer may still wait to be read.
             return
         if data:
             self._unsent[end] = data

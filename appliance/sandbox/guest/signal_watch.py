@@ -10,36 +10,60 @@ import fcntl
 import posix
 import time
 
-_SIGKILL, _SIGTERM, _RLIMIT_CPU = 9, 15, 0
+_SIGKILL = 9
+_SIGTERM = 15
+_RLIMIT_CPU = 0
 # The audit number of each machine, and its numbers for seccomp, kill, tkill, pidfd_send_signal, setrlimit, prlimit64.
 _MACHINES = {
     "x86_64": (0xC000003E, 317, 62, 200, 424, 160, 302),
     "aarch64": (0xC00000B7, 277, 129, 130, 424, 164, 261),
 }
-_LOAD, _JUMP_IF_EQUAL, _RETURN = 0x20, 0x15, 0x06
-_CALL, _MACHINE, _FIRST, _SECOND, _THIRD, _THIRD_HIGH = 0, 4, 16, 24, 32, 36
-_ALLOW, _NOTIFY = 0x7FFF_0000, 0x7FC0_0000
-_SET_FILTER, _WITH_LISTENER_AND_NO_SLOWDOWN = 1, 8 | 4
-_RECEIVE, _SEND, _GO_ON = 0xC050_2100, 0xC018_2101, 1
-_OURS = 0x5AFE_C0DE
-"""kill takes two arguments. With this as a third, the guest's own call passes, since nobody else could let it go on."""
+# The instructions of classic BPF.
+_LOAD = 0x20
+_JUMP_IF_EQUAL = 0x15
+_RETURN = 0x06
+# Offsets in the kernel's `struct seccomp_data`.
+_CALL_NUMBER = 0
+_ARCHITECTURE = 4
+_ARG_1 = 16
+_ARG_2 = 24
+_ARG_3 = 32
+_ARG_3_HIGH = 36
+# The results of a filter.
+_ALLOW = 0x7FFF_0000
+_NOTIFY = 0x7FC0_0000
+# The operation and the flags of the seccomp call.
+_SET_FILTER = 1
+_WITH_LISTENER_AND_NO_SLOWDOWN = 8 | 4
+# The listener's ioctls, and the flag that lets a call go on.
+_RECEIVE = 0xC050_2100
+_SEND = 0xC018_2101
+_CONTINUE = 1
+_OWN_KILL_MARK = 0x5AFE_C0DE
+"""A third argument that exempts the guest's own `kill` from the filter, since nobody else could let it go on."""
 
 
 class SignalWatch:
+    """A seccomp filter that reports deadly signals. `listener` is readable while a call waits for `allow_call`."""
+
     def __init__(self) -> None:
-        """Raises `OSError` where the kernel cannot do it."""
+        """Install the filter. Raises `OSError` if the kernel does not support it."""
         machine = posix.uname()
         version = tuple(int(part) for part in machine.release.replace("-", ".").split(".")[:2])
         if machine.machine not in _MACHINES or version < (5, 5):
             raise OSError("The kernel cannot report signals.")
         audit, seccomp, self._kill, tkill, pidfd, setrlimit, prlimit = _MACHINES[machine.machine]
-        deadly = (_SIGKILL, _SIGTERM)
-        rules = [({_CALL: self._kill, _THIRD: _OURS}, _ALLOW)]
-        rules += [({_CALL: call, _SECOND: each}, _NOTIFY) for call in (self._kill, tkill, pidfd) for each in deadly]
-        # The kernel enforces a limit on processor time with SIGKILL. Asking for the limit sets none.
-        rules += [({_CALL: prlimit, _THIRD: 0, _THIRD_HIGH: 0}, _ALLOW)]
-        rules += [({_CALL: prlimit, _SECOND: _RLIMIT_CPU}, _NOTIFY), ({_CALL: setrlimit, _FIRST: _RLIMIT_CPU}, _NOTIFY)]
-        program = b"".join(_rule({_MACHINE: audit, **values}, action) for values, action in rules) + _rule({}, _ALLOW)
+        rules = [({_CALL_NUMBER: self._kill, _ARG_3: _OWN_KILL_MARK}, _ALLOW)]
+        for call in (self._kill, tkill, pidfd):
+            rules += [({_CALL_NUMBER: call, _ARG_2: signal}, _NOTIFY) for signal in (_SIGKILL, _SIGTERM)]
+        # The kernel enforces a limit on processor time with SIGKILL. A call that only reads the limit is harmless.
+        rules += [
+            ({_CALL_NUMBER: prlimit, _ARG_3: 0, _ARG_3_HIGH: 0}, _ALLOW),
+            ({_CALL_NUMBER: prlimit, _ARG_2: _RLIMIT_CPU}, _NOTIFY),
+            ({_CALL_NUMBER: setrlimit, _ARG_1: _RLIMIT_CPU}, _NOTIFY),
+        ]
+        program = b"".join(_rule({_ARCHITECTURE: audit, **values}, action) for values, action in rules)
+        program += _rule({}, _ALLOW)
         # CPython keeps the bytes at the end of their object.
         header = struct.pack("HP", len(program) // 8, id(program) + bytes.__basicsize__ - 1)
         self.listener = _system_call(seccomp, _SET_FILTER, _WITH_LISTENER_AND_NO_SLOWDOWN, header)
@@ -47,23 +71,23 @@ class SignalWatch:
             raise OSError("The kernel cannot report signals.")
         self.last_seen = float("-inf")
 
-    def let_pass(self) -> None:
+    def allow_call(self) -> None:
         """Note the call that waits, and let it go on."""
         self.last_seen = time.monotonic()
         notice = bytearray(80)
         try:
             fcntl.ioctl(self.listener, _RECEIVE, notice)
-            fcntl.ioctl(self.listener, _SEND, notice[:8] + struct.pack("qiI", 0, 0, _GO_ON))
+            fcntl.ioctl(self.listener, _SEND, notice[:8] + struct.pack("qiI", 0, 0, _CONTINUE))
         except OSError:
             # The caller was itself interrupted meanwhile.
             return
 
     def kill(self, pid: int) -> None:
-        _system_call(self._kill, pid, _SIGKILL, _OURS)
+        _system_call(self._kill, pid, _SIGKILL, _OWN_KILL_MARK)
 
 
 def _rule(values: dict[int, int], action: int) -> bytes:
-    """Classic BPF that returns `action` if each field of the call has its value, and otherwise goes to the next."""
+    """Compile classic BPF that returns `action` if each field has its value, and otherwise goes to the next rule."""
     steps = []
     for done, (field, value) in enumerate(values.items(), 1):
         steps += [(_LOAD, 0, 0, field), (_JUMP_IF_EQUAL, 0, 2 * (len(values) - done) + 1, value)]

@@ -1,4 +1,4 @@
-"""Finding a registry's credentials where `docker login` and `podman login` leave them.
+"""Finds a registry's credentials where `docker login` and `podman login` leave them.
 
 No message here quotes a file's content or a helper's output, and no exception is chained: either may hold a secret.
 """
@@ -24,12 +24,15 @@ _FIX = "Repair the file, or remove it and log in again."
 
 @dataclass(frozen=True)
 class Credentials:
+    """A login to a registry, and the file in which it was found."""
+
     source: Path
     user: str = field(default="", repr=False)
     password: str = field(default="", repr=False)
     identity_token: str = field(default="", repr=False)
 
     def basic(self) -> str:
+        """Return the value of an `Authorization` header for this user and password."""
         return "Basic " + base64.b64encode(f"{self.user}:{self.password}".encode()).decode()
 
 
@@ -40,24 +43,25 @@ class _Login(BaseModel):
     identitytoken: str | None = None
 
 
-class _Config(BaseModel):
+class _CredentialsFile(BaseModel):
     auths: dict[str, _Login] | None = None
     store: str | None = Field(None, alias="credsStore")
     helpers: dict[str, str] | None = Field(None, alias="credHelpers")
 
 
 def find_credentials(reference: Reference) -> Credentials | None:
-    """May run a credential helper, so it blocks."""
-    for path in filter(os.path.exists, _files()):
+    """Return the user's login for an image, if any. This blocks, since it may run a credential helper."""
+    for path in filter(os.path.exists, _candidate_files()):
         config = _read(path)
         helpers = {_scope(key): name for key, name in (config.helpers or {}).items()}
         helper = helpers.get(reference.registry, config.store)
-        if found := (helper and _from_helper(helper, reference, path)) or _from_file(config, reference, path):
-            return found
+        from_helper = _from_helper(helper, reference, path) if helper else None
+        if credentials := from_helper or _from_file(config, reference, path):
+            return credentials
     return None
 
 
-def _files() -> list[Path]:
+def _candidate_files() -> list[Path]:
     docker = Path(os.environ.get("DOCKER_CONFIG") or Path.home() / ".docker") / "config.json"
     if chosen := os.environ.get("REGISTRY_AUTH_FILE"):
         return [Path(chosen), docker]
@@ -69,9 +73,9 @@ def _files() -> list[Path]:
     ]
 
 
-def _read(path: Path) -> _Config:
+def _read(path: Path) -> _CredentialsFile:
     try:
-        return _Config.model_validate(json.loads(read_text(path, "credentials file", 16).strip() or "{}"))
+        return _CredentialsFile.model_validate(json.loads(read_text(path, "credentials file", 16).strip() or "{}"))
     except UserError as error:
         problem = error.cause
     except json.JSONDecodeError as error:
@@ -82,23 +86,26 @@ def _read(path: Path) -> _Config:
 
 
 def _scope(key: str) -> str:
-    """Docker's keys may be URLs, whose path means nothing. Podman's may name a namespace."""
+    """Return the registry and namespace to which a key in the file applies.
+
+    Docker's keys may be URLs, whose path means nothing. Podman's may name a namespace.
+    """
     _, scheme, rest = key.rpartition("://")
     host, _, namespace = rest.partition("/")
     return f"{canonical_registry(host)}/{'' if scheme else namespace}".rstrip("/")
 
 
-def _from_file(config: _Config, reference: Reference, path: Path) -> Credentials | None:
+def _from_file(config: _CredentialsFile, reference: Reference, path: Path) -> Credentials | None:
     name = f"{reference.registry}/{reference.repository}/"
     logins = [(_scope(key), login) for key, login in (config.auths or {}).items()]
     for scope, login in sorted(logins, key=lambda pair: -len(pair[0])):
         if name.startswith(f"{scope}/") and (login.auth or login.password or login.identitytoken):
-            user, password = _decoded(login.auth, scope, path) if login.auth else (login.username, login.password)
+            user, password = _decode_auth(login.auth, scope, path) if login.auth else (login.username, login.password)
             return Credentials(path, user or "", password or "", login.identitytoken or "")
     return None
 
 
-def _decoded(auth: str, scope: str, path: Path) -> tuple[str, str]:
+def _decode_auth(auth: str, scope: str, path: Path) -> tuple[str, str]:
     try:
         user, password = base64.b64decode(auth + "==").decode().split(":", 1)
     except ValueError:
@@ -113,15 +120,17 @@ def _from_helper(helper: str, reference: Reference, path: Path) -> Credentials |
     program = f"docker-credential-{helper}"
     server = _HUB_SERVER if reference.registry == DOCKER_HUB else reference.registry
     try:
-        done = subprocess.run([program, "get"], input=server.encode(), capture_output=True, timeout=_HELPER_SECONDS)
-        if done.returncode == 0:
-            answer = json.loads(done.stdout)
-            user, secret = str(answer["Username"]), str(answer["Secret"])
-            found = Credentials(path, identity_token=secret) if user == "<token>" else Credentials(path, user, secret)
-            return found if secret else None
-        if b"credentials not found" in (done.stdout + done.stderr).lower():
+        result = subprocess.run([program, "get"], input=server.encode(), capture_output=True, timeout=_HELPER_SECONDS)
+        if result.returncode == 0:
+            answer = json.loads(result.stdout)
+            user = str(answer["Username"])
+            secret = str(answer["Secret"])
+            if not secret:
+                return None
+            return Credentials(path, identity_token=secret) if user == "<token>" else Credentials(path, user, secret)
+        if b"credentials not found" in (result.stdout + result.stderr).lower():
             return None
-        problem = f"exited with status {done.returncode}"
+        problem = f"exited with status {result.returncode}"
     except OSError as error:
         problem = f"cannot be run ({error.strerror})"
     except subprocess.TimeoutExpired:

@@ -1,4 +1,4 @@
-"""Downloading a layer into a file that a later try, or a later process, can go on with."""
+"""Downloads a layer into a file that a later try, or a later process, can resume."""
 
 import asyncio
 import hashlib
@@ -15,8 +15,8 @@ from appliance.utils.retry import TransientError, retry_with_progress
 _REPORT_SECONDS = 0.25
 
 
-class Meter:
-    """Adds up the layers of one pull, for its Progress."""
+class PullMeter:
+    """The progress of one pull, added up over its layers."""
 
     def __init__(self, progress: Progress, layers: Sequence[Blob]) -> None:
         self._progress = progress
@@ -24,26 +24,28 @@ class Meter:
         self._done: dict[str, int] = {}
         self._reported = 0.0
 
-    def say(self, detail: str, done: int = 0, total: int = 0) -> None:
+    def report(self, detail: str, done: int = 0, total: int = 0) -> None:
+        """Report an activity with the pull's own totals. It takes `done` and `total` only to fit `Progress`."""
         self._reported = time.monotonic()
         self._progress(detail, sum(self._done.values()), self._total)
 
-    def count(self, layer: Blob, done: int, detail: str) -> None:
+    def update(self, layer: Blob, done: int, detail: str) -> None:
+        """Note that `done` bytes of a layer have arrived, and report that a few times in a second."""
         self._done[layer.key] = done
         if done == layer.size or time.monotonic() - self._reported >= _REPORT_SECONDS:
-            self.say(detail)
+            self.report(detail)
 
 
-async def download(repository: Repository, layer: Blob, path: Path, meter: Meter) -> None:
-    """Leave the verified blob at `path`. The caller holds the layer's lock."""
+async def download(repository: Repository, layer: Blob, path: Path, meter: PullMeter) -> None:
+    """Download a layer to `path`, and verify its digest. The caller holds the layer's lock."""
     reference = repository.reference
 
     async def attempt() -> None:
-        await _append(repository, layer, path, lambda done: meter.count(layer, done, f"Downloading {reference}"))
+        await _append(repository, layer, path, lambda done: meter.update(layer, done, f"Downloading {reference}"))
 
     # Twice, since what an earlier process left may be the damaged part.
     for _ in range(2):
-        await retry_with_progress(attempt, f"pull {reference}", meter.say, reached=lambda: size_so_far(path))
+        await retry_with_progress(attempt, f"pull {reference}", meter.report, reached=lambda: size_so_far(path))
         if await asyncio.to_thread(_sha256, path) == layer.key:
             return
         path.unlink()
@@ -60,7 +62,7 @@ def size_so_far(path: Path) -> int:
         return 0
 
 
-async def _append(repository: Repository, layer: Blob, path: Path, count: Callable[[int], None]) -> None:
+async def _append(repository: Repository, layer: Blob, path: Path, on_bytes: Callable[[int], None]) -> None:
     with path.open("ab") as file:
         done = file.tell()
         if done >= layer.size:
@@ -79,7 +81,7 @@ async def _append(repository: Repository, layer: Blob, path: Path, count: Callab
                 # A busy disk must not hold up the event loop.
                 await asyncio.to_thread(write, chunk)
                 done += len(chunk)
-                count(done)
+                on_bytes(done)
     if done < layer.size:
         raise TransientError(f"the layer {layer.key[:12]} ended after {done} of {layer.size} bytes")
 

@@ -29,7 +29,9 @@ _LONGEST_HEADER = 16 * MIB
 _LATEST_SECOND = 1 << 33
 
 
-class Kind(StrEnum):
+class EntryKind(StrEnum):
+    """The type of an entry in a layer, as entries.json stores it."""
+
     FILE = "f"
     FOLDER = "d"
     SYMLINK = "s"
@@ -38,25 +40,25 @@ class Kind(StrEnum):
 
 
 # The kind, the name, a link's target or a file's number, and the time in nanoseconds.
-Entry = tuple[str, str, str, int]
+LayerEntry = tuple[str, str, str, int]
 
 
-class _Stream:
-    """A tar that is read once, forwards, and hashed on the way. tarfile's own stream mode copies far more."""
+class _HashingReader:
+    """A file that is read once, forwards, and hashed on the way. tarfile's own stream mode copies far more."""
 
     def __init__(self, file: io.BufferedIOBase) -> None:
         self.hash = hashlib.sha256()
-        self.last = b""
+        self.last_read = b""
         self._file = file
         self._position = 0
 
     def read(self, size: int) -> bytes:
         if not 0 <= size <= _LONGEST_HEADER:
             raise tarfile.ReadError("a header has an absurd size")
-        self.last = self._file.read(size)
-        self.hash.update(self.last)
-        self._position += len(self.last)
-        return self.last
+        self.last_read = self._file.read(size)
+        self.hash.update(self.last_read)
+        self._position += len(self.last_read)
+        return self.last_read
 
     def tell(self) -> int:
         return self._position
@@ -74,11 +76,12 @@ class _Stream:
 
 
 def extract(blob: Path, folder: Path) -> None:
+    """Extract a layer's blob into `folder`, as files/, entries.json and layer.json."""
     (folder / "files").mkdir(parents=True)
     try:
-        with _opened(blob) as file:
-            stream = _Stream(file)
-            entries, size = _take_apart(stream, f"{folder}/files")
+        with _open_decompressed(blob) as file:
+            stream = _HashingReader(file)
+            entries, size = _extract_members(stream, f"{folder}/files")
             while stream.read(MIB):
                 pass
     except (tarfile.TarError, gzip.BadGzipFile, zlib.error, zstd.ZstdError, EOFError, ValueError) as error:
@@ -87,8 +90,8 @@ def extract(blob: Path, folder: Path) -> None:
     write_record(folder / "layer.json", LayerRecord(f"sha256:{stream.hash.hexdigest()}", size))
 
 
-def _opened(blob: Path) -> io.BufferedIOBase:
-    """Media types are often wrong about the compression, and the first bytes are not."""
+def _open_decompressed(blob: Path) -> io.BufferedIOBase:
+    """Open a blob by the compression that its first bytes show. Media types are often wrong about it."""
     with blob.open("rb") as file:
         magic = file.read(4)
     if magic.startswith(b"\x1f\x8b\x08"):
@@ -98,8 +101,9 @@ def _opened(blob: Path) -> io.BufferedIOBase:
     return blob.open("rb")
 
 
-def _take_apart(stream: _Stream, files: str) -> tuple[list[Entry], int]:
-    entries: list[Entry] = []
+def _extract_members(stream: _HashingReader, files: str) -> tuple[list[LayerEntry], int]:
+    """Write the files' contents into the folder `files`. Return all entries, and the disk that they take."""
+    entries: list[LayerEntry] = []
     size = 0
     try:
         archive = tarfile.TarFile(fileobj=cast(IO[bytes], stream), encoding="utf-8")
@@ -108,38 +112,42 @@ def _take_apart(stream: _Stream, files: str) -> tuple[list[Entry], int]:
             raise
         return entries, size
     for member in archive:
-        kind, target = _kind(member), member.linkname
-        if "\0" in member.name + target or (kind is Kind.SYMLINK and not target):
+        kind = _kind(member)
+        target = member.linkname
+        if "\0" in member.name + target or (kind is EntryKind.SYMLINK and not target):
             raise tarfile.ReadError(f"{member.name!r} has an impossible name or target")
         time = round(min(max(member.mtime, 0), _LATEST_SECOND) * 1_000_000) * 1000
-        if kind is Kind.FILE:
+        if kind is EntryKind.FILE:
             target = str(len(entries))
             content = archive.extractfile(member) if member.issparse() else stream
             assert content
-            _write(f"{files}/{target}", content, member, time)
+            _write_file(f"{files}/{target}", content, member, time)
             size += -(-member.size // BLOCK_BYTES) * BLOCK_BYTES
         entries.append((kind, member.name, target, time))
         stream.seek(archive.offset)
     # tarfile takes a damaged header for the end of the archive.
-    if stream.last.strip(b"\0"):
+    if stream.last_read.strip(b"\0"):
         raise tarfile.ReadError("a header is damaged")
     return entries, size
 
 
-def _kind(member: tarfile.TarInfo) -> Kind:
+def _kind(member: tarfile.TarInfo) -> EntryKind:
     if member.isreg():
-        return Kind.FILE
+        return EntryKind.FILE
     if member.isdir():
-        return Kind.FOLDER
-    return Kind.SYMLINK if member.issym() else Kind.HARD_LINK if member.islnk() else Kind.SPECIAL
+        return EntryKind.FOLDER
+    if member.issym():
+        return EntryKind.SYMLINK
+    return EntryKind.HARD_LINK if member.islnk() else EntryKind.SPECIAL
 
 
-def _write(path: str, content: IO[bytes] | _Stream, member: tarfile.TarInfo, time: int) -> None:
+def _write_file(path: str, content: IO[bytes] | _HashingReader, member: tarfile.TarInfo, time: int) -> None:
     descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o755 if member.mode & 0o100 else 0o644)
     try:
         left = member.size
         while left > 0:
-            if not (chunk := content.read(min(left, MIB))):
+            chunk = content.read(min(left, MIB))
+            if not chunk:
                 raise EOFError(f"it ends inside {member.name!r}")
             left -= len(chunk)
             while chunk:

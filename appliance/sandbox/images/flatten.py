@@ -14,11 +14,12 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from appliance.errors import TaskError
-from appliance.sandbox.images.extract import BLOCK_BYTES, Entry, Kind
+from appliance.sandbox.images.extract import BLOCK_BYTES, EntryKind, LayerEntry
 
-_WHITEOUT, _OPAQUE = ".wh.", ".wh..wh..opq"
-_MOST_SYMLINKS = 40
-_DEEPEST = 256
+_WHITEOUT = ".wh."
+_OPAQUE = ".wh..wh..opq"
+_MAX_SYMLINKS = 40
+_MAX_DEPTH = 256
 # Too many links to one file, or a file system that has no hard links.
 _CANNOT_LINK = (errno.EMLINK, errno.EPERM, errno.EXDEV, errno.ENOTSUP, errno.ENOSYS)
 
@@ -40,11 +41,13 @@ class _Folder:
 
 
 class _Tree:
+    """An image's files in memory, to which the layers are applied in order."""
+
     def __init__(self) -> None:
         self.root = _Folder(0, 0)
         self._layer = 0
 
-    def apply(self, entries: Sequence[Entry], files: str) -> None:
+    def apply(self, entries: Sequence[LayerEntry], files: str) -> None:
         self._layer += 1
         for kind, path, target, time in entries:
             parent, name = _split(path)
@@ -53,13 +56,13 @@ class _Tree:
             elif name:
                 folder = self._folder(parent, time)
                 assert folder
-                source = f"{files}/{target}" if kind == Kind.FILE else target
+                source = f"{files}/{target}" if kind == EntryKind.FILE else target
                 folder.children[name] = self._node(kind, source, time, folder.children.get(name))
 
     def _node(self, kind: str, target: str, time: int, old: _Folder | _Leaf | None) -> _Folder | _Leaf:
-        if kind == Kind.FOLDER:
+        if kind == EntryKind.FOLDER:
             return _Folder(time, self._layer, old.children if isinstance(old, _Folder) else {})
-        if kind != Kind.HARD_LINK:
+        if kind != EntryKind.HARD_LINK:
             return _Leaf(kind, target, time, self._layer)
         parent, name = _split(target)
         folder = self._folder(parent)
@@ -80,36 +83,40 @@ class _Tree:
             elif isinstance(node, _Folder):
                 self._hide(node, list(node.children))
 
-    def _folder(self, path: str, making_at: int | None = None) -> _Folder | None:
-        """The folder at `path`, through symbolic links. Given a time, it makes the folders that are missing."""
-        trail, ahead, followed = [self.root], path.split("/")[::-1], 0
-        while ahead:
-            name = ahead.pop()
+    def _folder(self, path: str, create_time: int | None = None) -> _Folder | None:
+        """Find the folder at `path`, through symbolic links. Given `create_time`, create the missing folders."""
+        trail = [self.root]
+        remaining = path.split("/")[::-1]
+        followed = 0
+        while remaining:
+            name = remaining.pop()
             if name in ("", ".", ".."):
                 if name == ".." and len(trail) > 1:
                     trail.pop()
                 continue
             node = trail[-1].children.get(name)
-            if isinstance(node, _Leaf) and node.kind == Kind.SYMLINK:
-                if (followed := followed + 1) > _MOST_SYMLINKS:
+            if isinstance(node, _Leaf) and node.kind == EntryKind.SYMLINK:
+                followed += 1
+                if followed > _MAX_SYMLINKS:
                     raise TaskError(f"its path {path!r} leads through a loop of symbolic links")
-                ahead += node.target.split("/")[::-1]
-                trail = trail[:1] if node.target.startswith("/") else trail
+                remaining += node.target.split("/")[::-1]
+                if node.target.startswith("/"):
+                    trail = trail[:1]
                 continue
             if not isinstance(node, _Folder):
-                if making_at is None:
+                if create_time is None:
                     return None
-                node = trail[-1].children[name] = _Folder(making_at, self._layer)
-            if making_at is not None:
+                node = trail[-1].children[name] = _Folder(create_time, self._layer)
+            if create_time is not None:
                 node.layer = self._layer
             trail.append(node)
-            if len(trail) > _DEEPEST:
-                raise TaskError(f"its folders are nested more than {_DEEPEST} deep")
+            if len(trail) > _MAX_DEPTH:
+                raise TaskError(f"its folders are nested more than {_MAX_DEPTH} deep")
         return trail[-1]
 
 
 def flatten(layers: Sequence[Path], rootfs: Path) -> int:
-    """Returns about how many bytes the rootfs takes beside the layers."""
+    """Merge the layers into the new folder `rootfs`, and return about how many bytes it takes beside them."""
     tree = _Tree()
     for layer in layers:
         tree.apply(json.loads((layer / "entries.json").read_bytes()), f"{layer}/files")
@@ -130,28 +137,30 @@ def _write(folder: _Folder, path: str) -> int:
     os.mkdir(path, 0o755)
     size = BLOCK_BYTES
     for name, node in folder.children.items():
-        place = f"{path}/{name}"
+        target_path = f"{path}/{name}"
         if isinstance(node, _Folder):
             # Old builders leave aufs's own folders in a layer.
-            size += 0 if name.startswith(_WHITEOUT) else _write(node, place)
-        elif node.kind == Kind.FILE:
-            size += _link_or_copy(node.target, place)
-        elif node.kind == Kind.SYMLINK:
-            os.symlink(node.target, place)
-            os.utime(place, ns=(node.time, node.time), follow_symlinks=False)
+            if not name.startswith(_WHITEOUT):
+                size += _write(node, target_path)
+        elif node.kind == EntryKind.FILE:
+            size += _link_or_copy(node.target, target_path)
+        elif node.kind == EntryKind.SYMLINK:
+            os.symlink(node.target, target_path)
+            os.utime(target_path, ns=(node.time, node.time), follow_symlinks=False)
     os.utime(path, ns=(folder.time, folder.time))
     return size
 
 
-def _link_or_copy(source: str, place: str) -> int:
+def _link_or_copy(source: str, target_path: str) -> int:
+    """Hard-link a file, or else copy it, and return the bytes of disk that this took."""
     try:
-        os.link(source, place)
+        os.link(source, target_path)
         return 0
     except OSError as error:
         if error.errno not in _CANNOT_LINK:
             raise
-    # Exclusive: where case is ignored, `place` could be a symbolic link that is spelled otherwise.
-    with open(source, "rb") as content, open(place, "xb") as copy:
+    # Exclusive: where case is ignored, `target_path` could be a symbolic link that is spelled otherwise.
+    with open(source, "rb") as content, open(target_path, "xb") as copy:
         shutil.copyfileobj(content, copy)
-    shutil.copystat(source, place)
-    return os.stat(place).st_blocks * 512
+    shutil.copystat(source, target_path)
+    return os.stat(target_path).st_blocks * 512

@@ -50,7 +50,7 @@ async def send(
 
 
 def next_url(sender: URL, location: str) -> URL:
-    """Where a redirect or a token realm points, if it is safe to go there."""
+    """Return the URL that a redirect or a token realm points to. Raises if it is not safe to go there."""
     try:
         # Quoting it anew would break its signature.
         target = sender.join(URL(location, encoded=True)).with_user(None)
@@ -67,15 +67,17 @@ def same_origin(one: URL, other: URL) -> bool:
 
 
 async def read_at_most(response: aiohttp.ClientResponse, limit: int) -> bytes:
-    """The body, or its first `limit` bytes."""
+    """Read the body, or its first `limit` bytes."""
     body = b""
     while len(body) < limit and (chunk := await response.content.read(limit - len(body))):
         body += chunk
     return body
 
 
-def raise_if_passing(response: aiohttp.ClientResponse) -> None:
-    host, wait = response.url.host, retry_after_seconds(response.headers.get("Retry-After", ""))
+def raise_if_transient(response: aiohttp.ClientResponse) -> None:
+    """Raise `TransientError` if the status is one that another try may not get."""
+    host = response.url.host
+    wait = retry_after_seconds(response.headers.get("Retry-After", ""))
     if response.status == 429:
         raise TransientError(f"{host} limits the rate of pulls (HTTP 429)", RATE_LIMIT_FIX, wait)
     if response.status == 408 or response.status >= 500:
@@ -84,7 +86,7 @@ def raise_if_passing(response: aiohttp.ClientResponse) -> None:
 
 @contextmanager
 def network_errors(host: str) -> Iterator[None]:
-    """aiohttp's exceptions hold the request's headers, so they are never chained."""
+    """Turn aiohttp's exceptions into ours. They hold the request's headers, so they are never chained."""
     try:
         yield
     except aiohttp.ClientConnectorCertificateError as error:

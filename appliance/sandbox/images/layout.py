@@ -1,4 +1,4 @@
-"""The store on disk. Everything in it is named by a key: the SHA-256 of a name, a config or a layer's blob.
+"""The image store on disk. Its parts are named by keys: the SHA-256 of a name, a config or a layer's blob.
 
 names/KEY          which image a name stands for; the file's time is the last use
 unpacked/KEY/      image.json, rootfs/, and whatever a runtime derives from it
@@ -6,7 +6,7 @@ layers/KEY/        layer.json, entries.json, and the contents of its files under
 downloads/KEY      a blob, until it is extracted
 work/KEY/          a layer or an image in the making, which a rename makes whole
 trash/             what a rename took out of the store, until it is deleted
-locks/, users/     see _locks.py and _claims.py
+locks/, users/     see locks.py and leases.py
 """
 
 import hashlib
@@ -28,12 +28,16 @@ FORMAT = "1"
 
 @dataclass(frozen=True)
 class NameRecord:
+    """A file in names/: the key of the image that a reference stands for."""
+
     reference: str
     image: str
 
 
 @dataclass(frozen=True)
 class ImageRecord:
+    """An image's image.json: the keys of its layers, and the settings from its config."""
+
     layers: list[str]
     environment: dict[str, str]
     workdir: str
@@ -43,6 +47,8 @@ class ImageRecord:
 
 @dataclass(frozen=True)
 class LayerRecord:
+    """A layer's layer.json: the digest of its uncompressed tar, and the disk that it takes."""
+
     diff_id: str
     disk_bytes: int
 
@@ -50,14 +56,22 @@ class LayerRecord:
 _Record = TypeVar("_Record", NameRecord, ImageRecord, LayerRecord)
 
 
-class Layout:
+class StoreLayout:
+    """The folders of the image store, with readers for its records."""
+
     def __init__(self, root: Path) -> None:
         self.root = root
-        self.names, self.unpacked, self.layers = root / "names", root / "unpacked", root / "layers"
-        self.downloads, self.work, self.trash = root / "downloads", root / "work", root / "trash"
-        self.locks, self.users = root / "locks", root / "users"
+        self.names = root / "names"
+        self.unpacked = root / "unpacked"
+        self.layers = root / "layers"
+        self.downloads = root / "downloads"
+        self.work = root / "work"
+        self.trash = root / "trash"
+        self.locks = root / "locks"
+        self.users = root / "users"
 
     def exists(self) -> bool:
+        """Return whether the store has been created. Raises if it has another format."""
         try:
             found = (self.root / "format").read_text(errors="replace").strip()
         except FileNotFoundError:
@@ -91,6 +105,7 @@ class Layout:
         return _read(LayerRecord, self.layers / key / "layer.json")
 
     def discard(self, path: Path) -> None:
+        """Move a part of the store to the trash, in one step."""
         with suppress(FileNotFoundError):
             path.rename(self.trash / uuid.uuid4().hex)
 
@@ -103,7 +118,8 @@ class Layout:
                 path.unlink(missing_ok=True)
 
     def free_bytes(self) -> int:
-        return shutil.disk_usage(next(filter(os.path.exists, (self.root, *self.root.parents)))).free
+        nearest = next(filter(os.path.exists, (self.root, *self.root.parents)))
+        return shutil.disk_usage(nearest).free
 
 
 def name_key(reference: str) -> str:
@@ -115,7 +131,7 @@ def write_record(path: Path, record: NameRecord | ImageRecord | LayerRecord) -> 
 
 
 def _read(kind: type[_Record], path: Path) -> _Record | None:
-    """A damaged record counts as a missing one, so that the next pull replaces it."""
+    """Read a record. A damaged one counts as missing, so that the next pull replaces it."""
     try:
         return kind(**json.loads(path.read_bytes()))
     except (FileNotFoundError, NotADirectoryError, ValueError, TypeError):

@@ -1,7 +1,7 @@
-"""What live processes use, so that pruning leaves it alone.
+"""Leases on the parts of the image store that live processes use, so that pruning leaves them alone.
 
-A process lists keys in one file under users/, which it keeps locked until it ends. It claims a key before it looks
-for it. Claiming and pruning exclude each other, so what a process finds after its claim stays.
+A process lists keys in one file under users/, which it keeps locked until it ends. It leases a key before it looks for
+it. Leasing and pruning exclude each other, so what a process finds after taking its lease stays.
 """
 
 import fcntl
@@ -11,45 +11,50 @@ from collections.abc import Iterable
 from contextlib import AbstractAsyncContextManager, suppress
 from pathlib import Path
 
-from appliance.sandbox.images.layout import Layout
-from appliance.sandbox.images.locks import held
+from appliance.sandbox.images.layout import StoreLayout
+from appliance.sandbox.images.locks import hold_lock
 from appliance.utils.progress import Progress
 
 
-class _Claims:
-    def __init__(self, layout: Layout) -> None:
+class _LeaseFile:
+    """This process's list of leased keys in one store."""
+
+    def __init__(self, layout: StoreLayout) -> None:
         self.keys: set[str] = set()
         self.file = (layout.users / f"{os.getpid()}-{uuid.uuid4().hex}").open("a")
         fcntl.flock(self.file, fcntl.LOCK_EX)
 
 
-_ours: dict[tuple[Path, int], _Claims] = {}
+_lease_files: dict[tuple[Path, int], _LeaseFile] = {}
 
 
-def gate(layout: Layout, progress: Progress) -> AbstractAsyncContextManager[int]:
-    return held(layout.root / "gate", "another user of the image store", progress)
+def lock_store(layout: StoreLayout, progress: Progress) -> AbstractAsyncContextManager[int]:
+    """Hold the lock by which leasing and pruning exclude each other."""
+    return hold_lock(layout.root / "gate", "another user of the image store", progress)
 
 
-async def claim(layout: Layout, keys: Iterable[str], progress: Progress) -> None:
-    owner, wanted = (layout.root, os.getpid()), set(keys)
-    if owner in _ours and not os.fstat(_ours[owner].file.fileno()).st_nlink:
+async def take_lease(layout: StoreLayout, keys: Iterable[str], progress: Progress) -> None:
+    """Keep these keys from being pruned until this process ends. The store is created if it is missing."""
+    owner = (layout.root, os.getpid())
+    wanted = set(keys)
+    if owner in _lease_files and not os.fstat(_lease_files[owner].file.fileno()).st_nlink:
         # The store was deleted under us.
-        _ours.pop(owner).file.close()
-    if owner in _ours and wanted <= _ours[owner].keys:
+        _lease_files.pop(owner).file.close()
+    if owner in _lease_files and wanted <= _lease_files[owner].keys:
         return
     layout.root.mkdir(parents=True, exist_ok=True)
-    async with gate(layout, progress):
+    async with lock_store(layout, progress):
         layout.create()
-        if owner not in _ours:
-            _ours[owner] = _Claims(layout)
-        claims = _ours[owner]
-        claims.file.writelines(f"{key}\n" for key in wanted - claims.keys)
-        claims.file.flush()
-        claims.keys |= wanted
+        if owner not in _lease_files:
+            _lease_files[owner] = _LeaseFile(layout)
+        lease_file = _lease_files[owner]
+        lease_file.file.writelines(f"{key}\n" for key in wanted - lease_file.keys)
+        lease_file.file.flush()
+        lease_file.keys |= wanted
 
 
-def claimed(layout: Layout) -> set[str]:
-    """The keys that live processes use. It drops the lists of dead ones, so the caller holds the gate."""
+def leased_keys(layout: StoreLayout) -> set[str]:
+    """Return the keys that live processes use, and drop the lists of dead ones. The caller holds `lock_store`."""
     keys: set[str] = set()
     for path in layout.users.iterdir():
         with suppress(FileNotFoundError), path.open() as file:

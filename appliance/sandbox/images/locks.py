@@ -1,7 +1,9 @@
-"""Exclusive locks between coroutines and processes. The kernel releases them when their holder dies."""
+"""The image store's locks, between coroutines and processes. The kernel releases them when their holder dies.
+
+Unlike those of `appliance.utils.locks`, they wait without blocking the event loop, and leave no file behind.
+"""
 
 import asyncio
-import fcntl
 import os
 import time
 from collections.abc import AsyncIterator, Callable, Iterator
@@ -9,15 +11,16 @@ from contextlib import asynccontextmanager, contextmanager
 from pathlib import Path
 
 from appliance.errors import InfraError
+from appliance.utils.locks import try_lock
 
 _POLL_SECONDS = 0.05
 # The holder may be downloading gigabytes over a slow line.
-_PATIENCE_HOURS = 6
+_WAIT_HOURS = 6
 
 
 @contextmanager
-def held_if_free(path: Path) -> Iterator[int | None]:
-    """Yield the lock's file descriptor, or None if another holds it. The file goes with the lock."""
+def hold_lock_if_free(path: Path) -> Iterator[int | None]:
+    """Yield the lock's file descriptor, or None if another holds it. The file is removed with the lock."""
     descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
     try:
         if not _take(descriptor, path):
@@ -32,24 +35,27 @@ def held_if_free(path: Path) -> Iterator[int | None]:
 
 
 @asynccontextmanager
-async def held(path: Path, waiting_for: str, say: Callable[[str], None]) -> AsyncIterator[int]:
-    deadline, said = time.monotonic() + _PATIENCE_HOURS * 3600, False
+async def hold_lock(path: Path, waiting_for: str, report: Callable[[str], None]) -> AsyncIterator[int]:
+    """Wait for the lock and yield its file descriptor. If there is a wait, `report` is told once."""
+    deadline = time.monotonic() + _WAIT_HOURS * 3600
+    reported = False
     while time.monotonic() < deadline:
-        with held_if_free(path) as descriptor:
+        with hold_lock_if_free(path) as descriptor:
             if descriptor is not None:
                 yield descriptor
                 return
-        if not said:
-            say(f"Waiting for {waiting_for}")
-            said = True
+        if not reported:
+            report(f"Waiting for {waiting_for}")
+            reported = True
         await asyncio.sleep(_POLL_SECONDS)
-    raise InfraError(f"Waited {_PATIENCE_HOURS} hours for {waiting_for} (lock {path}).")
+    raise InfraError(f"Waited {_WAIT_HOURS} hours for {waiting_for} (lock {path}).")
 
 
 def _take(descriptor: int, path: Path) -> bool:
+    if not try_lock(descriptor):
+        return False
     try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
         # The last holder may have removed the file after we opened it.
         return os.path.samestat(os.fstat(descriptor), path.stat())
-    except (BlockingIOError, FileNotFoundError):
+    except FileNotFoundError:
         return False

@@ -1,4 +1,4 @@
-"""From a name to this machine's manifest and config, in Docker's format or OCI's."""
+"""Fetches an image's manifest and config for this machine's platform, in Docker's format or OCI's."""
 
 import hashlib
 import json
@@ -22,11 +22,13 @@ _ACCEPT = (
     "application/vnd.oci.image.index.v1+json, application/vnd.oci.image.manifest.v1+json, "
     "application/vnd.docker.distribution.manifest.list.v2+json, application/vnd.docker.distribution.manifest.v2+json"
 )
-_LIMIT = 16 * MIB
+_MAX_DOCUMENT_BYTES = 16 * MIB
 _NESTED_INDEXES = 4
 
 
 class Platform(BaseModel):
+    """The operating system and processor that an image is built for."""
+
     os: str = ""
     architecture: str = ""
     variant: str | None = None
@@ -40,6 +42,8 @@ class Platform(BaseModel):
 
 
 class Blob(BaseModel):
+    """A descriptor of something in a registry: a layer, a config or a manifest."""
+
     digest: _Digest
     size: int = Field(ge=0, lt=1 << 50)
     media_type: str = Field("", alias="mediaType")
@@ -51,15 +55,19 @@ class Blob(BaseModel):
 
 
 class Manifest(BaseModel):
+    """An image's list of parts: its config and its layers."""
+
     config: Blob
     layers: list[Blob]
 
 
 class _Index(BaseModel):
+    """A list of manifests, one for each platform."""
+
     manifests: list[Blob]
 
 
-class _Settings(BaseModel):
+class _ContainerSettings(BaseModel):
     variables: list[str] | None = Field(None, alias="Env")
     workdir: str | None = Field(None, alias="WorkingDir")
 
@@ -68,18 +76,24 @@ class _RootFs(BaseModel):
     diff_ids: list[_Digest]
 
 
-class Config(Platform):
-    settings: _Settings | None = Field(None, alias="config")
+class ImageConfig(Platform):
+    """An image's config: its platform, its containers' settings, and the digests of its uncompressed layers."""
+
+    settings: _ContainerSettings | None = Field(None, alias="config")
     rootfs: _RootFs
 
     @property
     def environment(self) -> dict[str, str]:
         variables = (self.settings and self.settings.variables) or []
-        return {name: value for name, equals, value in (each.partition("=") for each in variables) if name and equals}
+        parts = (variable.partition("=") for variable in variables)
+        return {name: value for name, equals, value in parts if name and equals}
 
     @property
     def workdir(self) -> str:
         return (self.settings and self.settings.workdir) or ""
+
+
+_DOCUMENT_NAMES: dict[type[BaseModel], str] = {Manifest: "manifest", _Index: "index", ImageConfig: "config"}
 
 
 async def fetch_manifest(repository: Repository, progress: Progress, tries: int = TRIES) -> Manifest:
@@ -88,37 +102,39 @@ async def fetch_manifest(repository: Repository, progress: Progress, tries: int 
     for _ in range(_NESTED_INDEXES):
         document = await _fetch(repository, "manifests", name, progress, tries)
         if document.get("schemaVersion") == 1:
-            raise unusable(reference, "it is in Docker's retired format, schema 1")
+            raise unusable_image(reference, "it is in Docker's retired format, schema 1")
         if "manifests" not in document:
-            manifest = _read(Manifest, document, reference)
+            manifest = _parse(Manifest, document, reference)
             _check_layers(manifest, reference)
             return manifest
-        name = _choose(_read(_Index, document, reference), reference).digest
-    raise unusable(reference, "its indexes are nested too deeply")
+        name = _choose_manifest(_parse(_Index, document, reference), reference).digest
+    raise unusable_image(reference, "its indexes are nested too deeply")
 
 
-async def fetch_config(repository: Repository, manifest: Manifest, progress: Progress) -> Config:
+async def fetch_config(repository: Repository, manifest: Manifest, progress: Progress) -> ImageConfig:
     reference = repository.reference
-    config = _read(Config, await _fetch(repository, "blobs", manifest.config.digest, progress, TRIES), reference)
+    document = await _fetch(repository, "blobs", manifest.config.digest, progress, TRIES)
+    config = _parse(ImageConfig, document, reference)
     if not config.runs_here:
-        raise _foreign(reference, [config])
+        raise _wrong_platform(reference, [config])
     if len(config.rootfs.diff_ids) != len(manifest.layers):
-        raise unusable(reference, "its manifest and its config list different numbers of layers")
+        raise unusable_image(reference, "its manifest and its config list different numbers of layers")
     return config
 
 
-def unusable(reference: Reference, reason: str) -> TaskError:
+def unusable_image(reference: Reference, reason: str) -> TaskError:
     return TaskError(f"The image {reference} is unusable: {reason}.", "Build and push it again, or name another.")
 
 
 async def _fetch(repository: Repository, kind: str, name: str, progress: Progress, tries: int) -> dict[str, object]:
-    reference, pinned = repository.reference, name.startswith("sha256:")
+    reference = repository.reference
+    pinned = name.startswith("sha256:")
 
     async def attempt() -> dict[str, object]:
         async with repository.get(f"{kind}/{name}", {"Accept": _ACCEPT if kind == "manifests" else "*/*"}) as response:
-            body = await read_at_most(response, _LIMIT)
-        if len(body) == _LIMIT:
-            raise unusable(reference, f"its manifest or config is over {_LIMIT // MIB} MiB")
+            body = await read_at_most(response, _MAX_DOCUMENT_BYTES)
+        if len(body) == _MAX_DOCUMENT_BYTES:
+            raise unusable_image(reference, f"its manifest or config is over {_MAX_DOCUMENT_BYTES // MIB} MiB")
         document = _json_object(body)
         expected = name if pinned else response.headers.get("Docker-Content-Digest", "")
         # The digest of a schema 1 manifest leaves out its signature.
@@ -140,32 +156,33 @@ def _json_object(body: bytes) -> dict[str, object]:
     return document if isinstance(document, dict) else {}
 
 
-def _read(model: type[_Model], document: dict[str, object], reference: Reference) -> _Model:
+def _parse(model: type[_Model], document: dict[str, object], reference: Reference) -> _Model:
     try:
         return model.model_validate(document)
     except ValidationError as error:
         place = ".".join(map(str, error.errors()[0]["loc"]))
-        raise unusable(reference, f"its {model.__name__.strip('_').lower()} has no valid {place}") from None
+        raise unusable_image(reference, f"its {_DOCUMENT_NAMES[model]} has no valid {place}") from None
 
 
 def _check_layers(manifest: Manifest, reference: Reference) -> None:
     for layer in manifest.layers:
         if layer.media_type and ("tar" not in layer.media_type or "encrypted" in layer.media_type):
-            raise unusable(reference, f"it has a layer of type {one_line(layer.media_type)}")
+            raise unusable_image(reference, f"it has a layer of type {one_line(layer.media_type)}")
         if layer.digest == manifest.config.digest:
-            raise unusable(reference, "it lists its config as a layer")
+            raise unusable_image(reference, "it lists its config as a layer")
 
 
-def _choose(index: _Index, reference: Reference) -> Blob:
+def _choose_manifest(index: _Index, reference: Reference) -> Blob:
     fitting = [entry for entry in index.manifests if not entry.platform or entry.platform.runs_here]
     if not fitting:
-        raise _foreign(reference, [entry.platform for entry in index.manifests if entry.platform])
+        raise _wrong_platform(reference, [entry.platform for entry in index.manifests if entry.platform])
     # The lowest variant runs on every processor of the architecture.
     return min(fitting, key=lambda entry: (not entry.platform, (entry.platform and entry.platform.variant) or ""))
 
 
-def _foreign(reference: Reference, platforms: list[Platform]) -> TaskError:
-    offered = ", ".join(sorted({str(each) for each in platforms if each.os != "unknown"})[:10]) or "no platform"
+def _wrong_platform(reference: Reference, platforms: list[Platform]) -> TaskError:
+    names = {str(offer) for offer in platforms if offer.os != "unknown"}
+    offered = ", ".join(sorted(names)[:10]) or "no platform"
     return TaskError(
         f"The image {reference} is for {offered}, and this machine is linux/{_architecture()}.",
         "Use an image that was built for this machine.",

@@ -1,4 +1,4 @@
-"""Listing and pruning the store."""
+"""Lists and prunes the image store."""
 
 import asyncio
 import os
@@ -10,9 +10,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from appliance.errors import UserError
-from appliance.sandbox.images.layout import Layout
-from appliance.sandbox.images.leases import claimed, gate
-from appliance.sandbox.images.locks import held_if_free
+from appliance.sandbox.images.layout import StoreLayout
+from appliance.sandbox.images.leases import leased_keys, lock_store
+from appliance.sandbox.images.locks import hold_lock_if_free
 from appliance.sandbox.images.reference import parse_reference
 from appliance.utils.paths import home
 from appliance.utils.progress import Progress
@@ -24,6 +24,8 @@ _DAY_SECONDS = 86_400
 
 @dataclass(frozen=True)
 class StoredImage:
+    """One image in the store, as `appliance images list` shows it."""
+
     reference: str
     digest: str
     size_bytes: int
@@ -33,68 +35,71 @@ class StoredImage:
 
 
 @dataclass(frozen=True)
-class Listing:
+class ImageListing:
+    """All images in the store, and the disk that the store takes."""
+
     images: list[StoredImage]
     total_bytes: int
     """With shared layers counted once, and with leftovers."""
 
 
 @dataclass(frozen=True)
-class Pruned:
+class PruneResult:
+    """What a prune removed, kept and freed."""
+
     removed: list[str]
     in_use: list[str]
-    """Chosen, but kept."""
+    """The images that were chosen, but kept because a process uses them."""
     freed_bytes: int
 
 
-async def list_images(progress: Progress) -> Listing:
-    layout = Layout(home() / "images")
+async def list_images(progress: Progress) -> ImageListing:
+    layout = StoreLayout(home() / "images")
     if not layout.exists():
-        return Listing([], 0)
-    async with gate(layout, progress):
-        survey = _Survey(layout)
-        return Listing(list(survey.images.values()), sum(map(survey.size, survey.parts)))
+        return ImageListing([], 0)
+    async with lock_store(layout, progress):
+        snapshot = _StoreSnapshot(layout)
+        return ImageListing(list(snapshot.images.values()), sum(map(snapshot.size, snapshot.parts)))
 
 
 async def prune(
     progress: Progress, references: Sequence[str] = (), unused_days: float | None = None, dry_run: bool = False
-) -> Pruned:
+) -> PruneResult:
     """Remove leftovers, and the images that meet every condition given. With no condition, no image goes."""
-    layout = Layout(home() / "images")
+    layout = StoreLayout(home() / "images")
     if not layout.exists():
-        _chosen([], references, unused_days)
-        return Pruned([], [], 0)
-    async with gate(layout, progress):
-        survey = _Survey(layout)
-        chosen = _chosen(survey.images.values(), references, unused_days)
+        _select_images([], references, unused_days)
+        return PruneResult([], [], 0)
+    async with lock_store(layout, progress):
+        snapshot = _StoreSnapshot(layout)
+        chosen = _select_images(snapshot.images.values(), references, unused_days)
         removed = [image.reference for image in chosen if not image.in_use]
-        needless = survey.needless(set(removed))
-        freed = sum(map(survey.size, needless))
+        unneeded = snapshot.unneeded(set(removed))
+        freed = sum(map(snapshot.size, unneeded))
         if not dry_run:
-            _discard(layout, needless)
+            _discard(layout, unneeded)
     if not dry_run:
         await asyncio.to_thread(layout.empty_trash)
-    return Pruned(removed, [image.reference for image in chosen if image.in_use], freed)
+    return PruneResult(removed, [image.reference for image in chosen if image.in_use], freed)
 
 
-class _Survey:
-    """The store as it stands while we hold the gate."""
+class _StoreSnapshot:
+    """The content of the store, which cannot be leased or pruned while the caller holds `lock_store`."""
 
-    def __init__(self, layout: Layout) -> None:
+    def __init__(self, layout: StoreLayout) -> None:
         self._layout = layout
-        self._claimed = claimed(layout)
+        self._leased = leased_keys(layout)
         self._sizes: dict[Path, int] = {}
         # In this order, a prune that is killed leaves no image without its layers.
         folders = (layout.names, layout.unpacked, layout.layers, layout.downloads, layout.work, layout.trash)
         self.parts = [path for folder in folders for path in folder.iterdir()]
-        found = {
-            path.name: image for path in self.parts if path.parent == layout.names and (image := self._image(path))
-        }
+        names = [path for path in self.parts if path.parent == layout.names]
+        found = {path.name: image for path in names if (image := self._image(path))}
         self.images = dict(sorted(found.items(), key=lambda pair: pair[1].reference))
 
-    def needless(self, removed: Collection[str]) -> list[Path]:
-        """Every part that no process and no image needs, once the images with these references are gone."""
-        needed = set(self._claimed)
+    def unneeded(self, removed: Collection[str]) -> list[Path]:
+        """Return the parts that no process and no image needs, once the images with these references are gone."""
+        needed = set(self._leased)
         for key, image in self.images.items():
             if image.reference not in removed:
                 needed |= {key, image.digest.removeprefix("sha256:")}
@@ -105,7 +110,7 @@ class _Survey:
             path
             for path in self.parts
             # A name that is being written is hidden, with its key after the dot.
-            if path.name.lstrip(".")[:_KEY_LENGTH] not in (needed if path.parent in lasting else self._claimed)
+            if path.name.lstrip(".")[:_KEY_LENGTH] not in (needed if path.parent in lasting else self._leased)
         ]
 
     def size(self, path: Path) -> int:
@@ -117,22 +122,32 @@ class _Survey:
         if path.parent == self._layout.layers and (layer := self._layout.layer(path.name)):
             return layer.disk_bytes
         if path.parent == self._layout.unpacked and (image := self._layout.image(path.name)):
-            return image.own_bytes + sum(_own_bytes(str(each)) for each in path.iterdir() if each.name != "rootfs")
+            return image.own_bytes + sum(_own_bytes(str(child)) for child in path.iterdir() if child.name != "rootfs")
         return _own_bytes(str(path))
 
     def _image(self, path: Path) -> StoredImage | None:
         layout = self._layout
-        if path.name.startswith(".") or not (named := layout.name(path.name)):
+        name = None if path.name.startswith(".") else layout.name(path.name)
+        if not name:
             return None
-        if not (record := layout.image(named.image)):
+        record = layout.image(name.image)
+        if not record:
             return None
-        size = self.size(layout.unpacked / named.image) + sum(self.size(layout.layers / k) for k in set(record.layers))
-        in_use = path.name in self._claimed
-        return StoredImage(named.reference, f"sha256:{named.image}", size, path.stat().st_mtime, in_use)
+        layer_bytes = sum(self.size(layout.layers / key) for key in set(record.layers))
+        return StoredImage(
+            reference=name.reference,
+            digest=f"sha256:{name.image}",
+            size_bytes=self.size(layout.unpacked / name.image) + layer_bytes,
+            last_used=path.stat().st_mtime,
+            in_use=path.name in self._leased,
+        )
 
 
-def _chosen(images: Collection[StoredImage], references: Sequence[str], unused_days: float | None) -> list[StoredImage]:
-    named, stored = {str(parse_reference(each)) for each in references}, {image.reference for image in images}
+def _select_images(
+    images: Collection[StoredImage], references: Sequence[str], unused_days: float | None
+) -> list[StoredImage]:
+    named = {str(parse_reference(reference)) for reference in references}
+    stored = {image.reference for image in images}
     if unknown := min(named - stored, default=None):
         raise UserError(
             f"The store has no image {unknown}.{did_you_mean(unknown, stored)}", "`appliance images list` lists them."
@@ -143,22 +158,26 @@ def _chosen(images: Collection[StoredImage], references: Sequence[str], unused_d
     return [image for image in images if image.last_used <= latest and (not named or image.reference in named)]
 
 
-def _discard(layout: Layout, parts: Iterable[Path]) -> None:
+def _discard(layout: StoreLayout, parts: Iterable[Path]) -> None:
     for path in parts:
         layout.discard(path)
     for path in list(layout.locks.iterdir()):
         # Taking a lock that a dead process left removes its file.
-        with held_if_free(path):
+        with hold_lock_if_free(path):
             pass
 
 
-def _own_bytes(path: str) -> int:
-    """What deleting `path` frees. A pull may be changing it meanwhile."""
-    size, ahead = 0, [path]
-    while ahead:
+def _own_bytes(top: str) -> int:
+    """Return the bytes that deleting `top` frees. A pull may be changing it meanwhile."""
+    size = 0
+    remaining = [top]
+    while remaining:
+        path = remaining.pop()
         with suppress(FileNotFoundError):
-            status = os.lstat(place := ahead.pop())
-            if is_folder := stat.S_ISDIR(status.st_mode):
-                ahead += [f"{place}/{name}" for name in os.listdir(place)]
-            size += status.st_blocks * 512 if is_folder or status.st_nlink == 1 else 0
+            status = os.lstat(path)
+            is_folder = stat.S_ISDIR(status.st_mode)
+            if is_folder:
+                remaining += [f"{path}/{name}" for name in os.listdir(path)]
+            if is_folder or status.st_nlink == 1:
+                size += status.st_blocks * 512
     return size

@@ -19,6 +19,8 @@ _LONGEST_NAME = 255
 
 @dataclass(frozen=True)
 class Reference:
+    """A fully qualified image name."""
+
     registry: str
     repository: str
     tag: str
@@ -30,20 +32,24 @@ class Reference:
         return is_loopback(re.sub(r":\d+$", "", self.registry).strip("[]"))
 
     def __str__(self) -> str:
-        return f"{self.registry}/{self.repository}{self.tag and ':'}{self.tag}{self.digest and '@'}{self.digest}"
+        tag = f":{self.tag}" if self.tag else ""
+        digest = f"@{self.digest}" if self.digest else ""
+        return f"{self.registry}/{self.repository}{tag}{digest}"
 
 
 def parse_reference(text: str) -> Reference:
     name, at, digest = text.strip().removeprefix("docker://").partition("@")
     registry, slash, path = name.partition("/")
     if not slash or not ("." in registry or ":" in registry or registry == "localhost"):
-        registry, path = DOCKER_HUB, name
+        registry = DOCKER_HUB
+        path = name
     registry = canonical_registry(registry)
     repository, colon, tag = path.partition(":")
     if at and not _DIGEST.fullmatch(digest):
         # What stands before the @ may be a password.
         raise _invalid(f"...@{text.rpartition('@')[2]}", "only sha256: and 64 hex digits may follow an @")
-    if not (host := _REGISTRY.fullmatch(registry)) or int(host["port"] or 0) > 65535:
+    host = _REGISTRY.fullmatch(registry)
+    if not host or int(host["port"] or 0) > 65535:
         raise _invalid(text, "the registry is not a host with an optional port")
     if len(repository) > _LONGEST_NAME or not all(map(_COMPONENT.fullmatch, repository.split("/"))):
         raise _invalid(text, "a repository is lower-case letters and digits, with . _ - or / between them")
@@ -51,7 +57,9 @@ def parse_reference(text: str) -> Reference:
         raise _invalid(text, "a tag is 1 to 128 letters, digits and . _ -")
     if registry == DOCKER_HUB and "/" not in repository:
         repository = f"library/{repository}"
-    return Reference(registry, repository, tag or ("" if digest else "latest"), digest)
+    if not tag and not digest:
+        tag = "latest"
+    return Reference(registry, repository, tag, digest)
 
 
 def canonical_registry(host: str) -> str:

@@ -11,7 +11,7 @@ from yarl import URL
 
 from appliance.errors import InfraError, TaskError
 from appliance.sandbox.images.credentials import Credentials, find_credentials
-from appliance.sandbox.images.http import network_errors, next_url, raise_if_passing, read_at_most, same_origin, send
+from appliance.sandbox.images.http import network_errors, next_url, raise_if_transient, read_at_most, same_origin, send
 from appliance.sandbox.images.reference import DOCKER_HUB, Reference
 from appliance.utils.files import MIB
 from appliance.utils.retry import TransientError
@@ -21,6 +21,8 @@ _TOKEN = re.compile(r"[!-~]+")
 
 
 class Repository:
+    """A client for one image's repository in a registry. It logs in when the registry asks."""
+
     def __init__(self, session: aiohttp.ClientSession, reference: Reference) -> None:
         self.reference = reference
         self._session = session
@@ -31,12 +33,13 @@ class Repository:
 
     @asynccontextmanager
     async def get(self, path: str, headers: Mapping[str, str]) -> AsyncIterator[aiohttp.ClientResponse]:
-        """One try at `path`. Yields a response of status 200 or 206, or 416 to a Range."""
+        """Request `path` once, and yield a response of status 200, or also 206 or 416 if a Range was asked for."""
         with network_errors(self.reference.registry):
-            async with await self._authorized(path, headers) as response:
-                if response.status not in ((200, 206, 416) if "Range" in headers else (200,)):
-                    raise_if_passing(response)
-                    raise self._refusal(response, path)
+            async with await self._send_authorized(path, headers) as response:
+                accepted = (200, 206, 416) if "Range" in headers else (200,)
+                if response.status not in accepted:
+                    raise_if_transient(response)
+                    raise self._status_error(response, path)
                 yield response
 
     def _url(self, path: str) -> URL:
@@ -46,35 +49,39 @@ class Repository:
         except ValueError:
             raise TaskError(f"The registry of the image {self.reference} is not a valid address.") from None
 
-    async def _authorized(self, path: str, headers: Mapping[str, str]) -> aiohttp.ClientResponse:
+    async def _send_authorized(self, path: str, headers: Mapping[str, str]) -> aiohttp.ClientResponse:
         sent = self._authorization
         response = await send(self._session, self._url(path), {**headers, **sent})
         if response.status == 400 and self._scheme == "http" and b"HTTPS" in await read_at_most(response, 4096):
             response.release()
             self._scheme = "https"
-            return await self._authorized(path, headers)
+            return await self._send_authorized(path, headers)
         if response.status != 401 or not same_origin(response.url, self._url(path)):
             return response
         response.release()
         # The first request comes here, and so does any whose token has expired.
         async with self._logging_in:
             if self._authorization is sent:
-                self._authorization = {"Authorization": await self._answer(response)}
+                self._authorization = {"Authorization": await self._answer_challenge(response)}
         return await send(self._session, self._url(path), {**headers, **self._authorization})
 
-    async def _answer(self, response: aiohttp.ClientResponse) -> str:
+    async def _answer_challenge(self, response: aiohttp.ClientResponse) -> str:
+        """Return the `Authorization` header that a 401 response asks for."""
         self._credentials = await asyncio.to_thread(find_credentials, self.reference)
         challenges = ", ".join(response.headers.getall("WWW-Authenticate", []))
         if bearer := re.search(r"(?:^|,)\s*bearer\s(.*)", challenges, re.IGNORECASE):
-            found = {name.lower(): quoted or bare for name, quoted, bare in reversed(_PARAMETER.findall(bearer[1]))}
-            return f"Bearer {await self._token(next_url(response.url, found.get('realm', '')), found)}"
+            parameters = reversed(_PARAMETER.findall(bearer[1]))
+            challenge = {name.lower(): quoted or bare for name, quoted, bare in parameters}
+            realm = next_url(response.url, challenge.get("realm", ""))
+            return f"Bearer {await self._fetch_token(realm, challenge)}"
         if not self._credentials:
-            raise self._denied()
+            raise self._denied_error()
         return self._credentials.basic()
 
-    async def _token(self, realm: URL, challenge: Mapping[str, str]) -> str:
+    async def _fetch_token(self, realm: URL, challenge: Mapping[str, str]) -> str:
         query = {"scope": challenge.get("scope") or f"repository:{self.reference.repository}:pull"}
-        query |= {"service": challenge["service"]} if "service" in challenge else {}
+        if "service" in challenge:
+            query["service"] = challenge["service"]
         if self._credentials and (refresh := self._credentials.identity_token):
             form = query | {"grant_type": "refresh_token", "refresh_token": refresh, "client_id": "swe-rl-appliance"}
             response = await send(self._session, realm, {}, form)
@@ -82,26 +89,26 @@ class Repository:
             headers = {"Authorization": self._credentials.basic()} if self._credentials else {}
             response = await send(self._session, realm.update_query(query), headers)
         async with response:
-            raise_if_passing(response)
+            raise_if_transient(response)
             if response.status in (400, 401, 403, 404):
-                raise self._denied()
+                raise self._denied_error()
             if token := _token_in(await read_at_most(response, MIB)):
                 return token
         raise TransientError(f"{realm.host} gave no token (HTTP {response.status})")
 
-    def _refusal(self, response: aiohttp.ClientResponse, path: str) -> Exception:
+    def _status_error(self, response: aiohttp.ClientResponse, path: str) -> Exception:
         answer = f"{response.url.host} answers HTTP {response.status}"
         if not same_origin(response.url, self._url(path)) and response.status != 404:
             # The registry allowed the pull. Another try gets a freshly signed address.
             return TransientError(answer)
         if response.status in (401, 403):
-            return self._denied()
+            return self._denied_error()
         if response.status in (400, 404, 410):
             what = "is not in its registry" if path.startswith("manifests/") else "lacks a part in its registry"
             return TaskError(f"The image {self.reference} {what}: {answer}.", "Check the image's name and tag.")
         return InfraError(f"Cannot pull {self.reference}: {answer}.")
 
-    def _denied(self) -> TaskError:
+    def _denied_error(self) -> TaskError:
         who = f"with the credentials from {self._credentials.source}" if self._credentials else "without credentials"
         return TaskError(
             f"The image {self.reference} does not exist, or may not be pulled {who}.",

@@ -1,4 +1,4 @@
-"""How much disk images will take, judged by the compressed sizes in their manifests."""
+"""Estimates how much disk images will take, from the compressed sizes in their manifests."""
 
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -7,8 +7,8 @@ from typing import TypeVar
 from appliance.sandbox.images.manifests import Blob, Manifest
 from appliance.utils.files import MIB
 
-T = TypeVar("T")
-_SAMPLE = 10
+_T = TypeVar("_T")
+_SAMPLE_SIZE = 10
 # A manifest does not give unpacked sizes, so these two are assumptions.
 _EXPANSION = 3
 _FOLDERS_SHARE = 0.03
@@ -19,17 +19,21 @@ def unpacked_bytes(layer: Blob) -> int:
 
 
 def folder_bytes(manifest: Manifest) -> int:
-    """Files are shared between images. Folders cannot be."""
+    """Estimate the disk that an image's folders take. Images share their files, but cannot share folders."""
     return round(_FOLDERS_SHARE * sum(map(unpacked_bytes, manifest.layers)))
 
 
-def sample(items: Sequence[T]) -> list[T]:
-    count = min(len(items), _SAMPLE)
+def sample(items: Sequence[_T]) -> list[_T]:
+    """Return a few items that are spread evenly over the sequence."""
+    count = min(len(items), _SAMPLE_SIZE)
     return [items[(2 * number + 1) * len(items) // (2 * count)] for number in range(count)]
 
 
 def extrapolate(manifests: Sequence[Manifest], images: int, stored: Callable[[Blob], bool]) -> tuple[int, int]:
-    """Bytes to download and on disk. A layer that samples share counts once; the rest stands for the other images."""
+    """Estimate the bytes to download and the bytes on disk for `images` images, from a sample of manifests.
+
+    A layer that several samples share counts once. Every other layer also stands for the images outside the sample.
+    """
     scale = images / max(len(manifests), 1)
     layers = {layer.key: layer for manifest in manifests for layer in manifest.layers if not stored(layer)}
     uses = Counter(key for manifest in manifests for key in {layer.key for layer in manifest.layers})

@@ -9,11 +9,11 @@ from pathlib import Path
 from weakref import WeakValueDictionary
 
 from appliance.errors import InfraError, TaskError
-from appliance.sandbox.images.builder import DISK_FIX, Builder, together
+from appliance.sandbox.images.builder import DISK_FIX, ImageBuilder, gather_or_cancel
 from appliance.sandbox.images.http import new_session
-from appliance.sandbox.images.layout import Layout, NameRecord, name_key, write_record
-from appliance.sandbox.images.leases import claim
-from appliance.sandbox.images.locks import held
+from appliance.sandbox.images.layout import NameRecord, StoreLayout, name_key, write_record
+from appliance.sandbox.images.leases import take_lease
+from appliance.sandbox.images.locks import hold_lock
 from appliance.sandbox.images.manifests import Manifest, fetch_manifest
 from appliance.sandbox.images.reference import Reference, parse_reference
 from appliance.sandbox.images.registry import Repository
@@ -27,22 +27,26 @@ _ESTIMATE_TRIES = 3
 
 @dataclass(frozen=True)
 class Image:
+    """An image that lies unpacked in the store."""
+
     reference: str
-    """Fully qualified."""
+    """Its fully qualified name."""
     digest: str
-    """Of the config."""
+    """The digest of its config."""
     rootfs: Path
     """Its files are hard links that other images share, so nothing may write to it."""
     folder: Path
-    """For derived files, which are counted and pruned with the image. `rootfs` and `image.json` are taken."""
+    """A place for derived files, which are counted and pruned with the image. `rootfs` and `image.json` are taken."""
     environment: dict[str, str]
     workdir: str
 
 
 @dataclass(frozen=True)
-class Estimate:
+class PullEstimate:
+    """The download and the disk that some images will take, estimated from `sampled` of them."""
+
     images: int
-    """Not yet in the store, less those found to be absent."""
+    """How many are not yet in the store, less those that the registry was found not to have."""
     download_bytes: int
     disk_bytes: int
     free_bytes: int
@@ -57,57 +61,74 @@ class Estimate:
 
 
 class ImageStore:
+    """The images on this machine, which all runs share. It pulls up to `parallel` of them at a time."""
+
     def __init__(self, parallel: int = 4) -> None:
-        self._layout = Layout(home() / "images")
-        self._builder = Builder(self._layout, parallel)
+        self._layout = StoreLayout(home() / "images")
+        self._builder = ImageBuilder(self._layout, parallel)
         self._pulls = asyncio.Semaphore(parallel)
-        self._turns: WeakValueDictionary[Reference, asyncio.Lock] = WeakValueDictionary()
+        self._name_locks: WeakValueDictionary[Reference, asyncio.Lock] = WeakValueDictionary()
         # Docker Hub counts each manifest against its rate limit, so a pull takes over the one from the estimate.
         self._sampled: dict[Reference, Manifest] = {}
 
     async def pull(self, reference: str, progress: Progress) -> Image:
-        """Uses no network if the image is in the store. It is then safe from pruning until this process ends."""
+        """Return an image, and pull it first unless it is stored. It is safe from pruning until this process ends."""
         name = parse_reference(reference)
         key = name_key(str(name))
         with self._disk_errors():
-            await claim(self._layout, [key], progress)
+            await take_lease(self._layout, [key], progress)
             # Callers who want the same image queue here, where they take no slot from other images.
-            async with self._turns.setdefault(name, asyncio.Lock()):
-                image = self._stored(name) or await self._fetch(name, progress)
+            async with self._name_locks.setdefault(name, asyncio.Lock()):
+                image = self._find_stored(name) or await self._fetch(name, progress)
             os.utime(self._layout.names / key)
             return image
 
-    async def estimate(self, references: Sequence[str]) -> Estimate:
+    async def estimate(self, references: Sequence[str]) -> PullEstimate:
         with self._disk_errors():
             wanted = await asyncio.to_thread(self._not_stored, references)
             asked = sample(wanted)
             async with new_session() as session:
-                found = await together(self._manifest_if_any(Repository(session, name)) for name in asked)
+                found = await gather_or_cancel(self._manifest_if_any(Repository(session, name)) for name in asked)
             manifests = [manifest for manifest in found if manifest]
             images = len(wanted) - len(asked) + len(manifests)
             download, disk = extrapolate(manifests, images, lambda layer: bool(self._layout.layer(layer.key)))
-            return Estimate(images, download, disk, self._layout.free_bytes(), len(manifests))
+            return PullEstimate(
+                images=images,
+                download_bytes=download,
+                disk_bytes=disk,
+                free_bytes=self._layout.free_bytes(),
+                sampled=len(manifests),
+            )
 
-    def _stored(self, name: Reference) -> Image | None:
-        named = self._layout.name(name_key(str(name)))
-        if not named or not (record := self._layout.image(named.image)):
+    def _find_stored(self, name: Reference) -> Image | None:
+        name_record = self._layout.name(name_key(str(name)))
+        record = self._layout.image(name_record.image) if name_record else None
+        if not name_record or not record:
             return None
-        folder = self._layout.unpacked / named.image
-        return Image(str(name), f"sha256:{named.image}", folder / "rootfs", folder, record.environment, record.workdir)
+        folder = self._layout.unpacked / name_record.image
+        return Image(
+            reference=str(name),
+            digest=f"sha256:{name_record.image}",
+            rootfs=folder / "rootfs",
+            folder=folder,
+            environment=record.environment,
+            workdir=record.workdir,
+        )
 
     async def _fetch(self, name: Reference, progress: Progress) -> Image:
-        layout, key = self._layout, name_key(str(name))
-        async with self._pulls, held(layout.locks / f"{key}.name", f"another pull of {name}", progress):
-            if image := self._stored(name):
+        layout = self._layout
+        key = name_key(str(name))
+        async with self._pulls, hold_lock(layout.locks / f"{key}.name", f"another pull of {name}", progress):
+            if image := self._find_stored(name):
                 return image
             progress(f"Looking up {name}")
             async with new_session() as session:
                 repository = Repository(session, name)
                 manifest = self._sampled.pop(name, None) or await fetch_manifest(repository, progress)
-                await claim(layout, [blob.key for blob in (manifest.config, *manifest.layers)], progress)
+                await take_lease(layout, [blob.key for blob in (manifest.config, *manifest.layers)], progress)
                 await self._builder.build(repository, manifest, progress)
             await asyncio.to_thread(write_record, layout.names / key, NameRecord(str(name), manifest.config.key))
-        image = self._stored(name)
+        image = self._find_stored(name)
         assert image
         return image
 
@@ -117,7 +138,7 @@ class ImageStore:
             with suppress(TaskError):
                 names.add(parse_reference(reference))
         exists = self._layout.exists()
-        return sorted((name for name in names if not (exists and self._stored(name))), key=str)
+        return sorted((name for name in names if not (exists and self._find_stored(name))), key=str)
 
     async def _manifest_if_any(self, repository: Repository) -> Manifest | None:
         name = repository.reference

@@ -16,16 +16,18 @@ from typing import Any
 from appliance.errors import TaskError
 from appliance.sandbox.images.extract import extract
 from appliance.sandbox.images.flatten import flatten
-from appliance.sandbox.images.layout import ImageRecord, Layout, write_record
+from appliance.sandbox.images.layout import ImageRecord, StoreLayout, write_record
 
-UNUSABLE, DISK_TROUBLE = 3, 4
+# The exit statuses for a bad image and for a failure of the disk.
+UNUSABLE = 3
+DISK_TROUBLE = 4
 
 
 def main() -> None:
     job = json.loads(sys.stdin.readline())
     threading.Thread(target=_end_with_parent, daemon=True).start()
     os.umask(0o022)
-    layout = Layout(Path(job["root"]))
+    layout = StoreLayout(Path(job["root"]))
     work = layout.work / job["key"]
     try:
         _build(layout, work, job)
@@ -35,7 +37,7 @@ def main() -> None:
         sys.exit(UNUSABLE if isinstance(error, TaskError) else DISK_TROUBLE)
 
 
-def _build(layout: Layout, work: Path, job: dict[str, Any]) -> None:
+def _build(layout: StoreLayout, work: Path, job: dict[str, Any]) -> None:
     work.mkdir()
     # This also clears a set-group-ID bit, which every folder below would inherit.
     work.chmod(0o755)
@@ -52,7 +54,10 @@ def _build(layout: Layout, work: Path, job: dict[str, Any]) -> None:
 
 
 def _flush_file_system(folder: Path) -> None:
-    """Or a power cut could leave empty files in a folder that looks whole. An fsync of each takes minutes."""
+    """Sync the file system, so that a power cut cannot leave empty files in a folder that looks whole.
+
+    An fsync of each file would take minutes.
+    """
     descriptor = os.open(folder, os.O_RDONLY)
     try:
         if ctypes.CDLL(None, use_errno=True).syncfs(descriptor):

@@ -1,1 +1,1 @@
-"""Sandboxes on other machines. Each runs a station, and a carrier brings us its standard input and output."""
+"""Sandboxes on other machines. Each machine runs a worker, and a transport carries its standard input and output."""

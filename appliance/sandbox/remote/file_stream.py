@@ -1,8 +1,8 @@
-"""`python3 file_stream.py FOLDER` on a SWE-ReX server: a station's input and output, as files.
+"""Turns a worker's input and output into files. It runs on a SWE-ReX server, as `python3 file_stream.py FOLDER`.
 
-The server does nothing else while it runs a command, so no request may wait for the station. Instead the carrier
-writes `in-0`, `in-1` and so on, each with how many bytes it has read and some input. `out` holds the place of the
-first unread byte, whether the station has ended, and the bytes from there.
+The server does nothing else while it runs a command, so no request may wait for the worker. Instead the transport
+writes `in-0`, `in-1` and so on, each with how many bytes it has read and some input. `out` holds the offset of the
+first unread byte, whether the worker has ended, and the bytes from there.
 """
 
 import base64
@@ -13,46 +13,67 @@ import subprocess
 import sys
 import time
 
-_WINDOW = 1 << 20
-_TICK_SECONDS, _ABANDONED_SECONDS = 0.003, 180
+_WINDOW_BYTES = 1 << 20
+_TICK_SECONDS = 0.003
+_ABANDONED_SECONDS = 180
 
 
-class _Spool:
+class _FileStream:
+    """A worker process, with the input that it has not taken and the output that the transport has not read."""
+
     def __init__(self) -> None:
-        self._station = subprocess.Popen([sys.executable, "-I", "bootstrap.py"], stdin=-1, stdout=-1, bufsize=0)
-        assert self._station.stdin and self._station.stdout
-        self._input, self._output = self._station.stdin.fileno(), self._station.stdout.fileno()
+        self._worker = subprocess.Popen(
+            [sys.executable, "-I", "bootstrap.py"], stdin=subprocess.PIPE, stdout=subprocess.PIPE, bufsize=0
+        )
+        assert self._worker.stdin and self._worker.stdout
+        self._input = self._worker.stdin.fileno()
+        self._output = self._worker.stdout.fileno()
         os.set_blocking(self._input, False)
-        self._unwritten, self._unread = b"", b""
-        self._number = self._place = 0
-        self._ended, self._heard = False, time.monotonic()
+        self._unwritten = b""
+        self._unread = b""
+        self._number = self._offset = 0
+        self._ended = False
+        self._last_heard = time.monotonic()
 
     def run(self) -> None:
-        while (silence := time.monotonic() - self._heard) < _ABANDONED_SECONDS and not os.path.exists("stop"):
-            before = self._place, len(self._unread), self._ended
-            self._listen()
+        while True:
+            silence = time.monotonic() - self._last_heard
+            if silence >= _ABANDONED_SECONDS or os.path.exists("stop"):
+                return
+            before = self._offset, len(self._unread), self._ended
+            self._read_input_files()
             self._exchange(_TICK_SECONDS if silence < 1 else 10 * _TICK_SECONDS)
-            if before != (self._place, len(self._unread), self._ended):
+            if before != (self._offset, len(self._unread), self._ended):
                 with open("next", "wb") as file:
-                    file.write(b"%d %d %s" % (self._place, self._ended, base64.b64encode(self._unread)))
+                    file.write(b"%d %d %s" % (self._offset, self._ended, base64.b64encode(self._unread)))
                 os.rename("next", "out")
 
-    def _listen(self) -> None:
-        while len(self._unwritten) < _WINDOW and os.path.exists(name := f"in-{self._number}"):
+    def _read_input_files(self) -> None:
+        while len(self._unwritten) < _WINDOW_BYTES:
+            name = f"in-{self._number}"
+            if not os.path.exists(name):
+                return
             with open(name, "rb") as file:
-                if not (text := file.read()).endswith(b"\n"):
-                    return
+                text = file.read()
+            if not text.endswith(b"\n"):
+                # The server is still writing it.
+                return
             os.unlink(name)
-            read, data = text.split(b" ")
-            self._unread, self._place = self._unread[int(read) - self._place :], int(read)
+            confirmed, data = text.split(b" ")
+            self._unread = self._unread[int(confirmed) - self._offset :]
+            self._offset = int(confirmed)
             self._unwritten += base64.b64decode(data)
-            self._number, self._heard = self._number + 1, time.monotonic()
+            self._number += 1
+            self._last_heard = time.monotonic()
 
     def _exchange(self, seconds: float) -> None:
-        sources = [self._output] * (not self._ended and len(self._unread) < _WINDOW)
-        readable, writable, _ = select.select(sources, [self._input] * bool(self._unwritten), [], seconds)
+        """Write to the worker and read from it, after waiting up to `seconds` for either to be possible."""
+        sources = [self._output] if not self._ended and len(self._unread) < _WINDOW_BYTES else []
+        sinks = [self._input] if self._unwritten else []
+        readable, writable, _ = select.select(sources, sinks, [], seconds)
         if readable:
-            self._unread += (chunk := os.read(self._output, _WINDOW))
+            chunk = os.read(self._output, _WINDOW_BYTES)
+            self._unread += chunk
             self._ended = not chunk
         if writable:
             try:
@@ -62,7 +83,8 @@ class _Spool:
 
 
 if __name__ == "__main__":
-    os.chdir(folder := sys.argv[1])
+    folder = sys.argv[1]
+    os.chdir(folder)
     with open("out", "w") as first:
         first.write("0 0 ")
     if not os.fork():
@@ -70,6 +92,6 @@ if __name__ == "__main__":
         for descriptor in range(3):
             os.dup2(os.open(os.devnull, os.O_RDWR), descriptor)
         try:
-            _Spool().run()
+            _FileStream().run()
         finally:
             shutil.rmtree(folder, ignore_errors=True)

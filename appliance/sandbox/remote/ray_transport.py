@@ -1,6 +1,7 @@
-"""`python ray_transport.py ADDRESS SOCKET`, in the cluster's own Python: one actor on each CPU worker holds a station.
+"""The transport over Ray: one actor on each CPU node holds a worker.
 
-All bytes travel as calls of those actors, so we open no port, and Ray's own authentication covers them.
+It runs in the cluster's own Python, as `python ray_transport.py ADDRESS SOCKET`, so it imports nothing of ours. All
+bytes travel as calls of those actors, so we open no port, and Ray's own authentication covers them.
 """
 
 from __future__ import annotations
@@ -20,7 +21,8 @@ import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 _CHUNK = 1 << 20
-_LOOK_SECONDS, _RETRY_SECONDS = 5, 60
+_POLL_SECONDS = 5
+_RETRY_SECONDS = 60
 _CHECK_SECONDS = 120
 OPEN_CLUSTER = (
     "The Ray node {} lies beyond loopback and asks for no token, so anyone who can reach it can run code on it."
@@ -28,63 +30,73 @@ OPEN_CLUSTER = (
 OPEN_CLUSTER_FIX = "Start every node with RAY_AUTH_MODE=token, and set the same here."
 
 
-class Holder:
+class WorkerActor:
+    """A Ray actor that runs a worker, and exposes its standard input and output."""
+
     def __init__(self, bootstrap: str) -> None:
-        # The station ends when its input closes, and so with this actor.
-        self._station = subprocess.Popen([sys.executable, "-I", "-c", bootstrap], stdin=-1, stdout=-1)
+        # The worker ends when its input closes, and so with this actor.
+        self._worker = subprocess.Popen(
+            [sys.executable, "-I", "-c", bootstrap], stdin=subprocess.PIPE, stdout=subprocess.PIPE
+        )
 
     def write(self, data: bytes) -> None:
-        assert self._station.stdin
-        self._station.stdin.write(data)
-        self._station.stdin.flush()
+        assert self._worker.stdin
+        self._worker.stdin.write(data)
+        self._worker.stdin.flush()
 
     def read(self) -> bytes:
-        assert self._station.stdout
-        return os.read(self._station.stdout.fileno(), _CHUNK)
+        assert self._worker.stdout
+        return os.read(self._worker.stdout.fileno(), _CHUNK)
 
 
 def open_node(nodes: list[dict[str, Any]]) -> str:
-    """The address of one that others can reach without a token. In older Ray, such a node takes any client."""
-    far = [node for node in nodes if node["Alive"] and not _is_loopback(node["NodeManagerAddress"])]
-    asked = [_placed_on(node)(lambda: os.environ.get("RAY_AUTH_MODE", "")).remote() for node in far]
-    modes = zip(far, ray.get(asked, timeout=_CHECK_SECONDS))  # noqa: B905 (The cluster's Python may be 3.9.)
+    """Return the address of a node that others can reach without a token, or an empty string.
+
+    In older Ray, such a node takes any client.
+    """
+    reachable = [node for node in nodes if node["Alive"] and not _is_loopback(node["NodeManagerAddress"])]
+    asked = [_remote_on(node)(lambda: os.environ.get("RAY_AUTH_MODE", "")).remote() for node in reachable]
+    modes = zip(reachable, ray.get(asked, timeout=_CHECK_SECONDS))  # noqa: B905 (The cluster's Python may be 3.9.)
     return next((node["NodeManagerAddress"] for node, mode in modes if mode.lower() != "token"), "")
 
 
-def _placed_on(node: dict[str, Any], **options: Any) -> Any:
-    """It reserves no core, so Slime can still be placed on a node that also runs sandboxes."""
+def _remote_on(node: dict[str, Any], **options: Any) -> Any:
+    """Return a `ray.remote` that runs on `node`. It reserves no core, so Slime can still be placed there."""
     place = NodeAffinitySchedulingStrategy(node["NodeID"], soft=False)
     return ray.remote(num_cpus=0, scheduling_strategy=place, **options)
 
 
-def _nodes(workers_only: bool) -> list[dict[str, Any]]:
-    """Workers are the nodes without GPUs, other than the head."""
-    barred = {"GPU", "node:__internal_head__"} if workers_only else set()
+def _nodes(cpu_nodes_only: bool) -> list[dict[str, Any]]:
+    """Return the live nodes that have cores. `cpu_nodes_only` leaves out the head and the nodes with GPUs."""
+    excluded = {"GPU", "node:__internal_head__"} if cpu_nodes_only else set()
     alive = [node for node in ray.nodes() if node["Alive"] and node["Resources"].get("CPU")]
-    return [node for node in alive if not barred & node["Resources"].keys()]
+    return [node for node in alive if not excluded & node["Resources"].keys()]
 
 
-def _carry(node: dict[str, Any], path: str) -> None:
-    def downwards() -> None:
+def _relay_node(node: dict[str, Any], path: str) -> None:
+    """Start a worker on a node, and relay bytes between it and the pool's socket at `path` until either ends."""
+
+    def send_to_worker() -> None:
         with suppress(Exception):
-            while data := line.recv(_CHUNK):
-                ray.get(holder.write.remote(data))
-        ray.kill(holder)
+            while data := connection.recv(_CHUNK):
+                ray.get(actor.write.remote(data))
+        ray.kill(actor)
 
     if address := open_node([node]):
         print(OPEN_CLUSTER.format(address), "It gets no sandboxes.", file=sys.stderr)
         time.sleep(_RETRY_SECONDS)
         return
-    holder = _placed_on(node, max_concurrency=2)(Holder).remote(Path(__file__).with_name("bootstrap.py").read_text())
-    with socket.socket(socket.AF_UNIX) as line:
-        line.connect(path)
-        line.sendall(f"{node['NodeManagerAddress']} (node {node['NodeID'][:8]})\n".encode())
-        threading.Thread(target=downwards, daemon=True).start()
+    bootstrap = Path(__file__).with_name("bootstrap.py").read_text()
+    actor = _remote_on(node, max_concurrency=2)(WorkerActor).remote(bootstrap)
+    with socket.socket(socket.AF_UNIX) as connection:
+        connection.connect(path)
+        connection.sendall(f"{node['NodeManagerAddress']} (node {node['NodeID'][:8]})\n".encode())
+        threading.Thread(target=send_to_worker, daemon=True).start()
         with suppress(Exception):
-            while data := ray.get(holder.read.remote()):
-                line.sendall(data)
+            while data := ray.get(actor.read.remote()):
+                connection.sendall(data)
         with suppress(OSError):
-            line.shutdown(socket.SHUT_RDWR)
+            connection.shutdown(socket.SHUT_RDWR)
     time.sleep(_RETRY_SECONDS)
 
 
@@ -113,16 +125,17 @@ def main(address: str, path: str) -> None:
     if unguarded := open_node(ray.nodes()):
         print(OPEN_CLUSTER.format(unguarded), OPEN_CLUSTER_FIX, file=answer)
         return
-    # Decided once, so that losing the workers does not move model-written code to the trainer's nodes.
-    workers_only = bool(_nodes(workers_only=True))
-    print(len(_nodes(workers_only)), file=answer)
-    carried: dict[str, threading.Thread] = {}
+    # Decided once, so that losing the CPU nodes does not move model-written code to the trainer's nodes.
+    cpu_nodes_only = bool(_nodes(cpu_nodes_only=True))
+    print(len(_nodes(cpu_nodes_only)), file=answer)
+    relays: dict[str, threading.Thread] = {}
     while True:
-        for node in _nodes(workers_only):
-            if node["NodeID"] not in carried or not carried[node["NodeID"]].is_alive():
-                carried[node["NodeID"]] = threading.Thread(target=_carry, args=(node, path), daemon=True)
-                carried[node["NodeID"]].start()
-        time.sleep(_LOOK_SECONDS)
+        for node in _nodes(cpu_nodes_only):
+            node_id = node["NodeID"]
+            if node_id not in relays or not relays[node_id].is_alive():
+                relays[node_id] = threading.Thread(target=_relay_node, args=(node, path), daemon=True)
+                relays[node_id].start()
+        time.sleep(_POLL_SECONDS)
 
 
 if __name__ == "__main__":

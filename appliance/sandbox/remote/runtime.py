@@ -1,4 +1,4 @@
-"""The runtime that spreads sandboxes over a fleet. Of a task, a station hears only what it needs to open one."""
+"""The runtime that spreads sandboxes over a pool of workers."""
 
 import asyncio
 from collections.abc import AsyncIterator, Sequence
@@ -14,8 +14,19 @@ from appliance.sandbox.remote.worker_client import WorkerClient
 from appliance.sandbox.runtime import GATEWAY_MOUNT, AsyncLRU, Mount, Runtime, SingleFlight
 from appliance.utils.files import remove_tree
 
-_TOLD = "id image install_command keep_install workdir activate setup_patch setup_command hidden_paths"
-_PACKED = 32
+_TASK_FIELDS = (
+    "id",
+    "image",
+    "install_command",
+    "keep_install",
+    "workdir",
+    "activate",
+    "setup_patch",
+    "setup_command",
+    "hidden_paths",
+)
+"""All that a worker is told of a task, which is what it needs to open a sandbox."""
+_MAX_BUNDLES = 32
 """How many repositories, at one commit each, stay packed."""
 
 
@@ -28,41 +39,41 @@ class RemoteRuntime(Runtime):
         super().__init__(limits, scratch)
         self.name = f"{name} elsewhere"
         self.pool = pool
-        self._parcels: SingleFlight[Bundle] = SingleFlight()
-        self._repositories: AsyncLRU[Bundle] = AsyncLRU(_PACKED, lambda old: remove_tree(old.archive.parent))
+        self._folders: SingleFlight[Bundle] = SingleFlight()
+        self._repositories: AsyncLRU[Bundle] = AsyncLRU(_MAX_BUNDLES, lambda old: remove_tree(old.archive.parent))
 
     @property
     def cpus(self) -> int:
-        return max(1, sum(each.cpus for each in self.pool.machines))
+        return max(1, sum(worker.cpus for worker in self.pool.workers))
 
     def headroom(self) -> AbstractAsyncContextManager[None]:
-        """Each worker waits for room on its own machine."""
+        """Do not wait here, since each worker waits for room on its own machine."""
         return nullcontext()
 
     def with_mounts(self, mounts: Sequence[Mount]) -> tuple[Runtime, list[str]]:
-        self.pool.doors += [str(mount.source / "socket") for mount in mounts if mount.target == GATEWAY_MOUNT]
+        self.pool.gateway_sockets += [str(mount.source / "socket") for mount in mounts if mount.target == GATEWAY_MOUNT]
         return super().with_mounts(mounts)
 
     @asynccontextmanager
     async def open(self, task: Task) -> AsyncIterator[Sandbox]:
         repository = (task.repo_path, task.base_commit, task.file)
-        machine = await self.pool.machine_for(hash(task.image or repository))
-        machine.sandboxes += 1
+        worker = await self.pool.choose_worker(hash(task.image or repository))
+        worker.sandboxes += 1
         try:
-            order: dict[str, object] = {"task": {name: getattr(task, name) for name in _TOLD.split()}}
+            request: dict[str, object] = {"task": {name: getattr(task, name) for name in _TASK_FIELDS}}
             if task.repo_path and not task.image:
                 pack = partial(asyncio.to_thread, repository_bundle, task, self.scratch)
-                async with self._repositories.using(repository, pack) as parcel:
-                    order["repository"] = await machine.deliver(parcel)
-            order["shown"] = {mount.target: await self._brought(mount, machine) for mount in self.mounts}
-            async with machine.open(order, self.limits) as sandbox:
+                async with self._repositories.using(repository, pack) as bundle:
+                    request["repository"] = await worker.deliver(bundle)
+            request["mounts"] = {mount.target: await self._deliver_mount(mount, worker) for mount in self.mounts}
+            async with worker.open(request, self.limits) as sandbox:
                 yield sandbox
         finally:
-            machine.sandboxes -= 1
+            worker.sandboxes -= 1
 
-    async def _brought(self, mount: Mount, machine: WorkerClient) -> str | int:
-        """The number of a door, or the digest of a folder."""
+    async def _deliver_mount(self, mount: Mount, worker: WorkerClient) -> str | int:
+        """Make a mount available to a worker. Return the gateway socket's index, or the digest of a folder's bundle."""
         if mount.target == GATEWAY_MOUNT:
-            return self.pool.doors.index(str(mount.source / "socket"))
+            return self.pool.gateway_sockets.index(str(mount.source / "socket"))
         pack = partial(asyncio.to_thread, folder_bundle, mount.source, self.scratch)
-        return await machine.deliver(await self._parcels.get(mount.source, pack))
+        return await worker.deliver(await self._folders.get(mount.source, pack))

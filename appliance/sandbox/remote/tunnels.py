@@ -1,4 +1,4 @@
-"""Connections from an agent program to the gateway, carried between a Unix socket at each end."""
+"""Tunnels that carry an agent program's connections to the gateway, between a Unix socket on each machine."""
 
 import asyncio
 from contextlib import suppress
@@ -9,38 +9,43 @@ from appliance.sandbox.remote.rpc import RpcPeer
 _CHUNK = 1 << 20
 
 
-class Tunnels:
+class GatewayTunnels:
+    """One side's ends of the tunnels over an `RpcPeer`. Both sides know a tunnel by the same key."""
+
     def __init__(self, peer: RpcPeer) -> None:
         self._peer = peer
-        self._ends: dict[bytes, asyncio.StreamWriter] = {}
-        self._carrying: set[asyncio.Task[None]] = set()
-        peer.offer(self._carried, self._hung_up)
+        self._writers: dict[bytes, asyncio.StreamWriter] = {}
+        self._tasks: set[asyncio.Task[None]] = set()
+        peer.register(self._tunnel_data, self._tunnel_closed)
 
-    def expect(self, key: bytes, writer: asyncio.StreamWriter) -> None:
-        self._ends[key] = writer
+    def add(self, key: bytes, writer: asyncio.StreamWriter) -> None:
+        """Write what arrives from the other side for `key` to `writer`."""
+        self._writers[key] = writer
 
-    def carry(self, key: bytes, reader: asyncio.StreamReader) -> None:
-        self._carrying.add(work := asyncio.create_task(self._carry(key, reader)))
-        work.add_done_callback(self._carrying.discard)
+    def start_forwarding(self, key: bytes, reader: asyncio.StreamReader) -> None:
+        """Send what `reader` gives to the other side, in the background."""
+        task = asyncio.create_task(self._forward(key, reader))
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
 
     def close(self) -> None:
-        for end in self._ends.values():
-            end.close()
+        for writer in self._writers.values():
+            writer.close()
 
-    async def _carry(self, key: bytes, reader: asyncio.StreamReader) -> None:
-        """When either side hangs up, so does the other: that is how a generation is cancelled."""
+    async def _forward(self, key: bytes, reader: asyncio.StreamReader) -> None:
+        """Forward until either side hangs up, and then close the other. That is how a generation is cancelled."""
         with suppress(OSError, SandboxError):
             while data := await reader.read(_CHUNK):
-                await self._peer.call("carried", key, data)
-        self._peer.tell("hung_up", key)
-        await self._hung_up(key)
+                await self._peer.call("tunnel_data", key, data)
+        self._peer.notify("tunnel_closed", key)
+        await self._tunnel_closed(key)
 
-    async def _carried(self, key: bytes, data: bytes) -> None:
-        if end := self._ends.get(key):
+    async def _tunnel_data(self, key: bytes, data: bytes) -> None:
+        if writer := self._writers.get(key):
             with suppress(OSError):
-                end.write(data)
-                await end.drain()
+                writer.write(data)
+                await writer.drain()
 
-    async def _hung_up(self, key: bytes) -> None:
-        if end := self._ends.pop(key, None):
-            end.close()
+    async def _tunnel_closed(self, key: bytes) -> None:
+        if writer := self._writers.pop(key, None):
+            writer.close()

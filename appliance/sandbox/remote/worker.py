@@ -1,4 +1,4 @@
-"""A station opens sandboxes on its machine for a supervisor elsewhere, which holds its standard input and output."""
+"""The worker: it opens sandboxes on its machine for a supervisor elsewhere, over its standard input and output."""
 
 import asyncio
 import itertools
@@ -14,70 +14,87 @@ import orjson
 from appliance.errors import SandboxError, UserError
 from appliance.install.archives import extract
 from appliance.machine.detect import this_machine
-from appliance.recipe import schema
+from appliance.recipe.schema import SandboxConfig
 from appliance.records import Task
 from appliance.sandbox.client import Sandbox
 from appliance.sandbox.create import start_local_runtime
 from appliance.sandbox.remote.rpc import RpcPeer
-from appliance.sandbox.remote.tunnels import Tunnels
+from appliance.sandbox.remote.tunnels import GatewayTunnels
 from appliance.sandbox.runtime import Mount, SingleFlight
 from appliance.sandbox.scratch import gateway_folder, scratch_folder
 from appliance.utils.files import MIB, new_folder, open_to_all, raise_open_file_limit, remove_tree
 from appliance.utils.locks import locked
 from appliance.utils.paths import home
 
-_KEPT_PARCELS, _IDLE_SECONDS = 32, 3600
+_KEPT_BUNDLES = 32
+_IDLE_SECONDS = 3600
 
 
 class _Worker:
+    """The handlers that the supervisor's `WorkerClient` calls. Their names are the protocol."""
+
     def __init__(self, peer: RpcPeer, stack: ExitStack) -> None:
-        self._peer, self._stack = peer, stack
+        self._peer = peer
+        self._stack = stack
         self._scratch = stack.enter_context(scratch_folder())
         self._sandboxes: dict[bytes, Sandbox] = {}
-        self._doors: SingleFlight[Path] = SingleFlight()
-        self._tunnels, self._connections = Tunnels(peer), itertools.count()
-        peer.offer(self.begin, self.ping, self.lacks, self.piece, self.unpack, self.hold, self.ask, self.interrupt)
+        self._gateway_folders: SingleFlight[Path] = SingleFlight()
+        self._tunnels = GatewayTunnels(peer)
+        self._connections = itertools.count()
+        peer.register(
+            self.begin,
+            self.ping,
+            self.lacks_bundle,
+            self.append_to_bundle,
+            self.unpack_bundle,
+            self.hold_sandbox,
+            self.ask,
+            self.interrupt,
+        )
 
     async def begin(self, settings: bytes) -> list[bytes]:
-        table = schema.SandboxConfig.model_validate_json(settings)
-        self._runtime = await start_local_runtime(table, self._scratch, lambda *_, **__: None)
+        """Start the local runtime, and return the number of cores and the runtime's name."""
+        config = SandboxConfig.model_validate_json(settings)
+        self._runtime = await start_local_runtime(config, self._scratch, lambda *_, **__: None)
         return [b"%d" % this_machine().cpus, self._runtime.name.encode()]
 
     async def ping(self) -> None:
         pass
 
-    async def lacks(self, digest: bytes) -> list[bytes]:
+    async def lacks_bundle(self, digest: bytes) -> list[bytes]:
+        """Return the digest if its bundle has to be sent. Otherwise mark the bundle as used, and return nothing."""
         (self._scratch / digest.decode()).unlink(missing_ok=True)
         try:
-            os.utime(_kept(digest.decode()).parent)
+            os.utime(_bundle_folder(digest.decode()).parent)
         except FileNotFoundError:
             return [digest]
         return []
 
-    async def piece(self, digest: bytes, data: bytes) -> None:
+    async def append_to_bundle(self, digest: bytes, data: bytes) -> None:
         with (self._scratch / digest.decode()).open("ab") as file:
             file.write(data)
 
-    async def unpack(self, digest: bytes) -> None:
+    async def unpack_bundle(self, digest: bytes) -> None:
         await asyncio.to_thread(_unpack, self._scratch / digest.decode())
 
-    async def hold(self, key: bytes, text: bytes) -> None:
-        """Opens a sandbox, and keeps it until this call is cancelled."""
-        order, runtime = orjson.loads(text), self._runtime
-        repository = _kept(order["repository"]) if "repository" in order else None
-        task = Task(
-            **order["task"] | {"hidden_paths": tuple(order["task"]["hidden_paths"])}, problem="", repo_path=repository
-        )
-        if order["shown"]:
-            mounts = [Mount(await self._shown(source), place) for place, source in order["shown"].items()]
-            runtime, places = runtime.with_mounts(mounts)
+    async def hold_sandbox(self, key: bytes, text: bytes) -> None:
+        """Open a sandbox, and keep it until this call is cancelled."""
+        request = orjson.loads(text)
+        runtime = self._runtime
+        repository = _bundle_folder(request["repository"]) if "repository" in request else None
+        fields = request["task"]
+        fields["hidden_paths"] = tuple(fields["hidden_paths"])
+        task = Task(**fields, problem="", repo_path=repository)
+        if request["mounts"]:
+            mounts = [Mount(await self._mount_source(source), target) for target, source in request["mounts"].items()]
+            runtime, targets = runtime.with_mounts(mounts)
             # The supervisor has told the agent that they lie where it asked for them.
-            if not runtime.shows_folders or places != list(order["shown"]):
+            if not runtime.shows_folders or targets != list(request["mounts"]):
                 raise UserError("An agent program needs an isolating runtime here, or proot.", "Set sandbox.runtime.")
         async with self._runtime.headroom(), runtime.open(task) as sandbox:
             self._sandboxes[key] = sandbox
             try:
-                self._peer.tell("opened", key, *sandbox.export_state())
+                self._peer.notify("opened", key, *sandbox.export_state())
                 await asyncio.Event().wait()
             finally:
                 del self._sandboxes[key]
@@ -88,58 +105,71 @@ class _Worker:
     async def interrupt(self, key: bytes) -> None:
         self._sandboxes[key].channel.interrupt()
 
-    async def _shown(self, what: str | int) -> Path:
-        return _kept(what) if isinstance(what, str) else await self._doors.get(what, partial(self._door, what))
+    async def _mount_source(self, source: str | int) -> Path:
+        """Return the local folder for a bundle's digest, or for the index of a gateway socket."""
+        if isinstance(source, str):
+            return _bundle_folder(source)
+        return await self._gateway_folders.get(source, partial(self._open_gateway_socket, source))
 
-    async def _door(self, number: int) -> Path:
-        async def connected(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-            self._tunnels.expect(key := b"%d" % next(self._connections), writer)
+    async def _open_gateway_socket(self, number: int) -> Path:
+        """Listen on a socket that tunnels to the supervisor's socket `number`, and return its folder."""
+
+        async def on_connection(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+            key = b"%d" % next(self._connections)
+            self._tunnels.add(key, writer)
             try:
                 await self._peer.call("connect", key, b"%d" % number)
             except SandboxError:
                 writer.close()
-            self._tunnels.carry(key, reader)
+            self._tunnels.start_forwarding(key, reader)
 
         folder = self._stack.enter_context(gateway_folder())
-        await asyncio.start_unix_server(connected, folder / "socket", limit=MIB, backlog=4096)
+        await asyncio.start_unix_server(on_connection, folder / "socket", limit=MIB, backlog=4096)
         (folder / "socket").chmod(0o666)
         return folder
 
 
-def _kept(digest: str) -> Path:
+def _bundle_folder(digest: str) -> Path:
     return home() / "cache/parcels" / digest / "files"
 
 
 def _unpack(file: Path) -> None:
-    final = _kept(file.name).parent
-    with locked(final.parent / "lock", "another station to unpack a folder"), tarfile.open(file) as archive:
+    final = _bundle_folder(file.name).parent
+    with locked(final.parent / "lock", "another worker to unpack a folder"), tarfile.open(file) as archive:
         if not final.is_dir():
             with new_folder(final) as folder:
                 (folder / "files").mkdir()
                 extract(archive, folder / "files", str)
                 open_to_all(folder)
-        _remove_idle_parcels(final.parent)
+        _remove_idle_bundles(final.parent)
     file.unlink()
 
 
-def _remove_idle_parcels(folder: Path) -> None:
-    """Each commit of a repository is a parcel of its own. One that was asked for lately may be about to be opened."""
-    used = {parcel: parcel.stat().st_mtime for parcel in folder.iterdir() if parcel.is_dir()}
-    for parcel in sorted(used, key=used.__getitem__)[:-_KEPT_PARCELS]:
-        if time.time() - used[parcel] > _IDLE_SECONDS:
-            remove_tree(parcel.rename(parcel.with_name(f".{parcel.name}.old")))
+def _remove_idle_bundles(folder: Path) -> None:
+    """Remove old bundles, since each commit of a repository is one of its own.
+
+    One that was asked for lately stays, because it may be about to be opened.
+    """
+    used = {bundle: bundle.stat().st_mtime for bundle in folder.iterdir() if bundle.is_dir()}
+    for bundle in sorted(used, key=used.__getitem__)[:-_KEPT_BUNDLES]:
+        if time.time() - used[bundle] > _IDLE_SECONDS:
+            remove_tree(bundle.rename(bundle.with_name(f".{bundle.name}.old")))
 
 
 async def _serve() -> None:
-    loop, reader = asyncio.get_running_loop(), asyncio.StreamReader(MIB)
+    loop = asyncio.get_running_loop()
+    reader = asyncio.StreamReader(MIB)
     # What we start must neither read the supervisor's messages nor write into ours.
-    source, sink = os.fdopen(os.dup(0), "rb", 0), os.fdopen(os.dup(1), "wb", 0)
+    source = os.fdopen(os.dup(0), "rb", 0)
+    sink = os.fdopen(os.dup(1), "wb", 0)
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)
     await loop.connect_read_pipe(lambda: asyncio.StreamReaderProtocol(reader), source)
     transport, protocol = await loop.connect_write_pipe(asyncio.streams.FlowControlMixin, sink)
+    writer = asyncio.StreamWriter(transport, protocol, None, loop)
+    peer = RpcPeer("the supervisor", reader, writer)
     with ExitStack() as stack:
-        _Worker(peer := RpcPeer("the supervisor", reader, asyncio.StreamWriter(transport, protocol, None, loop)), stack)
+        _Worker(peer, stack)
         await peer.serve()
 
 

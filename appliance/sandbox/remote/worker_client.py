@@ -1,4 +1,4 @@
-"""Our end of the line to one station."""
+"""The supervisor's client for one worker."""
 
 import asyncio
 import itertools
@@ -13,15 +13,18 @@ from appliance.errors import SandboxError
 from appliance.sandbox.client import Limits, Sandbox, on_open
 from appliance.sandbox.remote.bundles import Bundle
 from appliance.sandbox.remote.rpc import RpcPeer
-from appliance.sandbox.remote.tunnels import Tunnels
+from appliance.sandbox.remote.tunnels import GatewayTunnels
 from appliance.sandbox.runtime import SingleFlight
 from appliance.utils.files import MIB
 
-_PING_SECONDS, _SILENT_SECONDS = 5, 90
+_PING_SECONDS = 5
+_SILENT_SECONDS = 90
 
 
 @dataclass(frozen=True)
-class _Line:
+class _RemoteChannel:
+    """A `Channel` to a guest on a worker's machine."""
+
     peer: RpcPeer
     key: bytes
     pid: int | None = None
@@ -30,26 +33,28 @@ class _Line:
         return await self.peer.call("ask", self.key, str(seconds).encode(), *parts)
 
     def interrupt(self) -> None:
-        self.peer.tell("interrupt", self.key)
+        self.peer.notify("interrupt", self.key)
 
 
 class WorkerClient:
-    def __init__(self, peer: RpcPeer, doors: Sequence[str]) -> None:
-        """`doors` are the only sockets of ours to which it may ask for a connection."""
+    """A worker as the pool sees it: its load, and the calls that send it bundles and open sandboxes."""
+
+    def __init__(self, peer: RpcPeer, gateway_sockets: Sequence[str]) -> None:
+        """`gateway_sockets` are the only sockets of ours to which the worker may ask for a connection."""
         self.peer = peer
         self.cpus = 1
         self.sandboxes = 0
-        self.knows: set[int] = set()
+        self.cached: set[int] = set()
         """The hashes of the images and repositories that it has been asked for."""
-        self._doors = doors
+        self._gateway_sockets = gateway_sockets
         self._keys = itertools.count()
         self._opening: dict[bytes, asyncio.Future[list[bytes]]] = {}
         self._delivered: SingleFlight[None] = SingleFlight()
-        self._tunnels = Tunnels(peer)
-        peer.offer(self._opened, self._connect)
+        self._tunnels = GatewayTunnels(peer)
+        peer.register(self._opened, self._connect)
 
     async def watch(self) -> None:
-        """Returns once it is lost. A machine that has lost power closes no connection, so it is asked."""
+        """Ping the worker until it is lost. A machine that has lost power closes no connection."""
         try:
             while True:
                 await asyncio.wait_for(self.peer.call("ping"), _SILENT_SECONDS)
@@ -59,41 +64,46 @@ class WorkerClient:
         finally:
             self._tunnels.close()
 
-    async def deliver(self, parcel: Bundle) -> str:
-        await self._delivered.get(parcel.digest, partial(self._deliver, parcel))
-        return parcel.digest
+    async def deliver(self, bundle: Bundle) -> str:
+        """Send a bundle unless the worker has it, and return its digest."""
+        await self._delivered.get(bundle.digest, partial(self._deliver, bundle))
+        return bundle.digest
 
     @asynccontextmanager
-    async def open(self, order: dict[str, object], limits: Limits) -> AsyncIterator[Sandbox]:
-        """The sandbox lasts as long as the call that opens it."""
+    async def open(self, request: dict[str, object], limits: Limits) -> AsyncIterator[Sandbox]:
+        """Open a sandbox on the worker. It lasts as long as the call of `hold_sandbox`."""
         key = b"%d" % next(self._keys)
         opened = self._opening[key] = asyncio.get_running_loop().create_future()
-        holding = asyncio.ensure_future(self.peer.call("hold", key, orjson.dumps(order)))
+        holding = asyncio.ensure_future(self.peer.call("hold_sandbox", key, orjson.dumps(request)))
         try:
             await asyncio.wait([opened, holding], return_when=asyncio.FIRST_COMPLETED)
-            sandbox = Sandbox(_Line(self.peer, key), limits)
-            sandbox.import_state((opened if opened.done() else holding).result())
+            sandbox = Sandbox(_RemoteChannel(self.peer, key), limits)
+            # If the call ended first, its result raises the reason.
+            state = opened.result() if opened.done() else holding.result()
+            sandbox.import_state(state)
             on_open.get()(sandbox)
             yield sandbox
         finally:
             del self._opening[key]
             if not holding.cancel() and not holding.cancelled():
+                # Otherwise asyncio would log an exception that nobody retrieved.
                 holding.exception()
 
-    async def _deliver(self, parcel: Bundle) -> None:
-        if await self.peer.call("lacks", digest := parcel.digest.encode()):
-            with parcel.archive.open("rb") as file:
+    async def _deliver(self, bundle: Bundle) -> None:
+        digest = bundle.digest.encode()
+        if await self.peer.call("lacks_bundle", digest):
+            with bundle.archive.open("rb") as file:
                 while piece := file.read(MIB):
-                    await self.peer.call("piece", digest, piece)
-            await self.peer.call("unpack", digest)
-        # It is asked again next time, since it lets go of what it has not been asked for.
-        self._delivered.forget(parcel.digest)
+                    await self.peer.call("append_to_bundle", digest, piece)
+            await self.peer.call("unpack_bundle", digest)
+        # The worker is asked again next time, since it removes the bundles that nobody asks for.
+        self._delivered.forget(bundle.digest)
 
     async def _opened(self, key: bytes, *state: bytes) -> None:
         if key in self._opening:
             self._opening[key].set_result(list(state))
 
-    async def _connect(self, key: bytes, door: bytes) -> None:
-        reader, writer = await asyncio.open_unix_connection(self._doors[int(door)])
-        self._tunnels.expect(key, writer)
-        self._tunnels.carry(key, reader)
+    async def _connect(self, key: bytes, socket_index: bytes) -> None:
+        reader, writer = await asyncio.open_unix_connection(self._gateway_sockets[int(socket_index)])
+        self._tunnels.add(key, writer)
+        self._tunnels.start_forwarding(key, reader)

@@ -12,10 +12,10 @@ from appliance.records import Task
 from appliance.sandbox.client import Limits, Sandbox, start_guest
 from appliance.sandbox.guest_bundle import GUEST_BUNDLE, build_guest_bundle
 from appliance.sandbox.images.reference import DOCKER_HUB, parse_reference
-from appliance.sandbox.images.store import Estimate
+from appliance.sandbox.images.store import PullEstimate
 from appliance.sandbox.runtime import ImagePulls, Mount, Runtime, SingleFlight
-from appliance.sandbox.runtimes.host_tasks import HostTasks
-from appliance.sandbox.runtimes.image_tasks import ImageTasks
+from appliance.sandbox.runtimes.host_tasks import HostSandboxes
+from appliance.sandbox.runtimes.image_tasks import ImageSandboxes
 from appliance.sandbox.runtimes.launcher import ContainerSpec, Launcher, RootFs
 from appliance.utils.paths import home
 
@@ -33,11 +33,12 @@ class ContainerRuntime(Runtime):
         self._hub_mirror = hub_mirror
         self._guest_bundle: SingleFlight[Path] = SingleFlight()
         self._roots: SingleFlight[RootFs] = SingleFlight()
-        self._host_tasks = HostTasks(launcher, self._start, scratch)
-        self._image_tasks = ImageTasks(self.fetch, self._start, scratch)
+        self._host_sandboxes = HostSandboxes(launcher, self._start, scratch)
+        self._image_sandboxes = ImageSandboxes(self.fetch, self._start, scratch)
 
     def open(self, task: Task) -> AbstractAsyncContextManager[Sandbox]:
-        return (self._image_tasks if task.image else self._host_tasks).open(task, self.mounts)
+        sandboxes = self._image_sandboxes if task.image else self._host_sandboxes
+        return sandboxes.open(task, self.mounts)
 
     async def pull_image(self, reference: str) -> str:
         return (await self.fetch(reference)).digest
@@ -48,23 +49,23 @@ class ContainerRuntime(Runtime):
         storage = await self.launcher.storage()
         place = storage or home()
         try:
-            located = [self.located(reference) for reference in references]
-            found = await self.launcher.estimate(located)
+            resolved = [self.resolve_mirror(reference) for reference in references]
+            estimate = await self.launcher.estimate(resolved)
         except (InfraError, TaskError):
             # The pulls themselves will say what is wrong.
             return ImagePulls(references, place)
-        note = self._pull_note(found, own_storage=storage is not None) if found.images else ""
-        return ImagePulls(located[: found.images], place, found.disk_bytes / GIB, note)
+        note = self._pull_note(estimate, own_storage=storage is not None) if estimate.images else ""
+        return ImagePulls(resolved[: estimate.images], place, estimate.disk_bytes / GIB, note)
 
-    def _pull_note(self, found: Estimate, own_storage: bool) -> str:
+    def _pull_note(self, estimate: PullEstimate, own_storage: bool) -> str:
         note = (
-            f"Images to pull: {found.images}, an estimated {found.download_bytes / GIB:.1f} GiB to download "
-            f"and {found.disk_bytes / GIB:.1f} GiB"
+            f"Images to pull: {estimate.images}, an estimated {estimate.download_bytes / GIB:.1f} GiB to download "
+            f"and {estimate.disk_bytes / GIB:.1f} GiB"
         )
         if own_storage:
             return f"{note} in {self.name}'s own storage."
-        note += f" on disk, where {found.free_bytes / GIB:.1f} GiB are free."
-        if found.disk_bytes > found.free_bytes:
+        note += f" on disk, where {estimate.free_bytes / GIB:.1f} GiB are free."
+        if estimate.disk_bytes > estimate.free_bytes:
             note += " Tasks whose images do not fit will be passed over: set tasks.limit, or make room."
         return note
 
@@ -75,19 +76,25 @@ class ContainerRuntime(Runtime):
         return await self.launcher.remove_leftovers()
 
     async def fetch(self, reference: str) -> RootFs:
+        """Pull an image once, and return its root file system."""
         return await self._roots.get(
-            reference, lambda: self.launcher.fetch(self.located(reference), self.pull_progress)
+            reference, lambda: self.launcher.fetch(self.resolve_mirror(reference), self.pull_progress)
         )
 
-    def located(self, reference: str) -> str:
-        if self._hub_mirror and (name := parse_reference(reference)).registry == DOCKER_HUB:
-            return self._hub_mirror.rstrip("/") + str(name).removeprefix(DOCKER_HUB)
-        return reference
+    def resolve_mirror(self, reference: str) -> str:
+        """Return the reference to pull, which for Docker Hub's images points to `sandbox.hub_mirror` if that is set."""
+        if not self._hub_mirror:
+            return reference
+        name = parse_reference(reference)
+        if name.registry != DOCKER_HUB:
+            return reference
+        return self._hub_mirror.rstrip("/") + str(name).removeprefix(DOCKER_HUB)
 
     @asynccontextmanager
     async def _start(self, spec: ContainerSpec, variables: dict[str, str]) -> AsyncIterator[Sandbox]:
-        kit = await self._guest_bundle.get(None, lambda: asyncio.to_thread(build_guest_bundle))
-        async with self.launcher.launch(replace(spec, mounts=[*spec.mounts, Mount(kit, GUEST_BUNDLE)])) as launch:
+        bundle = await self._guest_bundle.get(None, lambda: asyncio.to_thread(build_guest_bundle))
+        spec = replace(spec, mounts=[*spec.mounts, Mount(bundle, GUEST_BUNDLE)])
+        async with self.launcher.launch(spec) as launch:
             user = {} if launch.user is None else {"user": launch.user, "group": launch.user, "extra_groups": []}
             async with start_guest(launch.command, self.limits, launch.environment, **user) as sandbox:
                 if launch.seccomp:

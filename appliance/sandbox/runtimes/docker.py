@@ -1,4 +1,4 @@
-"""Docker and Podman, through their own commands. They keep their own images, so locally built ones work too."""
+"""The launchers for Docker and Podman. These tools keep their own images, so locally built ones work too."""
 
 import asyncio
 import io
@@ -14,11 +14,10 @@ import orjson
 
 from appliance.errors import InfraError, SandboxError, TaskError
 from appliance.sandbox.guest_bundle import guest_command
-from appliance.sandbox.images.owners import check_owners
 from appliance.sandbox.images.reference import parse_reference
-from appliance.sandbox.images.store import Estimate, ImageStore
+from appliance.sandbox.images.store import ImageStore, PullEstimate
 from appliance.sandbox.runtimes.launcher import ContainerLaunch, ContainerSpec, Launcher, RootFs, mount_option
-from appliance.sandbox.runtimes.tools import output_of
+from appliance.sandbox.runtimes.tools import run_tool
 from appliance.utils.progress import Progress
 from appliance.utils.retry import NETWORK_FIX, RATE_LIMIT_FIX, TransientError, retry_with_progress
 from appliance.utils.run_tag import tag_variables
@@ -32,6 +31,7 @@ _OPTIONS = (
 _PULL_SECONDS = 4 * 3600
 _RATE_LIMIT = re.compile(r"(?i)too ?many ?requests|rate limit")
 _ABSENT = re.compile(r"(?i)manifest unknown|name unknown|not found|access.*denied|unauthorized|no matching manifest")
+_UNMAPPED_OWNER = re.compile(r"(?i)insufficient UIDs or GIDs|lchown .*: invalid argument")
 
 
 class Docker(Launcher):
@@ -49,70 +49,70 @@ class Docker(Launcher):
     async def create(cls, parallel_pulls: int, scratch: Path, progress: Progress) -> Self:
         return cls(await cls.find_program(progress), parallel_pulls)
 
-    async def estimate(self, references: Sequence[str]) -> Estimate:
-        listed = await output_of(self._program, "images", "--format", "{{.Repository}}:{{.Tag}}")
-        present = set(map(_qualified, listed.decode().split()))
-        lacking = [reference for reference in references if _qualified(reference) not in present]
+    async def estimate(self, references: Sequence[str]) -> PullEstimate:
+        listed = await run_tool(self._program, "images", "--format", "{{.Repository}}:{{.Tag}}")
+        present = set(map(_qualify, listed.decode().split()))
+        lacking = [reference for reference in references if _qualify(reference) not in present]
         return await ImageStore().estimate(lacking)
 
     async def storage(self) -> Path:
-        answer = await output_of(self._program, "info", "--format", self._storage_field)
+        answer = await run_tool(self._program, "info", "--format", self._storage_field)
         return Path(os.fsdecode(answer.strip()) or "/")
 
     async def fetch(self, reference: str, progress: Progress) -> RootFs:
         name = parse_reference(reference)
-        if found := await self._inspect(reference.strip().removeprefix("docker://")):
-            return found
+        if root := await self._inspect(reference.strip().removeprefix("docker://")):
+            return root
         async with self._pulls:
             progress(f"Pulling {name}")
             await retry_with_progress(lambda: self._pull(str(name), name.loopback), f"pull {name}", progress)
-        if found := await self._inspect(str(name)):
-            return found
+        if root := await self._inspect(str(name)):
+            return root
         raise SandboxError(f"{self.name} has pulled {name}, but does not list it.")
 
     async def adopt(self, folder: Path) -> RootFs:
         name = f"localhost/appliance-{folder.name}"
         if not await self._inspect(name):
-            with tarfile.open(fileobj=(packed := io.BytesIO()), mode="w") as archive:
+            packed = io.BytesIO()
+            with tarfile.open(fileobj=packed, mode="w") as archive:
                 archive.add(folder, ".", filter=_owned_by_root)
-            await output_of(self._program, "import", "-", name, stdin=packed.getvalue())
+            await run_tool(self._program, "import", "-", name, stdin=packed.getvalue())
         return RootFs(name)
 
     @asynccontextmanager
     async def launch(self, spec: ContainerSpec) -> AsyncIterator[ContainerLaunch]:
         user = "0:0"
-        if any(mount.writable for mount in spec.mounts) and not await self._rootless():
-            # What the real root wrote into our folders, we could not remove.
+        if any(mount.writable for mount in spec.mounts) and not await self._is_rootless():
+            # We could not remove files that the real root wrote into our folders.
             user = f"{os.getuid()}:{os.getgid()}"
-        words = [self._program, "run", *_OPTIONS.split(), "--user", user, "--hostname", "sandbox"]
-        words += [f"--label={name}={value}" for name, value in tag_variables().items()]
-        words += ["--network", "host" if spec.network else "none"]
+        command = [self._program, "run", *_OPTIONS.split(), "--user", user, "--hostname", "sandbox"]
+        command += [f"--label={name}={value}" for name, value in tag_variables().items()]
+        command += ["--network", "host" if spec.network else "none"]
         # Without a network, Docker leaves the host name out of /etc/hosts.
-        words += ["--add-host", "sandbox:127.0.0.1"]
-        words += [word for mount in spec.mounts for word in ("--mount", mount_option(mount))]
+        command += ["--add-host", "sandbox:127.0.0.1"]
+        for mount in spec.mounts:
+            command += ["--mount", mount_option(mount)]
         program, *arguments = guest_command("sealed")
+        command += ["--entrypoint", program, spec.root.handle, *arguments]
         # The client needs our environment to find its daemon. It hands none of it on.
-        yield ContainerLaunch(
-            [*words, "--entrypoint", program, spec.root.handle, *arguments], os.environ, in_memory=["/dev/shm"]
-        )
+        yield ContainerLaunch(command, os.environ, in_memory=["/dev/shm"])
 
     async def remove_leftovers(self) -> int:
-        """Removes the containers that carry this run's mark, and counts them."""
+        """Remove the containers that carry this run's tag, and count them."""
         filters = [f"--filter=label={name}={value}" for name, value in tag_variables().items()]
-        listed = await output_of(self._program, "ps", "--all", "--quiet", *filters) if filters else b""
-        for container in (found := listed.decode().split()):
+        listed = await run_tool(self._program, "ps", "--all", "--quiet", *filters) if filters else b""
+        containers = listed.decode().split()
+        for container in containers:
             # It may be removing itself.
             with suppress(SandboxError):
-                await output_of(self._program, "kill", container)
+                await run_tool(self._program, "kill", container)
             with suppress(SandboxError):
-                await output_of(self._program, "rm", "--force", container)
-        return len(found)
+                await run_tool(self._program, "rm", "--force", container)
+        return len(containers)
 
     async def _pull(self, name: str, loopback: bool) -> None:
         try:
-            await output_of(
-                self._program, "pull", "--quiet", *self._pull_options(loopback), name, seconds=_PULL_SECONDS
-            )
+            await run_tool(self._program, "pull", "--quiet", *self._pull_options(loopback), name, seconds=_PULL_SECONDS)
         except SandboxError as error:
             check_owners(self.name, name, error.cause)
             if _RATE_LIMIT.search(error.cause):
@@ -129,18 +129,18 @@ class Docker(Launcher):
 
     async def _inspect(self, name: str) -> RootFs | None:
         try:
-            (image, *_) = orjson.loads(await output_of(self._program, "image", "inspect", "--", name))
+            image = orjson.loads(await run_tool(self._program, "image", "inspect", "--", name))[0]
         except SandboxError as error:
             if re.search("(?i)no such image|not known|failed to find|invalid reference", error.cause):
                 return None
             raise
         config = image.get("Config") or {}
-        environment = dict(each.partition("=")[::2] for each in config.get("Env") or [])
+        environment = dict(variable.partition("=")[::2] for variable in config.get("Env") or [])
         digest = f"sha256:{image['Id'].removeprefix('sha256:')}"
         return RootFs(digest, digest, environment, config.get("WorkingDir") or "")
 
-    async def _rootless(self) -> bool:
-        return b"rootless" in await output_of(self._program, "info", "--format", "{{json .SecurityOptions}}")
+    async def _is_rootless(self) -> bool:
+        return b"rootless" in await run_tool(self._program, "info", "--format", "{{json .SecurityOptions}}")
 
 
 class Podman(Docker):
@@ -151,13 +151,23 @@ class Podman(Docker):
 
     def _pull_options(self, loopback: bool) -> list[str]:
         # Docker allows plain HTTP on loopback by itself.
-        return ["--tls-verify=false"] * loopback
+        return ["--tls-verify=false"] if loopback else []
 
-    async def _rootless(self) -> bool:
-        return b"true" in await output_of(self._program, "info", "--format", "{{.Host.Security.Rootless}}")
+    async def _is_rootless(self) -> bool:
+        return b"true" in await run_tool(self._program, "info", "--format", "{{.Host.Security.Rootless}}")
 
 
-def _qualified(reference: str) -> str:
+def check_owners(engine: str, reference: str, error_text: str) -> None:
+    """Raise if a pull failed because a rootless engine cannot map a file's owner. Another try would fail too."""
+    if _UNMAPPED_OWNER.search(error_text):
+        raise InfraError(
+            f"Rootless {engine} cannot unpack {reference}: a file's owner is beyond your subordinate ids. {error_text}",
+            "Set sandbox.runtime to bubblewrap, whose image store drops owners. "
+            "Or give your user more ids in /etc/subuid and /etc/subgid, such as 262144. docs/images.md says how.",
+        )
+
+
+def _qualify(reference: str) -> str:
     try:
         return str(parse_reference(reference))
     except TaskError:

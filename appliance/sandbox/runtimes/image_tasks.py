@@ -1,4 +1,4 @@
-"""Sandboxes for tasks that live in an image. What is slow to work out is worked out once, in a sandbox of its own."""
+"""Sandboxes for tasks that have an image."""
 
 import os
 import posixpath
@@ -12,87 +12,106 @@ from appliance.errors import TaskError
 from appliance.records import REGULAR, FileChange, Task
 from appliance.sandbox.client import Sandbox
 from appliance.sandbox.runtime import AsyncLRU, Mount, set_up_with
-from appliance.sandbox.runtimes.host_tasks import Start
-from appliance.sandbox.runtimes.launcher import ContainerSpec, RootFs
+from appliance.sandbox.runtimes.launcher import ContainerSpec, RootFs, StartContainer
 from appliance.sandbox.scratch import private_folder
-from appliance.sandbox.workspace.hide_copies import Fittings, fittings_of
-from appliance.sandbox.workspace.history import OBJECTS, History, record_history, replace_history, run_checked
+from appliance.sandbox.workspace.hide_copies import ImageFixups, survey_image
+from appliance.sandbox.workspace.history import OBJECTS, GitHistory, record_history, replace_history, run_checked
 from appliance.sandbox.workspace.patches import PatchError, changes_of
 from appliance.utils.files import remove_tree
 
-_DEFAULTS = {"PATH": "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin", "HOME": "/root", "TMPDIR": "/tmp"}
-_KEPT = 256
+_DEFAULT_VARIABLES = {
+    "PATH": "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin",
+    "HOME": "/root",
+    "TMPDIR": "/tmp",
+}
+_MAX_PREPARED = 256
 """How many tasks stay prepared. Each holds a packed copy of its repository on disk."""
 
 
 @dataclass(frozen=True)
-class _Prepared:
+class _PreparedTask:
+    """What each sandbox of a task needs, worked out in advance."""
+
     spec: ContainerSpec
     variables: dict[str, str]
-    bug: list[FileChange]
-    history: History
-    fittings: Fittings
+    setup_changes: list[FileChange]
+    history: GitHistory
+    fixups: ImageFixups
     folder: Path
 
 
-class ImageTasks:
-    def __init__(self, fetch: Callable[[str], Awaitable[RootFs]], start: Start, scratch: Path) -> None:
+class ImageSandboxes:
+    """Opens the sandboxes of tasks with an image. The slow steps run once for a task, in a sandbox of their own."""
+
+    def __init__(self, fetch: Callable[[str], Awaitable[RootFs]], start: StartContainer, scratch: Path) -> None:
         self._fetch = fetch
         self._start = start
         self._scratch = scratch
-        self._prepared: AsyncLRU[_Prepared] = AsyncLRU(_KEPT, lambda old: remove_tree(old.folder))
-        self._fittings: AsyncLRU[Fittings] = AsyncLRU(_KEPT, lambda _: None)
+        self._prepared: AsyncLRU[_PreparedTask] = AsyncLRU(_MAX_PREPARED, lambda old: remove_tree(old.folder))
+        self._fixups: AsyncLRU[ImageFixups] = AsyncLRU(_MAX_PREPARED, lambda _: None)
 
     @asynccontextmanager
-    async def open(self, task: Task, shown: Sequence[Mount]) -> AsyncIterator[Sandbox]:
+    async def open(self, task: Task, extra_mounts: Sequence[Mount]) -> AsyncIterator[Sandbox]:
         key = (task.image, task.workdir, task.activate, task.setup_command, task.setup_patch, task.hidden_paths)
-        async with self._prepared.using(key, lambda: self._prepare(task)) as ready:
-            spec = replace(ready.spec, mounts=[*ready.spec.mounts, *shown])
-            async with self._start(spec, ready.variables) as sandbox:
+        async with self._prepared.using(key, lambda: self._prepare(task)) as prepared:
+            spec = replace(prepared.spec, mounts=[*prepared.spec.mounts, *extra_mounts])
+            async with self._start(spec, prepared.variables) as sandbox:
                 await _run_set_up(sandbox, task)
-                await _plant_and_hide(sandbox, task, ready.bug, ready.fittings)
-                await replace_history(sandbox, ready.history)
+                await _apply_changes(sandbox, task, prepared.setup_changes, prepared.fixups)
+                await replace_history(sandbox, prepared.history)
                 await sandbox.mark_unchanged()
-                sandbox.tracked = ready.history.tracked
+                sandbox.tracked = prepared.history.tracked
                 rules = sandbox.ignore_rules
-                rules[".gitignore"] = ready.history.excluded + b"\n" + rules.get(".gitignore", b"")
+                rules[".gitignore"] = prepared.history.excluded + b"\n" + rules.get(".gitignore", b"")
                 yield sandbox
 
-    async def _prepare(self, task: Task) -> _Prepared:
+    async def _prepare(self, task: Task) -> _PreparedTask:
         assert task.image
         root = await self._fetch(task.image)
         workdir = posixpath.normpath("/" + (task.workdir or root.workdir).strip("/"))
         spec = ContainerSpec(root, [], "/testbed" if workdir == "/" else workdir)
-        folder, variables = private_folder(self._scratch), _DEFAULTS | dict(root.environment)
+        folder = private_folder(self._scratch)
+        variables = _DEFAULT_VARIABLES | dict(root.environment)
         async with self._start(spec, variables) as sandbox:
             try:
                 if (await sandbox.run("true")).exit_code:
                     raise TaskError(f"No shell runs in the image {task.image}.", "Use an image with /bin/sh.")
                 if task.activate:
-                    variables = await _activated(sandbox, task)
+                    variables = await _activate(sandbox, task)
                     await sandbox.configure(spec.workdir, variables)
                 await _run_set_up(sandbox, task)
-                bug = await changes_of(sandbox, task.setup_patch.encode())
+                setup_changes = await changes_of(sandbox, task.setup_patch.encode())
                 # Many tasks may share an image, and looking through it takes seconds.
                 key = (task.image, spec.workdir, task.setup_command)
-                async with self._fittings.using(key, lambda: fittings_of(sandbox)) as fittings:
-                    await _plant_and_hide(sandbox, task, bug, fittings)
+                async with self._fixups.using(key, lambda: survey_image(sandbox)) as fixups:
+                    await _apply_changes(sandbox, task, setup_changes, fixups)
                 history = await record_history(sandbox, spec.workdir, folder / "objects", task.id)
             except PatchError as error:
                 raise TaskError(f"The bug of {task.id} does not apply to {task.image}: {error}") from error
             except OSError as error:
                 raise TaskError(f"Cannot prepare {task.image} for {task.id}: {error}") from error
-        (empty := folder / "empty").mkdir()
+        empty = folder / "empty"
+        empty.mkdir()
         empty.chmod(0o755)
-        mounts = [Mount(folder / "objects", OBJECTS), *(Mount(empty, path) for path in fittings.covered)]
-        return _Prepared(replace(spec, mounts=mounts), variables, bug, history, fittings, folder)
+        mounts = [Mount(folder / "objects", OBJECTS)]
+        mounts += [Mount(empty, path) for path in fixups.covered]
+        return _PreparedTask(
+            spec=replace(spec, mounts=mounts),
+            variables=variables,
+            setup_changes=setup_changes,
+            history=history,
+            fixups=fixups,
+            folder=folder,
+        )
 
 
-async def _activated(sandbox: Sandbox, task: Task) -> dict[str, str]:
+async def _activate(sandbox: Sandbox, task: Task) -> dict[str, str]:
+    """Run the task's `activate` command, and return the environment that it leaves."""
     file = f"{await sandbox.side_folder({})}/variables"
     await set_up_with(sandbox, f"{{\n{task.activate}\n}} && env -0 >{shlex.quote(file)}", f"environment of {task.id}")
-    pairs = (os.fsdecode(each).partition("=") for each in (await run_checked(sandbox, file)).split(b"\0") if each)
-    return _DEFAULTS | {name: value for name, _, value in pairs if name not in ("_", "PWD", "OLDPWD", "SHLVL")}
+    listing = await run_checked(sandbox, file)
+    pairs = (os.fsdecode(entry).partition("=") for entry in listing.split(b"\0") if entry)
+    return _DEFAULT_VARIABLES | {name: value for name, _, value in pairs if name not in ("_", "PWD", "OLDPWD", "SHLVL")}
 
 
 async def _run_set_up(sandbox: Sandbox, task: Task) -> None:
@@ -105,6 +124,8 @@ async def _run_set_up(sandbox: Sandbox, task: Task) -> None:
         await set_up_with(sandbox, task.setup_command, f"set-up command of {task.id}")
 
 
-async def _plant_and_hide(sandbox: Sandbox, task: Task, bug: list[FileChange], fittings: Fittings) -> None:
-    await sandbox.apply(bug)
-    await sandbox.write_anywhere(*map(FileChange, task.hidden_paths), *fittings.links, *fittings.hooks)
+async def _apply_changes(sandbox: Sandbox, task: Task, setup_changes: list[FileChange], fixups: ImageFixups) -> None:
+    """Apply the task's `setup_patch`, remove its hidden paths, and hide the other copies of its code."""
+    await sandbox.apply(setup_changes)
+    removals = [FileChange(path) for path in task.hidden_paths]
+    await sandbox.write_anywhere(*removals, *fixups.links, *fixups.hooks)

@@ -1,17 +1,18 @@
-"""What tells one runtime from another: how it keeps images, and the command that starts the guest in one."""
+"""`Launcher`, the interface between `ContainerRuntime` and a container tool."""
 
 import csv
 import io
 import shutil
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Self
 
 from appliance.errors import InfraError
-from appliance.sandbox.images.store import Estimate, ImageStore
+from appliance.sandbox.client import Sandbox
+from appliance.sandbox.images.store import ImageStore, PullEstimate
 from appliance.sandbox.runtime import Mount
 from appliance.utils.progress import Progress
 
@@ -21,6 +22,7 @@ class RootFs:
     """A root file system, as a launcher keeps it."""
 
     handle: str
+    """What the tool calls it: a folder, a file or an image id."""
     digest: str = ""
     environment: Mapping[str, str] = field(default_factory=dict)
     workdir: str = ""
@@ -28,6 +30,8 @@ class RootFs:
 
 @dataclass(frozen=True)
 class ContainerSpec:
+    """What a container is to hold, whichever tool starts it."""
+
     root: RootFs
     mounts: Sequence[Mount]
     workdir: str
@@ -36,14 +40,21 @@ class ContainerSpec:
     network: bool = False
 
 
+StartContainer = Callable[[ContainerSpec, dict[str, str]], AbstractAsyncContextManager[Sandbox]]
+"""Opens a sandbox in a new container, given the environment of its commands."""
+
+
 @dataclass(frozen=True)
 class ContainerLaunch:
+    """The command that starts the guest in a container, and how to run it."""
+
     command: Sequence[str]
     environment: Mapping[str, str] = field(default_factory=dict)
     user: int | None = None
     in_memory: Sequence[str] = ()
     """Folders in the sandbox whose files count against its memory."""
     seccomp: bytes = b""
+    """A filter that the guest installs before its first command."""
 
 
 class Launcher(ABC):
@@ -56,7 +67,7 @@ class Launcher(ABC):
     @classmethod
     @abstractmethod
     async def create(cls, parallel_pulls: int, scratch: Path, progress: Progress) -> Self:
-        """Raises `InfraError` if the tool is not on this machine."""
+        """Set the launcher up. Raises `InfraError` if the tool is not on this machine."""
 
     @classmethod
     async def find_program(cls, progress: Progress) -> Path:
@@ -67,7 +78,7 @@ class Launcher(ABC):
 
     @classmethod
     def explain(cls, error: InfraError) -> InfraError:
-        """The error of a sandbox that did not start, with whatever is known about its cause."""
+        """Add whatever is known about its cause to the error of a sandbox that did not start."""
         return error
 
     @abstractmethod
@@ -79,18 +90,19 @@ class Launcher(ABC):
         """Make a root file system of a small folder that never changes."""
 
     @abstractmethod
-    def launch(self, spec: ContainerSpec) -> AbstractAsyncContextManager[ContainerLaunch]: ...
+    def launch(self, spec: ContainerSpec) -> AbstractAsyncContextManager[ContainerLaunch]:
+        """Prepare a container, and yield the command that starts it. It is cleaned up after the block."""
 
     @abstractmethod
-    async def estimate(self, references: Sequence[str]) -> Estimate:
-        """The size of those images that are not there yet."""
+    async def estimate(self, references: Sequence[str]) -> PullEstimate:
+        """Estimate the size of those images that are not there yet."""
 
     async def storage(self) -> Path | None:
-        """Where the tool keeps images, if it does not use our store."""
+        """Return where the tool keeps images, if it does not use our store."""
         return None
 
     async def remove_leftovers(self) -> int:
-        """Remove this run's containers that are no processes of ours, and count them."""
+        """Remove this run's containers that are not among our own processes, and count them."""
         return 0
 
 
@@ -113,12 +125,12 @@ class StoreLauncher(Launcher):
     async def adopt(self, folder: Path) -> RootFs:
         return RootFs(str(folder))
 
-    async def estimate(self, references: Sequence[str]) -> Estimate:
+    async def estimate(self, references: Sequence[str]) -> PullEstimate:
         return await self.store.estimate(references)
 
 
 def mount_option(mount: Mount) -> str:
-    """The value of `--mount`, which is a line of CSV."""
+    """Format a mount as the value of `--mount`, which is a line of CSV."""
     fields = ["type=bind", f"source={mount.source}", f"destination={mount.target}"]
     if not mount.writable:
         fields.append("ro")

@@ -13,12 +13,12 @@ from pathlib import Path
 
 from appliance.errors import UserError
 from appliance.records import Task
-from appliance.sandbox.base_env import PYTHON, base_environment, network_variables, variables
+from appliance.sandbox.base_env import PYTHON, base_environment, command_variables, network_variables
 from appliance.sandbox.client import GUEST, Limits, Sandbox, start_guest
-from appliance.sandbox.runtime import Mount, Runtime, install
+from appliance.sandbox.runtime import Mount, Runtime, run_install_command
 from appliance.sandbox.workspace.hide_copies import copies_in, hide
 from appliance.sandbox.workspace.repository import copy_repository
-from appliance.sandbox.workspace.setup_patch import plant_bug
+from appliance.sandbox.workspace.setup_patch import apply_setup_patch
 from appliance.utils.files import remove_tree
 
 
@@ -44,15 +44,15 @@ class ProcessRuntime(Runtime):
             )
         folder = Path(tempfile.mkdtemp(dir=self.scratch))
         try:
-            settings = await asyncio.to_thread(_prepare, task, folder)
+            variables = await asyncio.to_thread(_prepare, task, folder)
             command = [str(PYTHON), "-I", "-S", "-B", str(GUEST)]
             async with start_guest(command, self.limits, {}) as sandbox:
-                await sandbox.configure(str(folder / "repo"), settings)
+                await sandbox.configure(str(folder / "repo"), variables)
                 if task.install_command:
-                    await install(sandbox, task)
+                    await run_install_command(sandbox, task)
                 await asyncio.to_thread(_hide_copies, folder)
                 if task.setup_patch:
-                    await asyncio.to_thread(plant_bug, task, folder / "repo")
+                    await asyncio.to_thread(apply_setup_patch, task, folder / "repo")
                 await sandbox.mark_unchanged()
                 yield sandbox
         finally:
@@ -65,10 +65,11 @@ def _hide_copies(folder: Path) -> None:
 
 
 def _prepare(task: Task, folder: Path) -> dict[str, str]:
+    """Copy the repository into `folder`, and return the environment of the sandbox's commands."""
     copy_repository(task, folder / "repo")
     (folder / "tmp").mkdir()
     if not task.install_command:
-        return variables(base_environment(PYTHON), folder / "tmp")
+        return command_variables(base_environment(PYTHON), folder / "tmp")
     # An editable install records the repository's path, which differs for each copy.
     shutil.copytree(base_environment(PYTHON), folder / "env", symlinks=True)
-    return variables(folder / "env", folder / "tmp") | network_variables()
+    return command_variables(folder / "env", folder / "tmp") | network_variables()

@@ -1,4 +1,4 @@
-"""The opt-in runtime for machines without namespaces. proot rewrites the paths in each system call.
+"""The opt-in launcher for machines without namespaces. proot rewrites the paths in each system call.
 
 That shows code an image, and keeps it from stumbling on the host's files. It does not confine code that tries to get
 out, and the host's network and processes stay in reach.
@@ -8,6 +8,7 @@ import asyncio
 import errno
 import os
 import platform
+import stat
 import struct
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
@@ -17,7 +18,7 @@ from appliance.errors import SandboxError
 from appliance.sandbox.guest_bundle import guest_command
 from appliance.sandbox.runtimes.host_tasks import ENVIRONMENT
 from appliance.sandbox.runtimes.launcher import ContainerLaunch, ContainerSpec, StoreLauncher
-from appliance.sandbox.runtimes.tools import output_of
+from appliance.sandbox.runtimes.tools import run_tool
 from appliance.sandbox.scratch import NOBODY, private_folder
 from appliance.utils.files import remove_tree
 
@@ -29,6 +30,8 @@ _UNKNOWN_CALLS_EVERYWHERE = (435, 437, 439, 452)
 
 
 class Proot(StoreLauncher):
+    """Runs each sandbox through the `proot` command, in its own copy of the root file system."""
+
     name = "proot"
     overlays = False
 
@@ -36,61 +39,70 @@ class Proot(StoreLauncher):
     async def launch(self, spec: ContainerSpec) -> AsyncIterator[ContainerLaunch]:
         user = NOBODY if os.geteuid() == 0 else None
         folder = private_folder(self._scratch)
-        lent = [str(mount.source) for mount in spec.mounts if mount.writable and user]
+        writable = [str(mount.source) for mount in spec.mounts if mount.writable and user]
         try:
             root = folder / "root"
             if user:
-                _check_passage(Path(spec.root.handle), *(mount.source for mount in spec.mounts), root)
-            await _copy(spec, root, user)
-            words = [self._program, "-v", "-1", "-0", "-r", str(root), "-w", "/", "-b", "/proc", "-b", "/dev"]
+                _check_reachable(Path(spec.root.handle), *(mount.source for mount in spec.mounts), root)
+            await _copy_root(spec, root, user)
+            command = [self._program, "-v", "-1", "-0", "-r", str(root), "-w", "/", "-b", "/proc", "-b", "/dev"]
             for mount in spec.mounts:
                 if not user and not mount.writable and mount.target == ENVIRONMENT:
                     # proot has no read-only mounts, and a `pip install` must not reach other sandboxes.
-                    await output_of("cp", "-aT", str(mount.source), f"{root}{mount.target}", seconds=_COPY_SECONDS)
+                    await run_tool("cp", "-aT", str(mount.source), f"{root}{mount.target}", seconds=_COPY_SECONDS)
                 else:
-                    words += ["-b", f"{mount.source}:{mount.target}"]
-            if lent:
-                await output_of("chown", "-hR", f"{user}:{user}", *lent, seconds=_COPY_SECONDS)
+                    command += ["-b", f"{mount.source}:{mount.target}"]
+            if writable:
+                await run_tool("chown", "-hR", f"{user}:{user}", *writable, seconds=_COPY_SECONDS)
             environment = {"PROOT_TMP_DIR": f"{root}/.appliance", "PROOT_NO_SECCOMP": "1"}
-            yield ContainerLaunch([*words, *guest_command("traced")], environment, user, seccomp=_filter())
+            command += guest_command("traced")
+            yield ContainerLaunch(command, environment, user=user, seccomp=_seccomp_filter())
         finally:
-            if lent:
-                await output_of("chown", "-hR", "0:0", *lent, seconds=_COPY_SECONDS)
+            if writable:
+                await run_tool("chown", "-hR", "0:0", *writable, seconds=_COPY_SECONDS)
             await asyncio.shield(asyncio.to_thread(remove_tree, folder))
 
 
-async def _copy(spec: ContainerSpec, root: Path, user: int | None) -> None:
+async def _copy_root(spec: ContainerSpec, root: Path, user: int | None) -> None:
     if not user:
-        await output_of("cp", "-a", "--reflink=auto", spec.root.handle, str(root), seconds=_COPY_SECONDS)
+        await run_tool("cp", "-a", "--reflink=auto", spec.root.handle, str(root), seconds=_COPY_SECONDS)
         (root / ".appliance").mkdir(exist_ok=True)
         return
     # Links are quick and take no room. `nobody` owns the folders, and so can replace a file but not change it.
     try:
-        await output_of("cp", "-al", spec.root.handle, str(root), seconds=_COPY_SECONDS)
+        await run_tool("cp", "-al", spec.root.handle, str(root), seconds=_COPY_SECONDS)
     except SandboxError:
-        await output_of("cp", "-aT", "--remove-destination", spec.root.handle, str(root), seconds=_COPY_SECONDS)
+        await run_tool("cp", "-aT", "--remove-destination", spec.root.handle, str(root), seconds=_COPY_SECONDS)
     (root / ".appliance").mkdir(exist_ok=True)
     owner = f"{user}:{user}"
-    await output_of("find", str(root), "-type", "d", "-exec", "chown", owner, "{}", "+", seconds=_COPY_SECONDS)
-    inner = Path(f"{root}{spec.workdir}")
-    if inner.is_dir() and inner.resolve().is_relative_to(root.resolve()):
+    await run_tool("find", str(root), "-type", "d", "-exec", "chown", owner, "{}", "+", seconds=_COPY_SECONDS)
+    repository = Path(f"{root}{spec.workdir}")
+    if repository.is_dir() and repository.resolve().is_relative_to(root.resolve()):
         source = f"{spec.root.handle}{spec.workdir}"
-        await output_of("cp", "-aT", "--remove-destination", source, str(inner), seconds=_COPY_SECONDS)
-        await output_of("chown", "-hR", owner, str(inner), seconds=_COPY_SECONDS)
+        await run_tool("cp", "-aT", "--remove-destination", source, str(repository), seconds=_COPY_SECONDS)
+        await run_tool("chown", "-hR", owner, str(repository), seconds=_COPY_SECONDS)
 
 
-def _check_passage(*paths: Path) -> None:
+def _check_reachable(*paths: Path) -> None:
+    """Raise unless `nobody` may enter every folder above these paths."""
     for folder in {parent for path in paths for parent in path.resolve().parents}:
-        found = folder.stat()
-        if not found.st_mode & (0o100 if found.st_uid == NOBODY else 0o010 if found.st_gid == NOBODY else 0o001):
+        if not _nobody_may_enter(folder.stat()):
             raise SandboxError(
                 f"Under root, proot runs as `nobody`, who may not enter {folder}.",
                 "Set APPLIANCE_HOME to a folder that every user can reach, such as /var/lib/appliance.",
             )
 
 
-def _filter() -> bytes:
-    """Classic BPF: load the call's number, answer ENOSYS to each of ours, and allow the rest."""
+def _nobody_may_enter(status: os.stat_result) -> bool:
+    if status.st_uid == NOBODY:
+        return bool(status.st_mode & stat.S_IXUSR)
+    if status.st_gid == NOBODY:
+        return bool(status.st_mode & stat.S_IXGRP)
+    return bool(status.st_mode & stat.S_IXOTH)
+
+
+def _seccomp_filter() -> bytes:
+    """Compile classic BPF that loads the call's number, answers ENOSYS to the unknown calls, and allows the rest."""
     program = [(0x20, 0, 0, 0)]
     for number in (*_UNKNOWN_CALLS, *_UNKNOWN_CALLS_EVERYWHERE):
         program += [(0x15, 0, 1, number), (0x06, 0, 0, 0x0005_0000 | errno.ENOSYS)]

@@ -1,4 +1,4 @@
-"""Running a container tool on the host."""
+"""Runs a container tool, or another program, on the host."""
 
 import asyncio
 import os
@@ -10,11 +10,12 @@ from appliance.errors import SandboxError
 from appliance.utils.text import one_line, without_credentials
 
 
-async def output_of(
+async def run_tool(
     *command: str, seconds: float = 120, stdin: bytes = b"", environment: Mapping[str, str] | None = None
 ) -> bytes:
-    """Raises `SandboxError` with the tool's own words if it fails."""
-    pipe, name = asyncio.subprocess.PIPE, f"{os.path.basename(command[0])} {command[1]}"
+    """Run a command and return its standard output. A failure raises `SandboxError`, which quotes standard error."""
+    pipe = asyncio.subprocess.PIPE
+    name = f"{os.path.basename(command[0])} {command[1]}"
     # asyncio can wait for ever for a process whose start it has cancelled, so a start always runs to its end.
     starting = asyncio.ensure_future(
         asyncio.create_subprocess_exec(
@@ -24,22 +25,22 @@ async def output_of(
     try:
         process = await asyncio.shield(starting)
         async with asyncio.timeout(seconds):
-            output, said = await process.communicate(stdin)
+            output, stderr = await process.communicate(stdin)
     except TimeoutError:
         raise SandboxError(f"Waited {seconds:g} s for `{name}`.") from None
     except OSError as error:
         raise SandboxError(f"Cannot start {command[0]}: {error}") from error
     finally:
-        await asyncio.shield(_end(starting))
+        await asyncio.shield(_kill(starting))
     if process.returncode:
-        raise SandboxError(
-            f"`{name}` failed: {one_line(without_credentials(said.decode(errors='replace')[-800:]), 800)}"
-        )
+        reason = without_credentials(stderr.decode(errors="replace")[-800:])
+        raise SandboxError(f"`{name}` failed: {one_line(reason, 800)}")
     return output
 
 
-async def _end(starting: asyncio.Future[asyncio.subprocess.Process]) -> None:
+async def _kill(starting: asyncio.Future[asyncio.subprocess.Process]) -> None:
     with suppress(OSError):
-        if (process := await starting).returncode is None:
+        process = await starting
+        if process.returncode is None:
             os.killpg(process.pid, signal.SIGKILL)
             await process.wait()

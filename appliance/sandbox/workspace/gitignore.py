@@ -1,4 +1,4 @@
-"""Which changed files are build products and caches, by the ignore rules that the repository began with."""
+"""Finds the changed files that are build products and caches, by the ignore rules that the repository began with."""
 
 import os
 import tempfile
@@ -8,17 +8,20 @@ from pathlib import Path
 
 from appliance.utils.git import git
 
-_FEW = 32
+_MAX_CACHED_PATHS = 32
 
 
-def ignored(rules: Mapping[str, bytes], paths: Collection[str]) -> frozenset[str]:
-    """`rules` holds the content of each .gitignore. A task's episodes mostly change the same few files."""
-    ask = _remembered if len(paths) <= _FEW else _ask_git
+def ignored_paths(rules: Mapping[str, bytes], paths: Collection[str]) -> frozenset[str]:
+    """Return those of `paths` that git would ignore. `rules` holds the content of each .gitignore.
+
+    Small questions are cached, since a task's episodes mostly change the same few files.
+    """
+    ask = _ask_git_cached if len(paths) <= _MAX_CACHED_PATHS else _ask_git
     return ask(tuple(rules.items()), frozenset(paths))
 
 
 def _ask_git(rules: tuple[tuple[str, bytes], ...], paths: frozenset[str]) -> frozenset[str]:
-    """The repository is our own, so the agent has no say."""
+    """Run `git check-ignore` in a repository of our own, where the agent has no say."""
     with tempfile.TemporaryDirectory(prefix="appliance-ignore-") as name:
         folder = Path(name)
         for path, content in rules:
@@ -30,8 +33,8 @@ def _ask_git(rules: tuple[tuple[str, bytes], ...], paths: frozenset[str]) -> fro
         (folder / ".git/HEAD").write_text("ref: refs/heads/main\n")
         # The prefix keeps git from reading a name such as ":(x)" as a pattern.
         asked = b"".join(b"./" + os.fsencode(path) + b"\0" for path in paths)
-        done = git(folder, "check-ignore", "-z", "--no-index", "--stdin", stdin=asked)
-    return frozenset(os.fsdecode(path).removeprefix("./") for path in done.stdout.split(b"\0") if path)
+        result = git(folder, "check-ignore", "-z", "--no-index", "--stdin", stdin=asked)
+    return frozenset(os.fsdecode(path).removeprefix("./") for path in result.stdout.split(b"\0") if path)
 
 
-_remembered = lru_cache(256)(_ask_git)
+_ask_git_cached = lru_cache(256)(_ask_git)

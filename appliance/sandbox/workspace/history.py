@@ -1,4 +1,4 @@
-"""Replacing an image's git history, which may hold the fix, with one commit of the files as the agent finds them."""
+"""Replaces an image's git history, which may hold the fix, with one commit of the files as the agent finds them."""
 
 import asyncio
 import posixpath
@@ -14,10 +14,10 @@ from appliance.utils.files import open_to_all
 
 OBJECTS = "/.appliance/objects"
 # Some packages work out their version from the last tag.
-_BEFORE = """cd {side}; : >tag >tracked >exclude; cd - >/dev/null; export HOME={side} GIT_CONFIG_NOSYSTEM=1
+_READ_OLD_HISTORY = """cd {side}; : >tag >tracked >exclude; cd - >/dev/null; export HOME={side} GIT_CONFIG_NOSYSTEM=1
 git describe --tags --abbrev=0 >"$HOME/tag"; git ls-files -zci --exclude-standard >"$HOME/tracked"
 cat .git/info/exclude >"$HOME/exclude"; command -v git"""
-_AFTER = """set -e; export HOME={side} GIT_CONFIG_NOSYSTEM=1
+_BUILD_NEW_HISTORY = """set -e; export HOME={side} GIT_CONFIG_NOSYSTEM=1
 git init -q --template=; cat "$HOME/config" >>.git/config; mkdir -p .git/info; cp "$HOME/exclude" .git/info/
 git -c core.bigFileThreshold=1 add --all; git update-index -z --add --remove --stdin <"$HOME/tracked" || true
 git commit -q --allow-empty -m Start; if [ -s "$HOME/tag" ]; then git tag -am Start "$(cat "$HOME/tag")"; fi
@@ -27,30 +27,34 @@ cd .git; printf '%s\\0' HEAD config index packed-refs info/exclude objects/pack/
 
 
 @dataclass(frozen=True)
-class History:
+class GitHistory:
+    """The git history to remove from each sandbox of a task, and the one to put in its place."""
+
     old: list[str]
     """The image's own .git folders."""
     tracked: frozenset[str]
     """The files that it tracked although a rule ignores them."""
     excluded: bytes
+    """The content of its .git/info/exclude."""
     files: dict[str, bytes]
     """The new .git but for its objects, which are mounted. Empty if the image has no git."""
 
 
-async def record_history(sandbox: Sandbox, workdir: str, objects: Path, what: str) -> History:
+async def record_history(sandbox: Sandbox, workdir: str, objects: Path, task_id: str) -> GitHistory:
     """Build the new history in a sandbox that is thrown away, and copy its objects to the host."""
     side = await sandbox.side_folder({".gitconfig": b"[safe]\ndirectory = *\n", "config": GIT_CONFIG.encode()})
-    has_git = not (await sandbox.run(_BEFORE.format(side=shlex.quote(side)))).exit_code
+    has_git = not (await sandbox.run(_READ_OLD_HISTORY.format(side=shlex.quote(side)))).exit_code
     old = await sandbox.mark_unchanged()
     while workdir != "/":
         workdir = posixpath.dirname(workdir)
         old.append(posixpath.join(workdir, ".git"))
     tracked = frozenset(split_paths(await run_checked(sandbox, f"{side}/tracked")))
-    history = History(old, tracked, await run_checked(sandbox, f"{side}/exclude"), {})
+    excluded = await run_checked(sandbox, f"{side}/exclude")
+    history = GitHistory(old=old, tracked=tracked, excluded=excluded, files={})
     await replace_history(sandbox, history)
     (objects / "pack").mkdir(parents=True)
     if has_git:
-        await set_up_with(sandbox, _AFTER.format(side=shlex.quote(side)), f"new git history of {what}")
+        await set_up_with(sandbox, _BUILD_NEW_HISTORY.format(side=shlex.quote(side)), f"new git history of {task_id}")
         for name in split_paths(await run_checked(sandbox, f"{side}/files")):
             if not name.startswith("objects/"):
                 history.files[name] = await run_checked(sandbox, f".git/{name}")
@@ -63,10 +67,12 @@ async def record_history(sandbox: Sandbox, workdir: str, objects: Path, what: st
     return history
 
 
-async def replace_history(sandbox: Sandbox, history: History) -> None:
+async def replace_history(sandbox: Sandbox, history: GitHistory) -> None:
     new = (FileChange(f".git/{name}", REGULAR, data) for name, data in history.files.items())
-    await sandbox.write_anywhere(*map(FileChange, history.old), *new)
+    removals = (FileChange(path) for path in history.old)
+    await sandbox.write_anywhere(*removals, *new)
 
 
 async def run_checked(sandbox: Sandbox, path: str) -> bytes:
+    """Read a file of any size, from anywhere in the sandbox."""
     return b"".join([piece async for piece in sandbox.read_pieces(path)])

@@ -11,15 +11,18 @@ _GITS_PREFIXES = (b"a", b"b", b"c", b"i", b"w", b"o")
 
 
 def without_binary_notes(patch: bytes) -> bytes:
-    """Without `--binary`, git only notes that such a file differs. The rest of the patch can still be applied."""
+    """Drop the sections in which git, without `--binary`, only notes that a file differs. The rest still applies."""
     if b"Binary files " not in patch:
         return patch
     sections = _GIT_SECTION.split(patch)
-    return b"".join(each for each in sections if b"\n@@ " in each or not _BINARY_NOTE.search(each))
+    return b"".join(section for section in sections if b"\n@@ " in section or not _BINARY_NOTE.search(section))
 
 
 def onto_old_names(patch: bytes) -> bytes:
-    """`diff -u core.py core_fixed.py` means a change to core.py, and git would look for the other."""
+    """Point a plain diff at its old file names.
+
+    `diff -u core.py core_fixed.py` means a change to core.py, and git would look for the other.
+    """
 
     def renamed(names: re.Match[bytes]) -> bytes:
         if b"/dev/null" in names.groups() or names[1].rpartition(b"/")[2] == names[2].rpartition(b"/")[2]:
@@ -30,7 +33,7 @@ def onto_old_names(patch: bytes) -> bytes:
 
 
 def prefix_option(patch: bytes) -> str:
-    """`-p1` if the paths begin with a folder such as a/ and b/, and `-p0` if they do not."""
+    """Return `-p1` if the paths begin with a folder such as a/ and b/, and `-p0` if they do not."""
     if _SAME_NAME_TWICE.search(patch):
         return "-p0"
     pairs = _PLAIN_NAMES.findall(patch)

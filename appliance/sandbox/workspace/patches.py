@@ -1,4 +1,4 @@
-"""Converting between patch text and file contents. Git does most of the work, on copies, outside any repository."""
+"""Converts between patch text and file contents. Git does the work, on copies, outside any repository."""
 
 import asyncio
 import os
@@ -8,13 +8,13 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from appliance.records import EXECUTABLE, REGULAR, SYMLINK, FileChange
-from appliance.sandbox.client import Sandbox, inside, split_paths
+from appliance.sandbox.client import Sandbox, split_paths, workspace_path
 from appliance.sandbox.faults import exhaustion_as_infra_error, refuse_if_exhausted
 from appliance.sandbox.workspace.patch_forms import onto_old_names, prefix_option, without_binary_notes
 from appliance.utils.git import git
 from appliance.utils.text import one_line
 
-_MOST_PLACES = 16
+_MAX_CANDIDATES = 16
 
 
 class PatchError(Exception):
@@ -22,8 +22,9 @@ class PatchError(Exception):
 
 
 async def changes_of(sandbox: Sandbox, patch: bytes, reverse: bool = False) -> list[FileChange]:
-    """What `patch` would make of the sandbox's files."""
-    if not (patch := without_binary_notes(patch)).strip():
+    """Return the changes that `patch` would make to the sandbox's files, without making them."""
+    patch = without_binary_notes(patch)
+    if not patch.strip():
         return []
     # An editor may have changed the line endings of the patch itself.
     unix = patch.replace(b"\r\n", b"\n")
@@ -37,29 +38,32 @@ async def changes_of(sandbox: Sandbox, patch: bytes, reverse: bool = False) -> l
 
 
 async def _changes_wherever_made(sandbox: Sandbox, patch: bytes, reverse: bool) -> list[FileChange]:
+    """Apply a patch from the repository's top, or else from the one other folder where it fits."""
     originals = await sandbox.contents(await asyncio.to_thread(touched_paths, patch))
     try:
-        return await asyncio.to_thread(applied, patch, originals, reverse)
+        return await asyncio.to_thread(apply_patch, patch, originals, reverse)
     except PatchError:
-        if any(each.mode for each in originals):
+        if any(file.mode for file in originals):
             raise
         # None of its files is here, so it may have been made in another folder than the repository's top.
         found = []
-        for options in await _other_places(sandbox, patch, originals[0].path):
+        for options in await _other_folder_options(sandbox, patch, originals[0].path):
             with suppress(PatchError):
                 others = await sandbox.contents(await asyncio.to_thread(touched_paths, patch, options))
-                if any(each.mode for each in others):
-                    found.append(await asyncio.to_thread(applied, patch, others, reverse, options))
-        if not found or any(each != found[0] for each in found):
+                if any(file.mode for file in others):
+                    found.append(await asyncio.to_thread(apply_patch, patch, others, reverse, options))
+        if not found or any(changes != found[0] for changes in found):
             raise
         return found[0]
 
 
-async def _other_places(sandbox: Sandbox, patch: bytes, path: str) -> list[list[str]]:
-    """The options of `git apply` for a patch from above the repository, and for one from a folder in it."""
-    above = [[f"-p{depth}"] for depth in range(min(path.count("/") + 2, _MOST_PLACES))]
+async def _other_folder_options(sandbox: Sandbox, patch: bytes, path: str) -> list[list[str]]:
+    """Return the options of `git apply` for a patch from above the repository, or from a folder in it."""
+    above = [[f"-p{depth}"] for depth in range(min(path.count("/") + 2, _MAX_CANDIDATES))]
     (folders,) = await sandbox.call("folders_holding", path)
-    return above + [[prefix_option(patch), f"--directory={each}"] for each in split_paths(folders)[:_MOST_PLACES]]
+    return above + [
+        [prefix_option(patch), f"--directory={folder}"] for folder in split_paths(folders)[:_MAX_CANDIDATES]
+    ]
 
 
 def touched_paths(patch: bytes, options: Sequence[str] = ()) -> list[str]:
@@ -70,27 +74,29 @@ def touched_paths(patch: bytes, options: Sequence[str] = ()) -> list[str]:
             listed = _git_apply(folder, patch, options, "--numstat", "-z", *direction)
             paths |= {os.fsdecode(line.split(b"\t", 2)[2]) for line in listed.split(b"\0") if line}
     try:
-        return sorted(map(inside, paths))
+        return sorted(map(workspace_path, paths))
     except OSError as error:
         raise PatchError(str(error)) from None
 
 
-def applied(
+def apply_patch(
     patch: bytes, originals: Sequence[FileChange], reverse: bool = False, options: Sequence[str] = ()
 ) -> list[FileChange]:
-    """What `patch` makes of `originals`, which must hold each of its `touched_paths`."""
+    """Return what `patch` makes of `originals`, which must hold each of its `touched_paths`."""
     with _scratch() as folder:
-        lay_out(folder, originals)
-        _git_apply(folder, patch, options, "--whitespace=nowarn", *["--reverse"] * reverse)
+        write_files(folder, originals)
+        direction = ["--reverse"] if reverse else []
+        _git_apply(folder, patch, options, "--whitespace=nowarn", *direction)
         return [found_in(folder, original.path) for original in originals]
 
 
 def difference(before: Iterable[FileChange], after: Iterable[FileChange]) -> str:
+    """Return the git patch that turns the files `before` into the files `after`."""
     with _scratch() as folder:
-        lay_out(folder / "a", before)
-        lay_out(folder / "b", after)
-        done = git(folder, "diff", "--no-index", "--no-prefix", "--no-renames", "--binary", "a", "b")
-    return done.stdout.decode(errors="replace")
+        write_files(folder / "a", before)
+        write_files(folder / "b", after)
+        result = git(folder, "diff", "--no-index", "--no-prefix", "--no-renames", "--binary", "a", "b")
+    return result.stdout.decode(errors="replace")
 
 
 @contextmanager
@@ -100,21 +106,23 @@ def _scratch() -> Iterator[Path]:
 
 
 def _git_apply(folder: Path, patch: bytes, options: Sequence[str], *arguments: str) -> bytes:
-    whole = without_binary_notes(patch).removesuffix(b"\n") + b"\n"
-    words = ["apply", *(options or [prefix_option(patch)]), *arguments]
-    done = git(folder, *words, stdin=whole, GIT_CEILING_DIRECTORIES=str(folder.parent))
-    if done.returncode:
-        refuse_if_exhausted(said := done.stderr.decode(errors="replace"))
-        raise PatchError(one_line(said, 1000))
-    return done.stdout
+    text = without_binary_notes(patch).removesuffix(b"\n") + b"\n"
+    command = ["apply", *(options or [prefix_option(patch)]), *arguments]
+    result = git(folder, *command, stdin=text, GIT_CEILING_DIRECTORIES=str(folder.parent))
+    if result.returncode:
+        reason = result.stderr.decode(errors="replace")
+        refuse_if_exhausted(reason)
+        raise PatchError(one_line(reason, 1000))
+    return result.stdout
 
 
-def lay_out(folder: Path, files: Iterable[FileChange]) -> None:
+def write_files(folder: Path, files: Iterable[FileChange]) -> None:
+    """Create files below `folder`. Raises `PatchError` rather than write through a symbolic link."""
     folder.mkdir(exist_ok=True)
     for file in files:
         if not file.mode:
             continue
-        path = folder / inside(file.path)
+        path = folder / workspace_path(file.path)
         if path.parent.resolve() != path.parent or os.path.lexists(path):
             raise PatchError(f"{one_line(file.path)} lies behind a symbolic link.")
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -126,6 +134,7 @@ def lay_out(folder: Path, files: Iterable[FileChange]) -> None:
 
 
 def found_in(folder: Path, name: str) -> FileChange:
+    """Read the file `name` below `folder`. One that lies behind a symbolic link counts as missing."""
     path = folder / name
     if path.parent.resolve() != path.parent:
         return FileChange(name)

@@ -1,4 +1,4 @@
-"""Whether some code names a file: by importing it, or by its name in a string."""
+"""Finds out whether some code refers to a file: by importing it, or by its name in a string."""
 
 import re
 from collections.abc import Iterable
@@ -8,11 +8,14 @@ from appliance.records import FileChange
 _IMPORT = re.compile(
     rb"(?m)^[ \t]*(?:from[ \t]+\S+[ \t]+import[ \t]*\([^)]*|(?:from|import)[ \t].*)|(?:import_module|__import__)\(.*"
 )
-_WORD, _FILE_NAME = re.compile(rb"\w+"), re.compile(rb"[\w.-]+")
+_WORD = re.compile(rb"\w+")
+_FILE_NAME = re.compile(rb"[\w.-]+")
 _SOURCE_FOLDERS = ("", "src", "lib")
 
 
 class Names:
+    """An index of the modules that some files import, and of the file names that they mention."""
+
     def __init__(self, files: Iterable[FileChange]) -> None:
         self._imported: set[bytes] = set()
         self._mentioned: set[bytes] = set()
@@ -29,6 +32,7 @@ class Names:
             self._folders.add(file.path.rpartition("/")[0])
 
     def hold(self, path: str) -> bool:
+        """Return whether any of the files refers to `path`."""
         if not path.endswith(".py"):
             return self._names_data(path)
         folder, _, module = path.removesuffix(".py").removesuffix("/__init__").rpartition("/")
@@ -38,7 +42,7 @@ class Names:
         return _bytes(module) in self._imported and folder in self._folders
 
     def _names_data(self, path: str) -> bool:
-        """By its whole name, or by its folder and its ending, as `glob("locales/*.json")` does."""
+        """Return whether a data file is named in full, or by folder and ending, as in `glob("locales/*.json")`."""
         folder, _, name = path.rpartition("/")
         by_kind = (folder.rpartition("/")[2], "." + name.rpartition(".")[2])
         return _bytes(name) in self._mentioned or self._mentioned.issuperset(map(_bytes, by_kind))

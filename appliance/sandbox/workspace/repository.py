@@ -1,4 +1,4 @@
-"""Copying a task's repository with a new history, and without its ignored files, its secrets or any task file."""
+"""Copies a task's repository with a new history, and without its ignored files, its secrets or any task file."""
 
 import os
 import shutil
@@ -24,7 +24,7 @@ GIT_CONFIG = (
 
 _NEVER_WANTED = ("__pycache__", ".env", ".env.*", ".envrc", ".netrc", ".pypirc")
 _WANTED = (".env.example*", ".env.sample*", ".env.template*")
-_SUBMODULE = "160000 "
+_SUBMODULE_MODE = "160000 "
 
 
 def copy_repository(task: Task, target: Path) -> None:
@@ -46,7 +46,10 @@ def copy_repository(task: Task, target: Path) -> None:
 
 
 def _remove_task_files(task: Task, repo: Path, copy: Path) -> None:
-    """The task's own file holds its fix, and any other may hold that fix too, or the held-out ones."""
+    """Remove all task files from a copy.
+
+    The task's own file holds its fix, and any other may hold that fix too, or the held-out ones.
+    """
     files = [path.relative_to(copy) for path in copy.rglob("*") if not path.is_dir()]
     own = [task.file.resolve().relative_to(repo)] if task.file and task.file.resolve().is_relative_to(repo) else []
     for name in [*own, *task_files_among(copy, files)]:
@@ -54,7 +57,7 @@ def _remove_task_files(task: Task, repo: Path, copy: Path) -> None:
 
 
 def repository_state(task: Task) -> str:
-    """Changes whenever the copy would."""
+    """Return a text that changes whenever a copy of the task's repository would."""
     if task.repo_path is None:
         return ""
     repo = task.repo_path.resolve()
@@ -64,18 +67,18 @@ def repository_state(task: Task) -> str:
         files = {name: (repo / name).lstat() for name in listed_files(repo)}
     except OSError as error:
         raise TaskError(f"Cannot read {repo} for {task.id}: {error}", "Check `repo_path` and `base_commit`.") from error
-    return repr([(name, each.st_mode, each.st_size, each.st_ctime_ns) for name, each in files.items()])
+    return repr([(name, status.st_mode, status.st_size, status.st_ctime_ns) for name, status in files.items()])
 
 
 def _git(folder: Path, *arguments: str, **variables: str) -> str:
-    done = git(folder, *arguments, stdin=b"", **variables)
-    if done.returncode:
-        raise OSError(one_line(done.stderr.decode(errors="replace")))
-    return os.fsdecode(done.stdout)
+    result = git(folder, *arguments, stdin=b"", **variables)
+    if result.returncode:
+        raise OSError(one_line(result.stderr.decode(errors="replace")))
+    return os.fsdecode(result.stdout)
 
 
 def begin_history(copy: Path) -> None:
-    """One commit, so that `git diff` works and there is no past or future to read."""
+    """Give a copy a history of one commit, so that `git diff` works and there is no past or future to read."""
     _git(copy, "init", "-q", "--template=")
     with (copy / ".git/config").open("a") as config:
         config.write(GIT_CONFIG)
@@ -84,10 +87,11 @@ def begin_history(copy: Path) -> None:
 
 
 def in_git(folder: Path) -> bool:
-    """Whether it is a repository, or a part of one that is not ignored."""
+    """Return whether a folder is a git repository, or a part of one that is not ignored."""
     if (folder / ".git").exists():
         return True
-    return any((each / ".git").exists() for each in folder.parents) and git(folder, "check-ignore", ".").returncode == 1
+    below_repository = any((parent / ".git").exists() for parent in folder.parents)
+    return below_repository and git(folder, "check-ignore", ".").returncode == 1
 
 
 def _check_out(repo: Path, commit: str, target: Path) -> None:
@@ -97,7 +101,8 @@ def _check_out(repo: Path, commit: str, target: Path) -> None:
     _git(Path(top), "checkout-index", "--all", f"--prefix={target}/", GIT_INDEX_FILE=str(index))
     entries = _git(Path(top), "ls-files", "--stage", "-z", GIT_INDEX_FILE=str(index)).split("\0")
     index.unlink()
-    for entry in (each for each in entries if each.startswith(_SUBMODULE)):
+    submodules = [entry for entry in entries if entry.startswith(_SUBMODULE_MODE)]
+    for entry in submodules:
         facts, _, path = entry.partition("\t")
         # One that the user has not initialised stays empty, as it is for them.
         if (repo / path / ".git").exists():
@@ -110,8 +115,8 @@ def _check_out_submodule(submodule: Path, commit: str, target: Path) -> None:
     _check_out(submodule, commit, target)
 
 
-def _listed(repo: Path) -> str:
-    """Git's ignore rules are honoured, because ignored files are where secrets and virtual environments lie."""
+def _git_ls_files(repo: Path) -> str:
+    """List the files that git does not ignore. Ignored files are where secrets and virtual environments lie."""
     arguments = ["-c", f"core.excludesFile={users_ignore_file(repo)}", "ls-files", "-z", "--cached", "--others"]
     arguments += ["--exclude-standard", *(f"--exclude={name}" for name in _NEVER_WANTED)]
     arguments += [f"--exclude=!{name}" for name in _WANTED]
@@ -123,12 +128,13 @@ def _listed(repo: Path) -> str:
 
 
 def listed_files(repo: Path) -> Iterator[Path]:
-    ours = home().resolve() if home().resolve().is_relative_to(repo) else None
-    for name in sorted(set(_listed(repo).split("\0")) - {"", "./"}):
-        if ours and (repo / name).is_relative_to(ours):
+    """Yield the files to copy from a working tree and its nested repositories, as relative paths."""
+    state_folder = home().resolve() if home().resolve().is_relative_to(repo) else None
+    for name in sorted(set(_git_ls_files(repo).split("\0")) - {"", "./"}):
+        if state_folder and (repo / name).is_relative_to(state_folder):
             continue
         if (repo / name).is_dir() and not (repo / name).is_symlink():
-            yield from (name / each for each in listed_files(repo / name))
+            yield from (name / inner for inner in listed_files(repo / name))
         elif os.path.lexists(repo / name):
             yield Path(name)
 

@@ -1,4 +1,4 @@
-"""Applying a task's `setup_patch` to a copy of its repository, so that nothing but the code shows where."""
+"""Applies a task's `setup_patch` to a copy of its repository, so that nothing but the code shows where the bug is."""
 
 import os
 import time
@@ -7,16 +7,17 @@ from pathlib import Path
 
 from appliance.errors import TaskError
 from appliance.records import SYMLINK, FileChange, Task
-from appliance.sandbox.workspace.patches import PatchError, applied, found_in, lay_out, touched_paths
+from appliance.sandbox.workspace.patches import PatchError, apply_patch, found_in, touched_paths, write_files
 from appliance.sandbox.workspace.repository import begin_history
 from appliance.utils.files import remove_tree
 
 
-def plant_bug(task: Task, repo: Path) -> None:
-    repo, patch = repo.resolve(), task.setup_patch.encode(errors="replace")
+def apply_setup_patch(task: Task, repo: Path) -> None:
+    repo = repo.resolve()
+    patch = task.setup_patch.encode(errors="replace")
     try:
         originals = [found_in(repo, path) for path in touched_paths(patch)]
-        _write(repo, list(zip(originals, applied(patch, originals), strict=True)))
+        _write(repo, list(zip(originals, apply_patch(patch, originals), strict=True)))
         for folder in (repo / ".git", *repo.rglob("__pycache__")):
             remove_tree(folder)
         # Otherwise `ls -t` would list the faulty file first.
@@ -41,4 +42,4 @@ def _write(repo: Path, changes: list[tuple[FileChange, FileChange]]) -> None:
             path.unlink()
             with suppress(OSError):
                 os.removedirs(path.parent)
-    lay_out(repo, new)
+    write_files(repo, new)

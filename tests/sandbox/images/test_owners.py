@@ -9,7 +9,7 @@ import pytest
 from appliance.errors import InfraError
 from appliance.sandbox.images.extract import extract
 from appliance.sandbox.images.flatten import flatten
-from appliance.sandbox.images.owners import check_owners
+from appliance.sandbox.runtimes.docker import check_owners
 
 
 def test_our_store_gives_such_a_file_to_us(tmp_path):

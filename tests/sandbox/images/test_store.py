@@ -7,7 +7,7 @@ import psutil
 import pytest
 
 from appliance.errors import InfraError, TaskError
-from appliance.sandbox.images.layout import Layout
+from appliance.sandbox.images.layout import StoreLayout
 from appliance.sandbox.images.store import ImageStore
 from tests.sandbox.images.front import PULL, eventually, quiet
 from tests.support.commands import ROOT
@@ -143,7 +143,7 @@ async def test_an_interrupted_extraction_leaves_no_worker_and_is_done_again(stor
 
 async def test_a_full_disk_is_refused_before_any_layer_is_fetched(store, pushed, front, monkeypatch):
     blob = noise(3)
-    monkeypatch.setattr(Layout, "free_bytes", lambda _: (512 << 20) + 2 * len(blob))
+    monkeypatch.setattr(StoreLayout, "free_bytes", lambda _: (512 << 20) + 2 * len(blob))
     with pytest.raises(InfraError, match=r"(?s)needs about 0\.2 MiB of disk.*images prune"):
         await store.pull(front.name(pushed(blob)), quiet)
     assert front.asked_for(digest_of(blob)) == []

@@ -34,10 +34,9 @@ def main(words):
         with Reader(run_folder(name)) as reader:
 
             def half_way():
-                run, live = reader.run(), "SELECT count(*) FROM episodes WHERE phase = 'acting'"
-                return run.state.ended or (
-                    2 * run.step >= run.total_steps and reader.db.execute(live).fetchone()[0] > 3
-                )
+                run = reader.run()
+                (acting,) = reader.db.execute("SELECT count(*) FROM episodes WHERE phase = 'acting'").fetchone()
+                return run.state.ended or (2 * run.step >= run.total_steps and acting > 3)
 
             until(half_way, "half of the steps", 3600)
             kill_all_of(nodes[1])
@@ -51,7 +50,7 @@ def main(words):
                 "error": run.error,
                 "minutes": (run.ended - run.started) / 60,
                 "episodes": [step.episodes for step in reader.steps()],
-                "held_out": [each.rate for each in reader.evals()],
+                "held_out": [evaluation.rate for evaluation in reader.evals()],
                 "infra_errors": [error for (error,) in reader.db.execute(failed)],
                 "alerts": [alert.message for alert in reader.alerts()],
                 "repositories": [len(list(Path(folder).glob(f"node{n}/cache/parcels/*/files"))) for n in range(3)],

@@ -37,7 +37,7 @@ async def test_a_rented_machine_is_given_back(rented, starts):
     if not starts:
         machine.tunnels.aio.side_effect = OSError("No tunnel.")
     with nullcontext() if starts else pytest.raises(OSError, match="No tunnel"):
-        async with swerex_transport._located("modal") as found:
+        async with swerex_transport._open_server("modal") as found:
             assert found == (url, TOKEN)
             machine.terminate.aio.assert_not_awaited()
     machine.terminate.aio.assert_awaited_once()
@@ -45,7 +45,7 @@ async def test_a_rented_machine_is_given_back(rented, starts):
 
 async def test_a_cancellation_does_not_cut_the_giving_back_short(rented):
     async def use():
-        async with swerex_transport._located("modal"):
+        async with swerex_transport._open_server("modal"):
             pass
 
     async def terminate():

@@ -23,9 +23,9 @@ def test_a_run_trains_on_two_workers_and_outlives_one(tiny_model, tmp_path):
     assert found["state"] == "finished", found
     assert len(found["episodes"]) == 6 and len(set(found["episodes"])) == 1
     assert found["repositories"][0] == 0 and all(found["repositories"][1:])
-    assert sum("with bubblewrap" in each for each in found["alerts"]) == 2
-    assert sum("was lost" in each for each in found["alerts"]) == 1
-    assert all("was lost" in each or "sandbox ended" in each for each in found["infra_errors"])
+    assert sum("with bubblewrap" in text for text in found["alerts"]) == 2
+    assert sum("was lost" in text for text in found["alerts"]) == 1
+    assert all("was lost" in text or "sandbox ended" in text for text in found["infra_errors"])
 
 
 @pytest.mark.parametrize("mode", ["token", "disabled"])

@@ -1,4 +1,4 @@
-"""Real SWE-ReX servers on loopback, with real stations and sandboxes behind them."""
+"""Real SWE-ReX servers on loopback, with real workers and sandboxes behind them."""
 
 import asyncio
 import sys
@@ -93,20 +93,21 @@ async def test_a_wrong_token_is_named(server, monkeypatch, given, kind):
             pass
 
 
-async def test_a_station_ends_although_its_carrier_is_cancelled_while_saying_so(server):
-    class CancelledAtTheEnd(swerex_transport._Server):
+async def test_a_worker_ends_although_its_transport_is_cancelled_while_stopping_it(server):
+    class CancelledAtTheEnd(swerex_transport._ServerClient):
         async def _write(self, name, content):
             if name == "stop":
-                carrying.cancel()
+                relaying.cancel()
                 await asyncio.sleep(0)
             await super()._write(name, content)
 
     (closed := asyncio.StreamReader()).feed_eof()
     async with aiohttp.ClientSession(headers={"X-API-Key": TOKEN}) as http:
-        carrying = asyncio.create_task((line := CancelledAtTheEnd(http, server[0])).carry(closed, None))
-        await asyncio.wait([carrying])
-    assert carrying.cancelled()
-    until(lambda: not Path(line._folder).exists(), "the station to end", 30)
+        client = CancelledAtTheEnd(http, server[0])
+        relaying = asyncio.create_task(client.relay(closed, None))
+        await asyncio.wait([relaying])
+    assert relaying.cancelled()
+    until(lambda: not Path(client._folder).exists(), "the worker to end", 30)
 
 
 def test_a_bare_machine_sets_itself_up_and_a_run_trains_through_it(tiny_model, tmp_path, state):
@@ -117,5 +118,5 @@ def test_a_bare_machine_sets_itself_up_and_a_run_trains_through_it(tiny_model, t
         words = [f"sandbox.swerex={url}", "train.steps=1", "eval.enabled=false", "--no-tui"]
         appliance("up", coin_recipe(tmp_path, tiny_model), *words)
         assert as_json("status")["state"] == "finished" and list(home.glob("envs/station-*/ready"))
-        until(lambda: not list(temporary.iterdir()) and not list(home.glob("scratch/*/")), "the station to end", 90)
+        until(lambda: not list(temporary.iterdir()) and not list(home.glob("scratch/*/")), "the worker to end", 90)
     assert not any(TOKEN.encode() in path.read_bytes() for path in (state / "runs").rglob("*") if path.is_file())

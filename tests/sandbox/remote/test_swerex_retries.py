@@ -72,16 +72,16 @@ async def test_a_command_that_may_have_run_is_not_sent_again(server, tmp_path):
     async with tunnel(server, {"execute": [504, "cut"]}) as (url, _), aiohttp.ClientSession() as http:
         for _ in range(2):
             with pytest.raises(SandboxError):
-                await swerex_transport._Server(http, url)._execute("sh", "-c", f"echo once >>{tmp_path}/log")
+                await swerex_transport._ServerClient(http, url)._execute("sh", "-c", f"echo once >>{tmp_path}/log")
     assert (tmp_path / "log").read_text() == "once\n" * 2
 
 
 async def test_the_tries_end(server, tmp_path, monkeypatch):
     monkeypatch.setattr(swerex_transport, "_PAUSES", (0, 0))
     async with tunnel(server, {"write_file": [503] * 9}) as (url, seen), aiohttp.ClientSession() as http:
-        line = swerex_transport._Server(http, url)
+        client = swerex_transport._ServerClient(http, url)
         with pytest.raises(SandboxError, match="503"):
-            await asyncio.wait_for(line._post("write_file", path=str(tmp_path / "a"), content=""), 30)
+            await asyncio.wait_for(client._post("write_file", path=str(tmp_path / "a"), content=""), 30)
         with pytest.raises(SandboxError, match="511"):
-            await swerex_transport._Server(http, url)._post("read_file", path=str(tmp_path / "absent"))
+            await swerex_transport._ServerClient(http, url)._post("read_file", path=str(tmp_path / "absent"))
     assert seen == {"read_file": 1, "write_file": 3}

@@ -1,11 +1,9 @@
 import pytest
-from appliance.sandbox.small_patches import small_difference
 from hypothesis import given
 from hypothesis import strategies as st
 
 from appliance.records import EXECUTABLE, REGULAR, SYMLINK, FileChange
-from appliance.sandbox.workspace import patches
-from appliance.sandbox.workspace.patches import applied, difference
+from appliance.sandbox.workspace.patches import apply_patch, difference
 
 PIECES = [b"def f():\n", b"    pass\n", b"\n", b"x = 1\r\n", b"-- a\n", b"\\ No\n", "é\x0c\n".encode(), b"end"]
 TEXTS = st.lists(st.sampled_from(PIECES), min_size=1, max_size=40).map(b"".join)
@@ -16,19 +14,13 @@ def edited(**lines):
     return b"".join(lines.get(f"at{number}", line) for number, line in enumerate(LONG))
 
 
-def by_git(before, after):
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(patches, "small_difference", lambda *_: None)
-        return difference(before, after)
-
-
 @given(st.none() | TEXTS, TEXTS, TEXTS)
-def test_git_applies_a_small_patch_both_ways(old, new, other):
+def test_a_difference_applies_both_ways(old, new, other):
     before = [FileChange("pkg/a.py", REGULAR, old) if old else FileChange("pkg/a.py"), FileChange("b", REGULAR, b"0\n")]
     after = [FileChange("pkg/a.py", REGULAR, new), FileChange("b", REGULAR, other)]
-    patch = small_difference(before, after).encode()
-    assert applied(patch, before) == after
-    assert applied(patch, after, reverse=True) == before
+    patch = difference(before, after).encode()
+    assert apply_patch(patch, before) == after
+    assert apply_patch(patch, after, reverse=True) == before
 
 
 @pytest.mark.parametrize(
@@ -45,11 +37,10 @@ def test_git_applies_a_small_patch_both_ways(old, new, other):
     ],
     ids=range(8),
 )
-def test_a_small_patch_reads_as_gits(old, new):
+def test_edits_at_the_edges_survive_a_difference(old, new):
     before = [FileChange("a/b.py") if old is None else FileChange("a/b.py", REGULAR, old)]
     after = [FileChange("a/b.py", REGULAR, new)]
-    # Between two folders, git names a new file twice by its place in the second.
-    assert small_difference(before, after) == by_git(before, after).replace("diff --git b/", "diff --git a/")
+    assert apply_patch(difference(before, after).encode(), before) == after
 
 
 @pytest.mark.parametrize(
@@ -65,12 +56,11 @@ def test_a_small_patch_reads_as_gits(old, new):
     ],
     ids=range(7),
 )
-def test_all_else_is_left_to_git(new):
+def test_removals_modes_links_and_odd_names_survive_a_difference(new):
     old = FileChange(new.path, REGULAR, edited())
-    assert small_difference([old], [new]) is None
-    assert applied(difference([old], [new]).encode(), [old]) == [new]
+    assert apply_patch(difference([old], [new]).encode(), [old]) == [new]
 
 
 def test_a_file_below_another_is_refused():
     with pytest.raises(OSError, match="exists"):
-        difference([FileChange("a"), FileChange("a/b")], [FileChange(each, REGULAR, b"1\n") for each in ("a", "a/b")])
+        difference([FileChange("a"), FileChange("a/b")], [FileChange(path, REGULAR, b"1\n") for path in ("a", "a/b")])

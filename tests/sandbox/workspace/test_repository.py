@@ -55,7 +55,7 @@ def test_submodules_are_there_as_the_commit_has_them(tmp_path):
 
 
 async def test_the_disk_does_not_grow_with_the_number_of_commits(state, bwrap, limits, tmp_path, monkeypatch):
-    monkeypatch.setattr(host_tasks, "_COPIED", 2)
+    monkeypatch.setattr(host_tasks, "_MAX_REPOSITORIES", 2)
     (scratch := tmp_path / "scratch").mkdir()
     task, runtime = make_task(tmp_path), ContainerRuntime(limits, scratch, Bubblewrap(bwrap, None, scratch))
     commits = shell(task.repo_path, f"git init -q; for n in 0 1 2 3 4; do echo $n >n; {COMMIT}; git rev-parse @; done")
@@ -69,7 +69,7 @@ async def test_the_disk_does_not_grow_with_the_number_of_commits(state, bwrap, l
 
 
 async def test_a_sandbox_has_its_stated_cores_whatever_the_host_has(runtime, limits, tmp_path, image_task):
-    runtime._limits = replace(limits, cores=1)
+    runtime.limits = replace(limits, cores=1)
     ask = "python -c 'import os; print(os.cpu_count(), len(os.sched_getaffinity(0)))'\n"
     ask += "echo $PYTEST_XDIST_AUTO_NUM_WORKERS $OMP_NUM_THREADS $OPENBLAS_NUM_THREADS $MKL_NUM_THREADS $MODIN_CPUS"
     for task in (make_task(tmp_path), image_task):
