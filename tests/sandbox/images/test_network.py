@@ -10,6 +10,7 @@ from yarl import URL
 
 from appliance.errors import InfraError, TaskError
 from appliance.sandbox.images import http
+from appliance.utils.http import proxy_for
 from appliance.utils.retry import TRIES, TransientError, retry_with_progress
 from tests.sandbox.images.front import PULL, answering, quiet, running_front
 from tests.support.commands import ROOT
@@ -197,7 +198,7 @@ async def test_the_proxy_is_used_except_for_loopback_and_its_password_is_not_sho
         monkeypatch.setenv("no_proxy", ".near.invalid")
         assert await arrives(store, reference)
         assert asked == []
-        assert http.proxy_for(URL("https://r.near.invalid/")) is None
+        assert proxy_for("https://r.near.invalid/") is None
         with pytest.raises(InfraError, match="the proxy answers HTTP 503") as raised:
             await store.pull("r.invalid/a", quiet)
     assert asked[0].startswith(b"CONNECT r.invalid:443 ")
