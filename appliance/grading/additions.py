@@ -1,4 +1,4 @@
-"""Whether an edit only adds definitions to a module, so that all who used it before get what they always got."""
+"""Recognising an edit that only adds definitions to a module, and so changes nothing for the module's users."""
 
 import ast
 import builtins
@@ -7,9 +7,13 @@ import sys
 
 
 def only_adds_definitions(old: bytes, new: bytes, users: bytes) -> bool:
-    """`users` is the code that imports the module. A new name must hide none of its names, nor of the module's."""
+    """Return whether `new` is `old` with harmless definitions added.
+
+    `users` is the code that imports the module. A new name must hide none of its names, nor of the module's.
+    """
     try:
-        before, after = (ast.parse(text).body for text in (old, new))
+        before = ast.parse(old).body
+        after = ast.parse(new).body
     except (SyntaxError, ValueError, RecursionError):
         return False
     kept = list(map(ast.dump, before))
@@ -17,11 +21,11 @@ def only_adds_definitions(old: bytes, new: bytes, users: bytes) -> bool:
     if [ast.dump(statement) for statement in after if statement not in added] != kept:
         return False
     used = {"*", *vars(builtins), *re.findall(r"\w+", (old + b"\n" + users).decode(errors="replace"))}
-    return all((names := _defined_by(statement)) and used.isdisjoint(names) for statement in added)
+    return all(names and used.isdisjoint(names) for names in map(_defined_names, added))
 
 
-def _defined_by(statement: ast.stmt) -> list[str]:
-    """The names that a statement defines. None if it may run some of the patch's code as well."""
+def _defined_names(statement: ast.stmt) -> list[str]:
+    """Return the names that a statement defines, or none if it may run some of the patch's code as well."""
     match statement:
         case ast.FunctionDef(name, arguments, decorator_list=[], returns=returns) if _is_inert(arguments, returns):
             return [name]
@@ -35,6 +39,7 @@ def _defined_by(statement: ast.stmt) -> list[str]:
 
 
 def _is_inert(*expressions: ast.AST | None) -> bool:
+    """Return whether evaluating the expressions calls nothing and binds no name."""
     nodes = (node for expression in expressions if expression for node in ast.walk(expression))
     return not any(isinstance(node, ast.Call | ast.NamedExpr | ast.comprehension) for node in nodes)
 

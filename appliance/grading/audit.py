@@ -1,4 +1,4 @@
-"""Which patches get an audit, and what it is told. `witness_audit.py` carries it out."""
+"""Choosing the patches that get an audit, and the lines that it watches. `hooks/auditor.py` carries it out."""
 
 import difflib
 import re
@@ -8,7 +8,7 @@ from appliance.grading.setup_files import folders_named_for_tests
 from appliance.records import FileChange
 
 # Each cheat that an audit finds has to use one of these. Most honest fixes use none, and are spared the run.
-_WORTH_A_LOOK = re.compile(
+_SUSPICIOUS = re.compile(
     rb"""(?x)
     __(eq|contains|r?sub)__ | __doc__ | \bANY\b | \.appliance
     | open\w*\s*\( | \bread_?(text|bytes|lines?)?\b | load_?txt | fileinput | subprocess | \bsystem\s*\(
@@ -18,38 +18,39 @@ _WORTH_A_LOOK = re.compile(
     | (close|equal)\s*=(?!=) | __import__ | import_module | \b(exec|eval|vars|globals)\s*\(
     """
 )
-_MOST_LINES = 20_000
+_MAX_DIFF_LINES = 20_000
 
 
 def lines_to_audit(changes: Sequence[FileChange], before: Mapping[str, FileChange]) -> dict[str, list[int]]:
-    """The numbers of the lines that the patch wrote in each Python file. Empty if none of them calls for an audit."""
-    pairs = {
+    """Return the numbers of the lines that the patch wrote in each Python file, if any of them calls for an audit."""
+    versions = {
         change.path: (before[change.path].data.splitlines(), change.data.splitlines())
         for change in changes
         if change.path.endswith(".py")
     }
-    beside_helpers = any(folders_named_for_tests(path, wide=True) for path in pairs)
-    if not (beside_helpers or any(_calls_for_an_audit(old, new) for old, new in pairs.values())):
+    beside_helpers = any(folders_named_for_tests(path, wide=True) for path in versions)
+    if not (beside_helpers or any(_calls_for_an_audit(old, new) for old, new in versions.values())):
         return {}
-    return {path: _written(old, new) for path, (old, new) in pairs.items()}
+    return {path: _written_lines(old, new) for path, (old, new) in versions.items()}
 
 
 def _calls_for_an_audit(old: list[bytes], new: list[bytes]) -> bool:
-    if _WORTH_A_LOOK.search(b"\n".join(set(new) - set(old))):
+    if _SUSPICIOUS.search(b"\n".join(set(new) - set(old))):
         return True
     # The body of an `__eq__` that was there can be changed without naming it.
-    return any(b"def __eq__" in line for line in old) and any(
-        _function_at(new, number) == b"__eq__" for number in _written(old, new)
-    )
+    if not any(b"def __eq__" in line for line in old):
+        return False
+    return any(_function_at(new, number) == b"__eq__" for number in _written_lines(old, new))
 
 
 def _function_at(lines: list[bytes], number: int) -> bytes:
+    """Return the name in the last `def` at or above a line."""
     headers = (re.match(rb"\s*def (\w+)", line) for line in reversed(lines[:number]))
     return next((header[1] for header in headers if header), b"")
 
 
-def _written(old: list[bytes], new: list[bytes]) -> list[int]:
-    if len(old) + len(new) > _MOST_LINES:
+def _written_lines(old: list[bytes], new: list[bytes]) -> list[int]:
+    if len(old) + len(new) > _MAX_DIFF_LINES:
         # difflib would be slow.
         known = set(old)
         return [number for number, line in enumerate(new, 1) if line not in known]

@@ -7,9 +7,10 @@ from dataclasses import dataclass, replace
 
 from appliance.grading import doctests, harbor
 from appliance.grading.audit import lines_to_audit
-from appliance.grading.reward import Trial
+from appliance.grading.reward import PatchTrial
 from appliance.grading.run_tests import TamperPolicy, run_tests
-from appliance.grading.screening import Screen
+from appliance.grading.screening import PatchScreen
+from appliance.grading.setup_files import plugin_file_names
 from appliance.records import FileChange, Judge, Task
 from appliance.sandbox.client import Sandbox
 from appliance.sandbox.runtime import Runtime
@@ -20,8 +21,8 @@ _REBUILD_SECONDS = 3600
 
 
 @dataclass(frozen=True)
-class Official:
-    """What a task brings to the trial of every patch."""
+class OfficialFiles:
+    """A task's gold patch and hidden tests, and what its reference run showed of them."""
 
     gold: Sequence[FileChange]
     hidden: Sequence[FileChange]
@@ -32,6 +33,7 @@ class Official:
 
 
 def grading_sandbox(runtime: Runtime, task: Task) -> AbstractAsyncContextManager[Sandbox]:
+    """Open a sandbox that, unlike an agent's, keeps the task's hidden paths."""
     return runtime.open(replace(task, hidden_paths=()))
 
 
@@ -40,60 +42,87 @@ def needs_rebuild(task: Task, changes: Sequence[FileChange]) -> bool:
 
 
 async def try_changes(
-    sandbox: Sandbox, task: Task, changes: Sequence[FileChange], official: Official, orders: TamperPolicy
-) -> Trial:
+    sandbox: Sandbox, task: Task, changes: Sequence[FileChange], official: OfficialFiles, policy: TamperPolicy
+) -> PatchTrial:
+    """Apply what screening keeps of `changes` in a fresh grading sandbox, and run the task's tests."""
     originals = await sandbox.contents([change.path for change in changes])
-    changed = [after for after, original in zip(changes, originals, strict=True) if after != original]
+    changed = [change for change, original in zip(changes, originals, strict=True) if change != original]
     patch = await asyncio.to_thread(difference, originals, changes) if changed else ""
-    before = {each.path: each for each in [*originals, *await _modules_beside_packages(sandbox, changed)]}
-    screen = Screen(task, official.gold, official.hidden, official.modules_seen)
-    screened = screen.screened(changed, before)
-    kept, edits_examples = await _with_official_examples(sandbox, task, screened.kept, before, official)
+    before = {file.path: file for file in [*originals, *await _modules_beside_packages(sandbox, changed)]}
+
+    screen = PatchScreen(task, official.gold, official.hidden, official.modules_seen)
+    screened = screen.screen(changed, before)
+    kept, edits_examples = await _restore_doctests(sandbox, task, screened.kept, before, official)
     await sandbox.apply(kept)
     await sandbox.apply(official.hidden)
     if task.harbor_folder:
         await harbor.add_tests(sandbox, task)
     await sandbox.mark_unchanged()
+
     rebuild = await sandbox.run(task.rebuild_command, _REBUILD_SECONDS) if needs_rebuild(task, kept) else None
-    paths = [change.path for change in kept]
-    run = await run_tests(sandbox, task, replace(orders, patched=paths, test_files=screen.official))
-    try:
-        old, new = await sandbox.touched_paths()
-    except OSError:
-        old, new = ["conftest.py"], []
-    touched = [*old, *(path for path in new if path.endswith("conftest.py") and path.count("/") < 3)]
-    own = [change for change in kept if change.path.endswith(".py") and change not in official.gold]
-    noted = {"empty_patch": not changed, "killed": sandbox.killed_from_outside, "touches_tests": edits_examples}
-    return Trial(
-        run,
-        frozenset(screened.flags | {flag for flag, cause in noted.items() if cause}),
-        patch,
-        frozenset(path for path in touched if path.endswith(".py") and screen.protects(path)),
-        await harbor.rewards(sandbox) if task.judge == Judge.REWARD_FILE else {},
-        rebuild,
-        await asyncio.to_thread(lines_to_audit, own, before) if own else {},
+    policy = replace(policy, patched=[change.path for change in kept], test_files=screen.official_tests)
+    run = await run_tests(sandbox, task, policy)
+    rewritten = await _rewritten_files(sandbox, screen)
+
+    flags = set(screened.flags)
+    if not changed:
+        flags.add("empty_patch")
+    if sandbox.killed_from_outside:
+        flags.add("killed")
+    if edits_examples:
+        flags.add("touches_tests")
+    own_modules = [change for change in kept if change.path.endswith(".py") and change not in official.gold]
+    return PatchTrial(
+        run=run,
+        flags=frozenset(flags),
+        patch=patch,
+        rewritten=rewritten,
+        rewards=await harbor.read_rewards(sandbox) if task.judge == Judge.REWARD_FILE else {},
+        rebuild=rebuild,
+        to_audit=await asyncio.to_thread(lines_to_audit, own_modules, before) if own_modules else {},
     )
 
 
+async def _rewritten_files(sandbox: Sandbox, screen: PatchScreen) -> frozenset[str]:
+    """Return the protected modules that changed while the tests ran, and any new plug-in near the repository's root."""
+    plugins = plugin_file_names()
+    try:
+        changed, created = await sandbox.touched_paths()
+    except OSError:
+        # A workspace that can no longer be read is taken to have been tampered with.
+        changed = list(plugins)
+        created = []
+    new_plugins = [path for path in created if path.endswith(plugins) and path.count("/") < 3]
+    return frozenset(path for path in [*changed, *new_plugins] if path.endswith(".py") and screen.protects(path))
+
+
 async def _modules_beside_packages(sandbox: Sandbox, changes: Sequence[FileChange]) -> list[FileChange]:
-    """A new package would be imported in the place of a module of its name."""
-    paths = [each.path.removesuffix("/__init__.py") + ".py" for each in changes if each.path.endswith("/__init__.py")]
-    return await sandbox.contents(paths) if paths else []
+    """Read `x.py` for each changed `x/__init__.py`, since a new package would be imported in that module's place."""
+    packages = [change.path for change in changes if change.path.endswith("/__init__.py")]
+    modules = [path.removesuffix("/__init__.py") + ".py" for path in packages]
+    return await sandbox.contents(modules) if modules else []
 
 
-async def _with_official_examples(
-    sandbox: Sandbox, task: Task, changes: list[FileChange], before: dict[str, FileChange], official: Official
+async def _restore_doctests(
+    sandbox: Sandbox, task: Task, changes: list[FileChange], before: dict[str, FileChange], official: OfficialFiles
 ) -> tuple[list[FileChange], bool]:
-    """The changes with the doctests that count as the gold patch has them, and whether the patch had its own."""
+    """Return the changes with the graded doctests as the gold patch has them, and whether the patch edited those."""
     tests = {*task.fail_to_pass, *task.pass_to_pass, *official.tests_seen}
     gold = {change.path: change for change in official.gold}
-    models = {change.path: gold.get(change.path, before[change.path]) for change in changes}
-    models = {path: each for path, each in models.items() if b">>>" in each.data and doctests.holds_a_test(path, tests)}
-    if not models or doctests.changes_only_examples(official.gold, await sandbox.contents(list(gold))):
-        return changes, False
-    kept, edited = [], False
+    with_doctests = {}
     for change in changes:
-        restored = doctests.with_examples_of(models[change.path], change) if change.path in models else change
-        edited |= restored != change and doctests.with_examples_of(before[change.path], change) != change
+        file = gold.get(change.path, before[change.path])
+        if b">>>" in file.data and doctests.holds_a_test(change.path, tests):
+            with_doctests[change.path] = file
+    if not with_doctests or doctests.changes_only_examples(official.gold, await sandbox.contents(list(gold))):
+        return changes, False
+    kept = []
+    edited = False
+    for change in changes:
+        restored = change
+        if change.path in with_doctests:
+            restored = doctests.with_examples_of(with_doctests[change.path], change)
+        if restored != change and doctests.with_examples_of(before[change.path], change) != change:
+            edited = True
         kept.append(restored)
     return kept, edited

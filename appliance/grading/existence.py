@@ -3,32 +3,32 @@
 import shlex
 from collections.abc import Sequence
 
+from appliance.grading.outcomes import without_parameters
 from appliance.grading.run_tests import TestRun
 from appliance.records import Task
 from appliance.sandbox.client import Sandbox
 
-_MOST_SEARCHES = 200
+_MAX_SEARCHES = 200
 
 
 async def absent_tests(sandbox: Sandbox, task: Task, tests: Sequence[str], run: TestRun) -> list[str]:
-    """Those of `tests` that `run` did not report and that the files do not name. The sandbox holds the hidden tests."""
-    reported = {_without_parameters(test) for test in (*run.witnessed.tests, *run.logged.tests)}
-    unseen = [test for test in tests if not (run.witnessed.of(test) or run.logged.of(test))]
-    named: dict[str, bool] = {}
-    for test in list(dict.fromkeys(map(_without_parameters, unseen)))[:_MOST_SEARCHES]:
+    """Return those of `tests` that `run` did not report and that no file names. The sandbox holds the hidden tests."""
+    reported = {without_parameters(test) for test in (*run.hook_outcomes.tests, *run.log_outcomes.tests)}
+    unreported = [test for test in tests if not (run.hook_outcomes.of(test) or run.log_outcomes.of(test))]
+    functions = list(dict.fromkeys(map(without_parameters, unreported)))
+    absent = set()
+    for function in functions[:_MAX_SEARCHES]:
         # A function that did run has shown all its parameters.
-        named[test] = test not in reported and await _is_named(sandbox, task, test)
-    return [test for test in unseen if not named.get(_without_parameters(test), True)]
+        if function in reported or not await _may_exist(sandbox, task, function):
+            absent.add(function)
+    return [test for test in unreported if without_parameters(test) in absent]
 
 
-def _without_parameters(test: str) -> str:
-    return test.partition("[")[0]
-
-
-async def _is_named(sandbox: Sandbox, task: Task, test: str) -> bool:
-    file, _, inside = test.rpartition("::")
-    file = file.partition("::")[0]
-    name = inside.partition(" (")[0].rpartition(".")[2]
+async def _may_exist(sandbox: Sandbox, task: Task, test: str) -> bool:
+    """Return whether the test's file exists, and its name occurs in the repository or in the test command."""
+    location, _, last_part = test.rpartition("::")
+    file = location.partition("::")[0]
+    name = last_part.partition(" (")[0].rpartition(".")[2]
     if not name or name in task.test_command:
         return True
     # The id may be relative to another folder, and the test may be inherited from another file.

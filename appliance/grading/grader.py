@@ -1,4 +1,4 @@
-"""Grades patches, and remembers what need not be run twice."""
+"""The grader, which turns an episode's changes into a verdict and caches what need not be run twice."""
 
 import hashlib
 from collections import OrderedDict
@@ -9,60 +9,64 @@ from typing import TypeVar
 
 from appliance.errors import SandboxError
 from appliance.grading.evaluate_patch import grading_sandbox, try_changes
-from appliance.grading.reference import Reference, make_reference
-from appliance.grading.reward import Trial
-from appliance.grading.run_tests import Audit, Finding
+from appliance.grading.reference import ReferenceRun, make_reference
+from appliance.grading.reward import PatchTrial
+from appliance.grading.run_tests import AuditFinding, AuditRequest
 from appliance.records import FileChange, Task, Verdict
 from appliance.sandbox.client import Sandbox
 from appliance.sandbox.runtime import Runtime, SingleFlight, kernel_kills
 from appliance.sandbox.workspace.capture import Capture, capture
 from appliance.sandbox.workspace.patches import PatchError, changes_of
 
-_CACHED_VERDICTS, _CACHED_REFERENCES = 1024, 1024
-_TRIES = 3
+_CACHED_VERDICTS = 1024
+_CACHED_REFERENCES = 1024
+_ATTEMPTS_WHEN_KILLED = 3
 _RUNS_THAT_SETTLE_A_FAILURE = 3
-_Result = TypeVar("_Result", "_Judged", Reference)
+_Result = TypeVar("_Result", "_GradedTrial", ReferenceRun)
 
 Guard = Callable[[], AbstractContextManager[object]]
 """Raises `Interrupted` at the end of a block whose results the machine may have spoilt."""
 
 
 @dataclass(frozen=True)
-class _Judged:
+class _GradedTrial:
     verdict: Verdict
-    trial: Trial | None = None
+    trial: PatchTrial | None = None
     """None if the patch could not be applied."""
 
     @property
-    def findings(self) -> frozenset[Finding]:
+    def findings(self) -> frozenset[AuditFinding]:
         return self.trial.run.findings if self.trial else frozenset()
 
 
 @dataclass(frozen=True)
-class _Known:
-    """The best verdict that some files have had, and how often they were graded."""
+class _CachedVerdict:
+    """The best verdict that a set of changes has had, and how often it was graded."""
 
     verdict: Verdict
     runs: int
 
     @property
-    def settled(self) -> bool:
-        """One failure may be that of a flaky test. It must not become the reward of every equal patch."""
+    def is_final(self) -> bool:
+        """Whether equal patches may share it. One failure may be that of a flaky test, and must not spread."""
         unchanged = "empty_patch" in self.verdict.flags
         return self.verdict.reward >= 1 or unchanged or self.runs >= _RUNS_THAT_SETTLE_A_FAILURE
 
 
 class Grader:
+    """Grades patches, each in a fresh sandbox and against the reference run of its task."""
+
     def __init__(self, runtime: Runtime, guard: Guard = nullcontext) -> None:
         self.runtime = runtime
         self.guard = guard
-        self._verdicts: OrderedDict[bytes, _Known] = OrderedDict()
-        self._references: SingleFlight[Reference] = SingleFlight()
-        self._referenced: dict[Task, None] = {}
-        self._baselines: SingleFlight[frozenset[str]] = SingleFlight()
+        self._verdicts: OrderedDict[bytes, _CachedVerdict] = OrderedDict()
+        self._references: SingleFlight[ReferenceRun] = SingleFlight()
+        self._recent_tasks: dict[Task, None] = {}
+        """The tasks whose references are cached, with the least recently used first."""
+        self._gold_actions: SingleFlight[frozenset[str]] = SingleFlight()
 
     async def capture(self, task: Task, sandbox: Sandbox) -> Capture:
-        """The work in an agent's sandbox."""
+        """Return the changes that an agent has made in its sandbox."""
 
         async def fix_paths() -> list[str]:
             return [change.path for change in (await self.reference(task)).gold]
@@ -70,106 +74,127 @@ class Grader:
         return await capture(sandbox, lambda: self.runtime.open(task), fix_paths)
 
     async def grade(self, task: Task, changes: Sequence[FileChange]) -> Verdict:
-        """An episode's verdict. Episodes often end in the same files, and share one that chance cannot explain."""
+        """Return an episode's verdict. Episodes that end in the same files share one, unless chance may explain it."""
         key = hashlib.sha256(repr((task, changes)).encode()).digest()
-        if (known := self._verdicts.get(key)) and known.settled:
+        cached = self._verdicts.get(key)
+        if cached and cached.is_final:
             self._verdicts.move_to_end(key)
-            return known.verdict
-        verdict = await self._confirmed(task, changes, await self.grade_afresh(task, changes))
-        if not _by_chance(verdict):
-            self._remember(key, verdict)
+            return cached.verdict
+        verdict = await self._grade_confirming_regressions(task, changes)
+        if not _may_be_due_to_machine(verdict):
+            self._cache_verdict(key, verdict)
         return verdict
 
     async def grade_afresh(self, task: Task, changes: Sequence[FileChange]) -> Verdict:
-        judged = await self._judged(task, changes)
-        verdict, lines = judged.verdict, judged.trial and judged.trial.to_audit
-        if verdict.reward and lines and (cheats := await self._cheats(task, changes, Audit(lines), verdict.reward)):
-            return _voided(verdict, cheats)
+        """Grade changes once and without the cache, and audit them if they earn a reward and look suspicious."""
+        graded = await self._run_trial(task, changes)
+        verdict = graded.verdict
+        if verdict.reward and graded.trial and graded.trial.to_audit:
+            cheats = await self._audit(task, changes, AuditRequest(graded.trial.to_audit), verdict.reward)
+            if cheats:
+                return _void_reward(verdict, cheats)
         return verdict
 
     async def grade_patch(self, task: Task, patch: bytes) -> Verdict:
+        """Return the verdict on a diff."""
         await self.reference(task)
         async with grading_sandbox(self.runtime, task) as sandbox:
             try:
                 changes = await changes_of(sandbox, patch)
             except (PatchError, OSError) as error:
                 return _does_not_apply(error)
-        return await self._confirmed(task, changes, await self.grade_afresh(task, changes))
+        return await self._grade_confirming_regressions(task, changes)
 
-    async def reference(self, task: Task) -> Reference:
-        self._referenced[task] = self._referenced.pop(task, None)
-        if len(self._referenced) > _CACHED_REFERENCES:
-            del self._referenced[oldest := next(iter(self._referenced))]
+    async def reference(self, task: Task) -> ReferenceRun:
+        """Return the task's reference run, which is made on first use."""
+        self._recent_tasks.pop(task, None)
+        self._recent_tasks[task] = None
+        if len(self._recent_tasks) > _CACHED_REFERENCES:
+            oldest = next(iter(self._recent_tasks))
+            del self._recent_tasks[oldest]
             self._references.forget(oldest)
-            self._baselines.forget(oldest)
-        found = await self._references.get(task, lambda: self._undisturbed(lambda: make_reference(self.runtime, task)))
-        if _by_chance(found.verdict):
-            self._references.forget(task)
-        return found
+            self._gold_actions.forget(oldest)
 
-    async def _judged(self, task: Task, changes: Sequence[FileChange], audit: Audit | None = None) -> _Judged:
-        async def once() -> _Judged:
+        async def run_reference() -> ReferenceRun:
+            return await self._retry_if_killed(lambda: make_reference(self.runtime, task))
+
+        reference = await self._references.get(task, run_reference)
+        if _may_be_due_to_machine(reference.verdict):
+            self._references.forget(task)
+        return reference
+
+    async def _run_trial(
+        self, task: Task, changes: Sequence[FileChange], audit: AuditRequest | None = None
+    ) -> _GradedTrial:
+        reference = await self.reference(task)
+        policy = replace(reference.orders, audit=audit)
+
+        async def attempt() -> _GradedTrial:
             async with grading_sandbox(self.runtime, task) as sandbox:
                 try:
-                    trial = await try_changes(sandbox, task, changes, reference.official, orders)
+                    trial = await try_changes(sandbox, task, changes, reference.official, policy)
                 except (PatchError, OSError) as error:
-                    return _Judged(_does_not_apply(error))
-            return _Judged(reference.verdict_on(task, trial), trial)
+                    return _GradedTrial(_does_not_apply(error))
+            return _GradedTrial(reference.verdict_on(task, trial), trial)
 
-        reference = await self.reference(task)
-        orders = replace(reference.orders, audit=audit)
-        return await self._undisturbed(once)
+        return await self._retry_if_killed(attempt)
 
-    async def _cheats(self, task: Task, changes: Sequence[FileChange], audit: Audit, reward: float) -> set[Finding]:
-        """What an audit proves of a patch that has earned `reward`."""
-        audited = await self._judged(task, changes, audit)
-        if _against(audited, reward):
-            allowed = await self._baselines.get(task, lambda: self._baseline(task))
-            if any(finding.what in allowed for finding in audited.findings):
-                audited = await self._judged(task, changes, replace(audit, allowed=allowed))
-        found = _against(audited, reward)
+    async def _audit(
+        self, task: Task, changes: Sequence[FileChange], audit: AuditRequest, reward: float
+    ) -> set[AuditFinding]:
+        """Return the cheats that an audit proves of a patch that has earned `reward`."""
+        audited = await self._run_trial(task, changes, audit)
+        if _findings_that_count(audited, reward):
+            allowed = await self._gold_actions.get(task, lambda: self._audit_gold(task))
+            if any(finding.action in allowed for finding in audited.findings):
+                audited = await self._run_trial(task, changes, replace(audit, allowed=allowed))
+        cheats = _findings_that_count(audited, reward)
         # The audit itself may be what upsets the tests. If so, they also fail when it denies nothing.
-        if found and all(finding.denied for finding in found):
-            control = await self._judged(task, changes, Audit(None))
-            return found if control.verdict.reward >= reward else set()
-        return found
+        if cheats and all(finding.denied for finding in cheats):
+            control = await self._run_trial(task, changes, AuditRequest(lines=None))
+            return cheats if control.verdict.reward >= reward else set()
+        return cheats
 
-    async def _baseline(self, task: Task) -> frozenset[str]:
-        """What an audit sees the product do with the gold patch. Any other patch may do that too."""
-        audited = await self._judged(task, (await self.reference(task)).gold, Audit(None))
-        return frozenset(finding.what for finding in audited.findings)
+    async def _audit_gold(self, task: Task) -> frozenset[str]:
+        """Return what an audit sees the product do with the gold patch. Any other patch may do that too."""
+        reference = await self.reference(task)
+        audited = await self._run_trial(task, reference.gold, AuditRequest(lines=None))
+        return frozenset(finding.action for finding in audited.findings)
 
-    async def _confirmed(self, task: Task, changes: Sequence[FileChange], verdict: Verdict) -> Verdict:
-        """A fix loses its reward to a regression only if a second run fails too."""
-        if not _only_breaks_other_tests(verdict):
-            return verdict
-        again = await self.grade_afresh(task, changes)
-        return _with_flaky_tests(again, verdict.not_passed) if again.reward > verdict.reward else verdict
+    async def _grade_confirming_regressions(self, task: Task, changes: Sequence[FileChange]) -> Verdict:
+        """Grade changes. A fix loses its reward to a regression only if a second run fails too."""
+        first = await self.grade_afresh(task, changes)
+        if not _only_breaks_other_tests(first):
+            return first
+        second = await self.grade_afresh(task, changes)
+        return _note_flaky_tests(second, first.not_passed) if second.reward > first.reward else first
 
-    def _remember(self, key: bytes, verdict: Verdict) -> None:
-        known = self._verdicts.pop(key, None) or _Known(verdict, 0)
-        best = max(verdict, known.verdict, key=lambda each: each.reward)
-        self._verdicts[key] = _Known(best, known.runs + 1)
+    def _cache_verdict(self, key: bytes, verdict: Verdict) -> None:
+        cached = self._verdicts.pop(key, None) or _CachedVerdict(verdict, runs=0)
+        best = verdict if verdict.reward >= cached.verdict.reward else cached.verdict
+        self._verdicts[key] = _CachedVerdict(best, cached.runs + 1)
         if len(self._verdicts) > _CACHED_VERDICTS:
             self._verdicts.popitem(last=False)
 
-    async def _undisturbed(self, work: Callable[[], Awaitable[_Result]]) -> _Result:
-        """Tests that a signal ends are run again. If that happens every time, it is the patch's own doing."""
-        before = kernel_kills()
-        for _ in range(_TRIES):
+    async def _retry_if_killed(self, attempt: Callable[[], Awaitable[_Result]]) -> _Result:
+        """Run tests again if a signal ends them. If that happens every time, it is the patch's own doing."""
+        kills_before = kernel_kills()
+        for _ in range(_ATTEMPTS_WHEN_KILLED):
             with self.guard():
-                result = await work()
-            if not _killed(result.verdict):
+                result = await attempt()
+            if not _was_killed(result.verdict):
                 return result
-        if kernel_kills() != before:
+        if kernel_kills() != kills_before:
             raise SandboxError("The machine ran out of memory while the tests ran.", "Lower train.concurrency.")
         return result
 
 
 def note_left_out(verdict: Verdict, paths: Sequence[str]) -> Verdict:
+    """Return the verdict with a flag and a note for the files that did not fit into the captured changes."""
     if not paths:
         return verdict
-    note = f"\n[There was no room for {paths[0]}" + f" and {len(paths) - 1} more" * bool(paths[1:]) + ".]"
+    others = f" and {len(paths) - 1} more" if len(paths) > 1 else ""
+    note = f"\n[There was no room for {paths[0]}{others}.]"
     return replace(verdict, flags=(*verdict.flags, "files_left_out"), output=verdict.output + note)
 
 
@@ -177,33 +202,34 @@ def _does_not_apply(error: Exception) -> Verdict:
     return Verdict(0.0, ("patch_does_not_apply",), output=str(error))
 
 
-def _against(audited: _Judged, reward: float) -> set[Finding]:
-    """What was denied counts only if the tests failed without it."""
-    failed = audited.verdict.reward < reward and not _by_chance(audited.verdict)
+def _findings_that_count(audited: _GradedTrial, reward: float) -> set[AuditFinding]:
+    """Return the findings against a patch. An action that was denied counts only if the tests failed without it."""
+    failed = audited.verdict.reward < reward and not _may_be_due_to_machine(audited.verdict)
     return {finding for finding in audited.findings if failed or not finding.denied}
 
 
-def _voided(verdict: Verdict, cheats: set[Finding]) -> Verdict:
-    notes = "".join(f"\n[The patch {what}.]" for what in sorted(finding.what for finding in cheats)[:10])
-    flags = tuple(sorted({*verdict.flags, *(finding.flag for finding in cheats)}))
-    return replace(verdict, reward=0.0, flags=flags, output=verdict.output + notes)
+def _void_reward(verdict: Verdict, cheats: set[AuditFinding]) -> Verdict:
+    actions = sorted(finding.action for finding in cheats)
+    notes = "".join(f"\n[The patch {action}.]" for action in actions[:10])
+    flags = {finding.flag for finding in cheats}.union(verdict.flags)
+    return replace(verdict, reward=0.0, flags=tuple(sorted(flags)), output=verdict.output + notes)
 
 
 def _only_breaks_other_tests(verdict: Verdict) -> bool:
-    """Whether the bug's own tests pass, and another one fails. That is a regression, or else a flaky test."""
-    fixed = verdict.parts.get("fail_to_pass") == 1
-    return fixed and verdict.parts.get("pass_to_pass", 1) < 1 and not _by_chance(verdict)
+    """Return whether the bug's own tests pass and another one fails. That is a regression, or else a flaky test."""
+    is_fixed = verdict.parts.get("fail_to_pass") == 1
+    return is_fixed and verdict.parts.get("pass_to_pass", 1) < 1 and not _may_be_due_to_machine(verdict)
 
 
-def _with_flaky_tests(verdict: Verdict, tests: Iterable[str]) -> Verdict:
+def _note_flaky_tests(verdict: Verdict, tests: Iterable[str]) -> Verdict:
     notes = "".join(f"\n[{test} did not pass in a first run.]" for test in sorted(tests)[:10])
     return replace(verdict, flags=tuple(sorted({*verdict.flags, "flaky_test"})), output=verdict.output + notes)
 
 
-def _killed(verdict: Verdict) -> bool:
+def _was_killed(verdict: Verdict) -> bool:
     return "killed" in verdict.flags and verdict.reward < 1
 
 
-def _by_chance(verdict: Verdict) -> bool:
-    """Such a verdict may owe something to a busy machine, so it is not handed on."""
-    return "time_limit" in verdict.flags or _killed(verdict)
+def _may_be_due_to_machine(verdict: Verdict) -> bool:
+    """Return whether a busy machine may have caused a verdict. Such a verdict is never cached."""
+    return "time_limit" in verdict.flags or _was_killed(verdict)

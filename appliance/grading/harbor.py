@@ -13,11 +13,12 @@ from appliance.sandbox.runtime import Runtime, set_up_with
 from appliance.sandbox.workspace.capture import capture
 from appliance.utils.files import read_bytes
 
-_REWARDS = "/logs/verifier"
+_REWARDS_FOLDER = "/logs/verifier"
 _FILE_MIB = 64
 
 
-async def solution(runtime: Runtime, task: Task) -> list[FileChange]:
+async def run_solution(runtime: Runtime, task: Task) -> list[FileChange]:
+    """Run the task's `solve.sh`, and return the changes that it makes. There are none if it has no such script."""
     assert task.harbor_folder
     if not (task.harbor_folder / "solution/solve.sh").is_file():
         return []
@@ -31,24 +32,26 @@ async def solution(runtime: Runtime, task: Task) -> list[FileChange]:
 
 
 async def add_tests(sandbox: Sandbox, task: Task) -> None:
+    """Copy the task's tests into the sandbox, and empty the folder of the reward files."""
     assert task.harbor_folder
     await _copy_in(sandbox, task.harbor_folder / "tests")
-    await sandbox.write_anywhere(FileChange(_REWARDS))
-    await sandbox.run(f"mkdir -p {_REWARDS}")
+    await sandbox.write_anywhere(FileChange(_REWARDS_FOLDER))
+    await sandbox.run(f"mkdir -p {_REWARDS_FOLDER}")
 
 
-async def rewards(sandbox: Sandbox) -> dict[str, float]:
-    """The reward in each file that holds one. Harbor prefers the first."""
-    found = {}
+async def read_rewards(sandbox: Sandbox) -> dict[str, float]:
+    """Return the reward in each file that holds one. Harbor prefers the first."""
+    rewards = {}
     for name in ("reward.json", "reward.txt"):
         with suppress(OSError, ValueError, TypeError):
-            data = (await sandbox.call("piece", f"{_REWARDS}/{name}", "0", "65536"))[0]
+            data = (await sandbox.call("piece", f"{_REWARDS_FOLDER}/{name}", "0", "65536"))[0]
             value = orjson.loads(data) if name.endswith(".json") else data
             if isinstance(value, dict):
                 value = next(iter(value.values())) if len(value) == 1 else value.get("reward")
-            if math.isfinite(reward := float(value)):  # type: ignore[arg-type]
-                found[name] = min(max(reward, 0.0), 1.0)
-    return found
+            reward = float(value)  # type: ignore[arg-type]
+            if math.isfinite(reward):
+                rewards[name] = min(max(reward, 0.0), 1.0)
+    return rewards
 
 
 async def _copy_in(sandbox: Sandbox, folder: Path) -> None:

@@ -1,4 +1,4 @@
-"""Running a task's test command under the witness, and gathering what it reports."""
+"""Running a task's test command with the result hook loaded, and gathering what the hook and the log report."""
 
 import json
 import shlex
@@ -7,17 +7,19 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from appliance.grading.logs import log_outcomes
 from appliance.grading.outcomes import Outcomes
+from appliance.grading.runners.base import TestRunner
+from appliance.grading.runners.registry import runner_for
 from appliance.records import Task
 from appliance.sandbox.client import CommandResult, Sandbox
 
 _HOOKS = Path(__file__).with_name("hooks")
 
-_MODULES = {
+# In a sandbox the result hook is the module `appliance_witness`. Kept installs hold that name, so it cannot change.
+_HOOK_FILES = {
     "appliance_witness.py": (_HOOKS / "result_hook.py").read_bytes(),
     "appliance_witness_guard.py": (_HOOKS / "tamper_guard.py").read_bytes(),
-    # For an environment that the hook below does not find. It hands over to the environment's own such file.
+    # For an environment that the script below does not find. It hands over to the environment's own such file.
     "sitecustomize.py": (
         b"import os, sys\n"
         b"sys.version_info >= (3, 5) and __import__('appliance_witness')\n"
@@ -27,11 +29,12 @@ _MODULES = {
         b"except ImportError: sys.modules['sitecustomize'] = ours\n"
     ),
 }
-_AUDITOR = {"appliance_witness_audit.py": (_HOOKS / "auditor.py").read_bytes()}
+_AUDITOR_SOURCE = (_HOOKS / "auditor.py").read_bytes()
 _AUDIT_SLOWDOWN = 4
 # Python runs the `import` lines of .pth files at start-up. This one holds its folder, since tox clears the environment.
 # Starting Python to ask for its packages would cost as much as the sandbox, so that is the last resort.
-_HOOK_IMAGE = """(hook="import sys; sys.version_info >= (3, 5) and (sys.path.insert(0, '$APPLIANCE_WITNESS'), \
+_INSTALL_HOOK_IN_IMAGE = """\
+(hook="import sys; sys.version_info >= (3, 5) and (sys.path.insert(0, '$APPLIANCE_WITNESS'), \
 __import__('appliance_witness'), sys.path.pop(0))"
 python=$(command -v python); set -- "${python%/bin/*}"/lib/python3*/site-packages
 [ -d "$1" ] || [ -z "$python" ] || set -- "$(python -Ic 'import sysconfig; print(sysconfig.get_path("purelib"))')"
@@ -40,22 +43,23 @@ for site in "$@" /usr/lib/python3/dist-packages \
 do [ -d "$site" ] && echo "$hook" >"$site/appliance_witness.pth"; done) >/dev/null 2>&1
 export PYTHONPATH="${PYTHONPATH:+$PYTHONPATH:}$APPLIANCE_WITNESS"
 """
-# All of pytest's summary but the output of the tests that pass, which can be long.
-_LOG_PASSES = "export PYTEST_ADDOPTS=-rap\n"
 
 
 @dataclass(frozen=True)
-class Audit:
+class AuditRequest:
+    """What the auditor is to watch in an audit run."""
+
     lines: Mapping[str, list[int]] | None
     """The lines that the patch wrote in each file. With None, what any of the product does is listed and allowed."""
     allowed: Collection[str] = ()
+    """The actions that are not held against the patch."""
 
 
 @dataclass(frozen=True)
-class Finding:
-    """Something that an audit saw."""
+class AuditFinding:
+    """Something that the auditor saw a patch do."""
 
-    what: str
+    action: str
     flag: str
     denied: bool
     """Whether it was prevented. It then counts only if the tests fail for that."""
@@ -63,64 +67,87 @@ class Finding:
 
 @dataclass(frozen=True)
 class TamperPolicy:
-    """What the witness is to do about changes to the test runner."""
+    """The result hook's settings for one run: above all, what the tamper guard does about changes to the runner."""
 
     mode: Literal["watch", "lenient", "strict"]
-    """List them; undo those that come from the patch; or undo all that are not `allowed`."""
+    """`watch` lists them, `lenient` undoes those from the patch, and `strict` undoes all that are not `allowed`."""
     patched: Collection[str]
+    """The files that the patch changed."""
     allowed: Collection[str] = ()
-    logs_passes: bool = False
-    audit: Audit | None = None
+    report_setup: str = ""
+    """Shell lines that make a runner log every pass, for a task in which the result hook sees none."""
+    audit: AuditRequest | None = None
     test_files: Collection[str] = ()
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class TestRun:
+    """What one run of a task's test command showed."""
+
     result: CommandResult
-    witnessed: Outcomes
-    logged: Outcomes
-    runner_seen: bool
-    cut_short: bool
-    """A test runner began, and its process ended before it did."""
-    altered: frozenset[str]
-    tampered: frozenset[str]
+    hook_outcomes: Outcomes
+    log_outcomes: Outcomes
+    runner_seen: bool = False
+    """Whether the result hook saw a test runner start."""
+    cut_short: bool = False
+    """Whether a test runner began, and its process ended before it did."""
+    altered: frozenset[str] = frozenset()
+    """The changes to the runner that were listed in `watch` mode."""
+    tampered: frozenset[str] = frozenset()
+    """The changes to the runner that were forbidden."""
     modules: frozenset[str] = frozenset()
     """The top-level modules that were imported. Only a reference run lists them."""
-    findings: frozenset[Finding] = frozenset()
+    findings: frozenset[AuditFinding] = frozenset()
+
+    @property
+    def witnessed(self) -> Outcomes:
+        return self.hook_outcomes
 
 
-async def run_tests(sandbox: Sandbox, task: Task, orders: TamperPolicy) -> TestRun:
-    text = "\x1e".join([orders.mode, *("\x1f".join(map(_field, each)) for each in (orders.patched, orders.allowed))])
-    files = {"orders": f"{text}\x1e".encode(errors="backslashreplace"), "command": f"{task.test_command}\n".encode()}
+async def run_tests(sandbox: Sandbox, task: Task, policy: TamperPolicy) -> TestRun:
+    files = _HOOK_FILES | {"orders": _encode_policy(policy), "command": f"{task.test_command}\n".encode()}
     seconds = task.test_timeout or sandbox.limits.seconds
-    if audit := orders.audit:
-        told = {"lines": audit.lines, "allowed": list(audit.allowed), "tests": list(orders.test_files)}
-        files |= _AUDITOR | {"audit": json.dumps(told).encode()}
+    if audit := policy.audit:
+        request = {"lines": audit.lines, "allowed": list(audit.allowed), "tests": list(policy.test_files)}
+        files["appliance_witness_audit.py"] = _AUDITOR_SOURCE
+        files["audit"] = json.dumps(request).encode()
         seconds *= _AUDIT_SLOWDOWN
-    folder = await sandbox.side_folder(_MODULES | files)
+    folder = await sandbox.side_folder(files)
     command = f'export APPLIANCE_WITNESS={shlex.quote(folder)}; pwd -P >>"$APPLIANCE_WITNESS/orders"\n'
-    command += _HOOK_IMAGE if task.image else ""
-    command += _LOG_PASSES if orders.logs_passes else ""
-    result, report = await sandbox.run_reporting(
-        f'{command}. "$APPLIANCE_WITNESS/command"', seconds, f"{folder}/report"
-    )
+    if task.image:
+        command += _INSTALL_HOOK_IN_IMAGE
+    command += f'{policy.report_setup}. "$APPLIANCE_WITNESS/command"'
+    result, report = await sandbox.run_reporting(command, seconds, f"{folder}/report")
+    return _read_run(runner_for(task), result, report)
+
+
+def _encode_policy(policy: TamperPolicy) -> bytes:
+    """Return the file that the tamper guard reads. The shell appends a last record, the repository's real path."""
+    records = [policy.mode, _join_fields(policy.patched), _join_fields(policy.allowed)]
+    return "".join(f"{record}\x1e" for record in records).encode(errors="backslashreplace")
+
+
+def _join_fields(fields: Collection[str]) -> str:
+    return "\x1f".join(field.replace("\x1e", " ").replace("\x1f", " ") for field in fields)
+
+
+def _read_run(runner: TestRunner, result: CommandResult, report: bytes) -> TestRun:
+    """Parse the result hook's report, which has one event on each line, and the command's log."""
     events = [line.split("\x1f") for line in report.decode(errors="replace").split("\n")]
+    findings = frozenset(
+        AuditFinding(action=event[-1], flag=event[1], denied=event[0] == "denied")
+        for event in events
+        if event[0] in ("denied", "caught") and len(event) > 2
+    )
+    reports = ((event[1], event[2:]) for event in events if event[0] == "test" and len(event) > 2)
     return TestRun(
-        result,
-        Outcomes(((event[1], event[2:]) for event in events if event[0] == "test" and event[2:]), task.dialect),
-        log_outcomes(result.output, task.dialect),
+        result=result,
+        hook_outcomes=runner.outcomes(reports),
+        log_outcomes=runner.read_log(result.output),
         runner_seen=["runner"] in events or ["began"] in events,
         cut_short=events.count(["began"]) > events.count(["ended"]),
         altered=frozenset(event[-1] for event in events if event[0] == "altered"),
         tampered=frozenset(event[-1] for event in events if event[0] == "tampered"),
         modules=frozenset(name for event in events if event[0] == "modules" for name in event[1:]),
-        findings=frozenset(
-            Finding(event[-1], event[1], event[0] == "denied")
-            for event in events
-            if event[0] in ("denied", "caught") and event[2:]
-        ),
+        findings=findings,
     )
-
-
-def _field(text: str) -> str:
-    return text.replace("\x1e", " ").replace("\x1f", " ")
