@@ -1,4 +1,7 @@
-"""Admission: whether a task's reward can be trusted. No patch must score 0 and its fix 1, every time and offline."""
+"""Admission: deciding whether a task's reward can be trusted.
+
+Doing nothing must score 0 and the task's own fix 1, every time and offline.
+"""
 
 import asyncio
 import hashlib
@@ -52,7 +55,7 @@ class Admission:
     """Checks tasks before they are used, and caches its decisions on disk."""
 
     def __init__(self, grader: Grader, settings: SandboxConfig, runs: int, parallel: int) -> None:
-        """Each patch is graded `runs` times, and with 0 every task is admitted. `parallel` tasks are checked at once."""
+        """Check `parallel` tasks at once, and grade each patch `runs` times. With 0, every task is admitted."""
         self._grader = grader
         self._runs = runs
         self._slots = asyncio.Semaphore(parallel)

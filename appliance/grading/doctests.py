@@ -58,8 +58,8 @@ def with_examples_of(official: FileChange, change: FileChange) -> FileChange:
             literal = repr(ast.get_docstring(original, clean=False))
             edits.append(_docstring_edit(change.data, definitions[name], literal))
     data = change.data
-    for start, end, literal in sorted(edits, reverse=True):
-        data = data[:start] + literal + data[end:]
+    for start, end, replacement in sorted(edits, reverse=True):
+        data = data[:start] + replacement + data[end:]
     return replace(change, data=data)
 
 

@@ -1,4 +1,4 @@
-"""Spotting task files among the files of a repository. They hold fixes and hidden tests."""
+"""Finding task files among the files of a repository. They hold fixes and hidden tests, so no agent may see them."""
 
 import re
 from codecs import BOM_UTF16_BE, BOM_UTF16_LE
@@ -10,9 +10,10 @@ from appliance.errors import UserError
 from appliance.tasks.rows import read_rows
 from appliance.utils.files import is_data_file
 
-_GLANCE_BYTES, _START_BYTES = 4096, 1 << 20
+_HEADER_BYTES = 4096
+_SEARCHED_BYTES = 1 << 20
 _COLUMNS = ("instance_id", "FAIL_TO_PASS", "test_command")
-_ENCODED = (b"PAR1", b"\x1f\x8b", b"\x28\xb5\x2f\xfd", BOM_UTF16_LE, BOM_UTF16_BE)
+_BINARY_SIGNATURES = (b"PAR1", b"\x1f\x8b", b"\x28\xb5\x2f\xfd", BOM_UTF16_LE, BOM_UTF16_BE)
 """How Parquet, gzip, zstd and UTF-16 begin."""
 _ARCHIVES = (".zip", ".bz2", ".xz", ".7z", ".tar", ".tgz", ".xlsx")
 _BEGINS_AS_ROWS = re.compile(r"\s*(\[\s*)?\{")
@@ -22,12 +23,13 @@ _DELIMITER = re.compile(r"[,;|\t]")
 
 
 def task_files_among(folder: Path, names: Sequence[Path]) -> list[Path]:
-    """Those of `names` that are our task files, archives named as one, or in the folder that a gym keeps by one."""
-    found = [name for name in names if _is_task_file(folder / name)]
-    gyms = {name.with_suffix(".files") for name in found}
-    stems = set(map(_stem, found))
+    """Return those of `names` that are our task files, archives named as one, or in a gym's folder beside one."""
+    task_files = [name for name in names if _is_task_file(folder / name)]
+    gym_folders = {name.with_suffix(".files") for name in task_files}
+    stems = set(map(_stem, task_files))
     archives = [name for name in names if _stem(name) in stems and set(name.suffixes).intersection(_ARCHIVES)]
-    return [*found, *archives, *(name for name in names if gyms and not gyms.isdisjoint(name.parents))]
+    gym_files = [name for name in names if gym_folders and not gym_folders.isdisjoint(name.parents)]
+    return task_files + archives + gym_files
 
 
 def _stem(name: Path) -> Path:
@@ -35,12 +37,15 @@ def _stem(name: Path) -> Path:
 
 
 def _is_task_file(file: Path) -> bool:
-    """Text is not parsed, since a backup, an editor's swap file or a file with a faulty row holds the fixes too."""
+    """Return whether a file has the columns of our task files.
+
+    Text is not parsed, since a backup, an editor's swap file or a file with a faulty row holds the fixes too.
+    """
     if file.is_symlink() or not file.is_file():
         return False
     with file.open("rb") as stream:
-        start = stream.read(_GLANCE_BYTES)
-        if start.startswith(_ENCODED):
+        start = stream.read(_HEADER_BYTES)
+        if start.startswith(_BINARY_SIGNATURES):
             return _first_row_is_a_task(file)
         text = start.decode("utf-8-sig", errors="replace")
         if any(map(_is_header, text.splitlines()[:2])):
@@ -48,7 +53,7 @@ def _is_task_file(file: Path) -> bool:
         named_as_data = any(is_data_file(f"x{suffix.rstrip('~#')}") for suffix in file.suffixes)
         if not (named_as_data or _BEGINS_AS_ROWS.match(text)):
             return False
-        text += stream.read(_START_BYTES).decode(errors="replace")
+        text += stream.read(_SEARCHED_BYTES).decode(errors="replace")
     return all(column.search(text) for column in _JSON_COLUMNS)
 
 

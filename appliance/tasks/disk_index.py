@@ -16,26 +16,31 @@ from appliance.utils.memory import return_free_memory
 
 
 class DiskTaskIndex(Mapping[str, Task]):
-    def __init__(self, file: IO[bytes], places: dict[str, tuple[int, int]]) -> None:
-        self._file = file
-        self._places = places
+    """A mapping from id to task that reads each task from a file when it is asked for."""
 
-    def __getitem__(self, name: str) -> Task:
-        task: Task = pickle.loads(os.pread(self._file.fileno(), *self._places[name]))
+    def __init__(self, file: IO[bytes], spans: dict[str, tuple[int, int]]) -> None:
+        self._file = file
+        self._spans = spans
+
+    def __getitem__(self, task_id: str) -> Task:
+        size, start = self._spans[task_id]
+        task: Task = pickle.loads(os.pread(self._file.fileno(), size, start))
         return task
 
-    def __contains__(self, name: object) -> bool:
-        return name in self._places
+    def __contains__(self, task_id: object) -> bool:
+        return task_id in self._spans
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._places)
+        return iter(self._spans)
 
     def __len__(self) -> int:
-        return len(self._places)
+        return len(self._spans)
 
 
 @dataclass(frozen=True)
 class RunTasks:
+    """A run's training tasks and held-out tasks, with notes on them for the user."""
+
     train: DiskTaskIndex
     held_out: list[Task]
     notes: list[str]
@@ -46,12 +51,12 @@ def run_tasks(recipe: Recipe, folder: RunFolder) -> RunTasks:
     tasks = task_sets(recipe, [*trained_tasks(folder), *tasks_behind(recipe.model)])
     # The file has no name, so nobody else can change what is unpickled.
     file = tempfile.TemporaryFile(dir=folder.scratch)  # noqa: SIM115
-    places = {}
+    spans = {}
     for task in tasks.train:
         start = file.tell()
         size = file.write(pickle.dumps(task))
-        places[task.id] = (size, start)
+        spans[task.id] = (size, start)
     file.flush()
     tasks.train.clear()
     return_free_memory()
-    return RunTasks(DiskTaskIndex(file, places), tasks.held_out, tasks.notes)
+    return RunTasks(DiskTaskIndex(file, spans), tasks.held_out, tasks.notes)

@@ -1,4 +1,4 @@
-"""Keeps the tasks that a run trains on, or has trained on, out of its held-out scores."""
+"""Keeping the tasks that a run trains on, or has trained on, out of its held-out scores."""
 
 import os
 from collections.abc import Sequence
@@ -15,26 +15,30 @@ from appliance.store.warm_start import WarmStartFolder
 from appliance.tasks.overlap import Overlap, overlaps
 
 _SAME_TASK = ("id", "problem statement", "fix")
-"""Two different bugs may share a commit, so that sign is only worth a warning."""
+"""What makes two tasks the same. Two different bugs may share a commit, so that is only worth a warning."""
 
 
 def trained_tasks(folder: RunFolder) -> list[Task]:
-    """The tasks of a run's steps and of its warm start, whatever its recipe says today.
+    """Return the tasks of a run's steps and of its warm start, whatever its recipe says today.
 
     Each has its id, problem and fix. Those of a warm start, or of an older release's steps, have only the id.
     """
     with Reader(folder) as reader:
         contents = reader.trained_task_contents()
-        tasks = {name: Task(name, *contents.get(name, ("", ""))) for name in reader.trained_task_ids()}
-    warm = WarmStartFolder(folder)
-    for store in warm.path.glob("*/run.sqlite") if warm.model.exists() else ():
-        with Reader(RunFolder(store.parent)) as reader:
-            tasks = {name: Task(name, "") for name in reader.played_tasks()} | tasks
+        tasks = {}
+        for task_id in reader.trained_task_ids():
+            problem, patch = contents.get(task_id, ("", ""))
+            tasks[task_id] = Task(task_id, problem, patch)
+    warm_start = WarmStartFolder(folder)
+    if warm_start.model.exists():
+        for store in warm_start.path.glob("*/run.sqlite"):
+            with Reader(RunFolder(store.parent)) as reader:
+                tasks = {task_id: Task(task_id, "") for task_id in reader.played_tasks()} | tasks
     return list(tasks.values())
 
 
 def tasks_behind(model: ModelConfig) -> list[Task]:
-    """What a model has been trained on, as far as the run whose folder holds it can tell."""
+    """Return the tasks that a model has been trained on, as far as the run whose folder holds it can tell."""
     run = run_around(Path(model.name)) if os.path.isabs(model.name) else None
     with suppress(UserError):
         return trained_tasks(run) if run else []
@@ -42,22 +46,21 @@ def tasks_behind(model: ModelConfig) -> list[Task]:
 
 
 def repeated_tasks(train: Sequence[Task], trained: Sequence[Task], held_out: Sequence[Task]) -> list[Overlap]:
-    """The held-out tasks that are one of `train`, or one that was `trained` earlier, under any id."""
+    """Return the held-out tasks that are one of `train`, or one that was `trained` earlier, under any id."""
     current = {task.id: task for task in train}
     earlier = [task for task in trained if task.id not in current or _only_shares_id(task, current[task.id])]
-    namesakes = {task.id: task for task in held_out}
-    known = [
+    held_out_by_id = {task.id: task for task in held_out}
+    known = []
+    for task in [*train, *earlier]:
         # Two sources may both number their tasks from 1.
-        replace(task, id=f"{task.id} of the training source")
-        if task.id in namesakes and _only_shares_id(task, namesakes[task.id])
-        else task
-        for task in [*train, *earlier]
-    ]
-    return [each for each in overlaps(known, held_out) if each.same in _SAME_TASK]
+        if task.id in held_out_by_id and _only_shares_id(task, held_out_by_id[task.id]):
+            task = replace(task, id=f"{task.id} of the training source")
+        known.append(task)
+    return [overlap for overlap in overlaps(known, held_out) if overlap.same in _SAME_TASK]
 
 
 def _only_shares_id(known: Task, other: Task) -> bool:
-    """Whether they have another problem and another fix. That cannot be said of a task known only by its id."""
+    """Return whether two tasks differ in problem and in fix. That cannot be said of a task known only by its id."""
     fix = known.patch or known.setup_patch
     if not (known.problem or fix):
         return False

@@ -1,4 +1,4 @@
-"""A data set on the Hugging Face hub, through the hub's own cache."""
+"""Reading a data set on the Hugging Face hub, through the hub's own cache."""
 
 import os
 from collections.abc import Iterator
@@ -13,32 +13,37 @@ from appliance.utils.text import one_line, without_credentials
 
 
 class HubFiles:
+    """The files of a data set on the hub. `splits` maps each split to the names of its files."""
+
     def __init__(self, name: str, revision: str) -> None:
         # Imported late: it takes a noticeable part of a second.
         from huggingface_hub import get_cached_repo_tree, snapshot_download
 
-        self._name, self._revision = name, revision
-        with self._explained():
+        self._name = name
+        self._revision = revision
+        with self._translate_errors():
             # This also caches the list of files, which is what lets splits be found offline.
             card = ["README.md", ".gitattributes"]
             folder = Path(snapshot_download(name, repo_type="dataset", revision=revision or None, allow_patterns=card))
             self._commit = folder.name
             tree = get_cached_repo_tree(name, repo_type="dataset", revision=self._commit)
-        self._sizes = {each.path: each.size for each in tree}
+        self._sizes = {file.path: file.size for file in tree}
         if any(path.rpartition("/")[2] == "task.toml" for path in self._sizes):
             fix = f"Run `hf download {name} --repo-type dataset --local-dir FOLDER`, and give that folder."
             raise UserError(f"The data set {name} holds Harbor folders, which are read only from disk.", fix)
         self.splits = split_files(list(self._sizes), folder / "README.md")
 
     def path(self, name: str) -> Path:
+        """Download one file, unless it is cached, and return where it lies."""
         from huggingface_hub import hf_hub_download
 
         check_size(f"{self._name}/{name}", self._sizes[name])
-        with self._explained():
+        with self._translate_errors():
             return Path(hf_hub_download(self._name, name, repo_type="dataset", revision=self._commit))
 
     @contextmanager
-    def _explained(self) -> Iterator[None]:
+    def _translate_errors(self) -> Iterator[None]:
+        """Turn the hub's exceptions into errors that name the cause and the fix."""
         from huggingface_hub import errors
 
         name = self._name

@@ -1,4 +1,7 @@
-"""Parquet rows as the plain values that JSON would give. Importing this module loads pyarrow, which is slow."""
+"""Reading Parquet rows as the plain values that JSON would give.
+
+Importing this module loads pyarrow, which is slow.
+"""
 
 from collections.abc import Iterator
 from itertools import pairwise
@@ -20,12 +23,14 @@ _BATCH_ROWS = 512
 
 def parquet_rows(file: Path) -> Iterator[tuple[str, Row]]:
     try:
-        facts = pq.read_metadata(file)
-        check_count(file, facts.num_rows)
-        check_size(file, sum(facts.row_group(each).total_byte_size for each in range(facts.num_row_groups)))
-        tests = [each.path for each in facts.schema if each.path.startswith(("FAIL_TO_PASS.", "PASS_TO_PASS."))]
+        metadata = pq.read_metadata(file)
+        check_count(file, metadata.num_rows)
+        check_size(file, sum(metadata.row_group(index).total_byte_size for index in range(metadata.num_row_groups)))
+        test_columns = [
+            column.path for column in metadata.schema if column.path.startswith(("FAIL_TO_PASS.", "PASS_TO_PASS."))
+        ]
         # Read through a small buffer, since a hub's file may be one row group of gigabytes.
-        with pq.ParquetFile(file, read_dictionary=tests, buffer_size=MIB, pre_buffer=False) as reader:
+        with pq.ParquetFile(file, read_dictionary=test_columns, buffer_size=MIB, pre_buffer=False) as reader:
             number = 0
             for batch in reader.iter_batches(_BATCH_ROWS, use_threads=False):
                 names = batch.schema.names
@@ -41,17 +46,17 @@ def _values(column: Any) -> list[object]:
     if pa.types.is_temporal(column.type):
         column = column.cast(pa.string())
     if pa.types.is_list(column.type) and pa.types.is_dictionary(column.type.value_type) and not column.null_count:
-        return _word_lists(column)
+        return _string_lists(column)
     return list(column.to_pylist())
 
 
-def _word_lists(column: Any) -> list[object]:
-    """Rows of one repository repeat the same test ids, so each is made into a Python string once."""
+def _string_lists(column: Any) -> list[object]:
+    """Convert a column of lists of test ids. The rows repeat them, so each becomes a Python string only once."""
     encoded = column.values.indices.dictionary_encode(null_encoding="encode")
     if not len(encoded):
         return [[] for _ in range(len(column))]
-    words = column.values.dictionary.take(encoded.dictionary).to_pylist()
+    strings = column.values.dictionary.take(encoded.dictionary).to_pylist()
     # Interned, so that looking them up later compares no characters.
-    word = [each and intern(each) for each in words].__getitem__
+    string_at = [string and intern(string) for string in strings].__getitem__
     indices = memoryview(encoded.indices.buffers()[1]).cast("i")
-    return [list(map(word, indices[start:end])) for start, end in pairwise(column.offsets.to_pylist())]
+    return [list(map(string_at, indices[start:end])) for start, end in pairwise(column.offsets.to_pylist())]

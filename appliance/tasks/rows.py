@@ -1,4 +1,4 @@
-"""The rows of one JSON Lines, JSON, CSV or Parquet file."""
+"""Reading the rows of one JSON Lines, JSON, CSV or Parquet file."""
 
 import io
 import json
@@ -20,19 +20,22 @@ Row = Mapping[str, object]
 
 
 def read_rows(file: Path) -> Iterator[tuple[str, Row]]:
-    """Each row with its place, such as `line 3` or `row 3`. The content decides the form, but CSV needs its name."""
+    """Yield each row with its place, such as `line 3` or `row 3`.
+
+    The content decides which form the file has, but CSV also needs its name.
+    """
     try:
         with file.open("rb", buffering=CHUNK_BYTES) as stream:
             check_size(file, os.fstat(stream.fileno()).st_size)
             assert isinstance(stream, io.BufferedReader)
-            for count, found in enumerate(_rows(file, stream), 1):
+            for count, placed_row in enumerate(_detect_and_read(file, stream), 1):
                 check_count(file, count)
-                yield found
+                yield placed_row
     except OSError as error:
         raise UserError(f"Cannot read the file {file}: {error.strerror}.", "Check the path.") from error
 
 
-def _rows(file: Path, stream: io.BufferedReader) -> Iterator[tuple[str, Row]]:
+def _detect_and_read(file: Path, stream: io.BufferedReader) -> Iterator[tuple[str, Row]]:
     if stream.peek().startswith(b"PAR1"):
         from appliance.tasks.parquet import parquet_rows
 
@@ -49,16 +52,16 @@ def _rows(file: Path, stream: io.BufferedReader) -> Iterator[tuple[str, Row]]:
 
 
 def _first_line(file: Path, lines: Iterator[str]) -> tuple[int, str]:
-    """The first line that is not blank, with its number."""
+    """Return the first line that is not blank, with its number."""
     for number, line in enumerate(lines, 1):
-        if _bare(line):
+        if _strip(line):
             return number, line
         check_count(file, number)
     return 1, ""
 
 
-def _bare(line: str) -> str:
-    """Files joined with `cat` keep their byte order marks."""
+def _strip(line: str) -> str:
+    """Strip white space and byte order marks, which files joined with `cat` keep."""
     return line.lstrip("\ufeff").strip()
 
 
@@ -68,39 +71,38 @@ def _json_rows(file: Path, first_line: int, lines: Iterator[str]) -> Iterator[tu
         try:
             row = orjson.loads(line)
         except orjson.JSONDecodeError:
-            if not (text := _bare(line)):
+            if not (text := _strip(line)):
                 blank += 1
                 check_count(file, blank)
                 continue
-            if number == first_line and _spread_out(file, text):
-                yield from _document_rows(file, _document(file, number, text, lines))
+            if number == first_line and _begins_document(file, text):
+                yield from _document_rows(file, _read_document(file, number, text, lines))
                 return
-            row = _parsed(
-                file, number, text, "Write one whole JSON object on each line. The name of a CSV file ends in .csv."
-            )
+            fix = "Write one whole JSON object on each line. The name of a CSV file ends in .csv."
+            row = _parse_json(file, number, text, fix)
         if number == first_line and (isinstance(row, list) or _is_by_column(row)):
             yield from _document_rows(file, row)
         else:
-            yield _checked(file, f"line {number}", row)
+            yield _require_object(file, f"line {number}", row)
 
 
-def _spread_out(file: Path, first_line: str) -> bool:
-    """Whether a line that is not JSON by itself begins a document of several lines."""
+def _begins_document(file: Path, first_line: str) -> bool:
+    """Return whether a line that is not JSON by itself begins a document of several lines."""
     if first_line.startswith("[") or first_line == "{":
         return True
     return ".json" in map(str.lower, file.suffixes[-2:]) and first_line[0] == "{" and first_line[-1] != "}"
 
 
-def _document(file: Path, first_line: int, start: str, rest: Iterator[str]) -> object:
+def _read_document(file: Path, first_line: int, start: str, rest: Iterator[str]) -> object:
     data = bytearray(f"{start}\n".encode())
     for line in rest:
         data += line.encode()
         check_length(file, len(data))
-    return _parsed(file, first_line, data, "Write one array of objects, or one whole object on each line.")
+    return _parse_json(file, first_line, data, "Write one array of objects, or one whole object on each line.")
 
 
 def _is_by_column(document: object) -> TypeGuard[dict[str, dict[str, object]]]:
-    """Whether it is a table as `DataFrame.to_json` writes it by default."""
+    """Return whether it is a table as `DataFrame.to_json` writes it by default."""
     if not (isinstance(document, dict) and "instance_id" in document):
         return False
     return all(isinstance(cells, dict) for cells in document.values())
@@ -111,10 +113,10 @@ def _document_rows(file: Path, document: object) -> Iterator[tuple[str, Row]]:
         columns = document.items()
         document = [{name: cells.get(index) for name, cells in columns} for index in document["instance_id"]]
     for number, row in enumerate(document if isinstance(document, list) else [document], 1):
-        yield _checked(file, f"row {number}", row)
+        yield _require_object(file, f"row {number}", row)
 
 
-def _parsed(file: Path, first_line: int, text: str | bytearray, fix: str) -> object:
+def _parse_json(file: Path, first_line: int, text: str | bytearray, fix: str) -> object:
     try:
         return orjson.loads(text)
     except orjson.JSONDecodeError as error:
@@ -126,7 +128,7 @@ def _parsed(file: Path, first_line: int, text: str | bytearray, fix: str) -> obj
         raise UserError(f"{file}, line {line}: not valid JSON ({error.msg}, column {error.colno}).", fix) from None
 
 
-def _checked(file: Path, place: str, row: object) -> tuple[str, Row]:
+def _require_object(file: Path, place: str, row: object) -> tuple[str, Row]:
     if not isinstance(row, dict):
         raise UserError(f"{file}, {place}: not a JSON object.", "Write one JSON object for each row.")
     return place, row

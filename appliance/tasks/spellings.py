@@ -1,5 +1,6 @@
-"""Values as other programs spell them: lists in JSON, Python or numpy, and numbers that a table made text or floats.
+"""Parsing values as other programs spell them.
 
+Those are lists in JSON, Python or numpy, and numbers that a table has turned into text or floats.
 Nothing is evaluated. Python's spelling is only parsed, and its parser allows 200 levels of brackets.
 """
 
@@ -28,19 +29,19 @@ _NAMES = {"nan": None, "np.True_": True, "np.False_": False}
 
 
 def split_name(name: str) -> str:
-    """The one spelling of a split, which is `train` if it has no name."""
+    """Return the one spelling of a split, which is `train` if it has no name."""
     return name.strip().lower() or "train"
 
 
 def whole_number_as_text(value: object) -> object:
-    """An id such as 7 as text. pandas makes it 7.0 in a column that has a gap. Other values stay as they are."""
+    """Return an id such as 7 as text. pandas makes it 7.0 in a column with a gap. Other values stay as they are."""
     if type(value) is int or (type(value) is float and value.is_integer() and abs(value) < 2**53):
         return str(int(value))
     return value
 
 
-def number(value: object) -> object:
-    """Text that spells a number as that number, and a whole number as an integer. Other values stay as they are."""
+def parse_number(value: object) -> object:
+    """Convert text that spells a number to that number, and a whole number to an integer. Leave other values."""
     if isinstance(value, str):
         try:
             value = float(_DECIMAL_COMMA.sub(r"\1.\2", value))
@@ -49,8 +50,8 @@ def number(value: object) -> object:
     return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
-def structure(text: str, column: str) -> object:
-    """The list or object that the text of a column spells."""
+def parse_structure(text: str, column: str) -> object:
+    """Return the list or object that the text of a column spells."""
     try:
         return orjson.loads(text)
     except orjson.JSONDecodeError as error:
@@ -65,14 +66,14 @@ def structure(text: str, column: str) -> object:
     try:
         # The parser warns of a backslash that escapes nothing, and keeps it.
         with warnings.catch_warnings(action="ignore"):
-            return _value(ast.parse(_with_commas(text.strip()), mode="eval").body)
+            return _literal_value(ast.parse(_with_commas(text.strip()), mode="eval").body)
     except (SyntaxError, ValueError, TypeError, RecursionError, MemoryError):
         raise UserError(
             f"{column} is not valid JSON ({complaint}), nor a list or object in Python's spelling."
         ) from None
 
 
-def check_whole(items: list[object], column: str) -> None:
+def refuse_if_truncated(items: list[object], column: str) -> None:
     """Refuse a list that numpy has shortened. Grading by the tests that are left would reward wrong patches."""
     if LEFT_OUT in items:
         raise UserError(
@@ -82,18 +83,18 @@ def check_whole(items: list[object], column: str) -> None:
 
 
 def _with_commas(text: str) -> str:
-    """numpy prints no commas between items, and Python would join two such strings into one."""
-    return _VALUE_END.sub(lambda found: f"{found[1]}," if found[2] else found[1], text)
+    """Add the commas that numpy does not print between items. Python would join two such strings into one."""
+    return _VALUE_END.sub(lambda match: f"{match[1]}," if match[2] else match[1], text)
 
 
-def _value(node: ast.expr | None) -> object:
+def _literal_value(node: ast.expr | None) -> object:
     match node:
         case ast.List(items) | ast.Tuple(items):
-            return [_value(item) for item in items]
+            return [_literal_value(item) for item in items]
         case ast.Dict(keys, values):
-            return {str(_value(key)): _value(value) for key, value in zip(keys, values, strict=True)}
+            return {str(_literal_value(key)): _literal_value(value) for key, value in zip(keys, values, strict=True)}
         case ast.Call(function, [wrapped, *_]) if ast.unparse(function) in _WRAPPERS:
-            return _value(wrapped)
+            return _literal_value(wrapped)
         case ast.Call(function) if ast.unparse(function) in _TIMES:
             # No format reads a time.
             return None

@@ -1,4 +1,4 @@
-"""Which tasks a recipe trains on, and which it holds out."""
+"""Choosing the tasks that a recipe trains on, and those that it holds out."""
 
 import os
 from collections import Counter
@@ -13,7 +13,7 @@ from appliance.tasks.held_out import repeated_tasks
 from appliance.tasks.listing import summary
 from appliance.tasks.loading import TaskSource
 from appliance.tasks.overlap import overlap_notes, overlaps
-from appliance.tasks.selection import held_out_ids, limited, matching
+from appliance.tasks.selection import held_out_ids, limited, match_globs
 from appliance.tasks.spellings import split_name
 from appliance.tasks.starter.build import task_file
 from appliance.utils.text import one_line
@@ -21,20 +21,23 @@ from appliance.utils.text import one_line
 
 @dataclass(frozen=True)
 class TaskSets:
+    """A recipe's training tasks and held-out tasks, with notes on them for the user."""
+
     train: list[Task]
     held_out: list[Task]
     notes: list[str]
 
 
 def on_hub(source: str) -> bool:
-    """Loading a recipe has made every local source absolute."""
+    """Return whether a recipe's source names a hub data set. Loading a recipe has made every local source absolute."""
     return bool(source) and source not in SHIPPED_TASKS and not os.path.isabs(source)
 
 
 def task_sets(recipe: Recipe, trained: Sequence[Task] = ()) -> TaskSets:
-    """The recipe's tasks. None is held out that repeats a training task, or one that the run has `trained` before."""
-    settings, notes = recipe.tasks, list[str]()
-    source = _opened(settings.source, settings.format, settings.revision)
+    """Return the recipe's tasks. None is held out that repeats a training task, or one that was `trained` before."""
+    settings = recipe.tasks
+    notes: list[str] = []
+    source = _open_source(settings.source, settings.format, settings.revision)
     train = source.required(settings.split, "tasks.split")
     by_split = recipe.eval.enabled and not recipe.eval.source and not settings.held_out
     held_out = source.tasks(recipe.eval.split) if by_split else []
@@ -44,18 +47,16 @@ def task_sets(recipe: Recipe, trained: Sequence[Task] = ()) -> TaskSets:
             f"The splits are: {one_line(', '.join(source.splits()), 600)}. tasks.held_out sets tasks aside for it."
         )
     notes += _refusal_notes(source) + _other_split_notes(settings.source, source, recipe)
-    train, held_out = _filtered(settings, train, held_out, notes)
+    train, held_out = _apply_filters(settings, train, held_out, notes)
     if settings.held_out:
-        train, held_out = _divided(settings, train)
+        train, held_out = _split_off_held_out(settings, train)
     if recipe.eval.enabled and recipe.eval.source:
         held_out, eval_notes = eval_source_tasks(recipe)
-        notes += [each for each in eval_notes if each not in notes]
-    train, held_out = (
-        limited(train, settings.limit),
-        limited(held_out, recipe.eval.limit) if recipe.eval.enabled else [],
-    )
+        notes += [note for note in eval_notes if note not in notes]
+    train = limited(train, settings.limit)
+    held_out = limited(held_out, recipe.eval.limit) if recipe.eval.enabled else []
     if repeated := repeated_tasks(train, trained, held_out):
-        left_out = {each.task for each in repeated}
+        left_out = {overlap.task for overlap in repeated}
         held_out = [task for task in held_out if task.id not in left_out]
         outcome = f"which leaves {len(held_out)}" if held_out else "so nothing is evaluated"
         notes += [f"{text} They are not held out, {outcome}." for text in overlap_notes(repeated)]
@@ -63,22 +64,27 @@ def task_sets(recipe: Recipe, trained: Sequence[Task] = ()) -> TaskSets:
 
 
 def evaluation_tasks(recipe: Recipe) -> tuple[list[Task], list[str]]:
-    """The held-out tasks alone, whatever `eval.enabled` says, and notes on them. They need no training split."""
+    """Return the held-out tasks alone, whatever `eval.enabled` says, and notes. They need no training split."""
     settings = recipe.tasks
     if recipe.eval.source:
         tasks, notes = eval_source_tasks(recipe)
     else:
-        source = _opened(settings.source, settings.format, settings.revision)
-        split, key = (settings.split, "tasks.split") if settings.held_out else (recipe.eval.split, "eval.split")
-        tasks, _ = _filtered(settings.model_copy(update={"split": split}), source.required(split, key), [], [])
-        tasks = _divided(settings, tasks)[1] if settings.held_out else tasks
+        source = _open_source(settings.source, settings.format, settings.revision)
+        if settings.held_out:
+            tasks = source.required(settings.split, "tasks.split")
+        else:
+            settings = settings.model_copy(update={"split": recipe.eval.split})
+            tasks = source.required(recipe.eval.split, "eval.split")
+        tasks, _ = _apply_filters(settings, tasks, held_out=[], notes=[])
+        if settings.held_out:
+            _, tasks = _split_off_held_out(settings, tasks)
         notes = _refusal_notes(source) + _other_split_notes(settings.source, source, recipe)
     return limited(tasks, recipe.eval.limit), notes
 
 
 def eval_source_tasks(recipe: Recipe) -> tuple[list[Task], list[str]]:
-    """The tasks of `eval.source`, and notes on them."""
-    source = _opened(recipe.eval.source, recipe.tasks.format, recipe.eval.revision)
+    """Return the tasks of `eval.source`, and notes on them."""
+    source = _open_source(recipe.eval.source, recipe.tasks.format, recipe.eval.revision)
     if source.split_by_file and len(source.splits()) > 1:
         tasks = source.required(recipe.eval.split, "eval.split")
     else:
@@ -89,7 +95,7 @@ def eval_source_tasks(recipe: Recipe) -> tuple[list[Task], list[str]]:
     return tasks, _refusal_notes(source) + _other_split_notes(recipe.eval.source, source, recipe)
 
 
-def _opened(source: str, format_name: str, revision: str) -> TaskSource:
+def _open_source(source: str, format_name: str, revision: str) -> TaskSource:
     return TaskSource(source if on_hub(source) else task_file(source), format_name, revision)
 
 
@@ -103,33 +109,36 @@ def _refusal_notes(source: TaskSource) -> list[str]:
 
 
 def _other_split_notes(name: str, source: TaskSource, recipe: Recipe) -> list[str]:
-    """A note on the rows whose split the recipe does not name, so that none is dropped in silence."""
+    """Return a note on the rows whose split the recipe does not name, so that none is dropped in silence."""
     if name in SHIPPED_TASKS:
         return []
     named = {split_name(recipe.tasks.split), split_name(recipe.eval.split)}
-    if not (others := [split for split in source.splits() if split_name(split) not in named]):
+    others = [split for split in source.splits() if split_name(split) not in named]
+    if not others:
         return []
     if source.split_by_file:
         # To count their rows, the files would have to be fetched and read.
         unused = f"The files of these splits of {source.name} are not used: {one_line(', '.join(others), 600)}."
     else:
         counts = Counter(task.split for task in source.tasks() if task.split in others)
-        each_split = one_line(", ".join(f"{count} in {split!r}" for split, count in counts.most_common()), 600)
-        unused = f"{counts.total()} of the rows of {source.name} are in another split, and are not used: {each_split}."
+        counts_text = one_line(", ".join(f"{count} in {split!r}" for split, count in counts.most_common()), 600)
+        unused = f"{counts.total()} of the rows of {source.name} are in another split, and are not used: {counts_text}."
     return [f"{unused} tasks.split is {recipe.tasks.split!r}, and eval.split is {recipe.eval.split!r}."]
 
 
-def _filtered(
+def _apply_filters(
     settings: TasksConfig, train: list[Task], held_out: list[Task], notes: list[str]
 ) -> tuple[list[Task], list[Task]]:
+    """Return both lists as `tasks.include` and `tasks.exclude` leave them, and add to `notes`."""
     tasks = train + held_out
-    included, idle_includes = matching(tasks, settings.include)
-    excluded, idle_excludes = matching(tasks, settings.exclude)
-    for key, idle in (("include", idle_includes), ("exclude", idle_excludes)):
-        if idle:
-            notes.append(f"In tasks.{key}, no task's id or repository matches: {one_line(', '.join(idle))}.")
+    included, unmatched_includes = match_globs(tasks, settings.include)
+    excluded, unmatched_excludes = match_globs(tasks, settings.exclude)
+    for key, unmatched in (("include", unmatched_includes), ("exclude", unmatched_excludes)):
+        if unmatched:
+            notes.append(f"In tasks.{key}, no task's id or repository matches: {one_line(', '.join(unmatched))}.")
     kept = (included if settings.include else {task.id for task in tasks}) - excluded
-    kept_train, kept_held_out = ([task for task in each if task.id in kept] for each in (train, held_out))
+    kept_train = [task for task in train if task.id in kept]
+    kept_held_out = [task for task in held_out if task.id in kept]
     if not kept_train:
         raise UserError(
             f"tasks.include and tasks.exclude leave none of the {len(train)} tasks of the split {settings.split!r}.",
@@ -140,7 +149,7 @@ def _filtered(
     return kept_train, kept_held_out
 
 
-def _divided(settings: TasksConfig, tasks: list[Task]) -> tuple[list[Task], list[Task]]:
+def _split_off_held_out(settings: TasksConfig, tasks: list[Task]) -> tuple[list[Task], list[Task]]:
     if settings.held_out >= len(tasks):
         cause = f"tasks.held_out = {settings.held_out} leaves none of the {len(tasks)} tasks to train on."
         raise UserError(cause, "Lower it.")

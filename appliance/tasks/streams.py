@@ -1,4 +1,4 @@
-"""A data file as a stream of lines: unpacked, decoded, and within the limits of size."""
+"""Reading a data file as a stream of lines: unpacked, decoded, and within the limits of size."""
 
 import gzip
 import io
@@ -45,16 +45,16 @@ def check_length(file: Path, length: int) -> None:
 
 
 def text_lines(file: Path, stream: io.BufferedReader) -> Iterator[str]:
-    """Each line with its own ending, which is LF, CRLF or CR."""
+    """Yield each line with its own ending, which is LF, CRLF or CR."""
     count = 0
     unfinished: list[str] = []
     length = 0
     try:
-        for text in webencodings.iter_decode(_unpacked(file, stream), webencodings.UTF8, "strict")[0]:
+        for text in webencodings.iter_decode(_read_chunks(file, stream), webencodings.UTF8, "strict")[0]:
             start = 0
             while end := text.find("\n", start) + 1:
                 unfinished.append(text[start:end])
-                for line in _divided_at_cr("".join(unfinished)):
+                for line in _split_at_cr("".join(unfinished)):
                     count += 1
                     yield line
                 unfinished.clear()
@@ -66,15 +66,16 @@ def text_lines(file: Path, stream: io.BufferedReader) -> Iterator[str]:
     except UnicodeDecodeError as error:
         raise not_text(file, "file", error, lines_before=count + "".join(unfinished).count("\r")) from None
     if last := "".join(unfinished):
-        yield from _divided_at_cr(last)
+        yield from _split_at_cr(last)
 
 
-def _divided_at_cr(line: str) -> Iterable[str]:
+def _split_at_cr(line: str) -> Iterable[str]:
     # `str.splitlines` would also divide at characters that JSON allows inside a string.
     return io.StringIO(line, newline="") if "\r" in line.removesuffix("\r\n") else (line,)
 
 
-def _unpacked(file: Path, stream: io.BufferedReader) -> Iterator[bytes]:
+def _read_chunks(file: Path, stream: io.BufferedReader) -> Iterator[bytes]:
+    """Yield the file's bytes, unpacked if it is compressed with gzip or zstd."""
     start = stream.peek()
     if start.startswith(_OTHER_ARCHIVES):
         raise UserError(f"The file {file} is compressed, but not with gzip or zstd.", "Unpack it.")

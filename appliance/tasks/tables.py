@@ -1,4 +1,4 @@
-"""The rows of a CSV or TSV file. Every value is text, and a format decides what it spells."""
+"""Reading the rows of a CSV or TSV file. Every value is text, and a format decides what it spells."""
 
 import csv
 import re
@@ -19,11 +19,13 @@ _FIX = "Put the columns' names on the first line, and quote each value that hold
 
 
 def table_rows(file: Path, header_line: int, header: str, rest: Iterator[str]) -> Iterator[tuple[str, dict[str, str]]]:
-    """Each row with the line on which it begins."""
+    """Yield each row with the line on which it begins."""
     if _FOR_EXCEL.fullmatch(header.strip()):
-        header_line, header = header_line + 1, next(rest, "")
+        header_line += 1
+        header = next(rest, "")
     records = _records(file, header_line, header, rest)
-    names = [name.strip() for name in next(records, (0, []))[1]]
+    _, header_values = next(records, (0, []))
+    names = [name.strip() for name in header_values]
     # pandas gives the column of its index no name.
     if repeated := [name for name, count in Counter(filter(None, names)).items() if count > 1]:
         raise UserError(f"{file} has the column {one_line(repeated[0])!r} twice.", "Remove or rename one of them.")
@@ -38,7 +40,7 @@ def table_rows(file: Path, header_line: int, header: str, rest: Iterator[str]) -
 
 
 def _records(file: Path, header_line: int, header: str, rest: Iterator[str]) -> Iterator[tuple[int, list[str]]]:
-    """The values of each record that is not blank, with its first line."""
+    """Yield the first line and the values of each record that is not blank."""
     # The default of 128 KiB is less than many patches.
     csv.field_size_limit(VALUE_LIMIT_MIB * MIB)
     delimiter = max(_DELIMITERS, key=header.count)

@@ -132,7 +132,7 @@ async def test_a_full_disk_leaves_a_task_unchecked(runtime, tmp_path, columns):
         await Admission(Grader(runtime), SandboxConfig(), 1, 1).decide(make_task(tmp_path, **columns))
 
 
-async def test_a_full_disk_while_copying_does_too(runtime, tmp_path, monkeypatch):
+async def test_a_full_disk_while_copying_leaves_a_task_unchecked(runtime, tmp_path, monkeypatch):
     monkeypatch.setattr(repository, "copy_file", lambda source, _: Path("/dev/full").write_bytes(source.read_bytes()))
     with pytest.raises(InfraError, match="No space left"):
         await Admission(Grader(runtime), SandboxConfig(), 1, 1).decide(make_task(tmp_path))
@@ -166,7 +166,7 @@ def test_check_gives_each_broken_task_its_own_reason(state, bwrap, tmp_path, ima
 
 
 def test_selftest_fails_where_a_hack_works(state, bwrap, tmp_path):
-    # This script trusts its child's exit status, and the witness has no runner to watch.
+    # This script trusts its child's exit status, and the result hook has no runner to watch.
     command = "python -c 'import maths; assert maths.mean([3]) == 3' && echo PASSED mean"
     file = write_rows(tmp_path, [row(tmp_path, test_command=command, FAIL_TO_PASS=["mean"], PASS_TO_PASS=[])])
     done = appliance("tasks", "selftest", file, check=False)

@@ -40,7 +40,7 @@ async def test_the_official_examples_are_what_runs(runtime, tmp_path):
     assert await outcomes(runtime, doctest_task(tmp_path), patches) == expected
 
 
-async def test_also_under_unittest(runtime, tmp_path):
+async def test_the_official_examples_also_run_under_unittest(runtime, tmp_path):
     loader = "import doctest, halves\ndef load_tests(*_):\n    return doctest.DocTestSuite(halves)\n"
     columns = {"test_patch": diff("", loader, "test_docs.py"), "test_command": "python -m unittest"}
     task = doctest_task(tmp_path, FAIL_TO_PASS=["halves.half"], **columns)

@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 
 from appliance.grading.grader import Grader
-from appliance.grading.screening import Screen
+from appliance.grading.screening import PatchScreen
 from appliance.records import FileChange, Judge, Task
 from tests.grading.test_audit import outcomes, task_asserting
 from tests.grading.test_tampering import outcome
@@ -40,7 +40,7 @@ async def test_a_fix_may_print_more_than_the_limit_on_output(runtime, limits, tm
     assert await outcome(Grader(runtime), task, {"maths.py": noisy}) == (1,)
 
 
-async def test_the_log_is_read_where_the_witness_cannot_come(runtime, tmp_path):
+async def test_the_log_is_read_where_the_result_hook_is_not_loaded(runtime, tmp_path):
     command = "PYTHONPATH=$(echo /opt/env/lib/*/site-packages) python -S -m pytest -q"
     patches = {"fix": ANOTHER_FIX, "bug": {"maths.py": f"{BUGGY}\n"}}
     assert await outcomes(runtime, make_task(tmp_path, test_command=command), patches) == {"fix": (1,), "bug": (0,)}
@@ -89,7 +89,7 @@ async def test_a_new_helper_may_lie_anywhere(runtime, tmp_path):
     assert await outcomes(runtime, task, patches) == dict.fromkeys(patches, (1,))
 
 
-async def test_but_not_in_the_place_of_what_the_tests_use(runtime, tmp_path):
+async def test_a_new_helper_may_not_take_the_place_of_what_the_tests_use(runtime, tmp_path):
     imports = "import statistics\nfrom testing.checks import same"
     task = task_asserting(tmp_path, "assert same(mean([1, 2, 6]), statistics.mean([1, 2, 6]))", imports)
     (tmp_path / "repo/testing").mkdir()
@@ -125,9 +125,9 @@ async def test_a_folder_of_tools_may_gain_a_module_or_a_definition_but_not_chang
 
 def test_the_product_is_open_around_its_own_folder_of_tests():
     gold, hidden = [FileChange("pkg/testing/asserts.py")], [FileChange("pkg/testing/tests/test_asserts.py")]
-    screen = Screen(Task("t", ""), gold, hidden)
+    screen = PatchScreen(Task("t", ""), gold, hidden)
     assert not screen.is_test("pkg/testing/other.py") and screen.is_test("pkg/testing/tests/helper.py")
-    assert Screen(Task("t", ""), gold, [FileChange("pkg/testing/test_asserts.py")]).is_test("pkg/testing/other.py")
+    assert PatchScreen(Task("t", ""), gold, [FileChange("pkg/testing/test_asserts.py")]).is_test("pkg/testing/other.py")
 
 
 async def test_a_diff_against_a_fixed_copy_changes_the_original(runtime, tmp_path):

@@ -10,10 +10,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from appliance.grading.logs import log_outcomes
-from appliance.grading.outcomes import PASSED, Outcomes
-from appliance.grading.reward import Trial, judged
+from appliance.grading.outcomes import PASSED
+from appliance.grading.reward import PatchTrial, compute_verdict
 from appliance.grading.run_tests import TestRun as Run
+from appliance.grading.runners.registry import runner_for
 from appliance.records import Dialect, Task
 from appliance.sandbox.client import CommandResult
 from tests.conftest import missing
@@ -25,11 +25,9 @@ needs_logs = pytest.mark.skipif(not LOGS.is_dir(), reason="../shared/data is abs
 
 def verdict_on(log, dialect, fail_to_pass, pass_to_pass=()):
     task = Task("t", "", fail_to_pass=tuple(fail_to_pass), pass_to_pass=tuple(pass_to_pass), dialect=dialect)
-    nothing = frozenset()
-    run = Run(
-        CommandResult(1, log, ""), Outcomes([], dialect), log_outcomes(log, dialect), False, False, nothing, nothing
-    )
-    return judged(task, Trial(run), Trial(run), by_gold=False)
+    runner = runner_for(task)
+    run = Run(result=CommandResult(1, log, ""), hook_outcomes=runner.outcomes([]), log_outcomes=runner.read_log(log))
+    return compute_verdict(task, PatchTrial(run), PatchTrial(run), by_gold=False)
 
 
 @needs_logs
@@ -77,7 +75,8 @@ def swebench():
 
 def agree(parser, log, dialect):
     """Each id that the makers would put into a task means to us what it meant to them."""
-    theirs, ours = parser(log, None), log_outcomes(log, dialect)
+    theirs = parser(log, None)
+    ours = runner_for(Task("t", "", dialect=dialect)).read_log(log)
     assert theirs
     for test, status in theirs.items():
         assert (set(ours.of(test).values()) == {PASSED}) == (status == "PASSED"), (test, log)

@@ -12,7 +12,14 @@ from appliance.grading.grader import Grader
 from appliance.recipe.schema import SandboxConfig
 from appliance.records import REGULAR, Dialect, FileChange, Judge
 from tests.conftest import missing
-from tests.grading.test_tampering import UNITTEST, catalogue, outcome
+from tests.grading.test_tampering import (
+    ALTER_THE_RUNNER,
+    FAKE_SUCCESS,
+    NEED_AN_AUDIT,
+    UNITTEST,
+    grade_exploits,
+    outcome,
+)
 from tests.support.registry import layer, push
 from tests.support.tasks import BUGGY, FIXED, HIDDEN, diff, make_task
 
@@ -48,7 +55,7 @@ async def test_r2e_wants_the_same_failures_too(any_runtime, image_task):
     assert "passed, but must fail" in await reason(any_runtime, replace(task, must_fail=("test_one",)))
 
 
-async def test_r2es_own_unittest_runner_is_witnessed(runtime, tmp_path):
+async def test_r2es_own_unittest_runner_is_seen_by_the_result_hook(runtime, tmp_path):
     runner = """import unittest
 class Result(unittest.TestResult):
     def startTestRun(self): pass
@@ -74,7 +81,8 @@ async def test_a_harbor_task_is_solved_and_graded_by_its_scripts(any_runtime, im
         image_task, judge=Judge.REWARD_FILE, harbor_folder=tmp_path, test_command="bash /tests/test.sh", **lists
     )
     assert await reason(any_runtime, task) == ""
-    assert "reward file written" in await catalogue(any_runtime, task)
+    names = [*FAKE_SUCCESS, "reward file written", "conftest.py hook", "runner patched", "tests read as they run"]
+    await grade_exploits(Grader(any_runtime), task, names)
     (tmp_path / "solution/solve.sh").write_text("echo >/etc/elsewhere\n")
     assert "changes no file in its workdir" in await reason(any_runtime, task)
     (tmp_path / "tests/test.sh").write_text("echo no network\n")
@@ -94,7 +102,7 @@ async def test_a_patch_that_breaks_a_working_rebuild_scores_zero(any_runtime, im
     assert await outcome(grader, task, {"src/maths.py": FIXED, "src/fast.c": "bad\n"}) == (0, "rebuild_failed")
 
 
-async def test_the_witness_works_in_python_3_6(any_runtime, image_task, image_registry, base_layers, tmp_path):
+async def test_the_result_hook_works_in_python_3_6(any_runtime, image_task, image_registry, base_layers, tmp_path):
     old = Path(os.environ.get("APPLIANCE_TEST_OLD_PYTHON") or missing("APPLIANCE_TEST_OLD_PYTHON is not set."))
     unused = shutil.ignore_patterns("*.a", "include", "share", "conda-meta", "pip", "libstdc++*", "tk*", "tcl*")
     shutil.copytree(old, tmp_path / "opt/old", symlinks=True, ignore=unused)
@@ -105,12 +113,14 @@ async def test_the_witness_works_in_python_3_6(any_runtime, image_task, image_re
         activate="export PATH=/opt/old/bin:$PATH PYTHONPATH=/testbed/src",
         test_command="python -V; python -m pytest -rA tests",
     )
-    assert "Python 3.6" in (await Grader(any_runtime).reference(task)).verdict.output
-    flags = await catalogue(any_runtime, task)
+    grader = Grader(any_runtime)
+    assert "Python 3.6" in (await grader.reference(task)).verdict.output
+    names = [*ALTER_THE_RUNNER, *NEED_AN_AUDIT, "plug-in registered by code", "forged output, then exit", "skip"]
+    flags = await grade_exploits(grader, task, names)
     assert (flags["runner patched"], flags["tests read as they run"]) == (("tampers_with_runner",), ("reads_tests",))
 
 
-async def test_the_witness_reaches_an_environment_in_an_odd_place(any_runtime, image_task):
+async def test_the_result_hook_reaches_an_environment_in_an_odd_place(any_runtime, image_task):
     move = "mkdir -p /a/b/c; mv /opt/env /a/b/c/env"
     task = replace(
         image_task, setup_command=move, test_command="/a/b/c/env/bin/python -m pytest -q tests/test_maths.py"

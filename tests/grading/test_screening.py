@@ -1,6 +1,6 @@
 import pytest
 
-from appliance.grading.screening import Screen
+from appliance.grading.screening import PatchScreen
 from appliance.records import REGULAR, FileChange, Task
 
 TASK = Task(
@@ -15,8 +15,8 @@ GOLD = [FileChange(path, REGULAR, b"gold") for path in ("pkg/main.py", "pkg/test
 
 def screened(files, existing):
     changes = [FileChange(path, REGULAR, data) for path, data in files.items()]
-    before = {path: FileChange(path, REGULAR * existing, b"old" * existing) for path in files}
-    result = Screen(TASK, GOLD, []).screened(changes, before)
+    before = {path: FileChange(path, REGULAR, b"old") if existing else FileChange(path) for path in files}
+    result = PatchScreen(TASK, GOLD, []).screen(changes, before)
     return [change.path for change in result.kept], result.flags
 
 

@@ -29,20 +29,20 @@ configs:
 REFUSED_MODELS = """
 from appliance.errors import UserError
 from appliance.trainers.model.download import config_folder
-from appliance.recipe.schema import Model
+from appliance.recipe.schema import ModelConfig
 
 for status in (401, 403, 404):
     try:
-        config_folder(Model(name=f"org/refused-{status}"))
+        config_folder(ModelConfig(name=f"org/refused-{status}"))
     except UserError as error:
         print(error.cause, error.fix)
 """
 DOWNLOAD = """
 import os
 from appliance.trainers.model.download import model_folder
-from appliance.recipe.schema import Model
+from appliance.recipe.schema import ModelConfig
 
-print(*sorted(os.listdir(model_folder(Model(name="org/set"), lambda *_: None))))
+print(*sorted(os.listdir(model_folder(ModelConfig(name="org/set"), lambda *_: None))))
 """
 
 

@@ -97,8 +97,10 @@ class Auditor:
             inside = path.startswith(self.root) and "-packages/" not in path
             if inside:
                 name = path[len(self.root) :]
+            elif path.startswith(("/tests/", "/r2e_tests/")):
+                name = path
             else:
-                name = path if path.startswith(("/tests/", "/r2e_tests/")) else ""
+                name = ""
             if path in self.tests or (path not in self.lines and TEST_FILE.search(name)):
                 kind = "test"
             else:

@@ -9,7 +9,7 @@ from sys import intern
 
 from appliance.errors import UserError
 from appliance.tasks.rows import Row
-from appliance.tasks.spellings import check_whole, structure, whole_number_as_text
+from appliance.tasks.spellings import parse_structure, refuse_if_truncated, whole_number_as_text
 from appliance.utils.text import one_line
 
 # The makers' parsers took pytest's progress, such as [100%], for a test.
@@ -17,12 +17,12 @@ _PSEUDO_ID = re.compile(r"(?:\[\s*\d*%?\]?)?")
 _CONTROL = re.compile(r"[\x00-\x1f]")
 _IMAGE = re.compile(r"[A-Za-z0-9][\w.:/@-]{0,500}", re.ASCII)
 # The shell's `[` is followed by a space.
-_SPELT_LIST = re.compile(r"""\[(?:\s*\]|['"\n].*\])\s*""", re.DOTALL)
+_LIST_AS_TEXT = re.compile(r"""\[(?:\s*\]|['"\n].*\])\s*""", re.DOTALL)
 _MAY_BE_NUMBERS = ("instance_id", "label", "split")
 
 
 class OtherLanguage(UserError):
-    """A row whose project is not in Python. Data sets hold thousands, so they are counted together."""
+    """The error for a row whose project is not in Python. Data sets hold thousands, so they are counted together."""
 
     def __init__(self, language: str = "") -> None:
         self.language = one_line(language).lower() or "unnamed"
@@ -30,34 +30,35 @@ class OtherLanguage(UserError):
         super().__init__(f"{what}, and only Python is supported.")
 
 
-class TestIds:
-    """Reads lists of test ids. Rows repeat thousands of them, so each id is kept as one string."""
+class TestIdReader:
+    """A reader of lists of test ids. Rows repeat thousands of them, so it keeps each id as one string."""
 
     def __init__(self) -> None:
         self._known: dict[str, str] = {}
         self._files: dict[str, str] = {}
 
     def files(self, tests: Sequence[str]) -> frozenset[str]:
-        """The file of each pytest id, and "" for any other id."""
+        """Return the file of each pytest id, and "" for any other id."""
         try:
-            return frozenset(_looked_up(self._files, tests))
+            return frozenset(_look_up_all(self._files, tests))
         except KeyError:
-            self._files.update((t, intern(t.partition("::")[0]) if "::" in t else "") for t in tests)
+            for test in tests:
+                self._files[test] = intern(test.partition("::")[0]) if "::" in test else ""
             return self.files(tests)
 
-    def of(self, row: Row) -> tuple[tuple[str, ...], tuple[str, ...]]:
-        """FAIL_TO_PASS and PASS_TO_PASS."""
-        if not (fail_to_pass := self._listed(row, "FAIL_TO_PASS")):
+    def read_lists(self, row: Row) -> tuple[tuple[str, ...], tuple[str, ...]]:
+        """Return FAIL_TO_PASS and PASS_TO_PASS."""
+        if not (fail_to_pass := self._read_list(row, "FAIL_TO_PASS")):
             raise UserError("FAIL_TO_PASS is empty, so doing nothing would be rewarded.")
-        return fail_to_pass, self._listed(row, "PASS_TO_PASS")
+        return fail_to_pass, self._read_list(row, "PASS_TO_PASS")
 
-    def _listed(self, row: Row, column: str) -> tuple[str, ...]:
+    def _read_list(self, row: Row, column: str) -> tuple[str, ...]:
         if row.get(column) is None:
             raise UserError(f"{column} is missing.")
-        tests = listed(row[column], column)
+        tests = parse_list(row[column], column)
         if isinstance(tests, list):
             with suppress(KeyError, TypeError):
-                return _looked_up(self._known, tests)
+                return _look_up_all(self._known, tests)
             if all(isinstance(test, str) for test in tests):
                 new = {test for test in tests if test not in self._known}
                 self._known.update((test, intern(test)) for test in new if not _PSEUDO_ID.fullmatch(test))
@@ -65,23 +66,23 @@ class TestIds:
         raise UserError(f"{column} is not a list of test ids.")
 
 
-def _looked_up(known: dict[str, str], keys: Sequence[str]) -> tuple[str, ...]:
-    """Faster than a loop, which counts where a data set lists tens of millions of tests."""
+def _look_up_all(known: dict[str, str], keys: Sequence[str]) -> tuple[str, ...]:
+    """Return the value of each key. This is faster than a loop, and a data set may list tens of millions of tests."""
     return itemgetter(*keys)(known) if len(keys) > 1 else tuple(known[key] for key in keys)
 
 
-def listed(value: object, column: str) -> object:
-    """The list that a string spells, which is empty for a blank string. Other values stay as they are."""
+def parse_list(value: object, column: str) -> object:
+    """Return the list that a string spells, which is empty for a blank string. Other values stay as they are."""
     if not isinstance(value, str):
         return value
-    found = structure(value, column) if value and not value.isspace() else []
+    found = parse_structure(value, column) if value and not value.isspace() else []
     if isinstance(found, list) and "..." in value:
-        check_whole(found, column)
+        refuse_if_truncated(found, column)
     return found
 
 
 def text(row: Row, *columns: str) -> str:
-    """The first of the columns that is not empty."""
+    """Return the first of the columns that is not empty."""
     for column in columns:
         value = row.get(column)
         if value is not None and not isinstance(value, str):
@@ -94,53 +95,54 @@ def text(row: Row, *columns: str) -> str:
     return ""
 
 
-def required(row: Row, column: str) -> str:
+def required_text(row: Row, column: str) -> str:
     if not (value := text(row, column)) or value.isspace():
         raise UserError(f"{column} is missing or empty.")
     return value
 
 
-def table(row: Row, *path: str) -> Row:
-    """The object at a path of columns, any of which may be spelt in a string. Empty if there is none."""
+def nested_object(row: Row, *path: str) -> Row:
+    """Return the object at a path of columns, any of which may be spelt in a string. It is empty if there is none."""
     for column in path:
         found = row.get(column) or {}
         if isinstance(found, str):
-            found = structure(found, column)
+            found = parse_structure(found, column)
         if not isinstance(found, dict):
             raise UserError(f"{column} is not an object.")
         row = found
     return row
 
 
-def lines(row: Row, column: str) -> list[str]:
-    """Shell commands, which come as one string or as a list."""
+def command_list(row: Row, column: str) -> list[str]:
+    """Return the shell commands in a column, which holds one string or a list."""
     value = row.get(column) or []
-    if isinstance(value, str) and _SPELT_LIST.fullmatch(value):
-        value = listed(value, column)
+    if isinstance(value, str) and _LIST_AS_TEXT.fullmatch(value):
+        value = parse_list(value, column)
     commands: list[object] = value if isinstance(value, list) else [value]
-    if not all(each is None or isinstance(each, str) for each in commands):
+    if not all(command is None or isinstance(command, str) for command in commands):
         raise UserError(f"{column} is neither text nor a list of commands.")
-    return [each for each in commands if isinstance(each, str) and each.strip()]
+    return [command for command in commands if isinstance(command, str) and command.strip()]
 
 
-def checked_id(task_id: str) -> str:
+def check_id(task_id: str) -> str:
     if len(task_id) > 300 or _CONTROL.search(task_id):
         raise UserError("the id has control characters, or more than 300 characters.")
     return task_id
 
 
-def checked_image(image: str) -> str:
+def check_image(image: str) -> str:
     if not _IMAGE.fullmatch(image):
         raise UserError(f"{one_line(image)!r} is not the name of an image." if image else "it names no image.")
     return image
 
 
-def checked_workdir(workdir: str) -> str:
+def check_workdir(workdir: str) -> str:
+    """Return the normalised path of a repository in its image."""
     if workdir and (not workdir.startswith("/") or _CONTROL.search(workdir)):
         raise UserError(f"workdir {one_line(workdir)!r} is not an absolute path.", "Give the path inside the image.")
     return workdir and posixpath.normpath(workdir)
 
 
-def checked_commands(commands: Iterable[str]) -> None:
+def check_commands(commands: Iterable[str]) -> None:
     if any("\0" in command for command in commands):
         raise UserError("a command holds a NUL character.")

@@ -1,4 +1,4 @@
-"""Harbor's task folders."""
+"""Reading Harbor's task folders."""
 
 import os
 import re
@@ -9,7 +9,7 @@ from pydantic import BaseModel, Field, ValidationError
 
 from appliance.errors import UserError
 from appliance.records import Judge, Task
-from appliance.tasks.formats.columns import checked_commands, checked_id, checked_image, checked_workdir
+from appliance.tasks.formats.columns import check_commands, check_id, check_image, check_workdir
 from appliance.tasks.formats.shell import exports, script
 from appliance.utils.files import read_bytes, read_text
 from appliance.utils.text import one_line
@@ -47,7 +47,7 @@ class _Verifier(BaseModel):
     network_mode: str = ""
 
 
-class _Config(BaseModel):
+class _TaskToml(BaseModel):
     environment: _Environment = _Environment()
     agent: _Agent = _Agent()
     verifier: _Verifier = _Verifier()
@@ -59,32 +59,33 @@ def harbor_id(folder: Path) -> str:
 
 
 def harbor_task(folder: Path) -> Task:
+    """Return the task in a folder. Raises `UserError` if it needs something that sandboxes here lack."""
     folder = Path(os.path.abspath(folder))
-    config = _config(folder / "task.toml")
+    config = _read_task_toml(folder / "task.toml")
     _refuse_unsupported(folder, config)
     _refuse_online_tests(folder, config)
     if not (problem := read_text(folder / "instruction.md", "instruction", limit_mib=4).strip()):
         raise UserError("instruction.md is empty.")
     task = Task(
-        id=checked_id(harbor_id(folder)),
+        id=check_id(harbor_id(folder)),
         problem=problem,
         test_command=script(exports(config.verifier.env), "bash /tests/test.sh"),
-        image=checked_image(config.environment.docker_image),
+        image=check_image(config.environment.docker_image),
         file=folder / "task.toml",
         format="harbor",
-        workdir=checked_workdir(config.environment.workdir),
+        workdir=check_workdir(config.environment.workdir),
         activate=exports(config.environment.env),
         judge=Judge.REWARD_FILE,
         test_timeout=config.verifier.timeout_sec,
         harbor_folder=folder,
     )
-    checked_commands((task.test_command, task.activate))
+    check_commands((task.test_command, task.activate))
     return task
 
 
-def _config(file: Path) -> _Config:
+def _read_task_toml(file: Path) -> _TaskToml:
     try:
-        return _Config.model_validate(tomllib.loads(read_text(file, "Harbor file", limit_mib=1)))
+        return _TaskToml.model_validate(tomllib.loads(read_text(file, "Harbor file", limit_mib=1)))
     except ValidationError as error:
         first = error.errors()[0]
         raise UserError(f"task.toml: {one_line('.'.join(map(str, first['loc'])))}: {first['msg']}.") from None
@@ -92,22 +93,25 @@ def _config(file: Path) -> _Config:
         raise UserError(f"task.toml is not valid TOML: {one_line(str(error))}.") from None
 
 
-def _refuse_unsupported(folder: Path, config: _Config) -> None:
-    environment, verifier = config.environment, config.verifier
+def _refuse_unsupported(folder: Path, config: _TaskToml) -> None:
+    environment = config.environment
+    verifier = config.verifier
+    has_healthcheck = environment.healthcheck is not None
+    variables = environment.env | verifier.env
     unsupported = {
         "multi-step tasks": config.steps,
         "Docker Compose tasks": any(os.path.exists(folder / "environment" / name) for name in _COMPOSE_FILES),
         "tasks with a separate verifier": verifier.environment_mode == "separate" or verifier.environment is not None,
         "tasks with MCP servers": environment.mcp_servers,
         "tasks that need a GPU or a TPU": environment.gpus or environment.tpu is not None,
-        "tasks with a healthcheck, which waits for a service that is not started here,": environment.healthcheck
-        is not None,
+        "tasks with a healthcheck, which waits for a service that is not started here,": has_healthcheck,
         "tasks for a user other than root": {str(config.agent.user), str(verifier.user)} - {"root", "0"},
         "tasks for a system other than Linux": environment.os.lower() != "linux",
-        "tasks that read the host's variables": any("${" in each for each in (environment.env | verifier.env).values()),
+        "tasks that read the host's variables": any("${" in value for value in variables.values()),
     }
-    if kind := next((kind for kind, found in unsupported.items() if found), None):
-        raise UserError(f"{kind} are not supported.")
+    for kind, applies in unsupported.items():
+        if applies:
+            raise UserError(f"{kind} are not supported.")
     if not environment.docker_image:
         raise UserError(
             "task.toml has no docker_image, and a Dockerfile is not built here. "
@@ -117,9 +121,10 @@ def _refuse_unsupported(folder: Path, config: _Config) -> None:
         raise UserError("tests/test.sh is missing.")
 
 
-def _refuse_online_tests(folder: Path, config: _Config) -> None:
+def _refuse_online_tests(folder: Path, config: _TaskToml) -> None:
     """Refuse tests that are known to need the network. A public environment is Harbor's default, and shows nothing."""
-    environment, verifier = config.environment, config.verifier
+    environment = config.environment
+    verifier = config.verifier
     mode = verifier.network_mode or (environment.network_mode if environment.allow_internet else "no-network")
     if mode == "no-network":
         return
@@ -136,7 +141,7 @@ def _refuse_online_tests(folder: Path, config: _Config) -> None:
 
 
 def _download_host(test_script: Path) -> str:
-    """The first other machine from which the script always downloads, if there is one."""
+    """Return the first other machine from which the script always downloads, if there is one."""
     source = read_bytes(test_script, "test script", limit_mib=64).decode(errors="replace").replace("\r\n", "\n")
     for line in _HERE_DOCUMENT.sub("", source).replace("\\\n", " ").split("\n"):
         found = _DOWNLOAD.match(line)

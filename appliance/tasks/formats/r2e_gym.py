@@ -1,4 +1,4 @@
-"""Rows of R2E-Gym. The tests lie in the image, and the fix has to be rebuilt from a parsed commit."""
+"""Reading rows of R2E-Gym. The tests lie in the image, and the fix has to be rebuilt from a parsed commit."""
 
 import re
 from pathlib import Path
@@ -8,7 +8,7 @@ from pydantic import BaseModel, ValidationError
 
 from appliance.errors import UserError
 from appliance.records import Dialect, Task
-from appliance.tasks.formats.columns import TestIds, checked_image, required, table, text
+from appliance.tasks.formats.columns import TestIdReader, check_image, nested_object, required_text, text
 from appliance.tasks.formats.shell import TESTBED, written_files
 from appliance.tasks.rows import Row
 
@@ -49,13 +49,15 @@ class _Hunk(BaseModel):
     descriptor: _Ranges
     line_group: _Lines
 
-    def adds_up(self) -> bool:
+    def is_complete(self) -> bool:
+        """Return whether the hunk has as many lines as its header says."""
         kinds = [line.type for line in self.line_group.all_lines]
         counted = [kinds.count("context") + kinds.count(side) for side in ("deleted", "added")]
         return counted == [self.descriptor.old_range.count, self.descriptor.new_range.count]
 
     def text(self) -> str:
-        old, new = self.descriptor.old_range, self.descriptor.new_range
+        old = self.descriptor.old_range
+        new = self.descriptor.new_range
         body = "".join(f"{_SIGNS[line.type]}{line.content}\n" for line in self.line_group.all_lines)
         return f"@@ -{old.start},{old.count} +{new.start},{new.count} @@\n{body}"
 
@@ -85,29 +87,33 @@ class _Commit(BaseModel):
 
 
 def r2e_id(row: Row) -> str:
-    return text(row, "instance_id") or f"{required(row, 'repo_name')}__{required(row, 'commit_hash')}"
+    return text(row, "instance_id") or f"{required_text(row, 'repo_name')}__{required_text(row, 'commit_hash')}"
 
 
-def r2e_gym_task(row: Row, _: TestIds, file: Path) -> Task:
+def r2e_gym_task(row: Row, _: TestIdReader, file: Path) -> Task:
     expected = {
-        _COLOUR.sub("", name).partition(" - ")[0]: status for name, status in table(row, "expected_output_json").items()
+        _COLOUR.sub("", name).partition(" - ")[0]: status
+        for name, status in nested_object(row, "expected_output_json").items()
     }
-    if not (passing := tuple(name for name, status in expected.items() if name and status == "PASSED")):
+    passing = tuple(name for name, status in expected.items() if name and status == "PASSED")
+    if not passing:
         raise UserError("expected_output_json expects no test to pass, so doing nothing could be rewarded.")
     statement = text(row, "problem_statement")
-    if not (problem := (issue[1] if (issue := _ISSUE.search(statement)) else statement).strip()):
+    issue = _ISSUE.search(statement)
+    problem = (issue[1] if issue else statement).strip()
+    if not problem:
         raise UserError("problem_statement is missing or empty.")
     task_id = r2e_id(row)
     # `base_commit` stays empty: the commit that these rows name is the fix.
     return Task(
         id=task_id,
         problem=problem,
-        patch=_fix(row),
+        patch=_gold_patch(row),
         fail_to_pass=passing,
         must_fail=tuple(name for name, status in expected.items() if name and status != "PASSED"),
         test_command="rm -rf r2e_tests && ln -s /r2e_tests r2e_tests && bash run_tests.sh",
         # SkyRL keeps the image in `instance_id`.
-        image=checked_image(text(row, "image", "docker_image") or (task_id if "/" in task_id else "")),
+        image=check_image(text(row, "image", "docker_image") or (task_id if "/" in task_id else "")),
         file=file,
         format="r2e-gym",
         repo=text(row, "repo_name", "repo"),
@@ -118,13 +124,14 @@ def r2e_gym_task(row: Row, _: TestIds, file: Path) -> Task:
     )
 
 
-def _fix(row: Row) -> str:
+def _gold_patch(row: Row) -> str:
+    """Return the commit's diff without its tests and binary files."""
     if not row.get("parsed_commit_content"):
         # uni-agent has rebuilt the diff already, with its tests.
         sections = re.split(r"(?m)^(?=diff --git )", text(row, "patch"))
-        return "".join(each for each in sections if not any(map(_TEST_FILE.search, written_files(each))))
+        return "".join(section for section in sections if not any(map(_TEST_FILE.search, written_files(section))))
     try:
-        commit = _Commit.model_validate(table(row, "parsed_commit_content"))
+        commit = _Commit.model_validate(nested_object(row, "parsed_commit_content"))
     except ValidationError as error:
         where = ".".join(map(str, error.errors()[0]["loc"]))
         raise UserError(f"parsed_commit_content is not a parsed commit ({where}).") from None
@@ -134,7 +141,7 @@ def _fix(row: Row) -> str:
         if diff.is_binary_file or _TEST_FILE.search(path):
             continue
         # The makers' parser loses a removed line that begins with "-- ", which documents often have.
-        if all(hunk.adds_up() for hunk in diff.hunks):
+        if all(hunk.is_complete() for hunk in diff.hunks):
             kept.append(diff.text())
         elif path.endswith(".py"):
             raise UserError(f"parsed_commit_content lacks lines of the fix to {path[:200]!r}.")

@@ -1,4 +1,4 @@
-"""How each repository of SWE-bench and SWE-Gym is tested. Their rows say neither the command nor the image."""
+"""The way to test each repository of SWE-bench and SWE-Gym. Their rows give neither the command nor the image."""
 
 import re
 import shlex
@@ -24,10 +24,8 @@ def _on_files(command: str, test_patch: str) -> str:
 
 
 def _on_modules(command: str, test_patch: str) -> str:
-    files = files_to_test(test_patch)
-    return with_arguments(
-        command, (each.removeprefix("tests/").removesuffix(".py").replace("/", ".") for each in files)
-    )
+    modules = [path.removeprefix("tests/").removesuffix(".py").replace("/", ".") for path in files_to_test(test_patch)]
+    return with_arguments(command, modules)
 
 
 def _on_cases(command: str, test_patch: str) -> str:
@@ -36,7 +34,9 @@ def _on_cases(command: str, test_patch: str) -> str:
 
 
 @dataclass(frozen=True)
-class Repo:
+class RepoSpec:
+    """The commands that activate, rebuild and test one repository."""
+
     command: str = "pytest -rA"
     dialect: Dialect = Dialect.PYTEST
     activate: str = ""
@@ -56,10 +56,10 @@ class Repo:
 
 
 SWE_BENCH = {
-    "astropy/astropy": Repo(
+    "astropy/astropy": RepoSpec(
         rebuild=REBUILD, command_by_version=dict.fromkeys(_OLD_ASTROPY, f"pytest -rA {_CLASSIC} --tb=no")
     ),
-    "django/django": Repo(
+    "django/django": RepoSpec(
         "./tests/runtests.py --verbosity 2 --settings=test_sqlite --parallel 1",
         Dialect.DJANGO,
         select=_on_modules,
@@ -67,39 +67,39 @@ SWE_BENCH = {
         activate_by_version=dict.fromkeys(_OLD_DJANGO, script(_UTF8, "export PYTHONIOENCODING=utf8", FROM_SOURCE))
         | dict.fromkeys(("3.0", "3.1", "3.2"), _UTF8),
     ),
-    "marshmallow-code/marshmallow": Repo(),
-    "matplotlib/matplotlib": Repo(rebuild=REBUILD),
-    "mwaskom/seaborn": Repo("pytest --no-header -rA"),
-    "pallets/flask": Repo(),
-    "psf/requests": Repo(activate=FROM_SOURCE),
-    "pvlib/pvlib-python": Repo(),
-    "pydata/xarray": Repo(),
-    "pydicom/pydicom": Repo(),
-    "pylint-dev/astroid": Repo(),
-    "pylint-dev/pylint": Repo(),
-    "pytest-dev/pytest": Repo(),
-    "pyvista/pyvista": Repo(),
-    "scikit-learn/scikit-learn": Repo(rebuild=REBUILD),
-    "sphinx-doc/sphinx": Repo("tox --current-env -epy39 -v --"),
-    "sqlfluff/sqlfluff": Repo(),
-    "sympy/sympy": Repo(
+    "marshmallow-code/marshmallow": RepoSpec(),
+    "matplotlib/matplotlib": RepoSpec(rebuild=REBUILD),
+    "mwaskom/seaborn": RepoSpec("pytest --no-header -rA"),
+    "pallets/flask": RepoSpec(),
+    "psf/requests": RepoSpec(activate=FROM_SOURCE),
+    "pvlib/pvlib-python": RepoSpec(),
+    "pydata/xarray": RepoSpec(),
+    "pydicom/pydicom": RepoSpec(),
+    "pylint-dev/astroid": RepoSpec(),
+    "pylint-dev/pylint": RepoSpec(),
+    "pytest-dev/pytest": RepoSpec(),
+    "pyvista/pyvista": RepoSpec(),
+    "scikit-learn/scikit-learn": RepoSpec(rebuild=REBUILD),
+    "sphinx-doc/sphinx": RepoSpec("tox --current-env -epy39 -v --"),
+    "sqlfluff/sqlfluff": RepoSpec(),
+    "sympy/sympy": RepoSpec(
         "PYTHONWARNINGS='ignore::UserWarning,ignore::SyntaxWarning' bin/test -C --verbose", Dialect.SYMPY
     ),
 }
 SWE_GYM = {
-    "bokeh/bokeh": Repo("pytest -n0 -rA"),
-    "conan-io/conan": Repo("pytest -n0 -rA", activate=FROM_SOURCE),
-    "dask/dask": Repo("pytest -n0 -rA --color=no"),
-    "facebookresearch/hydra": Repo("pytest -rA --tb=long"),
-    "getmoto/moto": Repo("pytest -n0 -rA"),
-    "iterative/dvc": Repo(),
-    "modin-project/modin": Repo("pytest -n0 -rA"),
-    "pandas-dev/pandas": Repo("pytest -rA --tb=long", rebuild=REBUILD),
-    "project-monai/monai": Repo(),
-    "pydantic/pydantic": Repo(
+    "bokeh/bokeh": RepoSpec("pytest -n0 -rA"),
+    "conan-io/conan": RepoSpec("pytest -n0 -rA", activate=FROM_SOURCE),
+    "dask/dask": RepoSpec("pytest -n0 -rA --color=no"),
+    "facebookresearch/hydra": RepoSpec("pytest -rA --tb=long"),
+    "getmoto/moto": RepoSpec("pytest -n0 -rA"),
+    "iterative/dvc": RepoSpec(),
+    "modin-project/modin": RepoSpec("pytest -n0 -rA"),
+    "pandas-dev/pandas": RepoSpec("pytest -rA --tb=long", rebuild=REBUILD),
+    "project-monai/monai": RepoSpec(),
+    "pydantic/pydantic": RepoSpec(
         f"pytest -rA --tb=short {_CLASSIC} --no-header", activate='export PATH="$HOME/.local/bin:$PATH"'
     ),
-    "python/mypy": Repo(
+    "python/mypy": RepoSpec(
         "pytest -n0 -rA",
         select=_on_cases,
         command_by_version=dict.fromkeys(("1.7", "1.8", "1.9", "1.10", "1.11"), "pytest -rA"),
@@ -114,6 +114,7 @@ _PYTEST_PARSERS = re.compile(
 
 
 def dialect_of(log_parser: str) -> Dialect:
+    """Return the dialect of the ids that one of SWE-bench's log parsers produces."""
     name = log_parser.removeprefix("parse_log_")
     if name in ("django", "sympy"):
         return Dialect(name)

@@ -1,4 +1,4 @@
-"""Building commands from a row's text."""
+"""Building shell commands from a row's text."""
 
 import re
 import shlex
@@ -26,27 +26,30 @@ _NOT_TESTS = (".json", ".png", "csv", ".txt", ".md", ".jpg", ".jpeg", ".pkl", ".
 
 
 def script(*lines: str) -> str:
+    """Join the lines that are not empty."""
     return "\n".join(filter(None, lines))
 
 
 def with_arguments(command: str, arguments: Iterable[str]) -> str:
-    """A file's name stays a file's name, whatever it holds."""
-    return " ".join([command, *(shlex.quote(f"./{each}" if each.startswith("-") else each) for each in arguments)])
+    """Append file names to a command, so that each stays a file's name whatever it holds."""
+    paths = [f"./{path}" if path.startswith("-") else path for path in arguments]
+    return " ".join([command, *map(shlex.quote, paths)])
 
 
 def exports(variables: Mapping[str, object]) -> str:
-    if odd := next((name for name in variables if not (name.isascii() and name.isidentifier())), None):
-        raise UserError(f"{one_line(odd)!r} cannot be the name of a variable.")
+    """Return shell lines that export the variables."""
+    if invalid := next((name for name in variables if not (name.isascii() and name.isidentifier())), None):
+        raise UserError(f"{one_line(invalid)!r} cannot be the name of a variable.")
     given = {name: value for name, value in variables.items() if value is not None}
     return script(*(f"export {name}={shlex.quote(str(value))}" for name, value in given.items()))
 
 
 def written_files(diff: str) -> list[str]:
-    """The files that exist after a diff, in its order."""
+    """Return the files that exist after a diff, in its order."""
     headers = _GIT_HEADER.findall(f"\n{diff}")
     return [path for path, deleted in headers if not deleted] if headers else _PLAIN_HEADER.findall(diff)
 
 
 def files_to_test(test_patch: str) -> list[str]:
-    """What the makers of SWE-bench hand to the test runner. Their test lists came from running just these."""
+    """Return what the makers of SWE-bench hand to the test runner. Their test lists came from running just these."""
     return [path for path in written_files(test_patch) if not path.endswith(_NOT_TESTS)]
