@@ -1,1 +1,1 @@
-"""The Textual interface. It reads the run store, and steers a run only through its control socket."""
+"""The terminal UI, built on Textual. It reads a run's store, and steers the run only through its control socket."""

@@ -1,68 +1,90 @@
 """The keys that steer a run. Those that lose work ask first, and the supervisor records them all."""
 
 import asyncio
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from collections.abc import Awaitable
+from typing import Protocol
 
 from appliance.errors import ApplianceError
+from appliance.records import RunState
 from appliance.store.control import send_action
-
-if TYPE_CHECKING:
-    from appliance.tui.app import WatchApp
+from appliance.tui.page import KeyCommand, Page, PageHost
 
 
-@dataclass(frozen=True)
-class Controls:
-    app: "WatchApp"
+class ControlHost(PageHost, Protocol):
+    """What the controls need of the app, besides what a page needs."""
 
-    def all(self) -> list[tuple[str, str, Callable[[], None]]]:
-        """The key, its name in the palette, and what it does."""
+    read_only: bool
+
+    @property
+    def page(self) -> Page:
+        """The page in front."""
+
+    def tick(self) -> None:
+        """Read the run again and redraw."""
+
+    def run_worker(self, work: Awaitable[None], *, group: str) -> object:
+        """Await `work` in the background."""
+
+
+class RunControls:
+    """The commands that pause, save and stop the run, cancel an episode and exclude a task."""
+
+    def __init__(self, host: ControlHost) -> None:
+        self._host = host
+
+    def commands(self) -> list[KeyCommand]:
         return [
-            ("p", "Pause or resume the run", self._pause),
-            ("c", "Checkpoint now", lambda: self._do("checkpoint")),
-            (
-                "S",
-                "Stop the run",
-                lambda: self._do("stop", question="Save and stop the run? Running episodes are lost."),
-            ),
-            ("X", "Cancel the selected episode", self._cancel),
-            ("E", "Exclude the selected task, or take it back", self._exclude),
+            KeyCommand("p", "Pause or resume the run", self._toggle_pause),
+            KeyCommand("c", "Checkpoint now", lambda: self._request("checkpoint")),
+            KeyCommand("S", "Stop the run", self._stop),
+            KeyCommand("X", "Cancel the selected episode", self._cancel_episode),
+            KeyCommand("E", "Exclude the selected task, or take it back", self._toggle_exclusion),
         ]
 
-    def _pause(self) -> None:
-        self._do("resume" if self.app.watched.store.run().state == "paused" else "pause")
+    def _toggle_pause(self) -> None:
+        paused = self._host.watched.store.run().state == RunState.PAUSED
+        self._request("resume" if paused else "pause")
 
-    def _cancel(self) -> None:
-        if (episode := self.app.page.episode_in_view()) is None:
-            return self.app.prompt.say("Select an episode first, in Live or in a group.")
-        return self._do("cancel", str(episode), f"Cancel episode {episode}? It gets no reward.")
+    def _stop(self) -> None:
+        self._request("stop", question="Save and stop the run? Running episodes are lost.")
 
-    def _exclude(self) -> None:
-        if (task := self.app.page.task_in_view()) is None:
-            return self.app.prompt.say("Select a task, a group or an episode first.")
-        if self.app.watched.store.excluded(task):
-            return self._do("include", task)
-        return self._do("exclude", task, f"Exclude from training: {task}?")
-
-    def _do(self, action: str, target: str = "", question: str = "") -> None:
-        app, run, folder = self.app, self.app.watched.run, self.app.watched.folder
-
-        async def asking() -> None:
-            try:
-                app.prompt.say(await asyncio.to_thread(send_action, folder, action, target))
-            except ApplianceError as error:
-                app.prompt.say(str(error), "bold red")
-            app.tick()
-
-        def begin() -> None:
-            app.run_worker(asking(), group="controls")
-
-        if app.read_only:
-            app.prompt.say("This view is read-only.", "bold red")
-        elif not run.pid:
-            app.prompt.say(f"The run is not running. `appliance resume {run.name}` starts it.", "bold red")
-        elif question:
-            app.prompt.confirm(question, begin)
+    def _cancel_episode(self) -> None:
+        episode = self._host.page.selected_episode()
+        if episode is None:
+            self._host.bottom_bar.show_message("Select an episode first, in Live or in a group.")
         else:
-            begin()
+            self._request("cancel", str(episode), question=f"Cancel episode {episode}? It gets no reward.")
+
+    def _toggle_exclusion(self) -> None:
+        task = self._host.page.selected_task()
+        if task is None:
+            self._host.bottom_bar.show_message("Select a task, a group or an episode first.")
+        elif self._host.watched.store.excluded(task):
+            self._request("include", task)
+        else:
+            self._request("exclude", task, question=f"Exclude from training: {task}?")
+
+    def _request(self, action: str, target: str = "", question: str = "") -> None:
+        """Send an action to the supervisor and show its answer. With a `question`, the user confirms first."""
+        host = self._host
+        run = host.watched.run
+        folder = host.watched.folder
+
+        async def send() -> None:
+            try:
+                host.bottom_bar.show_message(await asyncio.to_thread(send_action, folder, action, target))
+            except ApplianceError as error:
+                host.bottom_bar.show_error(str(error))
+            host.tick()
+
+        def start_sending() -> None:
+            host.run_worker(send(), group="controls")
+
+        if host.read_only:
+            host.bottom_bar.show_error("This view is read-only.")
+        elif not run.pid:
+            host.bottom_bar.show_error(f"The run is not running. `appliance resume {run.name}` starts it.")
+        elif question:
+            host.bottom_bar.confirm(question, start_sending)
+        else:
+            start_sending()

@@ -18,11 +18,13 @@ from appliance.grading.grader import Grader
 from appliance.machine import usage
 from appliance.recipe.loading import load_recipe
 from appliance.records import Ending, Episode, RunState, Task
+from appliance.sandbox.guest_bundle import guest_command
 from appliance.store.browser import Browser
 from appliance.store.folder import RunFolder
 from appliance.store.heartbeat import EpisodeStatus, Heartbeat
 from appliance.store.writer import Writer
-from appliance.tui.token_text import pieces
+from appliance.tui.pages.system import process_role
+from appliance.tui.token_text import token_decoder
 from appliance.tui.widgets.chart import Chart
 from tests.support.engine import END, answer, scripted_engine
 from tests.support.episodes import episode_runner
@@ -42,10 +44,10 @@ def folder(state, tmp_path):
 
 @pytest.fixture
 def store(folder):
-    made = Writer(folder.store)
-    made.begin_run({}, 100)
-    made.set(state=RunState.RUNNING)
-    return made
+    writer = Writer(folder.store)
+    writer.begin_run({}, 100)
+    writer.set(state=RunState.RUNNING)
+    return writer
 
 
 def begin(store, task):
@@ -67,7 +69,8 @@ async def test_hostile_text_stays_text_on_every_screen(folder, store):
     folder.log("supervisor").write_text(f"{'x' * 10_000_000}\n{HOSTILE}\n")
     async with viewing(folder, (120, 40)) as view:
         for key in EVERY_SCREEN.split():
-            text = await view.press(key, *[SHOWN] * (key not in "x258?r"))
+            expected = [] if key in "x258?r" else [SHOWN]
+            text = await view.press(key, *expected)
             assert not set(text) & set("\x1b\x9b\x07\0\u202e\t") and "Cannot read the run" not in text, key
         await view.press("4 E", "Exclude from training: " + SHOWN)
         store.end_run(RunState.FAILED, huge, 1)
@@ -83,7 +86,8 @@ async def test_an_empty_run_takes_every_key(folder, store, size):
 
 
 async def test_a_prompt_is_shown_before_the_first_reply_has_ended(folder, store, runtime, template, tmp_path):
-    replying, task = asyncio.Event(), make_task(tmp_path, problem_statement=f"Fix {HOSTILE}")
+    replying = asyncio.Event()
+    task = make_task(tmp_path, problem_statement=f"Fix {HOSTILE}")
 
     async def script(_request):
         await replying.wait()
@@ -91,8 +95,8 @@ async def test_a_prompt_is_shown_before_the_first_reply_has_ended(folder, store,
 
     async with scripted_engine(script) as (engine, _), viewing(folder, (120, 40)) as view:
         recipe = load_recipe("starter", ["agent.name=builtin", "agent.max_turns=1"])
-        player = episode_runner(recipe, BuiltinAgent, Grader(runtime), engine, template, store)
-        playing = asyncio.create_task(player.run(store.begin_group("eval", task, 0, 0), 0, 1.0))
+        runner = episode_runner(recipe, BuiltinAgent, Grader(runtime), engine, template, store)
+        playing = asyncio.create_task(runner.run(store.begin_group("eval", task, 0, 0), 0, 1.0))
         await view.press("3", "1 for the evaluation", "Held-out episode 1, first prompt", f"Fix {SHOWN}")
         await view.press("enter", "[t transcript]", f"Fix {SHOWN}", "Waiting for the model's first reply")
         replying.set()
@@ -118,7 +122,7 @@ async def test_figures_that_are_no_numbers_and_a_silent_supervisor(folder, store
         await view.press("left left", "grad_norm: inf at step 2")
 
 
-async def test_nothing_moves_under_a_reader(folder, store):
+async def test_nothing_moves_while_the_user_reads(folder, store):
     episodes = [begin(store, f"task-{number}") for number in range(40)]
     for step in range(1, 41):
         store.add_step(step, [add_group(store, "task")], {}, 0, 0)
@@ -150,11 +154,25 @@ async def test_gpus_by_role_and_a_disk_that_fills_before_the_end(folder, store, 
     monkeypatch.setattr(usage, "pynvml", __import__("pynvml"))
     monkeypatch.setattr(usage, "_gpu_count", lambda: 3)
     store.add_step(1, [add_group(store, "task")], {}, time.time() - 600, 0)
-    pulse = Heartbeat(time.time(), requests=7, free_bytes=100 << 30, bytes_per_second=(50 << 30) / 3600)
-    store.set(gpus='{"train": [0], "serve": [1, 2]}', pulse=pulse.encoded())
+    heartbeat = Heartbeat(time.time(), requests=7, free_bytes=100 << 30, bytes_per_second=(50 << 30) / 3600)
+    store.set(gpus='{"train": [0], "serve": [1, 2]}', pulse=heartbeat.encoded())
     async with viewing(folder) as view:
         await view.sees("ETA 16h", "DISK FULL in 2h00m", "train ?% 0M/80G", "serve ? ?%")
         await view.press("5", "2 serve", "H100", "full in about 2h00m, BEFORE the run ends", "sampled: 7")
+
+
+@pytest.mark.parametrize(
+    ("command", "role"),
+    [
+        ("python -P -m appliance.supervisor /runs/r", "supervisor"),
+        ("python -P -m appliance.trainers.any.worker /runs/r/trainer.json", "trainer"),
+        (" ".join(guest_command()), "sandbox"),
+        ("python -m pytest", "python"),
+    ],
+    ids=["supervisor", "trainer", "sandbox", "other"],
+)
+def test_a_process_is_known_by_its_command_line(command, role):
+    assert process_role(usage.ProcessUse(1, "python", command, 0, 0)) == role
 
 
 async def test_without_colour_the_signs_still_tell(folder, store, monkeypatch):
@@ -164,7 +182,7 @@ async def test_without_colour_the_signs_still_tell(folder, store, monkeypatch):
         await view.press("left", "[1 Overview]", "│›", "+-")
         row = next(strip for strip in view.app.screen._compositor.render_strips() if "+-" in strip.text)
         at = row.text.index("+-")
-        assert len({each.style.color for each in row.crop(at, at + 2)}) == 1
+        assert len({segment.style.color for segment in row.crop(at, at + 2)}) == 1
 
 
 def test_a_store_of_format_1_is_read_as_it_is_and_upgraded_by_a_resume(folder, store):
@@ -190,10 +208,11 @@ def test_any_values_fit_into_any_chart(values, width, height):
 
 
 def test_tokens_are_named_as_the_tokenizer_decodes_them(real_model, tmp_path):
-    tokenizer, piece = Tokenizer.from_file(str(real_model / "tokenizer.json")), pieces(real_model)
+    tokenizer = Tokenizer.from_file(str(real_model / "tokenizer.json"))
+    decode = token_decoder(real_model)
     for token in tokenizer.encode("<|im_end|>def café():\n\treturn '—'").ids:
-        assert piece(token) == repr(tokenizer.decode([token], skip_special_tokens=False))
-    assert pieces(tmp_path)(5) == "(no tokenizer)"
+        assert decode(token) == repr(tokenizer.decode([token], skip_special_tokens=False))
+    assert token_decoder(tmp_path)(5) == "(no tokenizer)"
 
 
 async def test_keys_that_arrive_together_go_where_they_were_meant(folder, store):
@@ -219,7 +238,8 @@ async def test_bursts_of_random_keys_break_nothing(folder, store):
         store.add_step(step, [add_group(store, "task")], {"loss": 1.0}, 0, 0)
     begin(store, "live")
     names = {"enter": "\r", "escape": None, "left": None, "right": None, "down": None, "ctrl+p": None}
-    keys, chance = [*"0123467wbtdexsv[]fGJ!/?a", *names, "enter", "enter", "escape"], Random(0)
+    keys = [*"0123467wbtdexsv[]fGJ!/?a", *names, "enter", "enter", "escape"]
+    chance = Random(0)
     async with viewing(folder, read_only=True) as view:
         for _ in range(25):
             for key in chance.choices(keys, k=8):

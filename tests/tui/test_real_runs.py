@@ -7,6 +7,7 @@ import shutil
 import signal
 import subprocess
 import sys
+from operator import itemgetter
 
 import pytest
 
@@ -44,7 +45,7 @@ def recipe(state, bwrap, tiny_model, tmp_path):
 async def test_every_screen_of_a_finished_run(recipe):
     appliance("up", recipe, "run.name=other", "train.steps=2", "eval.enabled=false")
     appliance("up", recipe, "run.name=r", "train.steps=4", "train.groups=4")
-    worst = min(as_json("episodes", "--step", 3), key=lambda each: (each["reward"], each["advantage"]))
+    worst = min(as_json("episodes", "--step", 3), key=itemgetter("reward", "advantage"))
     assert worst["reward"] == 0
     for size in ((80, 24), (160, 48)):
         async with viewing(run_folder("r"), size) as view:
@@ -101,13 +102,15 @@ async def test_every_screen_of_a_finished_run(recipe):
 
 
 async def test_every_control_of_a_live_run(recipe, tmp_path):
-    (hold := tmp_path / "hold").touch()
+    hold = tmp_path / "hold"
+    hold.touch()
     appliance("up", recipe, "run.name=r", "train.steps=9999", "train.save_every=9999", "eval.enabled=false", "--detach")
-    store = Browser(folder := run_folder("r"))
+    folder = run_folder("r")
+    store = Browser(folder)
     async with viewing(folder) as view:
         await view.sees("STARTING", "Start a sandbox", "Log: ")
         await view.sees("[1 Overview]", "Under way", "in tools", "CPU", seconds=300)
-        await view.press("5", "supervisor", "trainer", "Requests in its queue")
+        await view.press("5", "supervisor", "trainer", "  sandbox", "Requests in its queue")
         await view.press("3", "sleep 1.5", "Running: 16")
         assert "M " in (await view.sees("%")).split("sleep 1.5")[0][-8:]
 
@@ -127,7 +130,7 @@ async def test_every_control_of_a_live_run(recipe, tmp_path):
 
         await view.press("p", "RUNNING")
         until(lambda: store.run().step >= 9, "more than an epoch")
-        assert [each for step in store.steps() for each in step.tasks].count(task) == 1
+        assert [task_id for step in store.steps() for task_id in step.tasks].count(task) == 1
         assert store.steps()[0].episodes + store.steps()[1].episodes == 15
         await view.press("c", "The run saves")
         until(lambda: store.run().checkpoint_step, "the checkpoint")
@@ -141,7 +144,7 @@ async def test_every_control_of_a_live_run(recipe, tmp_path):
         appliance("pause")
         appliance("resume", "--detach")
         await view.press("8 G", "Resumed.", "operator")
-        done = [each.message.split()[0].strip(".:") for each in store.events() if each.kind == "operator"]
+        done = [event.message.split()[0].strip(".:") for event in store.events() if event.kind == "operator"]
         assert done == ["Cancelled", "Excluded", "Paused", "Resumed", "The", "Stopping", task, "Paused", "Resumed"]
 
     async with viewing(folder, read_only=True) as view:

@@ -1,1 +1,1 @@
-"""One file for each screen."""
+"""The pages of the TUI, one in each file. A page may open a more detailed one, and reaches the app as a `PageHost`."""

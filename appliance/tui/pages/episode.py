@@ -1,55 +1,89 @@
-"""One episode: its turns, and four views of it."""
+"""The page of one episode."""
 
 from collections.abc import Callable
+from enum import StrEnum
 from functools import partial
 
 from rich.text import Text
 from textual.app import ComposeResult
 from textual.containers import Horizontal
 
+from appliance.records import Turn
 from appliance.store.base_model import base_model_folder
 from appliance.store.browser import TurnSummary
 from appliance.store.views import EpisodeView
-from appliance.tui import evidence
-from appliance.tui.formatting import change, count, lasted, mark, notes, number, state
-from appliance.tui.page import Keys, Page
-from appliance.tui.run_state import WatchedRun
-from appliance.tui.token_text import pieces
-from appliance.tui.widgets.pager import Pager, plain
-from appliance.tui.widgets.panel import Panel, fitted
-from appliance.tui.widgets.prompt import Hints
-from appliance.tui.widgets.table import Column, Rows, Table
+from appliance.tui.episode_text import TokenLines, diff_lines, first_prompt_lines, grading_lines, transcript_lines
+from appliance.tui.formatting import (
+    change_text,
+    episode_duration,
+    episode_notes,
+    episode_state,
+    number_text,
+    outcome_sign,
+    short_count,
+)
+from appliance.tui.page import Page, PageHost
+from appliance.tui.token_text import token_decoder
+from appliance.tui.widgets.bottom_bar import Hints
+from appliance.tui.widgets.pager import Pager, line_text
+from appliance.tui.widgets.panel import KeyMap, Panel, fit_width
+from appliance.tui.widgets.table import Column, Table, TableSpec
 from appliance.utils.text import one_line, printable
 
-_VIEWS = {"t": "transcript", "d": "diff", "e": "tests", "x": "tokens"}
-_TURNS = Rows[TurnSummary](
-    [Column("#", 3, right=True), Column("tokens", 6, right=True), Column("reply", 8, grow=1, least=24)],
-    lambda turn: [str(turn.number + 1), count(turn.tokens), turn.start],
-    lambda turn: turn.number,
-    lambda turn: turn.start,
+
+class EpisodeTab(StrEnum):
+    """The four views of an episode. Each one's value is the key that opens it."""
+
+    TRANSCRIPT = "t"
+    DIFF = "d"
+    TESTS = "e"
+    TOKENS = "x"
+
+
+_TURN_TABLE = TableSpec[TurnSummary](
+    columns=[
+        Column("#", 3, right=True),
+        Column("tokens", 6, right=True),
+        Column("reply", 8, grow=1, min_table_width=24),
+    ],
+    cells=lambda turn: [str(turn.number + 1), short_count(turn.tokens), turn.start],
+    key=lambda turn: turn.number,
+    search_text=lambda turn: turn.start,
 )
 
 
-def _untrained(episode: EpisodeView) -> str:
+def _why_not_trained(episode: EpisodeView) -> str:
+    """Why the episode's tokens add nothing to the loss, or nothing if they may."""
     if episode.kind == "eval":
-        return "; not trained: held-out"
+        return "held-out"
     if episode.ending and episode.reward is None:
-        return "; not trained: no reward"
-    return "; not trained: no advantage" if episode.advantage == 0 else ""
+        return "no reward"
+    if episode.advantage == 0:
+        return "no advantage"
+    return ""
 
 
-class Episode(Page):
-    DEFAULT_CSS = (
-        "Episode #facts { height: 2; } Episode Table { width: 22%; min-width: 16; } Episode Pager { width: 1fr; }"
-    )
+class EpisodePage(Page):
+    """One episode: a list of its turns beside its transcript, diff, test results or exact tokens."""
+
+    DEFAULT_CSS = """
+    EpisodePage #facts { height: 2; }
+    EpisodePage Table { width: 22%; min-width: 16; }
+    EpisodePage Pager { width: 1fr; }
+    """
     HINTS = (("←→", "turn"), ("[ ]", "sibling"), ("f", "follow"), ("/", "search"), ("esc", "back"), ("y", "copy"))
 
-    def __init__(self, watched: WatchedRun, episode: int, view: str = "t", follow: bool = False) -> None:
-        super().__init__(watched)
-        self._number, self._view, self._following = episode, view, follow
-        self._shown: tuple[object, ...] = ()
+    def __init__(
+        self, host: PageHost, episode_id: int, tab: EpisodeTab = EpisodeTab.TRANSCRIPT, follow: bool = False
+    ) -> None:
+        super().__init__(host)
+        self._episode_id = episode_id
+        self._tab = tab
+        self._following = follow
+        self._listed_episode_id: int | None = None
+        self._shown_state: object = None
         self._facts = Panel(self._fact_lines, name="facts")
-        self._turns = Table("Turns", _TURNS, "None yet.", self._turn_chosen)
+        self._turns = Table("Turns", _TURN_TABLE, "None yet.", on_move=self._show_selected_turn)
         self._pager = self.main = Pager("transcript")
 
     def compose(self) -> ComposeResult:
@@ -57,103 +91,148 @@ class Episode(Page):
         yield Horizontal(self._turns, self._pager)
 
     def load(self) -> None:
-        episode = self.store.episode(self._number)
+        episode = self.store.episode(self._episode_id)
         assert episode
-        self._episode, self.crumb = episode, f"episode {episode.id}"
-        if len(self._turns.rows) != episode.turns or self._shown[:1] != (episode.id,):
+        self._episode = episode
+        self.label = f"episode {episode.id}"
+        if len(self._turns.rows) != episode.turns or self._listed_episode_id != episode.id:
             self._turns.show(self.store.turn_summaries(episode.id))
-        # The next turn must not take the page from someone who scrolls or searches.
-        self._following &= not self._pager.touched
+            self._listed_episode_id = episode.id
+        if self._pager.touched:
+            # The next turn must not take the page from a user who scrolls or searches.
+            self._following = False
         if self._following:
             self._turns.select(episode.turns - 1)
-        self._turns.display = by_turn = self._view in "tx"
-        turn = self._turns.selected.number if by_turn and self._turns.selected else None
-        prompted = not episode.turns and self.store.has_prompt(episode.id)
-        shown = (episode.id, self._view, turn, turn is None and episode.ending, prompted)
-        if shown != self._shown:
-            self._shown = shown
-            self._show(turn)
+        shows_one_turn = self._tab in (EpisodeTab.TRANSCRIPT, EpisodeTab.TOKENS)
+        self._turns.display = shows_one_turn
+        turn_number = self._turns.selected.number if shows_one_turn and self._turns.selected else None
+        # A turn never changes. Whatever else the pager shows changes when the episode ends.
+        ending = episode.ending if turn_number is None else None
+        has_only_prompt = not episode.turns and self.store.has_prompt(episode.id)
+        state = (episode.id, self._tab, turn_number, ending, has_only_prompt)
+        if state != self._shown_state:
+            self._shown_state = state
+            self._fill_pager(turn_number)
         self._facts.redraw()
 
-    def keys(self) -> Keys:
-        turns = {key: lambda: self._turns.move(-1) for key in ("left", "h")}
-        turns |= {key: lambda: self._turns.move(1) for key in ("right", "l")}
-        views = {key: partial(self._change, key) for key in _VIEWS}
-        siblings = {"[": lambda: self._sibling(-1), "]": lambda: self._sibling(1)}
-        return {"s": self._to_sampled, **turns, **views, **siblings, "f": self._follow, "y": self._copy}
-
-    def episode_in_view(self) -> int:
-        return self._number
-
-    def task_in_view(self) -> str:
-        return self._episode.task
-
-    def _show(self, number: int | None) -> None:
-        pager, episode = self._pager, self._episode
-        pager.header = evidence.Tokens.HEADER if self._view == "x" and number is not None else ""
-        pager.following = self._following and self._view == "t"
-        if self._view in "de":
-            pager.entitle(_VIEWS[self._view])
-            lines = evidence.diff if self._view == "d" else evidence.tests
-            return pager.show(lines(episode, self.store.body(episode.id)), from_top=True)
-        if number is None:
-            pager.entitle("first prompt")
-            return pager.show(evidence.before_first_reply(episode, self.store.prompt(episode.id)), from_top=True)
-        (turn,) = self.store.turns(episode.id, number)
-        pager.entitle(f"turn {number + 1}, segment {turn.segment + 1}")
-        if self._view == "t":
-            return pager.show(evidence.transcript(turn), from_top=True)
-        pager.entitle(
-            f"turn {number + 1}: {len(turn.prompt_ids)} tokens given, {len(turn.completion_ids)} sampled{_untrained(episode)}"
-        )
-        pager.show(evidence.Tokens(turn, lambda _: "…"), from_top=True)
-        model = base_model_folder(self.store)
-        return self.in_background(lambda: pieces(model), self._name_tokens)
-
-    def _name_tokens(self, piece: Callable[[int], str]) -> None:
-        if isinstance(tokens := self._pager.content, evidence.Tokens):
-            tokens.piece = piece
-            self._pager.redraw()
-
-    def _to_sampled(self) -> None:
-        if isinstance(tokens := self._pager.content, evidence.Tokens):
-            self._pager.go_to(tokens.first_sampled)
+    def keys(self) -> KeyMap:
+        return {
+            **dict.fromkeys(("left", "h"), lambda: self._turns.move(-1)),
+            **dict.fromkeys(("right", "l"), lambda: self._turns.move(1)),
+            **{tab.value: partial(self._switch_tab, tab) for tab in EpisodeTab},
+            "[": lambda: self._go_to_sibling(-1),
+            "]": lambda: self._go_to_sibling(1),
+            "s": self._go_to_first_sampled,
+            "f": self._toggle_following,
+            "y": self._copy_to_clipboard,
+        }
 
     def hints(self) -> Hints:
-        return (("s", "first sampled"), *self.HINTS) if self._view == "x" else self.HINTS
+        if self._tab == EpisodeTab.TOKENS:
+            return (("s", "first sampled"), *self.HINTS)
+        return self.HINTS
 
-    def _change(self, view: str) -> None:
-        self._view = view
+    def selected_episode(self) -> int:
+        return self._episode_id
+
+    def selected_task(self) -> str:
+        return self._episode.task
+
+    def _fill_pager(self, turn_number: int | None) -> None:
+        pager = self._pager
+        episode = self._episode
+        pager.header = ""
+        pager.following = self._following and self._tab == EpisodeTab.TRANSCRIPT
+        if self._tab == EpisodeTab.DIFF:
+            pager.set_titles("diff")
+            pager.show(diff_lines(episode, self.store.body(episode.id)), from_top=True)
+        elif self._tab == EpisodeTab.TESTS:
+            pager.set_titles("tests")
+            pager.show(grading_lines(episode, self.store.body(episode.id)), from_top=True)
+        elif turn_number is None:
+            pager.set_titles("first prompt")
+            pager.show(first_prompt_lines(episode, self.store.prompt(episode.id)), from_top=True)
+        else:
+            (turn,) = self.store.turns(episode.id, turn_number)
+            if self._tab == EpisodeTab.TRANSCRIPT:
+                pager.set_titles(f"turn {turn_number + 1}, segment {turn.segment + 1}")
+                pager.show(transcript_lines(turn), from_top=True)
+            else:
+                self._show_tokens(turn, turn_number)
+
+    def _show_tokens(self, turn: Turn, turn_number: int) -> None:
+        """Show a turn's token ids at once, and their text when the vocabulary has been read."""
+        title = f"turn {turn_number + 1}: {len(turn.prompt_ids)} tokens given, {len(turn.completion_ids)} sampled"
+        if reason := _why_not_trained(self._episode):
+            title += f"; not trained: {reason}"
+        self._pager.set_titles(title)
+        self._pager.header = TokenLines.HEADER
+        self._pager.show(TokenLines(turn, decode=lambda _token: "…"), from_top=True)
+        model = base_model_folder(self.store)
+        self.read_in_background(lambda: token_decoder(model), self._use_decoder)
+
+    def _use_decoder(self, decode: Callable[[int], str]) -> None:
+        if isinstance(self._pager.content, TokenLines):
+            self._pager.content.decode = decode
+            self._pager.redraw()
+
+    def _go_to_first_sampled(self) -> None:
+        if isinstance(self._pager.content, TokenLines):
+            self._pager.go_to(self._pager.content.first_sampled)
+
+    def _switch_tab(self, tab: EpisodeTab) -> None:
+        self._tab = tab
         self.load()
 
-    def _turn_chosen(self) -> None:
+    def _show_selected_turn(self) -> None:
         self._following = False
         self.load()
 
-    def _follow(self) -> None:
+    def _toggle_following(self) -> None:
         self._following = not self._following
-        self._pager.follow(self._following and self._view == "t")
+        self._pager.follow(self._following and self._tab == EpisodeTab.TRANSCRIPT)
         self.load()
 
-    def _sibling(self, places: int) -> None:
-        siblings = [each.id for each in self.store.group(self._episode.group).episodes]
-        self._number = siblings[(siblings.index(self._number) + places) % len(siblings)]
+    def _go_to_sibling(self, offset: int) -> None:
+        """Show another episode of the same group."""
+        siblings = [episode.id for episode in self.store.group(self._episode.group).episodes]
+        index = siblings.index(self._episode_id) + offset
+        self._episode_id = siblings[index % len(siblings)]
         self.load()
 
-    def _copy(self) -> None:
-        self.app.copy_to_clipboard("".join(f"{printable(plain(line))}\n" for line in self._pager.content))
-        self.ui.prompt.say(f"Copied as shown. `appliance episodes --id {self._number} --json` has it whole.")
+    def _copy_to_clipboard(self) -> None:
+        self.app.copy_to_clipboard("".join(f"{printable(line_text(line))}\n" for line in self._pager.content))
+        command = f"`appliance episodes --id {self._episode_id} --json`"
+        self.host.bottom_bar.show_message(f"Copied as shown. {command} has it whole.")
 
     def _fact_lines(self, width: int, _height: int) -> list[Text]:
+        return [fit_width(self._outcome_line(), width), self._tab_line()]
+
+    def _outcome_line(self) -> Text:
         episode = self._episode
-        facts = Text.assemble(
-            *(" ", mark(episode), f" {state(episode)}  reward ", number(episode.reward), "  advantage "),
-            *(change(episode.advantage), f"  {lasted(episode)}  ", (one_line(episode.task), "bold")),
-            (f"  {one_line(notes(episode))}{'  voided' * episode.voided}", "yellow"),
+        notes = one_line(episode_notes(episode))
+        if episode.voided:
+            notes += "  voided"
+        return Text.assemble(
+            " ",
+            outcome_sign(episode),
+            f" {episode_state(episode)}  reward ",
+            number_text(episode.reward),
+            "  advantage ",
+            change_text(episode.advantage),
+            f"  {episode_duration(episode)}  ",
+            (one_line(episode.task), "bold"),
+            (f"  {notes}", "yellow"),
         )
-        views = Text(" ")
-        for key, name in _VIEWS.items():
-            views.append(
-                f"[{key} {name}]" if key == self._view else f" {key} {name} ", "bold cyan" * (key == self._view)
-            )
-        return [fitted(facts, width), views.append("  following" * self._following, "yellow")]
+
+    def _tab_line(self) -> Text:
+        line = Text(" ")
+        for tab in EpisodeTab:
+            name = f"{tab.value} {tab.name.lower()}"
+            if tab == self._tab:
+                line.append(f"[{name}]", "bold cyan")
+            else:
+                line.append(f" {name} ")
+        if self._following:
+            line.append("  following", "yellow")
+        return line

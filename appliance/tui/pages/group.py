@@ -1,4 +1,4 @@
-"""The episodes of one task that were compared with each other, and the best one's diff beside the worst one's."""
+"""The page of one group: the episodes of one task that were compared with each other."""
 
 from functools import partial
 
@@ -7,81 +7,121 @@ from textual.app import ComposeResult
 from textual.containers import Horizontal
 
 from appliance.store.views import EpisodeView
-from appliance.tui import evidence
-from appliance.tui.formatting import best, change, count, lasted, mark, notes, number, state, worst
-from appliance.tui.page import Keys, Page
-from appliance.tui.pages.episode import Episode
-from appliance.tui.run_state import WatchedRun
+from appliance.tui.episode_text import short_diff_lines
+from appliance.tui.formatting import (
+    best_episode,
+    change_text,
+    episode_duration,
+    episode_notes,
+    episode_state,
+    number_text,
+    outcome_sign,
+    short_count,
+    worst_episode,
+)
+from appliance.tui.page import Page, PageHost
+from appliance.tui.pages.episode import EpisodePage, EpisodeTab
 from appliance.tui.widgets.pager import Pager
-from appliance.tui.widgets.table import Column, Rows, Table
+from appliance.tui.widgets.panel import KeyMap
+from appliance.tui.widgets.table import Column, Table, TableSpec
 
-_EPISODES = Rows[EpisodeView](
-    [
-        *(Column("", 1), Column("episode", 7, right=True), Column("reward", 6, right=True)),
-        *(Column("advantage", 9, right=True), Column("turns", 5, right=True), Column("tokens", 6, right=True)),
-        *(Column("time", 6, right=True), Column("ending", 13), Column("notes", 5, grow=1)),
+_EPISODE_TABLE = TableSpec[EpisodeView](
+    columns=[
+        Column("", 1),
+        Column("episode", 7, right=True),
+        Column("reward", 6, right=True),
+        Column("advantage", 9, right=True),
+        Column("turns", 5, right=True),
+        Column("tokens", 6, right=True),
+        Column("time", 6, right=True),
+        Column("ending", 13),
+        Column("notes", 5, grow=1),
     ],
-    lambda each: [
-        *(Text(*mark(each)), str(each.id), number(each.reward), change(each.advantage), str(each.turns)),
-        *(count(each.sampled_tokens), lasted(each), state(each), notes(each)),
+    cells=lambda episode: [
+        Text(*outcome_sign(episode)),
+        str(episode.id),
+        number_text(episode.reward),
+        change_text(episode.advantage),
+        str(episode.turns),
+        short_count(episode.sampled_tokens),
+        episode_duration(episode),
+        episode_state(episode),
+        episode_notes(episode),
     ],
-    lambda each: each.id,
-    lambda each: f"{each.id} {state(each)} {notes(each)}",
-    lambda each: bool(each.ending) and (each.reward or 0) < 1,
+    key=lambda episode: episode.id,
+    search_text=lambda episode: f"{episode.id} {episode_state(episode)} {episode_notes(episode)}",
+    is_failure=lambda episode: bool(episode.ending) and (episode.reward or 0) < 1,
 )
 
 
-class Group(Page):
-    DEFAULT_CSS = "Group Table { max-height: 55%; } Group Pager { width: 1fr; }"
+class GroupPage(Page):
+    """A list of a group's episodes, above the best one's diff and the worst one's."""
+
+    DEFAULT_CSS = """
+    GroupPage Table { max-height: 55%; }
+    GroupPage Pager { width: 1fr; }
+    """
     HINTS = (("enter", "open"), ("d", "diff"), ("b w", "best, worst"), ("J K", "scroll diffs"), ("esc", "back"))
 
-    def __init__(self, watched: WatchedRun, group: int) -> None:
-        super().__init__(watched)
-        self._number = group
-        self._table = self.main = Table("Episodes", _EPISODES, "None yet.")
-        self._sides = {"Best": Pager("Best"), "Worst": Pager("Worst")}
-        self._compared: dict[str, tuple[int, str | None]] = {}
+    def __init__(self, host: PageHost, group_id: int) -> None:
+        super().__init__(host)
+        self._group_id = group_id
+        self._table = self.main = Table("Episodes", _EPISODE_TABLE, "None yet.")
+        self._diffs = {"Best": Pager("Best"), "Worst": Pager("Worst")}
+        self._shown_diffs: dict[str, tuple[int, str | None]] = {}
+        """The id and the ending of the episode on each side."""
 
     def compose(self) -> ComposeResult:
         yield self._table
-        yield Horizontal(*self._sides.values())
+        yield Horizontal(*self._diffs.values())
 
     def load(self) -> None:
-        self._group = group = self.store.group(self._number)
-        self.crumb = group.task
-        when = "not trained yet" if group.step is None else f"step {group.step}"
-        self._table.entitle(f"Group {group.id}, {'held-out, ' * (group.kind == 'eval')}{when}")
-        self._table.styles.height = len(group.episodes) + 3
+        self._group = group = self.store.group(self._group_id)
+        self.label = group.task
+        title = [f"Group {group.id}"]
+        if group.kind == "eval":
+            title.append("held-out")
+        title.append("not trained yet" if group.step is None else f"step {group.step}")
+        self._table.set_titles(", ".join(title))
+        self._table.styles.height = len(group.episodes) + 3  # With the border and the columns' titles.
         self._table.show(group.episodes)
-        if not self._compared:
-            self._table.select(worst(group.episodes).id)
-        for side, episode in (("Best", best(group.episodes)), ("Worst", worst(group.episodes))):
-            if self._compared.get(side) != (now := (episode.id, episode.ending)) and not self._sides[side].touched:
-                self._compared[side] = now
-                self._sides[side].entitle(f"{side}: episode {episode.id}, reward {number(episode.reward)}")
-                self._sides[side].show(evidence.short_diff(episode, self.store.body(episode.id)), from_top=True)
+        if not self._shown_diffs:
+            self._table.select(worst_episode(group.episodes).id)
+        self._show_diff("Best", best_episode(group.episodes))
+        self._show_diff("Worst", worst_episode(group.episodes))
 
-    def keys(self) -> Keys:
-        episodes, chosen = self._group.episodes, self._table.selected
+    def keys(self) -> KeyMap:
+        episodes = self._group.episodes
+        selected = self._table.selected
         return {
-            **{key: partial(self._open, chosen, key) for key in "tdex"},
-            "enter": lambda: self._open(chosen, "t"),
-            "b": lambda: self._open(best(episodes), "d"),
-            "w": lambda: self._open(worst(episodes), "d"),
-            "J": lambda: self._scroll(5),
-            "K": lambda: self._scroll(-5),
+            **{tab.value: partial(self._open_episode, selected, tab) for tab in EpisodeTab},
+            "enter": lambda: self._open_episode(selected, EpisodeTab.TRANSCRIPT),
+            "b": lambda: self._open_episode(best_episode(episodes), EpisodeTab.DIFF),
+            "w": lambda: self._open_episode(worst_episode(episodes), EpisodeTab.DIFF),
+            "J": lambda: self._scroll_diffs(5),
+            "K": lambda: self._scroll_diffs(-5),
         }
 
-    def episode_in_view(self) -> int | None:
-        return self._table.selected and self._table.selected.id
+    def selected_episode(self) -> int | None:
+        return self._table.selected.id if self._table.selected else None
 
-    def task_in_view(self) -> str:
+    def selected_task(self) -> str:
         return self._group.task
 
-    def _scroll(self, rows: int) -> None:
-        for pager in self._sides.values():
+    def _show_diff(self, side: str, episode: EpisodeView) -> None:
+        """Show an episode's diff on one side, unless the user has scrolled what is there."""
+        pager = self._diffs[side]
+        state = (episode.id, episode.ending)
+        if self._shown_diffs.get(side) == state or pager.touched:
+            return
+        self._shown_diffs[side] = state
+        pager.set_titles(f"{side}: episode {episode.id}, reward {number_text(episode.reward)}")
+        pager.show(short_diff_lines(episode, self.store.body(episode.id)), from_top=True)
+
+    def _scroll_diffs(self, rows: int) -> None:
+        for pager in self._diffs.values():
             pager.move(rows)
 
-    def _open(self, episode: EpisodeView | None, view: str) -> None:
+    def _open_episode(self, episode: EpisodeView | None, tab: EpisodeTab) -> None:
         if episode:
-            self.ui.open(Episode(self.watched, episode.id, view, follow=not episode.ending))
+            self.host.push_page(EpisodePage(self.host, episode.id, tab, follow=not episode.ending))

@@ -1,13 +1,11 @@
-"""The keys."""
+"""The help page."""
 
 from rich.text import Text
 from textual.app import ComposeResult
 
-from appliance.tui.evidence import heading
 from appliance.tui.formatting import LEGEND
-from appliance.tui.page import Page
-from appliance.tui.run_state import WatchedRun
-from appliance.tui.widgets.pager import Line, Pager
+from appliance.tui.page import Page, PageHost
+from appliance.tui.widgets.pager import Pager, section_lines
 
 _KEYS = {
     "Everywhere": {
@@ -45,21 +43,21 @@ _KEYS = {
 }
 
 
-class Help(Page):
-    HINTS = (("↑↓", "scroll"), ("esc", "back"))
-    crumb = "Help"
+class HelpPage(Page):
+    """A list of all keys, and of the signs that the other pages use."""
 
-    def __init__(self, watched: WatchedRun) -> None:
-        super().__init__(watched)
-        lines: list[Line] = []
-        for title, keys in _KEYS.items():
-            lines += [
-                heading(title),
-                *(Text.assemble((f"{key:<13}", "bold"), what) for key, what in keys.items()),
-                Text(),
-            ]
+    HINTS = (("↑↓", "scroll"), ("esc", "back"))
+    IS_TRANSIENT = True
+    label = "Help"
+
+    def __init__(self, host: PageHost) -> None:
+        super().__init__(host)
+        sections = {
+            title: [Text.assemble((f"{key:<13}", "bold"), meaning) for key, meaning in keys.items()]
+            for title, keys in _KEYS.items()
+        }
         self.main = Pager("Keys")
-        self.main.show(lines[:-1])
+        self.main.show(section_lines(sections))
 
     def compose(self) -> ComposeResult:
         yield self.main

@@ -1,84 +1,123 @@
-"""The supervisor's and the trainer's logs."""
+"""The page of the supervisor's and the trainer's logs."""
 
 from pathlib import Path
 
 from textual.app import ComposeResult
 
-from appliance.tui.page import Keys, Page
-from appliance.tui.run_state import WatchedRun
+from appliance.store.folder import RunFolder
+from appliance.tui.page import Page, PageHost
 from appliance.tui.widgets.pager import Line, Pager
+from appliance.tui.widgets.panel import KeyMap
 from appliance.utils.files import MIB
 
 _TAIL_BYTES = MIB // 2
-_MOST_LINES = 30_000
+_MAX_LINES = 30_000
 _ERROR_WORDS = ("ERROR", "Error", "error:", "CRITICAL", "Traceback", "Exception", "out of memory")
+_ERROR_STYLE = "red"
 
 
-class Tail:
-    """The end of a file that grows."""
+class LogTail:
+    """The last lines of a log file that grows, each with its style."""
 
     def __init__(self, path: Path) -> None:
-        self._path, self._offset = path, 0
+        self._path = path
+        self._offset = 0
         self.lines: list[tuple[str, str]] = []
 
-    def read(self, may_forget: bool = True) -> bool:
-        """Whether the lines have changed. While someone reads the old ones, no more are taken than fit."""
+    def read(self, may_drop_old: bool = True) -> bool:
+        """Read what has been added to the file, and return whether the lines have changed.
+
+        While the user reads old lines, none may be dropped. Reading then stops once there are too many.
+        """
         size = self._path.stat().st_size if self._path.exists() else 0
-        if size == self._offset or (len(self.lines) > _MOST_LINES and not may_forget):
+        if size == self._offset or (len(self.lines) > _MAX_LINES and not may_drop_old):
             return False
         if size < self._offset:
-            self.lines, self._offset = [], 0
+            self.lines = []
+            self._offset = 0
         if size:
-            with self._path.open("rb") as file:
-                if (start := file.seek(max(self._offset, size - _TAIL_BYTES))) > self._offset:
-                    self.lines.append((f"[... {start - self._offset:,} bytes are left out ...]", "dim"))
-                data = file.read(size - start)
-            # Half a line waits for its end, unless it is all that there is room for.
-            whole = data if len(data) == _TAIL_BYTES else data[: max(data.rfind(b"\n"), data.rfind(b"\r")) + 1]
-            self._offset = start + len(whole)
-            self.lines += [(line, _style(line)) for line in whole.decode(errors="replace").splitlines() if line]
-        if may_forget:
-            del self.lines[:-_MOST_LINES]
+            self._read_up_to(size)
+        if may_drop_old:
+            del self.lines[:-_MAX_LINES]
         return True
+
+    def _read_up_to(self, size: int) -> None:
+        start = max(self._offset, size - _TAIL_BYTES)
+        with self._path.open("rb") as file:
+            file.seek(start)
+            data = file.read(size - start)
+        if start > self._offset:
+            self.lines.append((f"[... {start - self._offset:,} bytes are left out ...]", "dim"))
+        # Half a line waits for its end, unless it may be all that there is room for.
+        if len(data) < _TAIL_BYTES:
+            last_line_end = max(data.rfind(b"\n"), data.rfind(b"\r"))
+            data = data[: last_line_end + 1]
+        self._offset = start + len(data)
+        self.lines += [(line, _style(line)) for line in data.decode(errors="replace").splitlines() if line]
+
+
+def log_tails(folder: RunFolder) -> dict[str, LogTail]:
+    """A tail of each of the run's logs, by the name of the process that writes it."""
+    return {name: LogTail(folder.log(name)) for name in ("supervisor", "trainer")}
 
 
 def _style(line: str) -> str:
     for word in _ERROR_WORDS:
         if word in line:
-            return "red"
+            return _ERROR_STYLE
     return "yellow" if "WARNING" in line else ""
 
 
-class Logs(Page):
-    HINTS = (("←→", "other log"), ("f", "follow"), ("/", "search"), ("n N", "next"), ("!", "errors only"))
-    crumb = "Logs"
+class LogsPage(Page):
+    """The end of the supervisor's or the trainer's log, whole or only its errors."""
 
-    def __init__(self, watched: WatchedRun) -> None:
-        super().__init__(watched)
-        self._tails = {name: Tail(watched.folder.log(name)) for name in ("supervisor", "trainer")}
-        self._which, self._errors_only = "supervisor", False
+    HINTS = (("←→", "other log"), ("f", "follow"), ("/", "search"), ("n N", "next"), ("!", "errors only"))
+    label = "Logs"
+
+    def __init__(self, host: PageHost) -> None:
+        super().__init__(host)
+        self._tails = log_tails(self.watched.folder)
+        self._log_name = "supervisor"
+        self._errors_only = False
         self._pager = self.main = Pager("Logs")
         self._pager.following = True
 
     def compose(self) -> ComposeResult:
         yield self._pager
 
-    def load(self, anew: bool = False) -> None:
-        tail = self._tails[self._which]
-        if tail.read(self._pager.following) or anew or not self._pager.content:
-            lines: list[Line] = [line for line in tail.lines if line[1] == "red" or not self._errors_only]
-            names = " ".join(f"[{name}]" if name == self._which else name for name in self._tails)
-            self._pager.entitle(f"{names}{' · errors only' * self._errors_only}")
-            self._pager.show(lines or [("No errors." if self._errors_only else "Nothing yet.", "dim")])
+    def load(self) -> None:
+        changed = self._tails[self._log_name].read(may_drop_old=self._pager.following)
+        if changed or not self._pager.content:
+            self._show_log()
 
-    def keys(self) -> Keys:
-        other = next(name for name in self._tails if name != self._which)
+    def keys(self) -> KeyMap:
         return {
-            **dict.fromkeys(("left", "right", "h", "l"), lambda: self._change(other, self._errors_only)),
-            "!": lambda: self._change(self._which, not self._errors_only),
+            **dict.fromkeys(("left", "right", "h", "l"), self._switch_log),
+            "!": self._toggle_errors_only,
             "f": lambda: self._pager.follow(not self._pager.following),
         }
 
-    def _change(self, which: str, errors_only: bool) -> None:
-        self._which, self._errors_only, self._pager.following = which, errors_only, True
-        self.load(anew=True)
+    def _switch_log(self) -> None:
+        self._log_name = next(name for name in self._tails if name != self._log_name)
+        self._show_end()
+
+    def _toggle_errors_only(self) -> None:
+        self._errors_only = not self._errors_only
+        self._show_end()
+
+    def _show_end(self) -> None:
+        self._pager.following = True
+        self._tails[self._log_name].read()
+        self._show_log()
+
+    def _show_log(self) -> None:
+        title = " ".join(f"[{name}]" if name == self._log_name else name for name in self._tails)
+        tail = self._tails[self._log_name]
+        lines: list[Line]
+        if self._errors_only:
+            title += " · errors only"
+            lines = [(text, style) for text, style in tail.lines if style == _ERROR_STYLE] or [("No errors.", "dim")]
+        else:
+            lines = list(tail.lines) or [("Nothing yet.", "dim")]
+        self._pager.set_titles(title)
+        self._pager.show(lines)

@@ -1,4 +1,4 @@
-"""Every series, with a chart of the one under the cursor, and another run's on the same axes."""
+"""The page of all metrics."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -8,81 +8,112 @@ from textual.app import ComposeResult
 from appliance.store.browser import Browser
 from appliance.store.folder import RunFolder
 from appliance.store.views import EvalView, StepView
-from appliance.tui.formatting import number, trend
-from appliance.tui.page import Keys, Page
-from appliance.tui.pages.runs import Runs
-from appliance.tui.pages.step import Step
-from appliance.tui.run_state import WatchedRun
+from appliance.tui.formatting import number_text, sparkline
+from appliance.tui.page import Page, PageHost
+from appliance.tui.pages.runs import RunPickerPage
+from appliance.tui.pages.step import StepPage
 from appliance.tui.widgets.chart import Chart, Series
-from appliance.tui.widgets.panel import Panel
-from appliance.tui.widgets.table import Cells, Column, Rows, Table
+from appliance.tui.widgets.panel import KeyMap, Panel
+from appliance.tui.widgets.table import Cells, Column, Table, TableSpec
+
+_TREND_STEPS = 16
+_COLUMNS = [
+    Column("series", 18, grow=1),
+    Column("value", 9, right=True),
+    Column("trend", _TREND_STEPS, min_table_width=50),
+]
 
 
 def _all_series(steps: Sequence[StepView], evals: Sequence[EvalView]) -> dict[str, Series]:
-    found: dict[str, dict[int, float]] = defaultdict(dict)
+    """Every series of a run by name: the reward first, and the rest in alphabetical order."""
+    series: dict[str, dict[int, float]] = defaultdict(dict)
     for step in steps:
-        own = {"reward": step.reward, "groups_with_signal": step.mixed_groups / max(1, step.groups)}
-        own |= {"step_seconds": step.ended - step.began, "waiting_seconds": step.batched - step.began}
-        for name, value in (own | step.metrics).items():
-            found[name][step.step] = value
-    if held_out := {each.step: each.rate for each in evals if each.episodes}:
-        found["held_out"] = held_out
-    return {name: found[name] for name in sorted(found, key=lambda name: (name != "reward", name))}
+        values = {
+            "reward": step.reward,
+            "groups_with_signal": step.mixed_groups / max(1, step.groups),
+            "step_seconds": step.ended - step.began,
+            "waiting_seconds": step.batched - step.began,
+            **step.metrics,
+        }
+        for name, value in values.items():
+            series[name][step.step] = value
+    if held_out := {evaluation.step: evaluation.rate for evaluation in evals if evaluation.episodes}:
+        series["held_out"] = held_out
+    return {name: series[name] for name in sorted(series, key=lambda name: (name != "reward", name))}
 
 
-class Metrics(Page):
-    DEFAULT_CSS = (
-        "Metrics { layout: horizontal; } Metrics Table { width: 36%; min-width: 34; } Metrics #chart { width: 1fr; }"
-    )
+class MetricsPage(Page):
+    """A list of every series, beside a chart of the selected one. Another run can be drawn on the same axes."""
+
+    DEFAULT_CSS = """
+    MetricsPage { layout: horizontal; }
+    MetricsPage Table { width: 36%; min-width: 34; }
+    MetricsPage #chart { width: 1fr; }
+    """
     HINTS = (("↑↓", "series"), ("←→", "step"), ("o", "overlay a run"), ("/", "filter"), ("enter", "open step"))
-    crumb = "Metrics"
+    label = "Metrics"
 
-    def __init__(self, watched: WatchedRun) -> None:
-        super().__init__(watched)
+    def __init__(self, host: PageHost) -> None:
+        super().__init__(host)
         self._series: dict[str, Series] = {}
-        self._other: tuple[str, dict[str, Series]] = ("", {})
-        self._read: object = None
-        self._drawn: object = None
+        self._overlay_run = ""
+        self._overlay_series: dict[str, Series] = {}
+        self._series_version: object = None
+        self._chart_state: object = None
         self._chart = Chart({})
-        columns = [Column("series", 18, grow=1), Column("value", 9, right=True), Column("trend", 16, least=50)]
-        self._table = self.main = Table("Series", Rows[str](columns, self._cells, str, str), "None yet.", self.load)
-        self._panel = Panel(lambda width, height: self._chart.draw(width, height), "Chart", "chart")
+        spec = TableSpec[str](columns=_COLUMNS, cells=self._cells, key=str, search_text=str)
+        self._table = self.main = Table("Series", spec, "None yet.", on_move=self.load)
+        self._chart_panel = Panel(lambda width, height: self._chart.draw(width, height), title="Chart", name="chart")
 
     def compose(self) -> ComposeResult:
-        yield from (self._table, self._panel)
+        yield self._table
+        yield self._chart_panel
 
     def load(self) -> None:
-        watched, (other, others) = self.watched, self._other
-        if (read := (watched.edition, watched.evals)) != self._read:
-            self._read, self._series = read, _all_series(watched.steps, watched.evals)
+        watched = self.watched
+        version = (watched.steps_version, watched.evals)
+        if version != self._series_version:
+            self._series_version = version
+            self._series = _all_series(watched.steps, watched.evals)
             self._table.show(list(self._series))
-        name, step = self._table.selected or "", watched.step.step if watched.step else None
-        if (drawn := (read, name, step, other)) != self._drawn:
-            self._drawn, ours, theirs = drawn, self._series.get(name, {}), others.get(name, {})
-            self._chart = Chart(ours, step, other=theirs)
-            title = f"{name}: {number(ours.get(step or 0))} at step {step or 0}" if name else "Chart"
-            self._panel.entitle(title, other and f"··· {number(theirs.get(step or 0))} in {other}")
-            self._panel.redraw()
+        name = self._table.selected or ""
+        cursor = watched.step.step if watched.step else None
+        chart_state = (version, name, cursor, self._overlay_run)
+        if chart_state != self._chart_state:
+            self._chart_state = chart_state
+            self._draw_chart(name, cursor)
             self._table.redraw()
 
-    def keys(self) -> Keys:
-        return {
-            **self.cursor_keys(),
-            "o": lambda: self.ui.open(Runs(self.watched, "Overlay a run", self._overlay)),
-            **({"enter": lambda: self.ui.open(Step(self.watched))} if self.watched.step else {}),
-        }
+    def keys(self) -> KeyMap:
+        keys = dict(self.step_cursor_keys())
+        keys["o"] = lambda: self.host.push_page(RunPickerPage(self.host, "Overlay a run", self._set_overlay))
+        if self.watched.step:
+            keys["enter"] = lambda: self.host.push_page(StepPage(self.host))
+        return keys
 
-    def _overlay(self, folder: RunFolder) -> None:
-        """Choosing the run on the screen takes the overlay away."""
-        with Browser(folder) as store:
-            same = folder == self.watched.folder
-            self._other = ("", {}) if same else (folder.name, _all_series(store.history(), store.evals()))
-        self.ui.open_tab(Metrics)
+    def _draw_chart(self, name: str, cursor: int | None) -> None:
+        series = self._series.get(name, {})
+        overlay = self._overlay_series.get(name, {})
+        self._chart = Chart(series, cursor=cursor, overlay=overlay)
+        step = cursor or 0
+        title = f"{name}: {number_text(series.get(step))} at step {step}" if name else "Chart"
+        subtitle = f"··· {number_text(overlay.get(step))} in {self._overlay_run}" if self._overlay_run else ""
+        self._chart_panel.set_titles(title, subtitle)
+        self._chart_panel.redraw()
+
+    def _set_overlay(self, folder: RunFolder) -> None:
+        """Overlay another run's series. Choosing the run on the screen removes the overlay."""
+        if folder == self.watched.folder:
+            self._overlay_series = {}
+            self._overlay_run = ""
+        else:
+            with Browser(folder) as store:
+                self._overlay_series = _all_series(store.history(), store.evals())
+            self._overlay_run = folder.name
+        self.host.open_tab(MetricsPage)
 
     def _cells(self, name: str) -> Cells:
-        series, step = self._series[name], self.watched.step.step if self.watched.step else 0
-        return [
-            name,
-            number(series.get(step)),
-            trend([series.get(each) for each in range(max(1, step - 15), step + 1)]),
-        ]
+        series = self._series[name]
+        cursor = self.watched.step.step if self.watched.step else 0
+        recent_steps = range(max(1, cursor + 1 - _TREND_STEPS), cursor + 1)
+        return [name, number_text(series.get(cursor)), sparkline([series.get(step) for step in recent_steps])]

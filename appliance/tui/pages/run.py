@@ -1,74 +1,81 @@
-"""What the run is: its state, checkpoints, history, versions and recipe."""
+"""The page that describes the run as a whole."""
 
-from rich.text import Text
 from textual.app import ComposeResult
 
 from appliance.errors import UserError
 from appliance.store.describe import outcome
-from appliance.tui.evidence import heading
-from appliance.tui.formatting import clock, size
-from appliance.tui.page import Page
-from appliance.tui.run_state import WatchedRun
-from appliance.tui.widgets.pager import Line, Pager, lines_of
+from appliance.tui.formatting import local_time, short_size
+from appliance.tui.page import Page, PageHost
+from appliance.tui.widgets.pager import Line, Pager, lines_of, section_lines
 from appliance.utils.files import read_text
+from appliance.utils.step_folders import step_of
 from appliance.utils.text import as_launched
 
 
-class Run(Page):
-    HINTS = (("↑↓", "scroll"), ("/", "search"), ("c", "checkpoint"), ("p", "pause"), ("S", "stop"), ("r", "runs"))
-    crumb = "Run"
+class RunPage(Page):
+    """The run's state, checkpoints, software versions, recipe and history, as one text."""
 
-    def __init__(self, watched: WatchedRun) -> None:
-        super().__init__(watched)
+    HINTS = (("↑↓", "scroll"), ("/", "search"), ("c", "checkpoint"), ("p", "pause"), ("S", "stop"), ("r", "runs"))
+    label = "Run"
+
+    def __init__(self, host: PageHost) -> None:
+        super().__init__(host)
         self._pager = self.main = Pager("Run")
-        self._shown: object = None
-        self._changing = 0
+        self._shown_state: object = None
+        self._changing_lines = 0
+        """The length of the first two sections, which grow and shrink above what the user may be reading."""
 
     def compose(self) -> ComposeResult:
         yield self._pager
 
     def load(self) -> None:
-        watched, run = self.watched, self.watched.run
-        if (shown := (run, self.store.newest_event_id())) == self._shown:
+        state = (self.watched.run, self.store.newest_event_id())
+        if state == self._shown_state:
             return
-        self._shown = shown
-        history: list[Line] = [
-            (
-                f"{clock(each.time)}  {each.kind:<10}  {' '.join(each.message[:400].split())}",
-                "yellow" * (each.kind == "operator"),
-            )
-            for each in self.store.events()
-        ]
-        state = "\n".join([*outcome(run, watched.evals), f"Folder: {run.folder}"])
+        self._shown_state = state
         sections = {
-            "State": [*lines_of(as_launched(state)), *lines_of(as_launched(run.error), "red")],
-            "Checkpoints": self._checkpoints(),
-            "Versions": lines_of(
-                "\n".join(str(self.store.get(key) or "").strip() for key in ("versions", "stack")).strip()
-            ),
-            "Recipe": self._recipe(),
-            "History": history,
+            "State": self._state_lines(),
+            "Checkpoints": self._checkpoint_lines(),
+            "Versions": self._version_lines(),
+            "Recipe": self._recipe_lines(),
+            "History": self._history_lines(),
         }
-        none = [("None.", "dim")]
-        changing = sum(2 + len(sections[title] or none) for title in ("State", "Checkpoints"))
-        self._pager.shift(self._changing, changing - self._changing)
-        self._changing = changing
-        self._pager.show(
-            [line for title, lines in sections.items() for line in (heading(title), *(lines or none), Text())][:-1]
-        )
+        for lines in sections.values():
+            if not lines:
+                lines.append(("None.", "dim"))
+        # Each section also has a heading and an empty line.
+        changing_lines = sum(len(sections[title]) + 2 for title in ("State", "Checkpoints"))
+        self._pager.keep_place(self._changing_lines, added_lines=changing_lines - self._changing_lines)
+        self._changing_lines = changing_lines
+        self._pager.show(section_lines(sections))
 
-    def _checkpoints(self) -> list[Line]:
+    def _state_lines(self) -> list[Line]:
+        run = self.watched.run
+        summary = "\n".join([*outcome(run, self.watched.evals), f"Folder: {run.folder}"])
+        return [*lines_of(as_launched(summary)), *lines_of(as_launched(run.error), "red")]
+
+    def _checkpoint_lines(self) -> list[Line]:
         lines: list[Line] = []
-        for step in self.watched.checkpoints():
-            folder = self.watched.folder.path / f"checkpoints/step-{step:08d}"
-            taken = sum(path.stat().st_size for path in folder.rglob("*"))
-            lines.append((f"step {step:<6} {size(taken):>6}  {clock(folder.stat().st_mtime)}", ""))
+        for folder in self.watched.folder.checkpoints():
+            size = short_size(sum(path.stat().st_size for path in folder.rglob("*")))
+            lines.append((f"step {step_of(folder):<6} {size:>6}  {local_time(folder.stat().st_mtime)}", ""))
         return lines
 
-    def _recipe(self) -> list[Line]:
+    def _version_lines(self) -> list[Line]:
+        texts = [str(self.store.get(key) or "").strip() for key in ("versions", "stack")]
+        return lines_of("\n".join(texts).strip())
+
+    def _recipe_lines(self) -> list[Line]:
         try:
-            return lines_of(
-                read_text(self.watched.folder.recipe, "recipe", 1), lambda line: "bold" * line.startswith("[")
-            )
+            recipe = read_text(self.watched.folder.recipe, "recipe", 1)
         except UserError as error:
             return [(error.cause, "red")]
+        return lines_of(recipe, lambda line: "bold" if line.startswith("[") else "")
+
+    def _history_lines(self) -> list[Line]:
+        lines: list[Line] = []
+        for event in self.store.events():
+            message = " ".join(event.message[:400].split())
+            style = "yellow" if event.kind == "operator" else ""
+            lines.append((f"{local_time(event.time)}  {event.kind:<10}  {message}", style))
+        return lines

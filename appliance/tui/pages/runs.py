@@ -1,4 +1,4 @@
-"""The run picker."""
+"""The page on which the user picks a run."""
 
 from collections.abc import Callable
 from contextlib import suppress
@@ -10,52 +10,65 @@ from appliance.errors import UserError
 from appliance.store.folder import RunFolder, all_runs
 from appliance.store.reader import Reader
 from appliance.store.views import RunView
-from appliance.tui.formatting import clock
-from appliance.tui.page import Keys, Page
-from appliance.tui.run_state import WatchedRun
-from appliance.tui.widgets.table import Column, Rows, Table
+from appliance.tui.formatting import local_time
+from appliance.tui.page import Page, PageHost
+from appliance.tui.widgets.panel import KeyMap
+from appliance.tui.widgets.table import Column, Table, TableSpec
 
-_RUNS = Rows[RunView](
-    [
+_RUN_TABLE = TableSpec[RunView](
+    columns=[
         Column("run", 30, grow=1),
         Column("state", 8),
         Column("step", 11, right=True),
         Column("started", 15),
         Column("", 2, grow=2),
     ],
-    lambda run: [run.name, run.state, f"{run.step}/{run.total_steps}", clock(run.created), run.error or run.activity],
-    lambda run: run.folder,
-    lambda run: f"{run.name} {run.state}",
-    lambda run: run.state == "failed",
+    cells=lambda run: [
+        run.name,
+        run.state,
+        f"{run.step}/{run.total_steps}",
+        local_time(run.created),
+        run.error or run.activity,
+    ],
+    key=lambda run: run.folder,
+    search_text=lambda run: f"{run.name} {run.state}",
+    is_failure=lambda run: run.state == "failed",
 )
 
 
-def _read() -> list[RunView]:
-    found = []
+def _readable_runs() -> list[RunView]:
+    runs = []
     for folder in all_runs():
         with suppress(UserError), Reader(folder) as reader:
-            found.append(reader.run())
-    return found
+            runs.append(reader.run())
+    return runs
 
 
-class Runs(Page):
+class RunPickerPage(Page):
+    """A list of the runs in the state folder. Enter passes the selected one to `on_pick`."""
+
     HINTS = (("enter", "choose"), ("/", "filter"), ("esc", "back"))
+    IS_TRANSIENT = True
 
-    def __init__(self, watched: WatchedRun, title: str, choose: Callable[[RunFolder], None]) -> None:
-        super().__init__(watched)
-        self.crumb, self._choose = title, choose
-        self._table = self.main = Table(title, _RUNS, "Reading…")
+    def __init__(self, host: PageHost, title: str, on_pick: Callable[[RunFolder], None]) -> None:
+        super().__init__(host)
+        self.label = title
+        self._after_pick = on_pick
+        self._table = self.main = Table(title, _RUN_TABLE, "Reading…")
 
     def compose(self) -> ComposeResult:
         yield self._table
 
     def on_mount(self) -> None:
-        def show(runs: list[RunView]) -> None:
-            self._table.empty = "There is no run in the state folder."
-            self._table.show(runs)
+        self.read_in_background(_readable_runs, self._show_runs)
 
-        self.in_background(_read, show)
+    def keys(self) -> KeyMap:
+        return {"enter": self._pick_selected}
 
-    def keys(self) -> Keys:
-        run = self._table.selected
-        return {"enter": lambda: run and self._choose(RunFolder(Path(run.folder)))}
+    def _show_runs(self, runs: list[RunView]) -> None:
+        self._table.empty_text = "There is no run in the state folder."
+        self._table.show(runs)
+
+    def _pick_selected(self) -> None:
+        if run := self._table.selected:
+            self._after_pick(RunFolder(Path(run.folder)))

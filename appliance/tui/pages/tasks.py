@@ -1,4 +1,4 @@
-"""Each task's history, and why some are set aside."""
+"""The page of the run's tasks."""
 
 import time
 from collections import Counter
@@ -7,92 +7,143 @@ from rich.text import Text
 from textual.app import ComposeResult
 
 from appliance.store.browser import Browser, TaskHistory
-from appliance.tui.formatting import number, trend
-from appliance.tui.page import Keys, Page
-from appliance.tui.pages.group import Group
-from appliance.tui.run_state import WatchedRun
+from appliance.tui.formatting import number_text, sparkline
+from appliance.tui.page import Page, PageHost
+from appliance.tui.pages.group import GroupPage
 from appliance.tui.widgets.pager import Pager, lines_of
-from appliance.tui.widgets.table import Column, Rows, Table
+from appliance.tui.widgets.panel import KeyMap
+from appliance.tui.widgets.table import Cells, Column, Table, TableSpec
 
 _REREAD_SECONDS = 10
-_STYLES = {"set aside": "magenta", "excluded": "magenta", "regressed": "red", "newly solved": "green"}
+_TREND_VISITS = 12
+_MAX_VISITS_LISTED = 100
+_STATE_STYLES = {"set aside": "magenta", "excluded": "magenta", "regressed": "red", "newly solved": "green"}
+_TROUBLE_STATES = ("never solved", "none passed", "regressed", "set aside", "excluded")
 
 
-def _verdict(task: TaskHistory) -> str:
+def _task_state(task: TaskHistory) -> str:
+    """A word or two that sum up a task's history."""
     means = [mean for _, _, mean in task.visits]
     if task.reason or not means:
-        return "excluded" if task.excluded else "set aside" if task.reason else "not scored"
-    if len(means) == 1 and means[0] in (0, 1):
-        return "all passed" if means[0] else "none passed"
-    if max(means) == 0 or min(means) >= 1:
-        return "never solved" if max(means) == 0 else "always solved"
-    if len(means) > 1 and (means[-1] == 0 or max(means[:-1]) == 0):
-        return "regressed" if means[-1] == 0 else "newly solved"
+        if task.excluded:
+            return "excluded"
+        return "set aside" if task.reason else "not scored"
+    if means == [1]:
+        return "all passed"
+    if means == [0]:
+        return "none passed"
+    if max(means) == 0:
+        return "never solved"
+    if min(means) >= 1:
+        return "always solved"
+    if len(means) > 1 and means[-1] == 0:
+        return "regressed"
+    if len(means) > 1 and max(means[:-1]) == 0:
+        return "newly solved"
     return "sometimes"
 
 
-_TASKS = Rows[TaskHistory](
-    [
-        *(Column("task", 24, grow=2), Column("split", 8), Column("state", 13), Column("visits", 6, right=True)),
-        *(Column("last", 4, right=True), Column("history", 12), Column("reason", 10, grow=3, least=100)),
+def _task_cells(task: TaskHistory) -> Cells:
+    state = _task_state(task)
+    recent_means = [mean for _, _, mean in task.visits[-_TREND_VISITS:]]
+    return [
+        task.id,
+        "held-out" if task.held_out else "train",
+        Text(state, _STATE_STYLES.get(state, "")),
+        str(len(task.visits)),
+        number_text(recent_means[-1] if recent_means else None, ".2f"),
+        sparkline(recent_means, low=0, high=1),
+        task.reason,
+    ]
+
+
+def _task_search_text(task: TaskHistory) -> str:
+    split = "held-out" if task.held_out else ""
+    return f"{task.id} {_task_state(task)} {split} {task.reason}"
+
+
+_TASK_TABLE = TableSpec[TaskHistory](
+    columns=[
+        Column("task", 24, grow=2),
+        Column("split", 8),
+        Column("state", 13),
+        Column("visits", 6, right=True),
+        Column("last", 4, right=True),
+        Column("history", _TREND_VISITS),
+        Column("reason", 10, grow=3, min_table_width=100),
     ],
-    lambda task: [
-        *(task.id, "held-out" if task.held_out else "train", Text(_verdict(task), _STYLES.get(_verdict(task), ""))),
-        *(str(len(task.visits)), number(task.visits[-1][2] if task.visits else None, ".2f")),
-        *(trend([mean for _, _, mean in task.visits[-12:]], 0, 1), task.reason),
-    ],
-    lambda task: task.id,
-    lambda task: f"{task.id} {_verdict(task)} {'held-out' * task.held_out} {task.reason}",
-    lambda task: _verdict(task) in ("never solved", "none passed", "regressed", "set aside", "excluded"),
+    cells=_task_cells,
+    key=lambda task: task.id,
+    search_text=_task_search_text,
+    is_failure=lambda task: _task_state(task) in _TROUBLE_STATES,
 )
 
 
-class Tasks(Page):
-    DEFAULT_CSS = "Tasks Pager { height: 6; }"
-    HINTS = (("enter", "last group"), ("E", "exclude or take back"), ("/", "filter"), ("!", "only trouble"))
-    crumb = "Tasks"
+class TasksPage(Page):
+    """A table of each task's rewards over the run, or of why the task is set aside."""
 
-    def __init__(self, watched: WatchedRun) -> None:
-        super().__init__(watched)
-        self._read: tuple[object, float] = (None, 0)
-        self._table = self.main = Table("Tasks", _TASKS, "Reading…", self._describe)
-        self._detail = Pager("Task")
+    DEFAULT_CSS = "TasksPage Pager { height: 6; }"
+    HINTS = (("enter", "last group"), ("E", "exclude or take back"), ("/", "filter"), ("!", "only trouble"))
+    label = "Tasks"
+
+    def __init__(self, host: PageHost) -> None:
+        super().__init__(host)
+        self._shown_set_aside: object = None
+        self._shown_progress: object = None
+        self._shown_at = 0.0
+        self._table = self.main = Table("Tasks", _TASK_TABLE, "Reading…", on_move=self._show_details)
+        self._details = Pager("Task")
 
     def compose(self) -> ComposeResult:
-        yield from (self._table, self._detail)
+        yield self._table
+        yield self._details
 
     def load(self) -> None:
-        def read() -> list[TaskHistory]:
-            with Browser(self.watched.folder) as store:
-                return store.task_histories()
+        """Read the histories at once when a task is set aside, but seldom for new steps: it is slow in a long run."""
+        set_aside = self.store.set_aside_counts()
+        progress = (len(self.watched.evals), self.watched.steps_version)
 
         def show(tasks: list[TaskHistory]) -> None:
-            self._read, self._table.empty = (
-                (known, time.monotonic()),
-                "A task is listed once a step has used it, or it is set aside.",
-            )
-            counts = Counter(map(_verdict, tasks)).most_common()
-            self._table.entitle(", ".join(f"{count} {verdict}" for verdict, count in counts) or "Tasks")
-            self._table.show(tasks)
-            self._describe()
+            self._shown_set_aside = set_aside
+            self._shown_progress = progress
+            self._shown_at = time.monotonic()
+            self._show_tasks(tasks)
 
-        aside = self.store.set_aside_counts()
-        known = (aside, len(self.watched.evals), self.watched.edition)
-        before, when = self._read
-        urgent = not isinstance(before, tuple) or before[0] != aside
-        if known != before and (urgent or time.monotonic() - when > _REREAD_SECONDS):
-            self.in_background(read, show)
+        is_old = time.monotonic() - self._shown_at > _REREAD_SECONDS
+        if set_aside != self._shown_set_aside or (progress != self._shown_progress and is_old):
+            self.read_in_background(self._read_tasks, show)
 
-    def keys(self) -> Keys:
-        task = self._table.selected
-        return {"enter": lambda: self.ui.open(Group(self.watched, task.visits[-1][1]))} if task and task.visits else {}
+    def keys(self) -> KeyMap:
+        return {"enter": self._open_last_group}
 
-    def task_in_view(self) -> str | None:
+    def selected_task(self) -> str | None:
         return self._table.selected.id if self._table.selected else None
 
-    def _describe(self) -> None:
+    def _open_last_group(self) -> None:
         task = self._table.selected
-        visits = ", ".join(f"{mean:.2f} at step {step}" for step, _, mean in task.visits[::-1][:100]) if task else ""
-        self._detail.entitle(task.id if task else "Task")
-        reason = lines_of(task.reason, "magenta") if task else []
-        self._detail.show([*reason, *lines_of(visits and f"Mean reward: {visits}")], from_top=True)
+        if task and task.visits:
+            _, group_id, _ = task.visits[-1]
+            self.host.push_page(GroupPage(self.host, group_id))
+
+    def _read_tasks(self) -> list[TaskHistory]:
+        """Read every task's history. This runs in a thread, which needs its own connection to the store."""
+        with Browser(self.watched.folder) as store:
+            return store.task_histories()
+
+    def _show_tasks(self, tasks: list[TaskHistory]) -> None:
+        counts = Counter(map(_task_state, tasks)).most_common()
+        self._table.empty_text = "A task is listed once a step has used it, or it is set aside."
+        self._table.set_titles(", ".join(f"{count} {state}" for state, count in counts) or "Tasks")
+        self._table.show(tasks)
+        self._show_details()
+
+    def _show_details(self) -> None:
+        task = self._table.selected
+        lines = []
+        if task:
+            lines += lines_of(task.reason, "magenta")
+            newest_first = task.visits[::-1][:_MAX_VISITS_LISTED]
+            if visits := ", ".join(f"{mean:.2f} at step {step}" for step, _, mean in newest_first):
+                lines += lines_of(f"Mean reward: {visits}")
+        self._details.set_titles(task.id if task else "Task")
+        self._details.show(lines, from_top=True)

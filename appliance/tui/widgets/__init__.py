@@ -1,1 +1,1 @@
-"""Widgets that draw only their visible lines, and that show outside text as text."""
+"""Widgets that draw only their visible lines, and never read text from outside as markup or escape codes."""

@@ -1,4 +1,4 @@
-"""A table of any length. The cursor stays with its row, and that row in its place, while others come and go."""
+"""A table widget for any number of rows."""
 
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
@@ -7,98 +7,134 @@ from typing import Generic, TypeVar
 from rich.text import Text
 from textual import events
 
-from appliance.tui.widgets.panel import Panel, fitted
+from appliance.tui.widgets.panel import KeyMap, Panel, fit_width
 from appliance.utils.text import one_line
 
-T = TypeVar("T")
-_ROOMY, _MOST_GROWTH = 120, 20
+Row = TypeVar("Row")
 Cells = Sequence[Text | str]
-"""A `str` may be outside text. A `Text` must be safe already."""
+"""The cells of one row. A `str` may be untrusted text. A `Text` must be safe to draw already."""
+_WIDE_TABLE = 120
+"""From this width on, columns are two spaces apart."""
+_MAX_GROWTH = 20
 
 
 @dataclass(frozen=True)
 class Column:
+    """The title, width and alignment of one of a table's columns."""
+
     title: str
     width: int
     right: bool = False
     grow: int = 0
     """Its share of the width that is left over."""
-    least: int = 0
+    min_table_width: int = 0
     """The column is left out of a narrower table."""
 
 
-@dataclass(frozen=True)
-class Rows(Generic[T]):
+@dataclass(frozen=True, kw_only=True)
+class TableSpec(Generic[Row]):
+    """How a table shows, identifies and filters its rows."""
+
     columns: Sequence[Column]
-    cells: Callable[[T], Cells]
-    key: Callable[[T], Hashable]
-    words: Callable[[T], str]
-    """What a filter looks at."""
-    failing: Callable[[T], bool] | None = None
+    cells: Callable[[Row], Cells]
+    key: Callable[[Row], Hashable]
+    """Identifies a row from one refresh to the next."""
+    search_text: Callable[[Row], str]
+    """The text that the `/` filter looks at."""
+    is_failure: Callable[[Row], bool] | None = None
+    """Whether the `!` filter keeps a row."""
 
 
-def _widths(columns: Sequence[Column], room: int) -> list[int]:
-    """Only the last column grows without bound, so that a row's figures stay near its name."""
-    spare, shares = max(0, room - sum(each.width for each in columns)), sum(each.grow for each in columns) or 1
-    widths = [each.width + min(_MOST_GROWTH, spare * each.grow // shares) for each in columns]
+def _column_widths(columns: Sequence[Column], room: int) -> list[int]:
+    """Share `room` among columns. Only the last grows without bound, so that a row's figures stay near its name."""
+    spare = max(0, room - sum(column.width for column in columns))
+    shares = sum(column.grow for column in columns) or 1
+    widths = [column.width + min(_MAX_GROWTH, spare * column.grow // shares) for column in columns]
     if columns[-1].grow:
         widths[-1] += max(0, room - sum(widths))
     return widths
 
 
-class Table(Panel, Generic[T]):
-    def __init__(self, title: str, rows: Rows[T], empty: str, moved: Callable[[], None] = lambda: None) -> None:
+class Table(Panel, Generic[Row]):
+    """A table with a cursor and filters. While rows come and go, the selected row stays at its place on the screen."""
+
+    def __init__(
+        self, title: str, spec: TableSpec[Row], empty_text: str, on_move: Callable[[], None] = lambda: None
+    ) -> None:
         super().__init__(title=title)
-        self.kind, self.empty, self._moved = rows, empty, moved
-        self.rows: Sequence[T] = []
-        self._all: Sequence[T] = []
-        self._cursor = self._top = 0
+        self.empty_text = empty_text
+        self.rows: Sequence[Row] = []
+        """The rows that pass the filters."""
         self.touched = False
-        """Whether someone has moved the cursor."""
-        self._filter, self._failures_only = "", False
+        """Whether the user has moved the cursor."""
+        self._spec = spec
+        self._after_move = on_move
+        self._all_rows: Sequence[Row] = []
+        self._cursor = 0
+        self._top = 0
+        self._filter = ""
+        self._failures_only = False
 
     @property
-    def selected(self) -> T | None:
+    def selected(self) -> Row | None:
         return self.rows[self._cursor] if self.rows else None
 
     @property
-    def in_view(self) -> Sequence[T]:
+    def visible_rows(self) -> Sequence[Row]:
         return self.rows[self._top : self._top + (self.size.height or len(self.rows))]
 
-    def show(self, rows: Sequence[T]) -> None:
-        before, self._all = self.selected, rows
+    @property
+    def is_filtered(self) -> bool:
+        return bool(self._filter) or self._failures_only
+
+    def show(self, rows: Sequence[Row]) -> None:
+        """Replace the rows. The cursor stays with its row if that is among them."""
+        previous = self.selected
+        self._all_rows = rows
         if self._filter:
-            rows = [row for row in rows if self._filter.casefold() in self.kind.words(row).casefold()]
-        if self._failures_only and self.kind.failing:
-            rows = list(filter(self.kind.failing, rows))
+            wanted = self._filter.casefold()
+            rows = [row for row in rows if wanted in self._spec.search_text(row).casefold()]
+        if self._failures_only and self._spec.is_failure:
+            rows = list(filter(self._spec.is_failure, rows))
         self.rows = rows
-        place = None if before is None else self._place(self.kind.key(before))
-        self._top += 0 if place is None else place - self._cursor
-        self._go(self._cursor if place is None else place)
+        index = None if previous is None else self._index_of(self._spec.key(previous))
+        if index is None:
+            index = self._cursor
+        self._top += index - self._cursor
+        self._set_cursor(index)
 
     def select(self, key: Hashable) -> None:
-        if (place := self._place(key)) is not None:
-            self._go(place)
+        """Put the cursor on the row with this key, if there is one."""
+        if (index := self._index_of(key)) is not None:
+            self._set_cursor(index)
 
     def move(self, rows: int) -> None:
+        """Move the cursor down by some rows, or up if they are negative."""
         self.touched = True
-        self._go(self._cursor + rows)
-        self._moved()
+        self._set_cursor(self._cursor + rows)
+        self._after_move()
 
     def search(self, text: str) -> None:
+        """Show only the rows that hold `text`."""
         self._filter = text
-        self.show(self._all)
-        self._moved()
+        self.show(self._all_rows)
+        self._after_move()
 
-    def toggle_failures(self) -> None:
-        self._failures_only = not self._failures_only and bool(self.kind.failing)
-        self.search(self._filter)
+    def clear_filter(self) -> None:
+        self._failures_only = False
+        self.search("")
+
+    def keys(self) -> KeyMap:
+        return {"!": self._toggle_failures_only}
 
     def on_click(self, event: events.Click) -> None:
-        if (offset := event.get_content_offset(self)) and 0 < offset.y <= len(self.rows) - self._top:
-            self.move(self._top + offset.y - 1 - self._cursor)
-            if event.chain > 1:
-                self.app.simulate_key("enter")
+        offset = event.get_content_offset(self)
+        if not offset or not 0 < offset.y <= len(self.rows) - self._top:
+            return
+        clicked_row = self._top + offset.y - 1  # The first line holds the columns' titles.
+        self.move(clicked_row - self._cursor)
+        if event.chain > 1:
+            self.app.simulate_key("enter")
 
     def on_mouse_scroll_down(self) -> None:
         self.move(1)
@@ -108,47 +144,50 @@ class Table(Panel, Generic[T]):
 
     def lines(self, width: int, height: int) -> list[Text]:
         if not self.rows:
-            return [Text(" Nothing matches. Esc clears the filter." if self._all else f" {self.empty}", "dim")]
-        self._top = max(0, min(self._top, self._cursor), self._cursor - max(1, height - 1) + 1)
-        columns = [(place, each) for place, each in enumerate(self.kind.columns) if each.least <= width]
-        gap = 2 if width >= _ROOMY else 1
-        widths = _widths([each for _, each in columns], width - 2 - gap * len(columns))
+            message = "Nothing matches. Esc clears the filter." if self._all_rows else self.empty_text
+            return [Text(f" {message}", "dim")]
+        self._scroll_to_cursor(visible_rows=max(1, height - 1))
+        columns = {index: column for index, column in enumerate(self._spec.columns) if column.min_table_width <= width}
+        gap = 2 if width >= _WIDE_TABLE else 1
+        widths = _column_widths(list(columns.values()), room=width - 2 - gap * len(columns))
 
-        def line(start: str, cells: Cells, style: str) -> Text:
-            made = Text(start, style)
-            for (place, column), room in zip(columns, widths, strict=True):
-                cell = cells[place]
+        def draw_row(marker: str, cells: Cells, style: str = "") -> Text:
+            line = Text(marker, style)
+            for (index, column), column_width in zip(columns.items(), widths, strict=True):
+                cell = cells[index]
                 text = Text(one_line(cell, 400)) if isinstance(cell, str) else cell
-                made.append_text(fitted(text, room, column.right)).append(" " * gap)
-            # Under the cursor, each colour would become a background of its own.
-            return Text(fitted(made, width).plain, style) if style == "reverse" else made
+                line.append_text(fit_width(text, column_width, column.right)).append(" " * gap)
+            return line
 
-        shown = enumerate(self.rows[self._top : self._top + height - 1], self._top)
-        return [
-            line("  ", [each.title for each in self.kind.columns], "bold dim"),
-            *(
-                line("› ", self.kind.cells(row), "reverse")
-                if place == self._cursor
-                else line("  ", self.kind.cells(row), "")
-                for place, row in shown
-            ),
-        ]
+        lines = [draw_row("  ", [column.title for column in self._spec.columns], "bold dim")]
+        for index, row in enumerate(self.rows[self._top : self._top + height - 1], self._top):
+            if index == self._cursor:
+                # The row loses its colours, since in reverse video each would become a background of its own.
+                line = fit_width(draw_row("› ", self._spec.cells(row)), width)
+                lines.append(Text(line.plain, "reverse"))
+            else:
+                lines.append(draw_row("  ", self._spec.cells(row)))
+        return lines
 
-    @property
-    def narrowed(self) -> bool:
-        return bool(self._filter) or self._failures_only
+    def _toggle_failures_only(self) -> None:
+        if self._spec.is_failure:
+            self._failures_only = not self._failures_only
+        self.search(self._filter)
 
-    def widen(self) -> None:
-        self._failures_only = False
-        self.search("")
+    def _scroll_to_cursor(self, visible_rows: int) -> None:
+        self._top = max(0, min(self._top, self._cursor), self._cursor - visible_rows + 1)
 
-    def _place(self, key: Hashable) -> int | None:
-        return next((place for place, row in enumerate(self.rows) if self.kind.key(row) == key), None)
+    def _index_of(self, key: Hashable) -> int | None:
+        return next((index for index, row in enumerate(self.rows) if self._spec.key(row) == key), None)
 
-    def _go(self, place: int) -> None:
-        self._cursor = max(0, min(place, len(self.rows) - 1))
-        where = f"{self._cursor + 1}/{len(self.rows)}" if self.rows else ""
-        self.entitle(
-            subtitle=f"{'failures only · ' * self._failures_only}{self._filter and f'/{self._filter} · '}{where}"
-        )
+    def _set_cursor(self, index: int) -> None:
+        """Put the cursor on a row, and show the filters and its position in the subtitle."""
+        self._cursor = max(0, min(index, len(self.rows) - 1))
+        parts = []
+        if self._failures_only:
+            parts.append("failures only")
+        if self._filter:
+            parts.append(f"/{self._filter}")
+        parts.append(f"{self._cursor + 1}/{len(self.rows)}" if self.rows else "")
+        self.set_titles(subtitle=" · ".join(parts))
         self.redraw()
