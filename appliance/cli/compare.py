@@ -1,11 +1,11 @@
-"""`compare`."""
+"""The `compare` command, which tests whether two scores really differ."""
 
 from typing import Annotated
 
 import typer
 
-from appliance.cli.evaluate import percentages
-from appliance.cli.output import AsJson, show, show_json, show_table
+from appliance.cli.options import AsJson
+from appliance.cli.output import score_and_interval, show, show_json, show_table
 
 
 def compare(
@@ -18,16 +18,20 @@ def compare(
     """Say whether B really scores higher than A, on the tasks that they share."""
     from appliance.evaluation.compare import compare_scores, load_scores
 
-    found = compare_scores(*load_scores(first, second))
+    comparison = compare_scores(*load_scores(first, second))
     if as_json:
-        return show_json(found)
-    a, b, change = found.a, found.b, found.difference
-    rows = [(each.name, *percentages(each.pass_at_1)) for each in (a, b) if each.pass_at_1]
-    points = [f"{100 * each:+.1f}" for each in (change.value, change.low, change.high)]
-    show_table(("", "PASS@1", "95% INTERVAL"), [*rows, ("difference", points[0], f"{points[1]} to {points[2]}")])
-    show(f"Of {change.tasks} shared tasks, {len(found.better_on)} went up and {len(found.worse_on)} went down.")
-    for warning in found.warnings:
+        show_json(comparison)
+        return
+    change = comparison.difference
+    rows = [(side.name, *score_and_interval(side.pass_at_1)) for side in (comparison.a, comparison.b) if side.pass_at_1]
+    rows.append(("difference", f"{100 * change.value:+.1f}", f"{100 * change.low:+.1f} to {100 * change.high:+.1f}"))
+    show_table(("", "PASS@1", "95% INTERVAL"), rows)
+    better = len(comparison.better_on)
+    worse = len(comparison.worse_on)
+    show(f"Of {change.tasks} shared tasks, {better} went up and {worse} went down.")
+    for warning in comparison.warnings:
         show(f"Warning: {warning}")
-    if found.verdict == "unclear":
-        return show("The difference could be chance. More tasks or samples would narrow the interval.")
-    return show(f"{b.name} is {found.verdict} than {a.name}.")
+    if comparison.verdict == "unclear":
+        show("The difference could be chance. More tasks or samples would narrow the interval.")
+    else:
+        show(f"{comparison.b.name} is {comparison.verdict} than {comparison.a.name}.")

@@ -1,10 +1,11 @@
-"""`watch`, and the commands that steer a live run."""
+"""The `watch` command, and the commands that steer a live run: `pause`, `checkpoint` and `stop`."""
 
 from typing import Annotated
 
 import typer
 
-from appliance.cli.output import RunName, say, show
+from appliance.cli.options import RunName
+from appliance.cli.output import say, show
 
 
 def watch(

@@ -1,11 +1,12 @@
-"""`export`."""
+"""The `export` command, which writes a checkpoint as a Hugging Face model and may upload it."""
 
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from appliance.cli.output import AsJson, RunName, progress_lines, say, show, show_json
+from appliance.cli.options import AsJson, RunName
+from appliance.cli.output import progress_printer, say, show, show_json
 from appliance.errors import UserError
 
 
@@ -28,7 +29,7 @@ def export(
     from appliance.trainers.model import hub
 
     if not private and push is None:
-        raise UserError("--public is about the hub, and nothing is pushed.", "Add --push REPO_ID, or leave it out.")
+        raise UserError("--public applies only to a model that is pushed.", "Add --push REPO_ID, or leave it out.")
     folder = find_run(run)
     checkpoint = find_checkpoint(folder, chosen_step(folder, step, best))
     if push is not None:
@@ -40,12 +41,15 @@ def export(
             "Warning: The run's store is damaged or from the first release, so the base model cannot be checked. "
             "The export is wrong if those weights have changed."
         )
-    export_checkpoint(folder, checkpoint.step, out, progress_lines())
-    address = None
+    export_checkpoint(folder, checkpoint.step, out, progress_printer())
+    url = None
     if push is not None:
         say(f"Pushing {out} to {push}.")
-        address = hub.push(out, push, private, f"Upload step {checkpoint.step} of the run {folder.name}")
+        url = hub.push(out, push, private, f"Upload step {checkpoint.step} of the run {folder.name}")
     if as_json:
-        facts = {"run": folder.name, "step": checkpoint.step, "trainer": checkpoint.manifest.trainer}
-        return show_json(facts | {"folder": out, "url": address})
-    return show(f"The model is in {out}" + (f" and at {address}" if address else ""))
+        trainer = checkpoint.manifest.trainer
+        show_json({"run": folder.name, "step": checkpoint.step, "trainer": trainer, "folder": out, "url": url})
+    elif url:
+        show(f"The model is in {out} and at {url}")
+    else:
+        show(f"The model is in {out}")

@@ -1,11 +1,11 @@
-"""Watching a run until it ends or pauses: in the TUI on a terminal, and otherwise as lines of progress."""
+"""Follows a run until it ends or pauses: in the TUI on a terminal, and otherwise as lines of progress."""
 
 import sys
 import time
 
 import typer
 
-from appliance.cli.output import say, show
+from appliance.cli.output import EXIT_INTERRUPTED, say, show
 from appliance.health.pilot import stored_report
 from appliance.records import RunState
 from appliance.store.describe import cold_line, eval_line, outcome, setup_detail, step_line
@@ -13,12 +13,14 @@ from appliance.store.folder import RunFolder
 from appliance.store.reader import Reader
 from appliance.store.views import RunView, SetupView
 
-_QUIET_SECONDS = 30
-_AT_REST = [state for state in RunState if state.ended or state == RunState.PAUSED]
+_POLL_SECONDS = 0.5
+_MAX_SILENCE_SECONDS = 30
+_ENDED_OR_PAUSED = [state for state in RunState if state.ended or state == RunState.PAUSED]
+_CLEAR_LINE = "\r\x1b[K"
 
 
 def attach(folder: RunFolder, tui: bool, read_only: bool = False) -> None:
-    """Leaving never stops the run. Exits with the run's status if it has ended."""
+    """Show a run, and exit with its status if it has ended. Leaving earlier never stops the run."""
     with Reader(folder) as reader:
         interrupted = False
         try:
@@ -31,9 +33,9 @@ def attach(folder: RunFolder, tui: bool, read_only: bool = False) -> None:
         except KeyboardInterrupt:
             interrupted = True
         run = reader.run()
-        if run.state not in _AT_REST:
+        if run.state not in _ENDED_OR_PAUSED:
             say(f"The run goes on. `appliance watch {run.name}` shows it, and `appliance stop {run.name}` stops it.")
-            raise typer.Exit(130 if interrupted else 0)
+            raise typer.Exit(EXIT_INTERRUPTED if interrupted else 0)
         for line in outcome(run, reader.evals()):
             show(line)
         if run.error:
@@ -42,71 +44,95 @@ def attach(folder: RunFolder, tui: bool, read_only: bool = False) -> None:
 
 
 def follow_to_end(reader: Reader) -> None:
-    """Or to a pause."""
-    _Printer(reader).follow()
+    """Print a run's progress until it ends or pauses."""
+    _RunPrinter(reader).follow()
 
 
-class _Printer:
+class _RunPrinter:
+    """Polls a run's store, and prints each set-up step, training step, evaluation and alert once."""
+
     def __init__(self, reader: Reader) -> None:
         self._reader = reader
-        self._said: set[object] = set()
-        self._said_at = time.monotonic()
+        self._printed: set[object] = set()
+        self._printed_at = time.monotonic()
         self._bar_shown = False
 
     def follow(self) -> None:
         run = self._reader.run()
-        while run.state not in _AT_REST:
-            time.sleep(0.5)
-            self._report(run := self._reader.run())
+        while run.state not in _ENDED_OR_PAUSED:
+            time.sleep(_POLL_SECONDS)
+            run = self._reader.run()
+            self._print_setup(run)
+            self._print_pilot(run)
+            self._print_events(run)
+            self._print_activity(run)
         self._clear_bar()
 
-    def _report(self, run: RunView) -> None:
-        reader = self._reader
-        for step in reader.setup():
+    def _print_setup(self, run: RunView) -> None:
+        for step in self._reader.setup():
             if step.started:
-                self._once(("setup", step.name), step.title)
+                self._print_once(("setup", step.name), step.title)
             if step.state == "running" and step.detail:
-                self._progress(step)
-        if cold := cold_line(run):
-            self._once("cold", cold)
-        # The cause of a pause is said last, with the outcome.
-        alerts = [each for each in reader.alerts() if each.message != run.paused_for]
-        events = [
-            *((each.time, ("alert", each.id), f"Note: {each.message}") for each in alerts),
-            *((each.ended, ("eval", each.id), eval_line(each)) for each in reader.evals()),
-            *((each.ended, ("step", each.id), step_line(each, run.total_steps)) for each in reader.steps()),
-        ]
-        if (pilot := stored_report(reader.get("pilot"))) and pilot.verdict == "go" and run.step <= 1:
-            self._once(
-                "pilot", f"The pilot says go: {pilot.mixed_share:.0%} of {pilot.groups} groups had mixed rewards."
-            )
-            for text in pilot.notes:
-                self._once(("pilot", text), f"Note: {text}")
-        for when, key, line in sorted(events):
-            if when >= run.started:
-                self._once(key, line)
-        if run.state == "running" and run.activity.startswith("Evaluating"):
-            self._once(("evaluating", run.step), run.activity)
-        if run.state == "running" and time.monotonic() - self._said_at > _QUIET_SECONDS:
-            self._once(time.monotonic(), f"  {run.activity} ({len(reader.live_episodes())} episodes running)")
+                self._print_setup_progress(step)
+        if cold_score := cold_line(run):
+            self._print_once("cold", cold_score)
 
-    def _progress(self, step: SetupView) -> None:
+    def _print_setup_progress(self, step: SetupView) -> None:
         if sys.stderr.isatty():
-            print(f"\r\x1b[K  {setup_detail(step)[:76]}", end="", file=sys.stderr, flush=True)
+            print(f"{_CLEAR_LINE}  {setup_detail(step)[:76]}", end="", file=sys.stderr, flush=True)
             self._bar_shown = True
+            return
+        # A log gets a line for each tenth of the work, or for each ten seconds if the total is unknown.
+        if step.total:
+            key = ("tenth", step.name, 10 * step.done // step.total)
         else:
-            # A log gets a line for each tenth, or for each ten seconds.
-            mark = 10 * step.done // step.total if step.total else -int(time.monotonic() / 10)
-            self._once(("bar", step.name, mark), f"  {setup_detail(step)}")
+            key = ("ten seconds", step.name, int(time.monotonic() / 10))
+        self._print_once(key, f"  {setup_detail(step)}")
 
-    def _once(self, key: object, line: str) -> None:
-        if key not in self._said:
-            self._said.add(key)
-            self._said_at = time.monotonic()
-            self._clear_bar()
-            say(line)
+    def _print_pilot(self, run: RunView) -> None:
+        pilot = stored_report(self._reader.get("pilot"))
+        if not pilot or pilot.verdict != "go" or run.step > 1:
+            return
+        verdict = f"The pilot says go: {pilot.mixed_share:.0%} of {pilot.groups} groups had mixed rewards."
+        self._print_once("pilot", verdict)
+        for note in pilot.notes:
+            self._print_once(("pilot", note), f"Note: {note}")
+
+    def _print_events(self, run: RunView) -> None:
+        """Print the alerts, evaluations and steps since the run was last started, in the order of their times."""
+        events = []
+        for alert in self._reader.alerts():
+            # The cause of a pause is printed last, with the outcome.
+            if alert.message != run.paused_for:
+                events.append((alert.time, ("alert", alert.id), f"Note: {alert.message}"))
+        for evaluation in self._reader.evals():
+            events.append((evaluation.ended, ("eval", evaluation.id), eval_line(evaluation)))
+        for step in self._reader.steps():
+            events.append((step.ended, ("step", step.id), step_line(step, run.total_steps)))
+        for timestamp, key, line in sorted(events):
+            if timestamp >= run.started:
+                self._print_once(key, line)
+
+    def _print_activity(self, run: RunView) -> None:
+        """Print what the run is doing when an evaluation begins, and after a long silence."""
+        if run.state != RunState.RUNNING:
+            return
+        if run.activity.startswith("Evaluating"):
+            self._print_once(("evaluating", run.step), run.activity)
+        if time.monotonic() - self._printed_at > _MAX_SILENCE_SECONDS:
+            self._print(f"  {run.activity} ({len(self._reader.live_episodes())} episodes running)")
+
+    def _print_once(self, key: object, line: str) -> None:
+        if key not in self._printed:
+            self._printed.add(key)
+            self._print(line)
+
+    def _print(self, line: str) -> None:
+        self._printed_at = time.monotonic()
+        self._clear_bar()
+        say(line)
 
     def _clear_bar(self) -> None:
         if self._bar_shown:
-            print("\r\x1b[K", end="", file=sys.stderr)
+            print(_CLEAR_LINE, end="", file=sys.stderr)
             self._bar_shown = False

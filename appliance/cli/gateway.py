@@ -1,4 +1,4 @@
-"""`gateway`."""
+"""The `gateway` command, which serves the gateway without a run."""
 
 import os
 from collections.abc import Sequence
@@ -6,15 +6,16 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from appliance.cli.output import RecipeWords, progress_lines, say
+from appliance.cli.options import RecipeWords
+from appliance.cli.output import progress_printer, say
 from appliance.errors import InfraError, UserError
 from appliance.utils.files import raise_open_file_limit
 
 if TYPE_CHECKING:
     from appliance.recipe.schema import Recipe
 
-_KEY = "APPLIANCE_ADMIN_KEY"
-_NO_LIMIT = 10_000_000
+_ADMIN_KEY_VARIABLE = "APPLIANCE_ADMIN_KEY"
+_UNLIMITED_TURNS = 10_000_000
 
 
 def gateway(
@@ -26,7 +27,6 @@ def gateway(
     """Run the gateway alone, for any agent or trainer. It takes its admin key from APPLIANCE_ADMIN_KEY."""
     import asyncio
     import signal
-    from urllib.parse import urlsplit
 
     from appliance.gateway.clients.engine import connect_engine
     from appliance.gateway.episodes import EpisodeRoutes
@@ -38,28 +38,32 @@ def gateway(
     from appliance.trainers.model.download import model_folder
     from appliance.trainers.model.positions import positions_of
 
-    if not (admin_key := os.environ.get(_KEY, "").strip()):
-        raise UserError(f"{_KEY} is not set.", "Set it to a long random secret. Whoever has it can open episodes.")
-    if not engine.startswith(("http://", "https://", "unix:")) or "@" in urlsplit(engine.replace("[", "")).netloc:
-        raise UserError("--engine is not an address without a password.", "Write it as http://127.0.0.1:30000.")
-    recipe = _recipe(words or [])
-    folder = model_folder(recipe.model, progress_lines(), weights=False)
+    admin_key = os.environ.get(_ADMIN_KEY_VARIABLE, "").strip()
+    if not admin_key:
+        fix = "Set it to a long random secret. Whoever has it can open episodes."
+        raise UserError(f"{_ADMIN_KEY_VARIABLE} is not set.", fix)
+    _check_engine_address(engine)
+    recipe = _gateway_recipe(words or [])
+    folder = model_folder(recipe.model, progress_printer(), weights=False)
     if (folder / "config.json").exists():
         recipe = with_agent_budget(recipe, positions_of(HubConfig.read(folder)))
-    model, agent = recipe.model, recipe.agent
+    model = recipe.model
+    agent = recipe.agent
     template = ChatTemplate(folder, model.tool_format, model.thinking)
     tool_format = template.prove_tools()
     budget = Budget(model.context, agent.max_turns, agent.max_turn_tokens, recipe.train.temperature)
 
     async def serve() -> None:
-        server, client, stop = Gateway(), connect_engine("sglang", engine), asyncio.Event()
+        server = Gateway()
+        client = connect_engine("sglang", engine)
+        stop = asyncio.Event()
         EpisodeRoutes(server, client, template, budget, admin_key)
-        for number in (signal.SIGTERM, signal.SIGINT):
-            asyncio.get_running_loop().add_signal_handler(number, stop.set)
+        for signal_number in (signal.SIGTERM, signal.SIGINT):
+            asyncio.get_running_loop().add_signal_handler(signal_number, stop.set)
         try:
-            bound = await server.listen_tcp(host, port)
+            bound_port = await server.listen_tcp(host, port)
             limits = f"{budget.context} tokens of context, {budget.turn_tokens} for each reply"
-            say(f"The gateway listens on http://{host}:{bound}, with {limits} and {tool_format} tool calls.")
+            say(f"The gateway listens on http://{host}:{bound_port}, with {limits} and {tool_format} tool calls.")
             await stop.wait()
         except OSError as error:
             raise InfraError(f"Cannot listen on {host}:{port}: {error}", "Choose another --port or --host.") from error
@@ -71,8 +75,17 @@ def gateway(
     asyncio.run(serve())
 
 
-def _recipe(words: Sequence[str]) -> "Recipe":
-    """The gateway needs no tasks, and limits turns only if it is asked to."""
+def _check_engine_address(address: str) -> None:
+    from urllib.parse import urlsplit
+
+    has_scheme = address.startswith(("http://", "https://", "unix:"))
+    # `urlsplit` raises on a bracket that is not closed.
+    if not has_scheme or "@" in urlsplit(address.replace("[", "")).netloc:
+        raise UserError("--engine must be an address, without a password.", "Write it as http://127.0.0.1:30000.")
+
+
+def _gateway_recipe(words: Sequence[str]) -> "Recipe":
+    """The recipe of a gateway that runs alone. It needs no tasks, and limits turns only if it is asked to."""
     from pathlib import Path
 
     from appliance.cli.recipes import split_words
@@ -88,7 +101,9 @@ def _recipe(words: Sequence[str]) -> "Recipe":
     from appliance.trainers.default_recipe import STARTER, auto_recipe
 
     name, settings = split_words(words)
-    given = file_settings(path := find_recipe(name or STARTER, Path.cwd()), auto_recipe)
-    defaults = {"tasks.source": Setting(STARTER_TASKS, ""), "agent.max_turns": Setting(_NO_LIMIT, "")}
-    below = given if name else {"model.name": given["model.name"]}
-    return build_recipe(defaults | merge_settings(below, word_settings(settings)), str(path))
+    path = find_recipe(name or STARTER, Path.cwd())
+    from_file = file_settings(path, auto_recipe)
+    if not name:
+        from_file = {"model.name": from_file["model.name"]}
+    defaults = {"tasks.source": Setting(STARTER_TASKS, ""), "agent.max_turns": Setting(_UNLIMITED_TURNS, "")}
+    return build_recipe(defaults | merge_settings(from_file, word_settings(settings)), str(path))

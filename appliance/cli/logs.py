@@ -1,12 +1,19 @@
-"""`logs`."""
+"""The `logs` command, which prints the supervisor's or the trainer's log."""
 
+import os
 import time
 from collections import deque
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated, TextIO
 
 import typer
 
-from appliance.cli.output import AsJson, RunName, show, show_json
+from appliance.cli.options import AsJson, RunName
+from appliance.cli.output import show, show_json
+
+if TYPE_CHECKING:
+    from appliance.store.reader import Reader
+
+_POLL_SECONDS = 0.5
 
 
 def logs(
@@ -24,16 +31,25 @@ def logs(
     path = folder.log("trainer" if trainer else "supervisor")
     with Reader(folder) as reader:
         while follow and not path.exists() and reader.run().pid:
-            time.sleep(0.5)
-        with open(path if path.exists() else "/dev/null", encoding="utf-8", errors="replace") as file:
-            tail = [line.rstrip("\n") for line in deque(file, lines or None)]
+            time.sleep(_POLL_SECONDS)
+        with open(path if path.exists() else os.devnull, encoding="utf-8", errors="replace") as file:
+            tail = [line.rstrip("\n") for line in deque(file, maxlen=lines or None)]
             if as_json:
-                return show_json(tail)
+                show_json(tail)
+                return
             for line in tail:
                 show(line)
-            while follow:
-                follow = reader.run().pid is not None
-                for line in file:
-                    show(line.rstrip("\n"))
-                time.sleep(0.5 if follow else 0)
-    return None
+            if follow:
+                _show_new_lines(file, reader)
+
+
+def _show_new_lines(file: TextIO, reader: "Reader") -> None:
+    """Print what is added to the log until the run has ended."""
+    while True:
+        # This is asked before the file is read, so that the run's last lines are not lost.
+        has_ended = reader.run().pid is None
+        for line in file:
+            show(line.rstrip("\n"))
+        if has_ended:
+            return
+        time.sleep(_POLL_SECONDS)

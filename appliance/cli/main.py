@@ -1,8 +1,8 @@
-"""Wires the commands together, and turns expected failures into a message and an exit status."""
+"""The entry point, which registers every command and turns expected failures into a message and an exit status."""
 
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Annotated
 
 import typer
@@ -15,9 +15,10 @@ from appliance.cli import (
     evaluate,
     export,
     gateway,
-    gym,
+    gym_build,
+    gym_demonstrations,
+    gym_skill,
     images,
-    improve,
     logs,
     pilot,
     plan,
@@ -31,29 +32,51 @@ from appliance.cli.output import say, show
 from appliance.errors import ApplianceError, UserError
 from appliance.utils.text import did_you_mean
 
-app = typer.Typer(
-    help="Train a coding agent with reinforcement learning on one machine or a cluster. Start with `appliance up`.",
-    no_args_is_help=True,
-    add_completion=False,
-    pretty_exceptions_enable=False,
-    rich_markup_mode=None,
-    context_settings={"help_option_names": ["-h", "--help"]},
-)
-_COMMANDS: list[Callable[..., None]] = [
-    *(up.up, plan.plan, pilot.pilot, doctor.doctor, status.status, status.runs, logs.logs, episodes.episodes),
-    *(control.watch, control.pause, control.checkpoint, control.stop, up.resume, export.export, gateway.gateway),
-    *(compare.compare, tune.tune),
-]
-for _command in _COMMANDS:
-    app.command()(_command)
-app.command("eval")(evaluate.evaluate)
-tasks.app.command()(task_checks.check)
-tasks.app.command()(task_checks.selftest)
-app.add_typer(tasks.app, name="tasks")
-for _command in (improve.collect, improve.sft, improve.dpo, improve.skill):
-    gym.app.command()(_command)
-app.add_typer(gym.app, name="gym")
-app.add_typer(images.app, name="images")
+_Commands = Mapping[str, Callable[..., None]]
+
+_COMMANDS: _Commands = {
+    "up": up.up,
+    "plan": plan.plan,
+    "pilot": pilot.pilot,
+    "doctor": doctor.doctor,
+    "status": status.status,
+    "runs": status.runs,
+    "logs": logs.logs,
+    "episodes": episodes.episodes,
+    "watch": control.watch,
+    "pause": control.pause,
+    "checkpoint": control.checkpoint,
+    "stop": control.stop,
+    "resume": up.resume,
+    "export": export.export,
+    "gateway": gateway.gateway,
+    "compare": compare.compare,
+    "tune": tune.tune,
+    "eval": evaluate.evaluate,
+}
+_GROUPS: Mapping[str, tuple[str, _Commands]] = {
+    "tasks": (
+        "Look at tasks, check them, and grade patches.",
+        {"show": tasks.show_tasks, "grade": tasks.grade, "check": task_checks.check, "selftest": task_checks.selftest},
+    ),
+    "gym": (
+        "Make tasks from your own repository, and improve an agent on them.",
+        {
+            "build": gym_build.build,
+            "collect": gym_demonstrations.collect,
+            "sft": gym_demonstrations.sft,
+            "dpo": gym_demonstrations.dpo,
+            "skill": gym_skill.skill,
+        },
+    ),
+    "images": (
+        "List, prune and pull container images.",
+        {"list": images.list_stored, "prune": images.prune_stored, "pull": images.pull},
+    ),
+}
+"""The help text and the subcommands of each command that has some."""
+_LAUNCH_SCRIPT_COMMANDS = ("test", "benchmark", "lint")
+"""launch.sh runs these itself."""
 
 
 def _show_version(wanted: bool) -> None:
@@ -64,8 +87,7 @@ def _show_version(wanted: bool) -> None:
         raise typer.Exit
 
 
-@app.callback()
-def _options(
+def _global_options(
     _version: Annotated[
         bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version and exit.")
     ] = False,
@@ -73,10 +95,35 @@ def _options(
     pass
 
 
+def _build_app() -> typer.Typer:
+    app = typer.Typer(
+        help="Train a coding agent with reinforcement learning on one machine or a cluster. Start with `appliance up`.",
+        callback=_global_options,
+        no_args_is_help=True,
+        add_completion=False,
+        pretty_exceptions_enable=False,
+        rich_markup_mode=None,
+        context_settings={"help_option_names": ["-h", "--help"]},
+    )
+    _add_commands(app, _COMMANDS)
+    for name, (help_text, subcommands) in _GROUPS.items():
+        group = typer.Typer(help=help_text, no_args_is_help=True)
+        _add_commands(group, subcommands)
+        app.add_typer(group, name=name)
+    return app
+
+
+def _add_commands(app: typer.Typer, commands: _Commands) -> None:
+    for name, function in commands.items():
+        app.command(name)(function)
+
+
 def main() -> None:
     words = sys.argv[1:]
     try:
-        app(_launched(words[1:]) if words[:1] == ["launch"] else words, prog_name="appliance")
+        if words[:1] == ["launch"]:
+            words = _command_from_launch_script(words[1:])
+        _build_app()(words, prog_name="appliance")
     except ApplianceError as error:
         say(f"Error: {error}")
         sys.exit(2 if isinstance(error, UserError) else 1)
@@ -85,18 +132,20 @@ def main() -> None:
         sys.exit(1)
 
 
-def _launched(words: list[str]) -> list[str]:
-    """launch.sh takes a command, or else the arguments of `up`."""
-    commands = [*(command.__name__ for command in _COMMANDS), "eval", "tasks", "images", "gym"]
-    if words and words[0] in (*commands, "-h", "--help", "--version", "help"):
-        return ["--help"] if words[0] == "help" else words
-    if words and words[0].isalpha() and not os.path.isfile(words[0]) and not os.path.isfile(f"{words[0]}.toml"):
+def _command_from_launch_script(words: list[str]) -> list[str]:
+    """The command line that the arguments of launch.sh stand for. They are a command, or else the arguments of `up`."""
+    first = words[0] if words else ""
+    if first == "help":
+        return ["--help"]
+    if first in (*_COMMANDS, *_GROUPS, "-h", "--help", "--version"):
+        return words
+    if first.isalpha() and not os.path.isfile(first) and not os.path.isfile(f"{first}.toml"):
         from appliance.recipe.loading import shipped_recipes
 
-        if words[0] not in shipped_recipes():
-            guess = did_you_mean(words[0], [*commands, "test", "benchmark", "lint", *shipped_recipes()])
+        if first not in shipped_recipes():
+            guess = did_you_mean(first, [*_COMMANDS, *_GROUPS, *_LAUNCH_SCRIPT_COMMANDS, *shipped_recipes()])
             raise UserError(
-                f"{words[0]!r} is neither a command nor a recipe.{guess}",
+                f"{first!r} is neither a command nor a recipe.{guess}",
                 "`bash launch.sh --help` lists the commands.",
             )
     return ["up", *words]

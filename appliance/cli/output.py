@@ -1,4 +1,4 @@
-"""Printing. Results go to standard output and progress to standard error; outside text stays text in both."""
+"""Printing. Results go to standard output and progress to standard error, both without control characters."""
 
 import dataclasses
 import json
@@ -6,52 +6,61 @@ import sys
 import time
 from array import array
 from collections.abc import Iterable, Sequence
-from typing import Annotated, Any, TextIO
-
-import typer
+from typing import TYPE_CHECKING, Any, TextIO
 
 from appliance.utils.progress import Progress
 from appliance.utils.text import as_launched, one_line, printable
 
-AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
-RunName = Annotated[str | None, typer.Argument(metavar="RUN", help="A run's name or folder. Default: the latest.")]
-RecipeWords = Annotated[
-    list[str] | None, typer.Argument(metavar="RECIPE KEY=VALUE", help="A shipped recipe or a file, and changes.")
-]
-_LIMIT = 1_000_000
+if TYPE_CHECKING:
+    from appliance.evaluation.statistics import Estimate
+
+EXIT_INTERRUPTED = 130
+_MAX_CHARACTERS = 1_000_000
 _REPEAT_SECONDS = 5
 _LINES_AT_ONCE = 200
 
 
 def show(text: str = "") -> None:
+    """Print a result to standard output."""
     _write(sys.stdout, text)
 
 
 def say(text: str) -> None:
+    """Print progress, a warning or an error to standard error."""
     _write(sys.stderr, text)
 
 
 def show_json(value: object) -> None:
-    print(json.dumps(value, indent=2, default=_plain))
+    print(json.dumps(value, indent=2, default=_jsonable))
 
 
 def show_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    cells = [list(headings), *(["-" if cell is None else one_line(str(cell), 400) for cell in row] for row in rows)]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in cells]
+    table = [list(headings)]
+    table += [["-" if cell is None else one_line(str(cell), 400) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+    lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in table]
     for start in range(0, len(lines), _LINES_AT_ONCE):
         show("\n".join(lines[start : start + _LINES_AT_ONCE]))
 
 
-def progress_lines() -> Progress:
-    """Says each activity when it begins, and then every few seconds."""
+def local_minute(timestamp: float) -> str:
+    return time.strftime("%Y-%m-%d %H:%M", time.localtime(timestamp))
+
+
+def score_and_interval(estimate: "Estimate") -> tuple[str, str]:
+    """An estimate and its confidence interval, as percentages."""
+    return f"{estimate.value:.1%}", f"{estimate.low:.1%} to {estimate.high:.1%}"
+
+
+def progress_printer() -> Progress:
+    """Return a progress callback that prints each activity when it begins, and then every few seconds."""
     from appliance.sandbox.images.sizes import size_text
 
-    said: dict[str, float] = {}
+    printed_at: dict[str, float] = {}
 
     def progress(detail: str, done: int = 0, total: int = 0) -> None:
-        if detail not in said or time.monotonic() - said[detail] >= _REPEAT_SECONDS:
-            said[detail] = time.monotonic()
+        if detail not in printed_at or time.monotonic() - printed_at[detail] >= _REPEAT_SECONDS:
+            printed_at[detail] = time.monotonic()
             say(f"{detail} ({size_text(done)} of {size_text(total)})" if total else detail)
 
     return progress
@@ -59,14 +68,11 @@ def progress_lines() -> Progress:
 
 def _write(stream: TextIO, text: str) -> None:
     encoding = stream.encoding or "utf-8"
-    print(
-        printable(as_launched(text), _LIMIT).encode(encoding, "backslashreplace").decode(encoding),
-        file=stream,
-        flush=True,
-    )
+    safe_text = printable(as_launched(text), _MAX_CHARACTERS)
+    print(safe_text.encode(encoding, "backslashreplace").decode(encoding), file=stream, flush=True)
 
 
-def _plain(value: Any) -> object:
+def _jsonable(value: Any) -> object:
     if dataclasses.is_dataclass(value):
         return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
     return value.tolist() if isinstance(value, array) else str(value)

@@ -1,4 +1,4 @@
-"""`plan`."""
+"""The `plan` command, which shows what a run would do on a machine."""
 
 import shlex
 from pathlib import Path
@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from appliance.cli.output import AsJson, RecipeWords, show, show_json
+from appliance.cli.options import AsJson, RecipeWords
+from appliance.cli.output import show, show_json
 
 if TYPE_CHECKING:
     from appliance.trainers.base import Plan
@@ -14,53 +15,77 @@ if TYPE_CHECKING:
 
 def plan(
     words: RecipeWords = None,
-    machine: Annotated[Path | None, typer.Option(help="Plan for the machine in this `doctor --json` file.")] = None,
+    machine_file: Annotated[
+        Path | None, typer.Option("--machine", help="Plan for the machine in this `doctor --json` file.")
+    ] = None,
     as_json: AsJson = False,
 ) -> None:
     """Show what `up` would do. Changes nothing."""
     from appliance.cli.recipes import check, chosen_recipe
     from appliance.machine.detect import machine_from, this_machine
     from appliance.planning import make_plan
-    from appliance.recipe.loading import dump_recipe
     from appliance.store.folder import run_folder
     from appliance.supervisor.setup import setup_titles
 
-    box = machine_from(machine) if machine else this_machine()
-    _, recipe = chosen_recipe(words or [], box)
+    machine = machine_from(machine_file) if machine_file else this_machine()
+    _, recipe = chosen_recipe(words or [], machine)
     task_notes = check(recipe)
-    made = make_plan(recipe, box, run_folder(recipe.run.name) if recipe.run.name else None)
-    recipe, command = made.recipe, made.command(run_folder(recipe.run.name or "RUN").path)
-    notes = [*made.notes, *made.load_notes, *task_notes]
+    run_plan = make_plan(recipe, machine, run_folder(recipe.run.name) if recipe.run.name else None)
+    command = run_plan.command(run_folder(recipe.run.name or "RUN").path)
+    setup = list(setup_titles(run_plan).values())
+    notes = [*run_plan.notes, *run_plan.load_notes, *task_notes]
     if as_json:
-        facts = {"trainer": made.trainer, "gpus": {"train": made.train_gpus, "serve": made.serve_gpus}}
-        details = {
-            "setup": list(setup_titles(made).values()),
-            "estimate": made.estimate,
-            "notes": notes,
-            "recipe": recipe.model_dump(),
-        }
-        return show_json(facts | {"context": recipe.model.context, "command": command} | details)
-    train, agent = recipe.train, recipe.agent
+        show_json(_plan_json(run_plan, command, setup, notes))
+    else:
+        show("\n".join(_plan_lines(run_plan, command, setup, notes)))
+
+
+def _plan_json(run_plan: "Plan", command: list[str], setup: list[str], notes: list[str]) -> dict[str, object]:
+    return {
+        "trainer": run_plan.trainer,
+        "gpus": {"train": run_plan.train_gpus, "serve": run_plan.serve_gpus},
+        "context": run_plan.recipe.model.context,
+        "command": command,
+        "setup": setup,
+        "estimate": run_plan.estimate,
+        "notes": notes,
+        "recipe": run_plan.recipe.model_dump(),
+    }
+
+
+def _plan_lines(run_plan: "Plan", command: list[str], setup: list[str], notes: list[str]) -> list[str]:
+    from appliance.recipe.loading import dump_recipe
+
+    recipe = run_plan.recipe
+    train = recipe.train
+    agent = recipe.agent
     lines = [
-        f"Trainer: {made.trainer}, {_where(made)}",
+        f"Trainer: {run_plan.trainer}, {_placement(run_plan)}",
         f"Work: {train.steps} steps of {train.groups} groups of {train.group_size} episodes",
         f"Context: {recipe.model.context} tokens",
         f"Agent: {agent.name}, for at most {agent.max_turns} turns of {agent.max_turn_tokens} tokens",
-        *(["Memory, as an estimate:", *(f"  {line}" for line in made.estimate)] if made.estimate else []),
-        "Set-up:",
-        *(f"  {number}. {title}" for number, title in enumerate(setup_titles(made).values(), 1)),
-        f"Command: {shlex.join(command)}",
-        *(f"Note: {note}" for note in notes),
-        f"\nThe recipe in full:\n\n{dump_recipe(recipe).rstrip()}",
     ]
-    return show("\n".join(lines))
+    if run_plan.estimate:
+        lines.append("Memory, as an estimate:")
+        lines += [f"  {line}" for line in run_plan.estimate]
+    lines.append("Set-up:")
+    lines += [f"  {number}. {title}" for number, title in enumerate(setup, 1)]
+    lines.append(f"Command: {shlex.join(command)}")
+    lines += [f"Note: {note}" for note in notes]
+    lines.append(f"\nThe recipe in full:\n\n{dump_recipe(recipe).rstrip()}")
+    return lines
 
 
-def _where(made: "Plan") -> str:
-    if (cluster := made.recipe.cluster).train_nodes:
-        each = f"each with {len(made.machine.gpus)} GPUs"
-        return f"training on {cluster.train_nodes} nodes and serving on {cluster.serve_nodes}, {each}"
-    if made.train_gpus == made.serve_gpus:
-        return f"on GPU {made.train_gpus[0]}" if made.train_gpus else f"on {made.machine.cpus} CPU cores"
-    train, serve = (", ".join(map(str, gpus)) for gpus in (made.train_gpus, made.serve_gpus))
-    return f"training on GPUs {train} and serving on GPUs {serve}"
+def _placement(run_plan: "Plan") -> str:
+    """Where the plan trains and serves, in words."""
+    cluster = run_plan.recipe.cluster
+    if cluster.train_nodes:
+        nodes = f"training on {cluster.train_nodes} nodes and serving on {cluster.serve_nodes}"
+        return f"{nodes}, each with {len(run_plan.machine.gpus)} GPUs"
+    if run_plan.train_gpus != run_plan.serve_gpus:
+        train = ", ".join(map(str, run_plan.train_gpus))
+        serve = ", ".join(map(str, run_plan.serve_gpus))
+        return f"training on GPUs {train} and serving on GPUs {serve}"
+    if run_plan.train_gpus:
+        return f"on GPU {run_plan.train_gpus[0]}"
+    return f"on {run_plan.machine.cpus} CPU cores"

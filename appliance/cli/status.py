@@ -1,8 +1,7 @@
-"""`status` and `runs`."""
+"""The `status` and `runs` commands, which describe one run and list them all."""
 
-import time
-
-from appliance.cli.output import AsJson, RunName, say, show, show_json, show_table
+from appliance.cli.options import AsJson, RunName
+from appliance.cli.output import local_minute, say, show, show_json, show_table
 from appliance.errors import UserError
 
 _STEPS_SHOWN = 20
@@ -15,31 +14,26 @@ def status(run: RunName = None, as_json: AsJson = False) -> None:
     from appliance.store.reader import Reader
 
     with Reader(find_run(run)) as reader:
-        view, setup, steps, evals, alerts = (
-            reader.run(),
-            reader.setup(),
-            reader.steps(),
-            reader.evals(),
-            reader.alerts(),
-        )
+        view = reader.run()
+        setup = reader.setup()
+        steps = reader.steps()
+        evals = reader.evals()
+        alerts = reader.alerts()
         losses = reader.losses()
     if as_json:
-        return show_json(vars(view) | vars(losses) | {"setup": setup, "steps": steps, "evals": evals, "alerts": alerts})
-    lines = [
-        *(step_line(step, view.total_steps) for step in steps[-_STEPS_SHOWN:]),
-        *(f"Note: {alert.message}" for alert in alerts if alert.message != view.paused_for),
-        *outcome(view, evals),
-        losses_line(losses),
-        view.activity,
-        *(
-            f"{step.title}  {setup_detail(step)}"
-            for step in setup
-            if step.state in ("running", "background") and view.pid
-        ),
-        view.error and f"Error: {view.error}",
-        f"Folder: {view.folder}",
-    ]
-    return show("\n".join(filter(None, lines)))
+        show_json(vars(view) | vars(losses) | {"setup": setup, "steps": steps, "evals": evals, "alerts": alerts})
+        return
+    lines = [step_line(step, view.total_steps) for step in steps[-_STEPS_SHOWN:]]
+    # The cause of a pause is part of the outcome.
+    lines += [f"Note: {alert.message}" for alert in alerts if alert.message != view.paused_for]
+    lines += outcome(view, evals)
+    lines += [losses_line(losses), view.activity]
+    if view.pid:
+        lines += [f"{step.title}  {setup_detail(step)}" for step in setup if step.state in ("running", "background")]
+    if view.error:
+        lines.append(f"Error: {view.error}")
+    lines.append(f"Folder: {view.folder}")
+    show("\n".join(filter(None, lines)))
 
 
 def runs(as_json: AsJson = False) -> None:
@@ -53,11 +47,11 @@ def runs(as_json: AsJson = False) -> None:
             with Reader(folder) as reader:
                 views.append(reader.run())
         except UserError as error:
-            say(f"Left out: {error.cause}")
+            say(f"Warning: A run is left out of the list. {error.cause}")
     if as_json:
-        return show_json(views)
-    rows = [
-        (view.name, view.state, f"{view.step}/{view.total_steps}", time.strftime("%F %R", time.localtime(view.created)))
-        for view in views
-    ]
-    return show_table(("RUN", "STATE", "STEP", "STARTED"), rows) if rows else say("There is no run yet.")
+        show_json(views)
+    elif views:
+        rows = [(run.name, run.state, f"{run.step}/{run.total_steps}", local_minute(run.created)) for run in views]
+        show_table(("RUN", "STATE", "STEP", "STARTED"), rows)
+    else:
+        say("There is no run yet.")

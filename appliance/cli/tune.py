@@ -1,4 +1,4 @@
-"""`tune`."""
+"""The `tune` command, which searches recipe keys over short runs."""
 
 import shlex
 from pathlib import Path
@@ -6,12 +6,12 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from appliance.cli.output import AsJson, RecipeWords, say, show, show_json, show_table
-from appliance.cli.resumable import need_extra, stoppable
+from appliance.cli.options import AsJson, RecipeWords
+from appliance.cli.output import say, show, show_json, show_table
+from appliance.cli.resumable import ensure_extra, interruptible
 
 if TYPE_CHECKING:
-    from appliance.recipe.schema import Recipe
-    from appliance.store.folder import RunFolder
+    from appliance.tuning.search import SearchResult
 
 
 def tune(
@@ -23,26 +23,36 @@ def tune(
     as_json: AsJson = False,
 ) -> None:
     """Search recipe keys over short runs, and write the best recipe. The same command again goes on."""
-    need_extra("tune")
-    from appliance.cli.recipes import ready_to_run, split_words
+    ensure_extra("tune")
+    from appliance.cli.recipes import check_and_plan, split_words
     from appliance.machine.detect import this_machine
     from appliance.trainers.default_recipe import default_recipe
-    from appliance.tuning.search import Study
-    from appliance.tuning.space import space_of
+    from appliance.tuning.search import RecipeSearch
+    from appliance.tuning.space import parse_space
 
-    def prepared(recipe: "Recipe", folder: "RunFolder") -> "Recipe":
-        return ready_to_run(recipe, machine, folder)
-
-    machine, (name, settings) = this_machine(), split_words(words or [])
-    with stoppable():
-        study = Study(name or default_recipe(machine), settings, space_of(search), steps, prepared, say)
-        found = study.run(trials, out.absolute())
+    machine = this_machine()
+    name, settings = split_words(words or [])
+    with interruptible():
+        recipe_search = RecipeSearch(
+            recipe_name=name or default_recipe(machine),
+            settings=settings,
+            space=parse_space(search),
+            steps=steps,
+            check_and_plan=lambda recipe, folder: check_and_plan(recipe, machine, folder),
+            say=say,
+        )
+        result = recipe_search.run(trials, out.absolute())
     if as_json:
-        return show_json(found)
-    rows = [
-        (each.run, each.state, None if each.score is None else f"{each.score:.1%}", " ".join(each.settings))
-        for each in found.trials
-    ]
+        show_json(result)
+    else:
+        _show_result(result)
+
+
+def _show_result(result: "SearchResult") -> None:
+    rows = []
+    for trial in result.trials:
+        score = None if trial.score is None else f"{trial.score:.1%}"
+        rows.append((trial.run, trial.state, score, " ".join(trial.settings)))
     show_table(("RUN", "STATE", "HELD OUT", "SETTINGS"), rows)
-    show(f"The best is {' '.join(found.best.settings)}. The best of many was also lucky, so expect a little less.")
-    return show(f"Train with it: `appliance up {shlex.quote(found.recipe)}`")
+    show(f"The best is {' '.join(result.best.settings)}. Its score is partly luck, so expect a little less.")
+    show(f"Train with it: `appliance up {shlex.quote(result.recipe)}`")

@@ -1,18 +1,17 @@
-"""`up` and `resume`."""
+"""The `up` and `resume` commands, which start a run or let one go on."""
 
-import re
-import time
-from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from appliance.cli.output import RecipeWords, say
+from appliance.cli.options import RecipeWords
+from appliance.cli.output import say
 from appliance.errors import UserError
 
 if TYPE_CHECKING:
     from appliance.recipe.schema import Recipe
     from appliance.store.folder import RunFolder
+    from appliance.store.views import RunView
 
 NoTui = Annotated[bool, typer.Option("--no-tui", help="Print progress until the run ends.")]
 Detach = Annotated[bool, typer.Option("--detach", help="Start the run and return.")]
@@ -20,24 +19,8 @@ Detach = Annotated[bool, typer.Option("--detach", help="Start the run and return
 
 def up(words: RecipeWords = None, no_tui: NoTui = False, detach: Detach = False) -> None:
     """Set up and train. Resumes the run if run.name exists."""
-    _start(*prepared(words or []), no_tui, detach)
-
-
-def prepared(words: list[str]) -> tuple["RunFolder", "Recipe"]:
-    say("Checking the recipe.")
-    from appliance.cli.recipes import chosen_recipe, ready_to_run
-    from appliance.machine.detect import this_machine
-    from appliance.store.folder import run_folder
-
-    machine = this_machine()
-    name, recipe = chosen_recipe(words, machine)
-    folder = run_folder(recipe.run.name) if recipe.run.name else None
-    recipe = ready_to_run(recipe, machine, folder)
-    return folder or _new_folder(name), recipe
-
-
-def named(recipe: "Recipe", folder: "RunFolder") -> "Recipe":
-    return recipe.model_copy(update={"run": recipe.run.model_copy(update={"name": recipe.run.name or folder.name})})
+    folder, recipe = prepare_run(words or [])
+    _start_and_attach(folder, recipe, tui=not no_tui, detach=detach)
 
 
 def resume(
@@ -46,7 +29,7 @@ def resume(
     detach: Detach = False,
 ) -> None:
     """Let a paused run go on, or start an ended one from its last checkpoint, with its own recipe."""
-    from appliance.cli.recipes import ready_to_run, split_words
+    from appliance.cli.recipes import check_and_plan, split_words
     from appliance.machine.detect import this_machine
     from appliance.recipe.loading import load_recipe, word_settings
     from appliance.store.folder import find_run
@@ -55,62 +38,86 @@ def resume(
     if "run.name" in word_settings(settings):
         raise UserError("`resume` does not take run.name.", "Write `appliance resume NAME`.")
     folder = find_run(name)
-    recipe = load_recipe(str(folder.recipe), settings)
-    _start(folder, ready_to_run(recipe, this_machine(), folder), no_tui, detach)
+    recipe = check_and_plan(load_recipe(str(folder.recipe), settings), this_machine(), folder)
+    _start_and_attach(folder, _with_run_name(recipe, folder), tui=not no_tui, detach=detach)
 
 
-def _start(folder: "RunFolder", recipe: "Recipe", no_tui: bool, detach: bool) -> None:
+def prepare_run(words: list[str]) -> tuple["RunFolder", "Recipe"]:
+    """Return the folder and the planned recipe of the run that the words describe.
+
+    A run without a name gets a new folder, but only once its recipe has passed the checks.
+    """
+    say("Checking the recipe.")  # This comes first, since the imports take a moment.
+    from appliance.cli.recipes import check_and_plan, chosen_recipe, create_run_folder
+    from appliance.machine.detect import this_machine
+    from appliance.store.folder import run_folder
+
+    machine = this_machine()
+    recipe_name, recipe = chosen_recipe(words, machine)
+    folder = run_folder(recipe.run.name) if recipe.run.name else None
+    recipe = check_and_plan(recipe, machine, folder)
+    folder = folder or create_run_folder(recipe_name)
+    return folder, _with_run_name(recipe, folder)
+
+
+def _with_run_name(recipe: "Recipe", folder: "RunFolder") -> "Recipe":
+    """The recipe with the folder's name as its run.name, unless it has one."""
+    run_table = recipe.run.model_copy(update={"name": recipe.run.name or folder.name})
+    return recipe.model_copy(update={"run": run_table})
+
+
+def _start_and_attach(folder: "RunFolder", recipe: "Recipe", *, tui: bool, detach: bool) -> None:
+    """Start the run, or resume it if it exists, and then show it."""
     from appliance.cli.follow import attach
-    from appliance.recipe.loading import differences
-    from appliance.store.control import send_action
-    from appliance.store.reader import Reader
-    from appliance.supervisor.launch import (
-        ask_to_stop,
-        last_recipe,
-        refuse_unfit_resume,
-        secrets_given,
-        start_run,
-        wait_for_end,
-    )
+    from appliance.supervisor.launch import start_run
 
-    recipe = named(recipe, folder)
-    news, paused = f"Started the run {folder.name} in {folder.path}.", False
     if folder.store.exists():
-        changes = differences(last_recipe(folder) or recipe, recipe)
-        with Reader(folder) as reader:
-            run = reader.run()
-            if run.state == "paused":
-                changes += [
-                    f"{name} is set" for name in secrets_given() if name not in str(reader.get("secrets_given"))
-                ]
+        run, changes = _run_and_changes(folder, recipe)
         if run.state == "finished" and not changes:
             key = "train.max_hours" if run.step < run.total_steps else "train.steps"
             say(f"The run {folder.name} has finished. To train it further, raise {key}.")
-            return attach(folder, tui=False)
-        news = f"Resumed the run {folder.name}." + "".join(f"\n  {change}" for change in changes)
-        paused = run.state == "paused" and not changes
-        if run.state == "paused" and changes and run.pid:
-            refuse_unfit_resume(folder, recipe)
-            say("Stopping the paused run, to start it with the changes.")
-            ask_to_stop(run.pid)
-            with Reader(folder) as reader:
-                wait_for_end(reader)
-    if paused:
-        send_action(folder, "resume")
+            attach(folder, tui=False)
+            return
+        _resume_run(folder, recipe, run, changes)
+        say("\n  ".join([f"Resumed the run {folder.name}.", *changes]))
     else:
         start_run(folder, recipe)
-    say(news)
+        say(f"Started the run {folder.name} in {folder.path}.")
     if detach:
-        return say(f"See it with `appliance watch {folder.name}`.")
-    return attach(folder, tui=not no_tui)
+        say(f"See it with `appliance watch {folder.name}`.")
+    else:
+        attach(folder, tui=tui)
 
 
-def _new_folder(recipe_name: str) -> "RunFolder":
-    from appliance.store.folder import run_folder
+def _run_and_changes(folder: "RunFolder", recipe: "Recipe") -> tuple["RunView", list[str]]:
+    """The state of a run that exists, and how this start differs from its last."""
+    from appliance.recipe.loading import differences
+    from appliance.store.reader import Reader
+    from appliance.supervisor.launch import last_recipe, secrets_given
 
-    stem = re.sub(r"[^A-Za-z0-9._-]+", "-", Path(recipe_name).name.removesuffix(".toml")).strip("._-")[:60] or "run"
-    while True:
-        folder = run_folder(f"{stem}-{time.strftime('%Y%m%d-%H%M%S')}")
-        if folder.create():
-            return folder
-        time.sleep(0.3)
+    changes = differences(last_recipe(folder) or recipe, recipe)
+    with Reader(folder) as reader:
+        run = reader.run()
+        if run.state == "paused":
+            # A paused supervisor has the environment that it started with, so a new secret needs a restart.
+            known_secrets = str(reader.get("secrets_given"))
+            changes += [f"{name} is set" for name in secrets_given() if name not in known_secrets]
+    return run, changes
+
+
+def _resume_run(folder: "RunFolder", recipe: "Recipe", run: "RunView", changes: list[str]) -> None:
+    """Let a paused run go on if nothing has changed. Otherwise start a new supervisor, after stopping a paused one."""
+    from appliance.store.control import send_action
+    from appliance.store.reader import Reader
+    from appliance.supervisor.launch import ask_to_stop, refuse_unfit_resume, start_run, wait_for_end
+
+    if run.state == "paused" and not changes:
+        send_action(folder, "resume")
+        return
+    if run.state == "paused" and run.pid:
+        refuse_unfit_resume(folder, recipe)
+        say("Stopping the paused run, to start it with the changes.")
+        ask_to_stop(run.pid)
+        with Reader(folder) as reader:
+            wait_for_end(reader)
+    start_run(folder, recipe)

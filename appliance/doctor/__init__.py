@@ -1,1 +1,1 @@
-"""Checking a machine: at a glance, or with a small real run."""
+"""The `doctor` command's checks of a machine: quick ones, and a small real run with a report."""

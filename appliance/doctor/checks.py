@@ -1,4 +1,4 @@
-"""What can be found out about a machine without installing anything."""
+"""The quick checks of `doctor`: what can be found out about a machine without installing anything."""
 
 import asyncio
 from dataclasses import dataclass
@@ -18,11 +18,14 @@ from appliance.trainers.registry import choose_backend
 from appliance.utils.paths import home
 
 # What the starter recipe needs, with PyTorch for a CPU.
-_MEMORY_GIB, _DISK_GIB = 6, 4
+_MEMORY_GIB = 6
+_DISK_GIB = 4
 
 
 @dataclass(frozen=True)
-class Check:
+class CheckResult:
+    """The result of one quick check. The fields are keys of `doctor --json`."""
+
     name: str
     ok: bool
     detail: str
@@ -31,58 +34,66 @@ class Check:
         return f"{'ok  ' if self.ok else 'FAIL'}  {self.name:<10}  {self.detail}"
 
 
-def quick_checks(machine: Machine) -> list[Check]:
+def quick_checks(machine: Machine) -> list[CheckResult]:
     gpus = ", ".join(f"{gpu.name} ({gpu.memory_gib:g} GiB)" for gpu in machine.gpus)
-    memory, disk = machine.memory_gib, machine.disk_gib
-    return [
-        Check("processors", True, f"{machine.cpus} cores; {gpus or 'no GPU, so training uses the CPU'}"),
-        *([_gpus(machine)] if machine.gpus else []),
-        Check("memory", memory >= _MEMORY_GIB, f"{memory:g} GiB; the starter needs {_MEMORY_GIB}"),
-        Check("disk", disk >= _DISK_GIB, f"{disk:g} GiB free at {home()}; it needs {_DISK_GIB}"),
-        _sandbox(),
-        _trainer(machine),
-        *([_default_run(machine)] if len(machine.gpus) > 1 else []),
+    memory = machine.memory_gib
+    disk = machine.disk_gib
+    results = [CheckResult("processors", True, f"{machine.cpus} cores; {gpus or 'no GPU, so training uses the CPU'}")]
+    if machine.gpus:
+        results.append(_check_gpus(machine))
+    results += [
+        CheckResult("memory", memory >= _MEMORY_GIB, f"{memory:g} GiB; the starter needs {_MEMORY_GIB}"),
+        CheckResult("disk", disk >= _DISK_GIB, f"{disk:g} GiB free at {home()}; it needs {_DISK_GIB}"),
+        _check_sandbox(),
+        _check_trainer(machine),
     ]
+    if len(machine.gpus) > 1:
+        results.append(_check_default_recipe(machine))
+    return results
 
 
-def _gpus(machine: Machine) -> Check:
-    """Only a plan can tell whether busy or mixed GPUs are enough."""
-    return Check("gpus", True, "\n  ".join(gpu_notes(machine, list(machine.by_index))) or "idle, and of one kind")
+def _check_gpus(machine: Machine) -> CheckResult:
+    """Note the GPUs that are busy or of mixed kinds. This never fails, since only a plan can tell if they suffice."""
+    notes = gpu_notes(machine, list(machine.by_index))
+    return CheckResult("gpus", True, "\n  ".join(notes) or "idle, and of one kind")
 
 
-def _default_run(machine: Machine) -> Check:
-    """What `up` would check before its downloads, but for the task images. It fetches the model's config.json."""
+def _check_default_recipe(machine: Machine) -> CheckResult:
+    """Check what `up` would before its downloads, except for the task images. This fetches the model's config.json."""
     name = default_recipe(machine)
     try:
         plan = make_plan(load_recipe(name), machine)
         notes = plan.check_machine(home() / "runs", ImagePulls())
     except ApplianceError as error:
-        return Check("recipe", False, f"{name}: {error}")
-    return Check("recipe", True, "\n  ".join([f"{name} fits, by the estimate and before its images", *notes]))
+        return CheckResult("recipe", False, f"{name}: {error}")
+    return CheckResult("recipe", True, "\n  ".join([f"{name} fits, by the estimate and before its images", *notes]))
 
 
-def _trainer(machine: Machine) -> Check:
-    """The state of the trainer that the machine's default recipe would get."""
+def _check_trainer(machine: Machine) -> CheckResult:
+    """Check the trainer that the machine's default recipe would get."""
     try:
         backend = choose_backend(load_recipe(default_recipe(machine)), machine)
-        return Check("trainer", True, backend.readiness(machine))
+        return CheckResult("trainer", True, backend.readiness(machine))
     except ApplianceError as error:
-        return Check("trainer", False, str(error))
+        return CheckResult("trainer", False, str(error))
 
 
-def _sandbox() -> Check:
+def _check_sandbox() -> CheckResult:
+    """Start the runtime that `sandbox.runtime = "auto"` picks, and say why it passed over others."""
     passed_over: dict[str, ApplianceError] = {}
 
-    async def probe() -> str:
+    async def start_runtime() -> str:
         with scratch_folder() as scratch:
             runtime = await start_local_runtime(SandboxConfig(), scratch, lambda *_: None, passed_over)
             return runtime.name
 
     if not find_bubblewrap():
-        return Check("sandbox", True, "not tried: bubblewrap is missing or too old, and the first run installs it")
+        return CheckResult(
+            "sandbox", True, "not tried: bubblewrap is missing or too old, and the first run installs it"
+        )
     try:
-        chosen = asyncio.run(probe())
+        runtime_name = asyncio.run(start_runtime())
     except (ApplianceError, OSError) as error:
-        return Check("sandbox", False, str(error))
+        return CheckResult("sandbox", False, str(error))
     others = "".join(f"\n  {name}: {error.cause}" for name, error in passed_over.items())
-    return Check("sandbox", True, f"`auto` picks {chosen}, the quickest runtime that starts here{others}")
+    return CheckResult("sandbox", True, f"`auto` picks {runtime_name}, the quickest runtime that starts here{others}")

@@ -2,9 +2,10 @@
 
 import os
 
-_FAMILIES = ("APPLIANCE_", "CUDA_", "HF_", "NCCL_", "NVTE_", "PYTORCH_", "SGLANG_")
+_REPORTED_PREFIXES = ("APPLIANCE_", "CUDA_", "HF_", "NCCL_", "NVTE_", "PYTORCH_", "SGLANG_")
 
-# Whole names, since a family may gain a secret at any time. Each holds a switch, a number, a device or a local path.
+# A report shows the values of these, which hold a switch, a number, a device or a local path. They are listed by whole
+# names, since a new variable with a known prefix could hold a secret.
 HARMLESS = frozenset(
     {
         "APPLIANCE_HOME",
@@ -50,5 +51,5 @@ def reported_variables() -> dict[str, str]:
     return {
         name: value
         for name, value in sorted(os.environ.items())
-        if name in HARMLESS or name.startswith(_FAMILIES) or name.lower().endswith("_proxy")
+        if name in HARMLESS or name.startswith(_REPORTED_PREFIXES) or name.lower().endswith("_proxy")
     }

@@ -1,4 +1,4 @@
-"""What a trial run's store and files prove. Each function says what it found, or raises with what is wrong."""
+"""The checks of a smoke run's store and files. Each returns what it found, or raises with what is wrong."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -7,11 +7,12 @@ from appliance.errors import InfraError
 from appliance.store.views import EpisodeView, StepView
 from appliance.trainers.model.tensors import tensors_in
 
-# Mean nats a token. In bfloat16, the two sides use different kernels.
-TOLERANCES = {"float32": 1e-3, "bfloat16": 0.05}
+_LOGPROB_TOLERANCES = {"float32": 1e-3, "bfloat16": 0.05}
+"""The largest mean gap, in nats a token, by precision. In bfloat16, engine and trainer use different kernels."""
 
 
-def trained(steps: Sequence[StepView]) -> str:
+def check_training(steps: Sequence[StepView]) -> str:
+    """Check that each step had a group with mixed rewards, and a gradient."""
     for step in steps:
         if not step.mixed_groups:
             raise InfraError(
@@ -26,36 +27,47 @@ def trained(steps: Sequence[StepView]) -> str:
     )
 
 
-def synced(step: StepView, episodes: Sequence[EpisodeView]) -> str:
-    """`episodes` are those of `step`."""
+def check_weight_sync(step: StepView, episodes: Sequence[EpisodeView]) -> str:
+    """Check that a step's episodes were sampled with the weights of the step before."""
     versions = {episode.version for episode in episodes if episode.version is not None}
     if versions != {step.step - 1}:
         raise InfraError(f"Step {step.step} was sampled with the weights of steps {sorted(versions)}.")
     return f"step {step.step} was sampled with the weights of step {step.step - 1}"
 
 
-def agreeing(steps: Sequence[StepView], precision: str) -> str:
+def check_logprobs(steps: Sequence[StepView], precision: str) -> str:
+    """Check that the engine and the trainer give the sampled tokens nearly the same logprobs."""
+    tolerance = _LOGPROB_TOLERANCES[precision]
     gaps = [step.metrics.get("logprob_gap", float("nan")) for step in steps]
-    found = ", ".join(f"{gap:.2g} at step {step.step}" for step, gap in zip(steps, gaps, strict=True))
-    found = f"engine and trainer differ by {found}; the limit is {TOLERANCES[precision]:g} nats a token"
-    if not all(gap <= TOLERANCES[precision] for gap in gaps):
-        later = "They agreed before, so the engine did not get the trained weights."
-        first = "They do not compute the same model."
-        raise InfraError(f"The {found}. {later if gaps[0] <= TOLERANCES[precision] else first}")
-    return found
+    listed_gaps = ", ".join(f"{gap:.2g} at step {step.step}" for step, gap in zip(steps, gaps, strict=True))
+    summary = f"engine and trainer differ by {listed_gaps}; the limit is {tolerance:g} nats a token"
+    if all(gap <= tolerance for gap in gaps):
+        return summary
+    if gaps[0] <= tolerance:
+        raise InfraError(f"The {summary}. They agreed before, so the engine did not get the trained weights.")
+    raise InfraError(f"The {summary}. They do not compute the same model.")
 
 
-def resumed(before: Sequence[StepView], after: Sequence[StepView], precision: str) -> str:
-    """A trainer that did not restore its checkpoint has the earlier steps voided and trained again."""
+def check_resume(before: Sequence[StepView], after: Sequence[StepView], precision: str) -> str:
+    """Check that a resumed run kept its steps and added a sound one.
+
+    If the trainer had not restored its checkpoint, the earlier steps would have been voided and trained again.
+    """
     if list(after[:-1]) != list(before):
         raise InfraError(f"The run did not go on from step {before[-1].step}.")
-    return f"went on from step {before[-1].step}; {trained(after[-1:])}; {agreeing(after[-1:], precision)}"
+    new_steps = after[-1:]
+    return f"went on from step {before[-1].step}; {check_training(new_steps)}; {check_logprobs(new_steps, precision)}"
 
 
-def moved(earlier: Path, later: Path) -> str:
-    """Both are exports, which were checked against the original when they were written."""
-    old, new = tensors_in(earlier), tensors_in(later)
-    changed = sum(any(map(bytes.__ne__, each.chunks(), new[name].chunks())) for name, each in old.items())
+def check_weights_changed(earlier: Path, later: Path) -> str:
+    """Check that the exports of two steps differ. Each was checked against the original model when it was written."""
+    old_tensors = tensors_in(earlier)
+    new_tensors = tensors_in(later)
+    changed = 0
+    for name, old_tensor in old_tensors.items():
+        chunk_pairs = zip(old_tensor.chunks(), new_tensors[name].chunks(), strict=False)
+        if any(old != new for old, new in chunk_pairs):
+            changed += 1
     if not changed:
         raise InfraError("The exports of two steps have the same weights.", "If you set train.lr, raise it.")
-    return f"{len(old)} tensors, complete and finite; the next step changed {changed} of them"
+    return f"{len(old_tensors)} tensors, complete and finite; the next step changed {changed} of them"

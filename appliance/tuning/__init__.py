@@ -1,1 +1,1 @@
-"""`tune`: searching recipe keys over short real runs."""
+"""The search behind `appliance tune`, which tries values of recipe keys in short real runs."""

@@ -1,6 +1,5 @@
-"""The study: which trial comes next, and the recipe of the best. Its journal lets the same command go on."""
+"""The search of `tune`, as an Optuna study. The study's journal lets the same command go on after an interruption."""
 
-import hashlib
 import os
 import re
 from collections.abc import Callable, Sequence
@@ -19,19 +18,25 @@ from appliance.store.folder import RunFolder, run_folder
 from appliance.store.resumable import ResumableFolder
 from appliance.tasks.splits import evaluation_tasks
 from appliance.trainers.default_recipe import auto_recipe
-from appliance.tuning.space import Space, extremes, own_values, size_of, words_of
-from appliance.tuning.trials import Ending, drop_weights, play
+from appliance.trainers.registry import backend_of
+from appliance.tuning.space import SearchSpace, as_settings, extreme_values, recipe_values, space_size
+from appliance.tuning.trials import TrialOutcome, delete_weights, run_trial
 from appliance.utils.files import write_atomically
+from appliance.utils.hashing import digest
 from appliance.utils.paths import home
 from appliance.utils.text import one_line
 
 _FORMAT = 1
-_STATES = {"complete": TrialState.COMPLETE, "pruned": TrialState.PRUNED, "failed": TrialState.FAIL}
-_RANDOM_TRIALS, _UNPRUNED_TRIALS, _HOPELESS = 4, 2, 3
+_OPTUNA_STATES = {"complete": TrialState.COMPLETE, "pruned": TrialState.PRUNED, "failed": TrialState.FAIL}
+_RANDOM_TRIALS = 4
+_UNPRUNED_TRIALS = 2
+_FAILURES_TO_GIVE_UP = 3
 
 
 @dataclass(frozen=True)
-class Trial:
+class TrialResult:
+    """One ended trial: its run, the settings that it tried, and its score. The fields are keys of `tune --json`."""
+
     run: str
     settings: list[str]
     state: str
@@ -40,58 +45,81 @@ class Trial:
 
 
 @dataclass(frozen=True)
-class Tuning:
+class SearchResult:
+    """The result of `tune`: the file of the best recipe, and every trial. The fields are keys of `tune --json`."""
+
     recipe: str
-    best: Trial
-    trials: list[Trial]
+    best: TrialResult
+    trials: list[TrialResult]
 
 
-@dataclass
-class Study:
-    name: str
-    words: Sequence[str]
-    space: Space
+@dataclass(kw_only=True)
+class RecipeSearch:
+    """A search for the values of some recipe keys that give the best held-out score after a short run."""
+
+    recipe_name: str
+    settings: Sequence[str]
+    """The user's `key=value` settings, which every trial shares."""
+    space: SearchSpace
     steps: int
-    prepared: Callable[[Recipe, RunFolder], Recipe]
-    """Checks a recipe, and fits it to this machine."""
-    tell: Callable[[str], None]
+    """The training steps of a trial. With 0, they are a third of the recipe's, from 3 to 10."""
+    check_and_plan: Callable[[Recipe, RunFolder], Recipe]
+    """Checks a trial's recipe, and fits it to this machine."""
+    say: Callable[[str], None]
 
-    def run(self, trials: int, out: Path) -> Tuning:
-        base = self._checked_base()
-        self._steps = self.steps or min(base.train.steps, max(3, min(10, base.train.steps // 3)))
-        digest = hashlib.sha256(repr((_FORMAT, dump_recipe(base), self.space, self._steps)).encode()).hexdigest()[:8]
-        self._stem = f"tune-{re.sub(r'[^A-Za-z0-9_-]+', '-', Path(self.name).stem)[:40]}-{digest}"
-        folder = home() / "tunes" / self._stem
-        _refuse_foreign(out, folder / "best.toml")
+    def run(self, trial_count: int, out: Path) -> SearchResult:
+        """Run trials until `trial_count` have ended, and write the best one's recipe to `out`."""
+        base = self._load_base_recipe()
+        steps = self.steps or _default_steps(base)
+        folder = home() / "tunes" / self._search_name(base, steps)
+        own_copy = folder / "best.toml"
+        _check_output_file(out, own_copy)
         with ResumableFolder(folder, "The same search").claim(wait_seconds=1):
-            study = self._opened(folder, base)
-            while len(ended := _ended(study)) < trials and not self._exhausted(ended):
-                self._trial(study, f"{len(ended) + 1}/{trials}")
-                if len(ended := _ended(study)) >= _HOPELESS and all(each.state == "failed" for each in ended):
+            study = self._open_study(folder, base)
+            trials = _ended_trials(study)
+            while len(trials) < min(trial_count, space_size(self.space)):
+                self._run_next_trial(study, folder.name, steps, position=f"{len(trials) + 1}/{trial_count}")
+                trials = _ended_trials(study)
+                _keep_only_best_weights(trials)
+                if len(trials) >= _FAILURES_TO_GIVE_UP and all(trial.state == "failed" for trial in trials):
                     break
-            if not (best := _best(ended := _ended(study))):
-                raise InfraError(f"No trial got a score. The last, {ended[-1].run}: {ended[-1].reason}")
-            _refuse_foreign(out, folder / "best.toml")
-            for path in (out, folder / "best.toml"):
+            best = _best_trial(trials)
+            if not best:
+                raise InfraError(f"No trial got a score. The last, {trials[-1].run}: {trials[-1].reason}")
+            _check_output_file(out, own_copy)
+            for path in (out, own_copy):
                 write_atomically(path, self._recipe_text(best, out))
-            return Tuning(str(out), best, ended)
+            return SearchResult(recipe=str(out), best=best, trials=trials)
 
-    def _checked_base(self) -> Recipe:
-        if clash := sorted(word_settings(self.words).keys() & {*self.space, "run.name"}):
-            raise UserError(f"{clash[0]} is set by the search.", "Remove it from the settings.")
-        base = load_recipe(self.name, self.words, auto_recipe)
+    def _load_recipe(self, trial_settings: Sequence[str] = ()) -> Recipe:
+        recipe = load_recipe(self.recipe_name, [*self.settings, *trial_settings], auto_recipe)
+        backend_of(recipe)  # This refuses an unknown train.trainer.
+        return recipe
+
+    def _load_base_recipe(self) -> Recipe:
+        """Load the recipe without any trial's settings, and refuse the mistakes that show before a trial has run."""
+        if clashes := word_settings(self.settings).keys() & {*self.space, "run.name"}:
+            raise UserError(f"{min(clashes)} is set by the search.", "Remove it from the settings.")
+        base = self._load_recipe()
         if not base.eval.enabled:
             raise UserError("A trial's score is its held-out score, and eval.enabled is false.", "Set it to true.")
-        for key, each in self.space.items():
-            for value in extremes(each):
-                load_recipe(self.name, [*self.words, *words_of({key: value})], auto_recipe)
+        for key, distribution in self.space.items():
+            for value in extreme_values(distribution):
+                self._load_recipe(as_settings({key: value}))
         evaluation_tasks(base)
         return base
 
-    def _opened(self, folder: Path, base: Recipe) -> optuna.Study:
+    def _search_name(self, base: Recipe, steps: int) -> str:
+        """The name of the search's folder, and the start of its runs' names. The same search gets the same name."""
+        stem = re.sub(r"[^A-Za-z0-9_-]+", "-", Path(self.recipe_name).stem)[:40]
+        identity = digest((_FORMAT, dump_recipe(base), self.space, steps))[:8]
+        return f"tune-{stem}-{identity}"
+
+    def _open_study(self, folder: Path, base: Recipe) -> optuna.Study:
+        """Load or create the study. It first tries the recipe's own values, or else the trial that was interrupted."""
         optuna.logging.set_verbosity(optuna.logging.ERROR)
         journal = str(folder / "journal.log")
-        # Only we can hold it, so it is that of a search which was killed.
+        # This process has claimed the folder, so a lock on the journal was left by a search that was killed.
         Path(f"{journal}.lock").unlink(missing_ok=True)
         study = optuna.create_study(
             storage=JournalStorage(JournalFileBackend(journal, JournalFileOpenLock(journal))),
@@ -101,90 +129,108 @@ class Study:
             load_if_exists=True,
         )
         # With one seed, a resumed search would draw its first trials again.
-        study.sampler = optuna.samplers.TPESampler(
-            n_startup_trials=_RANDOM_TRIALS, seed=(base.train.seed + len(study.trials)) % 2**32
-        )
+        seed = (base.train.seed + len(study.trials)) % 2**32
+        study.sampler = optuna.samplers.TPESampler(n_startup_trials=_RANDOM_TRIALS, seed=seed)
         if not study.trials:
-            study.enqueue_trial(own_values(self.space, base))
+            study.enqueue_trial(recipe_values(self.space, base))
         for interrupted in study.get_trials(states=[TrialState.RUNNING]):
-            study.enqueue_trial(
-                interrupted.params, {key: value for key, value in interrupted.user_attrs.items() if key == "run"}
-            )
+            same_run = {key: value for key, value in interrupted.user_attrs.items() if key == "run"}
+            study.enqueue_trial(interrupted.params, user_attrs=same_run)
             study.tell(interrupted.number, state=TrialState.FAIL)
         return study
 
-    def _trial(self, study: optuna.Study, place: str) -> None:
-        trial = self._new_trial(study)
-        settings = words_of(trial.params)
-        folder = run_folder(trial.user_attrs.get("run") or f"{self._stem}-{trial.number}")
+    def _run_next_trial(self, study: optuna.Study, search_name: str, steps: int, position: str) -> None:
+        trial = self._draw_new_trial(study)
+        settings = as_settings(trial.params)
+        folder = run_folder(trial.user_attrs.get("run") or f"{search_name}-{trial.number}")
         trial.set_user_attr("run", folder.name)
-        self.tell(f"Trial {place}, the run {folder.name}: {' '.join(settings)}")
+        self.say(f"Trial {position}, the run {folder.name}: {' '.join(settings)}")
 
-        def is_poor(step: int, reward: float) -> bool:
+        def should_prune(step: int, reward: float) -> bool:
             trial.report(reward, step)
             return trial.should_prune()
 
-        short = [f"train.steps={self._steps}", "eval.every=0", f"run.name={folder.name}"]
+        short_run = [f"train.steps={steps}", "eval.every=0", f"run.name={folder.name}"]
         try:
-            recipe = self.prepared(load_recipe(self.name, [*self.words, *short, *settings], auto_recipe), folder)
+            recipe = self.check_and_plan(self._load_recipe([*short_run, *settings]), folder)
         except UserError as error:
-            ending = Ending("failed", reason=error.cause)
+            outcome = TrialOutcome("failed", reason=error.cause)
         else:
-            ending = play(folder, recipe, is_poor, self.tell)
-        trial.set_user_attr("ending", [ending.state, ending.reason])
-        study.tell(trial, ending.score, _STATES[ending.state])
-        self.tell(
-            f"  {ending.state.capitalize()}. "
-            + (one_line(ending.reason, 600) or f"Held-out score: {ending.score:.1%}.")
-        )
-        for each in (ended := _ended(study)):
-            if each != _best(ended):
-                drop_weights(run_folder(each.run))
+            outcome = run_trial(folder, recipe, should_prune, self.say)
+        trial.set_user_attr("ending", [outcome.state, outcome.reason])
+        study.tell(trial, outcome.score, _OPTUNA_STATES[outcome.state])
+        detail = one_line(outcome.reason, 600) or f"Held-out score: {outcome.score:.1%}."
+        self.say(f"  {outcome.state.capitalize()}. {detail}")
 
-    def _new_trial(self, study: optuna.Study) -> optuna.Trial:
-        """Among few choices the sampler repeats its favourite. No run is spent on that, and chance picks instead."""
-        tried, sampler = {frozenset(each.settings) for each in _ended(study)}, study.sampler
-        while frozenset(words_of((trial := study.ask(self.space)).params)) in tried:
+    def _draw_new_trial(self, study: optuna.Study) -> optuna.Trial:
+        """Ask the study for settings that have not been tried.
+
+        Among few choices the sampler repeats its favourite. No run is spent on that, and a random draw picks instead.
+        """
+        tried = {frozenset(ended.settings) for ended in _ended_trials(study)}
+        usual_sampler = study.sampler
+        trial = study.ask(self.space)
+        while frozenset(as_settings(trial.params)) in tried:
             study.tell(trial, state=TrialState.FAIL)
-            study.sampler = optuna.samplers.RandomSampler(trial.number)
-        study.sampler = sampler
+            study.sampler = optuna.samplers.RandomSampler(seed=trial.number)
+            trial = study.ask(self.space)
+        study.sampler = usual_sampler
         return trial
 
-    def _exhausted(self, ended: list[Trial]) -> bool:
-        return len(ended) >= size_of(self.space)
-
-    def _recipe_text(self, best: Trial, out: Path) -> str:
-        base = self.name
-        if base not in shipped_recipes():
-            base = os.path.relpath(find_recipe(base, Path.cwd()).resolve(), out.parent.resolve())
-            base = base if base.startswith("../") else f"./{base}"
+    def _recipe_text(self, best: TrialResult, out: Path) -> str:
+        """A recipe that extends the user's own, with the user's settings and those of the best trial."""
+        extends = self.recipe_name
+        if extends not in shipped_recipes():
+            extends = os.path.relpath(find_recipe(extends, Path.cwd()).resolve(), out.parent.resolve())
+            if not extends.startswith("../"):
+                extends = f"./{extends}"
         tables: dict[str, dict[str, object]] = {}
-        for key, setting in word_settings([*self.words, *best.settings]).items():
+        for key, setting in word_settings([*self.settings, *best.settings]).items():
             table, name = key.split(".")
             tables.setdefault(table, {})[name] = setting.value
         comment = f"# Written by `appliance tune`. The run {best.run} solved {best.score:.1%} of held-out episodes."
-        return f"{comment}\n{tomli_w.dumps({'extends': base, **tables})}"
+        return f"{comment}\n{tomli_w.dumps({'extends': extends, **tables})}"
 
 
-def _ended(study: optuna.Study) -> list[Trial]:
-    """Without those that were interrupted, or that repeated another."""
-    return [_trial(each) for each in study.trials if "ending" in each.user_attrs and each.state.is_finished()]
+def _default_steps(recipe: Recipe) -> int:
+    """A third of the recipe's steps, from 3 to 10, but no more than it has."""
+    third = max(3, min(10, recipe.train.steps // 3))
+    return min(recipe.train.steps, third)
 
 
-def _trial(trial: FrozenTrial) -> Trial:
+def _ended_trials(study: optuna.Study) -> list[TrialResult]:
+    """The trials that have an outcome. Those that were interrupted, or that repeated another, have none."""
+    return [_result_of(trial) for trial in study.trials if "ending" in trial.user_attrs and trial.state.is_finished()]
+
+
+def _result_of(trial: FrozenTrial) -> TrialResult:
     state, reason = trial.user_attrs["ending"]
-    return Trial(
-        trial.user_attrs["run"], words_of(trial.params), state, trial.value if state == "complete" else None, reason
+    return TrialResult(
+        run=trial.user_attrs["run"],
+        settings=as_settings(trial.params),
+        state=state,
+        score=trial.value if state == "complete" else None,
+        reason=reason,
     )
 
 
-def _best(trials: Sequence[Trial]) -> Trial | None:
-    """Of equal ones the first, which may be the recipe as it was."""
-    return max((each for each in trials if each.score is not None), key=lambda each: each.score or 0, default=None)
+def _best_trial(trials: Sequence[TrialResult]) -> TrialResult | None:
+    """The trial with the highest score. A tie goes to the earliest, which may be the recipe as it was."""
+    scored = [trial for trial in trials if trial.score is not None]
+    return max(scored, key=lambda trial: trial.score or 0, default=None)
 
 
-def _refuse_foreign(out: Path, ours: Path) -> None:
-    if out.exists() and not (out.is_file() and ours.exists() and out.read_bytes() == ours.read_bytes()):
+def _keep_only_best_weights(trials: Sequence[TrialResult]) -> None:
+    best = _best_trial(trials)
+    for trial in trials:
+        if trial != best:
+            delete_weights(run_folder(trial.run))
+
+
+def _check_output_file(out: Path, own_copy: Path) -> None:
+    """Refuse an `out` that cannot be written, or that exists and is not what this search wrote there before."""
+    is_ours = out.is_file() and own_copy.exists() and out.read_bytes() == own_copy.read_bytes()
+    if out.exists() and not is_ours:
         raise UserError(f"{out} exists already.", "Give another --out. Nothing of yours is overwritten.")
     if not out.parent.is_dir():
         raise UserError(f"There is no folder {out.parent}.", "Create it, or give another --out.")

@@ -1,4 +1,4 @@
-"""What a search may try for each key."""
+"""The search space: the values that `tune` may try for each recipe key, as Optuna distributions."""
 
 import math
 from collections.abc import Sequence
@@ -11,74 +11,92 @@ from appliance.recipe.loading import word_settings
 from appliance.recipe.schema import Recipe, keys
 from appliance.utils.text import one_line
 
-Space = dict[str, BaseDistribution]
+SearchSpace = dict[str, BaseDistribution]
+"""A distribution for each recipe key. Its `repr` is hashed into the name of the search's folder."""
 
 _FIX = "Write a range, as in train.lr=1e-5..1e-3, or choices, as in train.group_size=4,8,16."
 
 
-def space_of(searches: Sequence[str]) -> Space:
-    space: Space = {}
+def parse_space(searches: Sequence[str]) -> SearchSpace:
+    """Build a search space from the values of `--search`."""
+    space: SearchSpace = {}
     for search in searches:
-        key, equals, text = search.partition("=")
+        key, equals, values = search.partition("=")
         if not equals:
             raise UserError(f"--search {one_line(search)} gives no values.", _FIX)
-        word_settings([search])
-        if key in space or key == "run.name":
-            raise UserError(f"--search cannot take {key}{' twice' * (key in space)}.", "Remove it.")
-        space[key] = _distribution(key, text)
+        word_settings([search])  # This refuses an unknown key.
+        if key in space:
+            raise UserError(f"--search cannot take {key} twice.", "Remove it.")
+        if key == "run.name":
+            raise UserError("--search cannot take run.name.", "Remove it.")
+        space[key] = _parse_distribution(key, values)
     return space
 
 
-def words_of(values: dict[str, object]) -> list[str]:
-    """Five digits of a rate are plenty."""
-    return [f"{key}={f'{value:.5g}' if isinstance(value, float) else value}" for key, value in values.items()]
+def as_settings(values: dict[str, object]) -> list[str]:
+    """Write values as `key=value` settings. A float gets five digits, which is plenty for a rate."""
+    return [f"{key}={value:.5g}" if isinstance(value, float) else f"{key}={value}" for key, value in values.items()]
 
 
-def extremes(each: BaseDistribution) -> Sequence[object]:
-    if isinstance(each, CategoricalDistribution):
-        return each.choices
-    assert isinstance(each, FloatDistribution | IntDistribution)
-    return each.low, each.high
+def extreme_values(distribution: BaseDistribution) -> Sequence[object]:
+    """The two ends of a range, or all the choices."""
+    if isinstance(distribution, CategoricalDistribution):
+        return distribution.choices
+    assert isinstance(distribution, FloatDistribution | IntDistribution)
+    return distribution.low, distribution.high
 
 
-def size_of(space: Space) -> float:
-    """How many different trials it allows."""
-    return math.prod(map(_size, space.values()))
+def space_size(space: SearchSpace) -> float:
+    """How many different trials the space allows."""
+    return math.prod(map(_value_count, space.values()))
 
 
-def _size(each: BaseDistribution) -> float:
-    if isinstance(each, FloatDistribution):
+def _value_count(distribution: BaseDistribution) -> float:
+    if isinstance(distribution, FloatDistribution):
         return math.inf
-    return each.high - each.low + 1 if isinstance(each, IntDistribution) else len(extremes(each))
+    if isinstance(distribution, IntDistribution):
+        return distribution.high - distribution.low + 1
+    return len(extreme_values(distribution))
 
 
-def own_values(space: Space, recipe: Recipe) -> dict[str, object]:
+def recipe_values(space: SearchSpace, recipe: Recipe) -> dict[str, object]:
     """Those of the recipe's own values that lie in the space."""
-    found: dict[str, object] = {}
-    for key, each in space.items():
+    values: dict[str, object] = {}
+    for key, distribution in space.items():
         value = attrgetter(key)(recipe)
-        if isinstance(each, CategoricalDistribution):
-            for word in each.choices:
-                if word_settings([f"{key}={word}"])[key].value == value:
-                    found[key] = word
-        elif isinstance(each, FloatDistribution | IntDistribution) and each.low <= value <= each.high:
-            found[key] = value
-    return found
+        if isinstance(distribution, CategoricalDistribution):
+            for choice in distribution.choices:
+                if word_settings([f"{key}={choice}"])[key].value == value:
+                    values[key] = choice
+        else:
+            assert isinstance(distribution, FloatDistribution | IntDistribution)
+            if distribution.low <= value <= distribution.high:
+                values[key] = value
+    return values
 
 
-def _distribution(key: str, text: str) -> BaseDistribution:
-    kind = keys()[key].annotation
-    if kind in (int, float) and ".." in text:
-        try:
-            low, high = map(int if kind is int else float, text.split(".."))
-        except ValueError:
-            raise UserError(f"{key}={one_line(text)} is no range of {'whole ' * (kind is int)}numbers.", _FIX) from None
-        if not low + abs(low) / 100 < high < math.inf and not (kind is int and low < high):
-            raise UserError(f"The range {key}={one_line(text)} does not rise by at least a hundredth.", _FIX)
-        # Over a factor of ten or more, ratios matter and not differences.
-        log = 0 < 10 * low <= high * (1 + 1e-9)
-        return IntDistribution(int(low), int(high), log) if kind is int else FloatDistribution(low, high, log)
-    choices = list(dict.fromkeys(map(str.strip, text.split("|" if "|" in text else ","))))
+def _parse_distribution(key: str, text: str) -> BaseDistribution:
+    key_type = keys()[key].annotation
+    if key_type in (int, float) and ".." in text:
+        return _parse_range(key, text, whole=key_type is int)
+    separator = "|" if "|" in text else ","
+    choices = list(dict.fromkeys(choice.strip() for choice in text.split(separator)))
     if len(choices) < 2:
         raise UserError(f"--search {key}={one_line(text)} leaves nothing to choose.", _FIX)
     return CategoricalDistribution(choices)
+
+
+def _parse_range(key: str, text: str, whole: bool) -> BaseDistribution:
+    try:
+        low, high = map(int if whole else float, text.split(".."))
+    except ValueError:
+        numbers = "whole numbers" if whole else "numbers"
+        raise UserError(f"{key}={one_line(text)} is not a range of {numbers}.", _FIX) from None
+    rises = low < high if whole else low + abs(low) / 100 < high < math.inf
+    if not rises:
+        raise UserError(f"The range {key}={one_line(text)} does not rise by at least a hundredth.", _FIX)
+    # Over a factor of ten or more, ratios matter and not differences.
+    log = 0 < 10 * low <= high * (1 + 1e-9)
+    if whole:
+        return IntDistribution(int(low), int(high), log=log)
+    return FloatDistribution(low, high, log=log)

@@ -1,4 +1,4 @@
-"""One trial: an ordinary run, which is stopped early if it does poorly."""
+"""Runs one trial of a search. A trial is an ordinary run, which is stopped early if it does poorly."""
 
 import time
 from collections.abc import Callable
@@ -11,37 +11,43 @@ from appliance.records import RunState
 from appliance.store.describe import step_line
 from appliance.store.folder import RunFolder
 from appliance.store.reader import Reader
+from appliance.store.views import RunView
 from appliance.supervisor.launch import ask_to_stop, start_run, wait_for_end
 from appliance.utils.files import remove_tree
 
 _POLL_SECONDS = 0.5
 
 
+ShouldPrune = Callable[[int, float], bool]
+"""Is given a step and the mean reward since the first update, and says whether to stop the trial."""
+
+
 @dataclass(frozen=True)
-class Ending:
+class TrialOutcome:
+    """How a trial's run ended: with a held-out score, or with the reason that it has none."""
+
     state: str
     """`complete`, `pruned` or `failed`."""
     score: float | None = None
     reason: str = ""
 
 
-def play(
-    folder: RunFolder, recipe: Recipe, is_poor: Callable[[int, float], bool], tell: Callable[[str], None]
-) -> Ending:
-    """`is_poor` hears each step, with the mean reward since the first update. An earlier start of the run goes on."""
+def run_trial(folder: RunFolder, recipe: Recipe, should_prune: ShouldPrune, say: Callable[[str], None]) -> TrialOutcome:
+    """Start the trial's run, or go on with an earlier start, and follow it. The run has ended when this returns."""
     if _needs_start(folder):
         start_run(folder, recipe)
     with Reader(folder) as reader:
         try:
-            return _follow(reader, is_poor, tell)
+            return _follow(reader, should_prune, say)
         finally:
-            if (run := reader.run()).pid:
+            run = reader.run()
+            if run.pid:
                 if not run.state.ended:
                     ask_to_stop(run.pid)
                 wait_for_end(reader)
 
 
-def drop_weights(folder: RunFolder) -> None:
+def delete_weights(folder: RunFolder) -> None:
     for name in ("checkpoints", "best", "model"):
         remove_tree(folder.path / name)
 
@@ -50,29 +56,44 @@ def _needs_start(folder: RunFolder) -> bool:
     if not folder.store.exists():
         return True
     with Reader(folder) as reader:
-        return (run := reader.run()).state != RunState.FINISHED and not run.pid
+        run = reader.run()
+    return run.state != RunState.FINISHED and not run.pid
 
 
-def _follow(reader: Reader, is_poor: Callable[[int, float], bool], tell: Callable[[str], None]) -> Ending:
-    told = 0
+def _follow(reader: Reader, should_prune: ShouldPrune, say: Callable[[str], None]) -> TrialOutcome:
+    """Print the run's steps until it ends, pauses itself or is to be pruned."""
+    steps_seen = 0
     while True:
-        run, steps = reader.run(), reader.steps()
-        for step in steps[told:]:
-            tell(f"  {step_line(step, run.total_steps)}")
+        run = reader.run()
+        steps = reader.steps()
+        for step in steps[steps_seen:]:
+            say(f"  {step_line(step, run.total_steps)}")
             # The first step's episodes come from the starting model, whatever the settings of training.
-            rewards = [each.reward for each in steps[1 : step.step]]
-            if rewards and step.step < run.total_steps and is_poor(step.step, fmean(rewards)) and not run.state.ended:
-                return Ending("pruned", reason=f"Its reward by step {step.step} was below the median.")
-        told = max(told, len(steps))
-        if run.state == RunState.FINISHED:
-            last = [each.rate for each in reader.evals() if each.step == run.step]
-            return Ending("complete", last[0]) if last else Ending("failed", reason="It has no held-out score.")
-        if run.state == RunState.FAILED:
-            return Ending("failed", reason=run.error)
-        if run.state == RunState.STOPPED:
-            raise KeyboardInterrupt
-        if run.paused_for:
-            if any(each.rule == "disk_full" and each.message == run.paused_for for each in reader.alerts()):
-                raise InfraError(run.paused_for)
-            return Ending("pruned", reason=run.paused_for)
+            rewards = [earlier.reward for earlier in steps[1 : step.step]]
+            if not rewards or step.step >= run.total_steps:
+                continue
+            # `should_prune` also records the reward for later trials, so it is called even if the run has ended.
+            if should_prune(step.step, fmean(rewards)) and not run.state.ended:
+                return TrialOutcome("pruned", reason=f"Its reward by step {step.step} was below the median.")
+        steps_seen = max(steps_seen, len(steps))
+        if outcome := _outcome_of(run, reader):
+            return outcome
         time.sleep(_POLL_SECONDS)
+
+
+def _outcome_of(run: RunView, reader: Reader) -> TrialOutcome | None:
+    """The outcome of a run that has ended or paused itself. A stop from outside or a full disk ends the search."""
+    if run.state == RunState.FINISHED:
+        final_scores = [evaluation.rate for evaluation in reader.evals() if evaluation.step == run.step]
+        if not final_scores:
+            return TrialOutcome("failed", reason="It has no held-out score.")
+        return TrialOutcome("complete", score=final_scores[0])
+    if run.state == RunState.FAILED:
+        return TrialOutcome("failed", reason=run.error)
+    if run.state == RunState.STOPPED:
+        raise KeyboardInterrupt
+    if run.paused_for:
+        if any(alert.rule == "disk_full" and alert.message == run.paused_for for alert in reader.alerts()):
+            raise InfraError(run.paused_for)
+        return TrialOutcome("pruned", reason=run.paused_for)
+    return None

@@ -1,11 +1,15 @@
+"""The real command: its mistakes, its version, and what it imports."""
+
 import json
+import re
 import subprocess
 import sys
+import tomllib
 
 import pytest
 
 from appliance.machine.detect import visible
-from tests.support.commands import ROOT, appliance, as_json
+from tests.support.commands import ROOT, appliance, as_json, coin_recipe
 from tests.support.tasks import make_task
 
 pytestmark = pytest.mark.usefixtures("state")
@@ -32,6 +36,49 @@ def test_a_users_mistake_exits_2_with_a_fix_and_starts_nothing(state, words, exp
     done = appliance(*words.split(), check=False)
     assert (done.returncode, done.stdout) == (2, "")
     assert expected in done.stderr and "Fix: " in done.stderr and "Traceback" not in done.stderr
+    assert not (state / "runs").exists()
+
+
+@pytest.mark.parametrize("words", ["--version", "launch --version"])
+def test_the_version_is_printed(words):
+    version = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["version"]
+    done = appliance(*words.split())
+    assert re.fullmatch(rf"appliance {re.escape(version)}(, commit [0-9a-f]{{40}})?\n", done.stdout)
+    assert done.stderr == ""
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        "up starter train.trainer=slim",
+        "doctor --full train.trainer=slim",
+        "tune starter train.trainer=slim --search train.groups=2,4",
+        "tune starter --search train.trainer=embedded,slim",
+    ],
+)
+def test_a_misspelt_trainer_is_refused_with_a_suggestion_before_any_folder_is_made(state, tmp_path, words):
+    done = appliance(*words.split(), check=False, cwd=tmp_path)
+    assert (done.returncode, done.stdout) == (2, "")
+    assert "train.trainer = 'slim' is unknown. Did you mean 'slime'?" in done.stderr
+    assert not (state / "runs").exists() and not (state / "tunes").exists()
+
+
+@pytest.mark.parametrize(
+    ("command", "status"),
+    [
+        ("plan", 2),
+        ("up", 2),
+        ("pilot", 2),
+        ("doctor --full", 2),
+        # A searched key could mend the recipe, so `tune` refuses each trial, and then has no result.
+        ("tune --search train.groups=2,4", 1),
+    ],
+)
+def test_a_warm_start_is_refused_for_an_agent_that_has_no_expert(state, tmp_path, command, status):
+    recipe = coin_recipe(tmp_path, "some/model")
+    done = appliance(*command.split(), recipe, "warm_start.demonstrations=2", check=False, cwd=tmp_path)
+    assert (done.returncode, done.stdout) == (status, "")
+    assert "Gold patches can be demonstrated for the agents" in done.stderr and "Traceback" not in done.stderr
     assert not (state / "runs").exists()
 
 
@@ -63,7 +110,7 @@ def test_tasks_are_shown_and_graded(bwrap, tmp_path):
     ("modules", "absent"),
     [
         ("cli.main", "torch transformers textual aiohttp pydantic"),
-        ("cli.recipes tui.app supervisor.supervise", "torch transformers"),
+        ("cli.recipes tui.app supervisor.main", "torch transformers"),
         ("trainers.embedded.worker.service", "textual appliance.store"),
     ],
 )

@@ -8,7 +8,8 @@ from appliance.errors import UserError
 from appliance.planning import make_plan
 from appliance.recipe.loading import dump_recipe, load_recipe
 from appliance.store.folder import run_folder
-from appliance.trainers.base import settled
+from appliance.supervisor.setup import setup_titles
+from appliance.trainers.registry import choose_backend
 from appliance.trainers.slime.plan.flags import check_own_flags
 from appliance.trainers.slime.worker.checkpoints import CheckpointFolder, SlimeCheckpoint
 from tests.support.commands import appliance, as_json
@@ -17,9 +18,14 @@ from tests.trainers.slime.worker.test_checkpoints import megatron
 
 
 @pytest.fixture
-def plain(tmp_path):
+def minimal_recipe(tmp_path):
     (path := tmp_path / "plain.toml").write_text('model.name = "a/b"\ntasks.source = "starter"\n')
     return lambda settings="": load_recipe(str(path), settings.split())
+
+
+def adopt(recipe, machine, earlier=None):
+    """The recipe as the trainer that is chosen for it would run it."""
+    return choose_backend(recipe, machine, earlier).adopt(recipe)
 
 
 def with_gpus(count):
@@ -44,23 +50,23 @@ def test_eight_gpus_get_the_reference_recipe_from_its_config_alone(state, tmp_pa
     ("gpus", "settings", "slime"),
     [(0, "", False), (1, "", False), (2, "", True), (8, "train.lora_rank=0", True), (8, "train.lora_rank=8", False)],
 )
-def test_the_machine_and_lora_decide_the_trainer(plain, gpus, settings, slime):
-    train = settled(plain(settings), with_gpus(gpus)).train
+def test_the_machine_and_lora_decide_the_trainer(minimal_recipe, gpus, settings, slime):
+    train = adopt(minimal_recipe(settings), with_gpus(gpus)).train
     assert (train.trainer == "slime") == slime and not (slime and train.lora_rank)
 
 
-def test_a_run_keeps_its_trainer_on_a_larger_machine(plain):
-    earlier = plain("train.lora_rank=0")
-    assert settled(earlier, with_gpus(8), earlier) == earlier
+def test_a_run_keeps_its_trainer_on_a_larger_machine(minimal_recipe):
+    earlier = minimal_recipe("train.lora_rank=0")
+    assert adopt(earlier, with_gpus(8), earlier) == earlier
 
 
 @pytest.mark.parametrize(
     ("settings", "cause"),
     [("train.trainer=slime train.lora_rank=8", "train.lora_rank"), ("train.trainer=embedded gpus.serve=2", "gpus.")],
 )
-def test_a_setting_that_the_trainer_lacks_is_refused_by_name(plain, settings, cause):
+def test_a_setting_that_the_trainer_lacks_is_refused_by_name(minimal_recipe, settings, cause):
     with pytest.raises(UserError, match=cause):
-        settled(plain(settings), with_gpus(8))
+        adopt(minimal_recipe(settings), with_gpus(8))
 
 
 @pytest.mark.parametrize(
@@ -72,9 +78,9 @@ def test_a_setting_that_the_trainer_lacks_is_refused_by_name(plain, settings, ca
         ("--rollout-top-p", "depends"),
     ],
 )
-def test_flags_that_would_contradict_the_recipe_or_do_nothing_are_refused(plain, flag, cause):
+def test_flags_that_would_contradict_the_recipe_or_do_nothing_are_refused(minimal_recipe, flag, cause):
     with pytest.raises(UserError, match=cause):
-        check_own_flags(plain(f"slime.flags={flag}"))
+        check_own_flags(minimal_recipe(f"slime.flags={flag}"))
 
 
 @pytest.mark.parametrize("written", ["""'--a 1 --b "x y"'""", '["--a 1", "--b x y"]', '["--a", 1, "--b", "x y"]'])
@@ -88,18 +94,18 @@ def test_a_resumed_run_keeps_the_layout_of_its_checkpoint(state, tmp_path):
     layout = {"tensor_parallel": 4, "expert_parallel": 1, "optimizer_offload": False}
     CheckpointFolder(run_folder("r").path, 1).save(SlimeCheckpoint(1, 1, [], layout), megatron(run_folder("r").path, 1))
     words = [f"model.name={config_folder(tmp_path, 'Qwen/Qwen3.5-4B')}", "model.context=8000"]
-    plans = (make_plan(load_recipe("swegym-qwen3.5-4b", words), box(), each) for each in (None, run_folder("r")))
-    assert ["--tensor-model-parallel-size 4" in " ".join(each.command(tmp_path)) for each in plans] == [False, True]
+    plans = (make_plan(load_recipe("swegym-qwen3.5-4b", words), box(), folder) for folder in (None, run_folder("r")))
+    assert ["--tensor-model-parallel-size 4" in " ".join(plan.command(tmp_path)) for plan in plans] == [False, True]
     with pytest.raises(UserError, match=r"only with slime\.tensor_parallel = 4"):
         make_plan(load_recipe("swegym-qwen3.5-4b", [*words, "slime.tensor_parallel=2"]), box(), run_folder("r"))
 
 
-def test_the_plan_says_where_sandboxes_run_and_what_is_billed(plain):
-    def said(settings):
-        plan = make_plan(plain(settings), with_gpus(0))
-        return " ".join([plan.setup["sandbox"], *plan.notes])
+def test_the_plan_says_where_sandboxes_run_and_what_is_billed(minimal_recipe):
+    def plan_text(settings):
+        plan = make_plan(minimal_recipe(settings), with_gpus(0))
+        return " ".join([setup_titles(plan)["sandbox"], *plan.notes])
 
-    assert not any(word in said("") for word in ("Ray", "SWE-ReX", "Modal"))
-    assert "through Ray" in said("cluster.address=auto")
-    both = said("cluster.address=auto sandbox.swerex=modal:4")
+    assert not any(word in plan_text("") for word in ("Ray", "SWE-ReX", "Modal"))
+    assert "through Ray" in plan_text("cluster.address=auto")
+    both = plan_text("cluster.address=auto sandbox.swerex=modal:4")
     assert all(words in both for words in ("through SWE-ReX", "bills them", "no sandbox runs on Ray"))

@@ -22,15 +22,15 @@ def words(state, bwrap, tiny_model, tmp_path, monkeypatch):
     return ["doctor", "--full", recipe, "train.group_size=6", "train.lr=1e-3", "tasks.admission_runs=0"]
 
 
-def results(said):
-    return {stage["name"]: stage["result"] for stage in said["stages"]}
+def results(output):
+    return {stage["name"]: stage["result"] for stage in output["stages"]}
 
 
 def test_a_sound_machine_passes_every_stage(words):
-    said = as_json(*words)
-    assert set(results(said).values()) == {"ok"}
-    assert list(results(said))[-7:] == ["serve", "train", "sync", "logprobs", "checkpoint", "resume", "export"]
-    report = Path(said["report"]).read_text()
+    output = as_json(*words)
+    assert set(results(output).values()) == {"ok"}
+    assert list(results(output))[-7:] == ["serve", "train", "sync", "logprobs", "checkpoint", "resume", "export"]
+    report = Path(output["report"]).read_text()
     for part in ("went on from step 2", "torch 2.", "memory_gib", "appliance.trainers.embedded.worker", "Saved step 3"):
         assert part in report
     assert "HF_TOKEN=[removed]" in report and SECRET not in report
@@ -40,10 +40,10 @@ def test_a_failed_stage_is_reported_without_secrets(words, tiny_model, tmp_path)
     (model := tmp_path / SECRET).mkdir()
     (model / "config.json").write_bytes((tiny_model / "config.json").read_bytes())
     done = appliance(*words, f"model.name={model}", "--json", check=False)
-    said = json.loads(done.stdout)
+    output = json.loads(done.stdout)
     assert done.returncode == 1
-    assert [results(said)[name] for name in ("tasks", "model", "train")] == ["ok", "failed", "skipped"]
-    report = Path(said["report"]).read_text()
+    assert [results(output)[name] for name in ("tasks", "model", "train")] == ["ok", "failed", "skipped"]
+    report = Path(output["report"]).read_text()
     assert "The run failed" in report and SECRET not in report + done.stdout
 
 
@@ -53,12 +53,12 @@ def test_ctrl_c_stops_the_run_and_still_reports(words):
     with subprocess.Popen(command, **options) as doctor:
         (folder,) = until(all_runs, "the run")
         doctor.send_signal(signal.SIGINT)
-        said = json.loads(doctor.communicate(timeout=300)[0])
+        output = json.loads(doctor.communicate(timeout=300)[0])
     with Reader(folder) as reader:
         assert (doctor.returncode, reader.run().state, reader.run().pid) == (130, "stopped", None)
-    assert "interrupted" in Path(said["report"]).read_text()
+    assert "interrupted" in Path(output["report"]).read_text()
 
 
-def test_what_the_trial_depends_on_cannot_be_set(state):
+def test_what_the_smoke_run_depends_on_cannot_be_set(state):
     done = appliance("doctor", "--full", "train.steps=5", check=False)
     assert done.returncode == 2 and "sets train.steps itself" in done.stderr and not (state / "runs").exists()

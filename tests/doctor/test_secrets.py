@@ -2,7 +2,7 @@ import pytest
 
 from appliance.doctor.report import write_report
 from appliance.doctor.secrets import without_secrets
-from appliance.doctor.trial import TrialRun, trial_recipe
+from appliance.doctor.smoke_run import SmokeRun, smoke_recipe
 from appliance.store.folder import RunFolder
 
 SECRET = "s3cr3tvalu3"
@@ -52,10 +52,10 @@ def test_figures_and_settings_stay(monkeypatch):
 
 def test_a_report_keeps_the_stack_s_versions_and_cuts_no_secret_in_half(tmp_path, monkeypatch):
     monkeypatch.setenv("MY_TOKEN", SECRET * 300)
-    trial = TrialRun(trial_recipe(None, []), RunFolder(tmp_path), print)
+    smoke_run = SmokeRun(smoke_recipe(None, []), RunFolder(tmp_path), print)
     lines = ["INFO The stack:", "  torch 2.11.0", "  sglang 0.5.15", *["INFO noise"] * 500, f"got {SECRET * 300}"]
-    trial.folder.log("supervisor").write_text("\n".join(lines))
-    report = write_report(trial).read_text()
+    smoke_run.folder.log("supervisor").write_text("\n".join(lines))
+    report = write_report(smoke_run).read_text()
     assert "    torch 2.11.0\n    sglang 0.5.15\n" in report and report.count("noise") == 199
     assert "got [removed]" in report and SECRET not in report
 
@@ -72,15 +72,15 @@ def test_a_report_keeps_the_stack_s_versions_and_cuts_no_secret_in_half(tmp_path
 def test_a_report_shows_only_the_values_that_are_known_to_be_harmless(tmp_path, monkeypatch, name, value, logged):
     monkeypatch.setenv(name, value.format(SECRET))
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "2,3")
-    trial = TrialRun(trial_recipe(None, []), RunFolder(tmp_path), print)
-    trial.folder.log("trainer").write_text(logged.format(SECRET))
-    report = write_report(trial).read_text()
+    smoke_run = SmokeRun(smoke_recipe(None, []), RunFolder(tmp_path), print)
+    smoke_run.folder.log("trainer").write_text(logged.format(SECRET))
+    report = write_report(smoke_run).read_text()
     assert f"{name}=[removed]\n" in report and "CUDA_VISIBLE_DEVICES=2,3\n" in report and SECRET not in report
 
 
 def test_a_report_has_no_secret_of_the_recipe_or_of_an_address_in_a_log(tmp_path):
     words = ["agent.name=command", f"agent.command=agent -k {SECRET}", f"sandbox.swerex=https://rex.example/{SECRET}"]
-    trial = TrialRun(trial_recipe(None, words), RunFolder(tmp_path), print)
-    trial.folder.log("trainer").write_text(f"Cannot fetch https://cdn.example:8443/file?ticket={SECRET}.")
-    report = write_report(trial).read_text()
+    smoke_run = SmokeRun(smoke_recipe(None, words), RunFolder(tmp_path), print)
+    smoke_run.folder.log("trainer").write_text(f"Cannot fetch https://cdn.example:8443/file?ticket={SECRET}.")
+    report = write_report(smoke_run).read_text()
     assert "https://cdn.example:8443/[removed]." in report and "rex.example" in report and SECRET not in report

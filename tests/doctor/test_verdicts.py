@@ -16,14 +16,20 @@ def step(number, gap=1e-6, norm=0.5):
 @pytest.mark.parametrize(
     ("judge", "message"),
     [
-        (lambda: verdicts.trained([step(1), replace(step(2), mixed_groups=0, metrics={})]), "Step 2 did not train"),
-        (lambda: verdicts.trained([step(1, norm=0)]), "gradient of step 1 is zero"),
-        (lambda: verdicts.synced(step(2), [SimpleNamespace(version=0)]), r"weights of steps \[0\]"),
-        (lambda: verdicts.agreeing([step(1, gap=0.02), step(2)], "float32"), "not compute the same"),
-        (lambda: verdicts.agreeing([step(1, gap=0.02), step(2, gap=3)], "bfloat16"), "did not get the trained weights"),
-        (lambda: verdicts.agreeing([step(1, gap=float("nan"))], "bfloat16"), "nan at step 1"),
-        (lambda: verdicts.resumed([step(1)], [replace(step(1), id=2), step(2)], "bfloat16"), "did not go on"),
-        (lambda: verdicts.resumed([step(1)], [step(1), step(2, gap=3)], "bfloat16"), "3 at step 2"),
+        (
+            lambda: verdicts.check_training([step(1), replace(step(2), mixed_groups=0, metrics={})]),
+            "Step 2 did not train",
+        ),
+        (lambda: verdicts.check_training([step(1, norm=0)]), "gradient of step 1 is zero"),
+        (lambda: verdicts.check_weight_sync(step(2), [SimpleNamespace(version=0)]), r"weights of steps \[0\]"),
+        (lambda: verdicts.check_logprobs([step(1, gap=0.02), step(2)], "float32"), "not compute the same"),
+        (
+            lambda: verdicts.check_logprobs([step(1, gap=0.02), step(2, gap=3)], "bfloat16"),
+            "did not get the trained weights",
+        ),
+        (lambda: verdicts.check_logprobs([step(1, gap=float("nan"))], "bfloat16"), "nan at step 1"),
+        (lambda: verdicts.check_resume([step(1)], [replace(step(1), id=2), step(2)], "bfloat16"), "did not go on"),
+        (lambda: verdicts.check_resume([step(1)], [step(1), step(2, gap=3)], "bfloat16"), "3 at step 2"),
     ],
 )
 def test_a_fault_fails_its_stage(judge, message):
@@ -31,12 +37,12 @@ def test_a_fault_fails_its_stage(judge, message):
         judge()
 
 
-def test_busy_and_mixed_gpus_and_the_way_to_the_stack_are_reported(state, monkeypatch):
+def test_busy_and_mixed_gpus_and_the_stack_provider_are_reported(state, monkeypatch):
     monkeypatch.setenv("APPLIANCE_STACK_PYTHON", "/opt/stack/python")
     monkeypatch.setattr(checks, "find_bubblewrap", lambda: None)
     gpus = [
         Gpu(name="H100", memory_gib=80, capability="9.0", used_gib=30),
         Gpu(name="A100", memory_gib=40, capability="8.0"),
     ]
-    said = "\n".join(map(str, checks.quick_checks(Machine(gpus=gpus, cpus=8, memory_gib=64, disk_gib=500))))
-    assert "GPU 0 is busy" in said and "mixed" in said and "/opt/stack/python" in said
+    output = "\n".join(map(str, checks.quick_checks(Machine(gpus=gpus, cpus=8, memory_gib=64, disk_gib=500))))
+    assert "GPU 0 is busy" in output and "mixed" in output and "/opt/stack/python" in output

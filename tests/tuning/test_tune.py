@@ -8,7 +8,7 @@ import pytest
 from optuna.distributions import CategoricalDistribution, FloatDistribution, IntDistribution
 
 from appliance.recipe.loading import load_recipe
-from appliance.tuning.space import space_of
+from appliance.tuning.space import parse_space
 from tests.support.commands import ROOT, appliance, as_json, coin_recipe, until
 
 # The agent wins only with two turns or three, so the scores do not depend on luck.
@@ -26,7 +26,7 @@ class Coin:
 
 def test_ranges_and_choices():
     searches = ["train.lr=1e-5..1e-4", "train.groups=2..8", "agent.skill=../a,b", "tasks.include=a,b|c"]
-    assert list(space_of(searches).values()) == [
+    assert list(parse_space(searches).values()) == [
         FloatDistribution(1e-5, 1e-4, log=True),
         IntDistribution(2, 8),
         CategoricalDistribution(["../a", "b"]),
@@ -35,7 +35,7 @@ def test_ranges_and_choices():
 
 
 @pytest.mark.parametrize(
-    ("words", "said"),
+    ("words", "expected"),
     [
         (["--search", "train.rl=1,2"], "Did you mean train.lr"),
         (["--search", "train.groups=1.5..3"], "whole numbers"),
@@ -46,9 +46,9 @@ def test_ranges_and_choices():
         (["--search", "train.lr=0,1", "--out", __file__], "exists already"),
     ],
 )
-def test_a_mistake_shows_before_any_run(state, tmp_path, words, said):
+def test_a_mistake_shows_before_any_run(state, tmp_path, words, expected):
     done = appliance("tune", "starter", *words, check=False, cwd=tmp_path)
-    assert done.returncode == 2 and said in done.stderr and not (state / "runs").exists()
+    assert done.returncode == 2 and expected in done.stderr and not (state / "runs").exists()
 
 
 def test_it_survives_a_stop_prunes_and_writes_the_best_recipe(state, bwrap, tiny_model, tmp_path):
@@ -62,13 +62,13 @@ def test_it_survives_a_stop_prunes_and_writes_the_best_recipe(state, bwrap, tiny
     (stopped,) = as_json("runs")
     assert (first.returncode, stopped["state"]) == (130, "stopped")
 
-    found = as_json(*words)
-    trials = {each["settings"][0][-1]: each for each in found["trials"]}
-    assert len(found["trials"]) == len(trials) == len(as_json("runs")) == 4
-    assert found["best"] == trials["2"] and (trials["2"]["run"], trials["2"]["score"]) == (stopped["name"], 1)
-    pruned = [each for each in found["trials"] if each["state"] == "pruned"]
-    assert pruned and all(each in (trials["1"], trials["4"]) for each in pruned)
-    assert all(len(as_json("status", each["run"])["steps"]) < 40 for each in pruned)
+    result = as_json(*words)
+    trials = {trial["settings"][0][-1]: trial for trial in result["trials"]}
+    assert len(result["trials"]) == len(trials) == len(as_json("runs")) == 4
+    assert result["best"] == trials["2"] and (trials["2"]["run"], trials["2"]["score"]) == (stopped["name"], 1)
+    pruned = [trial for trial in result["trials"] if trial["state"] == "pruned"]
+    assert pruned and all(trial in (trials["1"], trials["4"]) for trial in pruned)
+    assert all(len(as_json("status", trial["run"])["steps"]) < 40 for trial in pruned)
     assert [path.parent.name for path in state.glob("runs/*/checkpoints")] == [stopped["name"]]
-    best = load_recipe(found["recipe"])
+    best = load_recipe(result["recipe"])
     assert (best.agent.max_turns, best.train.steps, best.train.group_size, best.run.name) == (2, 90, 2, "")

@@ -1,4 +1,4 @@
-"""`gym build`."""
+"""The `gym build` command, which makes tasks from the user's own projects."""
 
 import os
 import re
@@ -8,20 +8,17 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from appliance.cli.output import AsJson, progress_lines, say, show, show_json
-from appliance.cli.resumable import Endpoint, EndpointModel, resumably, secret
-from appliance.cli.task_checks import Jobs
-from appliance.cli.tasks import only_sandbox_settings
+from appliance.cli.options import AsJson, Endpoint, EndpointModel, Jobs
+from appliance.cli.output import progress_printer, say, show, show_json
+from appliance.cli.resumable import pop_secret, run_interruptibly
+from appliance.cli.tasks import parse_sandbox_settings
 from appliance.errors import UserError
 from appliance.utils.text import one_line
 
 if TYPE_CHECKING:
     from appliance.gym.build.results import Gym
 
-app = typer.Typer(help="Make tasks from your own repository, and improve an agent on them.", no_args_is_help=True)
 
-
-@app.command()
 def build(
     words: Annotated[
         list[str],
@@ -54,53 +51,67 @@ def build(
     """Write a task file and a recipe for projects, which are never changed. The same command again goes on."""
     from appliance.gateway.clients.openai import KEY_VARIABLE, base_url
     from appliance.gym.build import builder
-    from appliance.gym.build.project_builder import SOURCES
 
     settings = [word for word in words if re.match(r"[\w.-]+=", word) and not os.path.exists(word)]
-    only_sandbox_settings(settings)
+    parse_sandbox_settings(settings)
     projects = [word for word in words if word not in settings]
     if not projects:
         raise UserError("No project is named.", "Give a folder, a git URL or a source distribution.")
-    named = [name.strip() for name in sources.split(",") if name.strip()]
-    if wrong := [name for name in named if name not in SOURCES]:
-        raise UserError(f"--sources has no source {one_line(wrong[0])!r}.", "Choose from history, injected and model.")
-    if (endpoint is None) == bool(model) or (not model and (describe or "model" in named)):
-        raise UserError("A model needs both --endpoint and --model.", "Give both, with the name that the server knows.")
-    if easy and set(named) - {"injected"}:
-        raise UserError("--easy makes only injected bugs.", "Leave --sources out.")
-    named = ["injected"] if easy else named
-    chosen = named or [name for name in SOURCES if model or name != "model"]
-    url, key = base_url(endpoint) if endpoint is not None else "", secret(KEY_VARIABLE)
+    bug_sources = _choose_sources(sources, easy=easy, endpoint=endpoint, model=model, describe=describe)
     request = builder.Request(
         projects=projects,
         hold_out=hold_out or [],
         out=out,
         limit=limit,
         jobs=jobs,
-        sources=chosen,
+        sources=bug_sources,
         install=install,
         test=test,
         settings=settings,
-        endpoint=url,
+        endpoint="" if endpoint is None else base_url(endpoint),
         model=model or "",
-        key=key,
+        key=pop_secret(KEY_VARIABLE),
         describe=describe,
         easy=easy,
     )
-    (show_json if as_json else _show)(resumably(builder.build(request, progress_lines(), say)))
+    gym = run_interruptibly(builder.build(request, progress_printer(), say))
+    if as_json:
+        show_json(gym)
+    else:
+        _show_gym(gym)
 
 
-def _show(gym: "Gym") -> None:
-    def listed(counts: dict[str, int]) -> str:
-        return ", ".join(f"{name}: {count}" for name, count in counts.items())
+def _choose_sources(sources: str, *, easy: bool, endpoint: str | None, model: str | None, describe: bool) -> list[str]:
+    """The sources of bugs that the options ask for. Raises `UserError` if the options contradict each other."""
+    from appliance.gym.build.project_builder import SOURCES
 
-    show(f"Admitted: {gym.tasks} tasks in {gym.functions} functions ({listed(gym.origins)}).")
+    names = [name.strip() for name in sources.split(",") if name.strip()]
+    for name in names:
+        if name not in SOURCES:
+            raise UserError(f"--sources has no source {one_line(name)!r}.", "Choose from history, injected and model.")
+    wants_model = endpoint is not None or model or describe or "model" in names
+    if wants_model and (endpoint is None or not model):
+        raise UserError("A model needs both --endpoint and --model.", "Give both, with the name that the server knows.")
+    if easy:
+        if set(names) - {"injected"}:
+            raise UserError("--easy makes only injected bugs.", "Leave --sources out.")
+        return ["injected"]
+    return names or [name for name in SOURCES if model or name != "model"]
+
+
+def _counts_text(counts: dict[str, int]) -> str:
+    return ", ".join(f"{name}: {count}" for name, count in counts.items())
+
+
+def _show_gym(gym: "Gym") -> None:
+    show(f"Admitted: {gym.tasks} tasks in {gym.functions} functions ({_counts_text(gym.origins)}).")
     splits = {"train": gym.tasks - gym.held_out - gym.unseen, "test": gym.held_out, "unseen": gym.unseen}
-    show(f"By split: {listed(splits)}.")
+    show(f"By split: {_counts_text(splits)}.")
     if len(gym.projects) > 1:
-        show(f"By project: {listed({each.name: each.tasks for each in gym.projects})}.")
+        by_project = {project.name: project.tasks for project in gym.projects}
+        show(f"By project: {_counts_text(by_project)}.")
     if gym.left_out:
-        show(f"Left out, because {listed(gym.left_out)}.")
+        show(f"Left out, because {_counts_text(gym.left_out)}.")
     for note in gym.notes:
         show(f"Note: {note}")
     show(f"The tasks are in {gym.task_file}")
