@@ -5,11 +5,11 @@ from dataclasses import dataclass
 
 from appliance.errors import ApplianceError
 from appliance.install.bubblewrap import find_bubblewrap
-from appliance.machine.detect import Machine
+from appliance.machine.detect import Machine, has_bfloat16
 from appliance.machine.gpus import gpu_notes
 from appliance.planning import make_plan
 from appliance.recipe.loading import load_recipe
-from appliance.recipe.schema import SandboxConfig
+from appliance.recipe.schema import SandboxConfig, with_train
 from appliance.sandbox.create import start_local_runtime
 from appliance.sandbox.runtime import ImagePulls
 from appliance.sandbox.scratch import scratch_folder
@@ -70,9 +70,14 @@ def _check_default_recipe(machine: Machine) -> CheckResult:
 
 
 def _check_trainer(machine: Machine) -> CheckResult:
-    """Check the trainer that the machine's default recipe would get."""
+    """Check the trainer that `train.trainer = "auto"` picks for training all weights on the GPUs that have bfloat16.
+
+    The default recipe may ask for less, such as LoRA on one GPU, but the user's own recipe need not.
+    """
+    capable = machine.model_copy(update={"gpus": [gpu for gpu in machine.gpus if has_bfloat16(gpu)]})
     try:
-        backend = choose_backend(load_recipe(default_recipe(machine)), machine)
+        recipe = with_train(load_recipe(default_recipe(machine)), trainer="auto", lora_rank=0)
+        backend = choose_backend(recipe, capable)
         return CheckResult("trainer", True, backend.readiness(machine))
     except ApplianceError as error:
         return CheckResult("trainer", False, str(error))

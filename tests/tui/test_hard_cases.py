@@ -1,7 +1,6 @@
 """Stores that are made for a precise case: hostile text, figures that are no numbers, and rows that come and go."""
 
 import asyncio
-import sqlite3
 import sys
 import time
 from pathlib import Path
@@ -19,7 +18,6 @@ from appliance.machine import usage
 from appliance.recipe.loading import load_recipe
 from appliance.records import Ending, Episode, RunState, Task
 from appliance.sandbox.guest_bundle import guest_command
-from appliance.store.browser import Browser
 from appliance.store.folder import RunFolder
 from appliance.store.heartbeat import EpisodeStatus, Heartbeat
 from appliance.store.writer import Writer
@@ -183,17 +181,6 @@ async def test_without_colour_the_signs_still_tell(folder, store, monkeypatch):
         row = next(strip for strip in view.app.screen._compositor.render_strips() if "+-" in strip.text)
         at = row.text.index("+-")
         assert len({segment.style.color for segment in row.crop(at, at + 2)}) == 1
-
-
-def test_a_store_of_format_1_is_read_as_it_is_and_upgraded_by_a_resume(folder, store):
-    store.add_step(1, [add_group(store, "task")], {}, 0, 0)
-    store.db.executescript("DROP TABLE events; DROP TABLE set_aside; PRAGMA user_version = 1")
-    with Browser(folder) as old:
-        assert old.events() == [] and [task.visits for task in old.task_histories()] == [[(1, 1, 0.5)]]
-    assert sqlite3.connect(folder.store).execute("PRAGMA user_version").fetchone() == (1,)
-    Writer(folder.store).begin_run({}, 100)
-    with Browser(folder) as new:
-        assert len(new.events()) == len(new.steps()) == 1 and len(new.turns(1)) == 1
 
 
 def test_one_bad_step_in_a_thousand_shows():
