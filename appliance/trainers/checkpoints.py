@@ -17,12 +17,13 @@ from appliance.utils.step_folders import step_of
 
 
 def chosen_step(folder: RunFolder, step: int | None, best: bool) -> int | None:
-    """What `--step` and `--best` ask for. None is the newest."""
+    """Return the step that `--step` or `--best` asks for. None stands for the newest."""
     if not best:
         return step
     if step is not None:
         raise UserError("--step and --best both choose a checkpoint.", "Give one of them.")
-    if not (path := folder.best()):
+    path = folder.best()
+    if not path:
         raise UserError(
             f"The run {folder.name} has no best checkpoint.",
             "Leave out --best. One is kept only when the run evaluates trained weights.",
@@ -31,7 +32,7 @@ def chosen_step(folder: RunFolder, step: int | None, best: bool) -> int | None:
 
 
 def find_checkpoint(folder: RunFolder, step: int | None) -> Checkpoint:
-    """That of `step`, or else the newest. The best one counts, though retention has removed its original."""
+    """Return the checkpoint of `step`, or else the newest. The copy in `best/` counts, even without its original."""
     kept = folder.kept_checkpoints()
     if not kept:
         raise UserError(
@@ -50,32 +51,42 @@ def find_checkpoint(folder: RunFolder, step: int | None) -> Checkpoint:
         raise UserError(f"The checkpoint {kept[step]} is damaged: {error}", "Choose another with --step.") from error
 
 
-def hold_checkpoint(checkpoint: Checkpoint, place: Path) -> Checkpoint:
-    """The same files under `place`, where a live run's retention does not reach them. Hard links take no space."""
+def hold_checkpoint(checkpoint: Checkpoint, target: Path) -> Checkpoint:
+    """Return the checkpoint as hard links under `target`, which a live run does not remove and which take no space."""
     try:
-        shutil.copytree(checkpoint.path, place, copy_function=os.link)
+        shutil.copytree(checkpoint.path, target, copy_function=os.link)
     except OSError:
         return checkpoint  # Some file systems have no hard links.
-    return replace(checkpoint, path=place)
+    return replace(checkpoint, path=target)
 
 
 def set_aside_damaged(folder: RunFolder) -> Iterator[str]:
-    """Says what it did. Our own saves are atomic, but a copy that was cut short or a failing disk is not."""
-    found = folder.checkpoints()
-    while found and (damage := _damage(newest := found.pop())):
+    """Move away the newest checkpoints while they are damaged, and yield a note for each.
+
+    Our own saves are atomic, but a copy that was cut short or a failing disk is not.
+    """
+    checkpoints = folder.checkpoints()
+    while checkpoints:
+        newest = checkpoints.pop()
+        damage = _damage(newest)
+        if not damage:
+            return
+        others = list(checkpoints)
+        if best := folder.best():
+            others.append(best)
         # To begin again from nothing is the user's decision, unless this one was never finished.
-        others = [*found, *filter(None, [folder.best()])]
         if all(map(_damage, others)) and (newest / MANIFEST_FILE).exists():
             return
-        aside = set_aside(newest, newest.with_name(f"damaged-{newest.name}"))
-        yield f"The checkpoint {newest.name} is not whole, and was moved to {aside}. {damage}"
+        new_path = set_aside(newest, newest.with_name(f"damaged-{newest.name}"))
+        yield f"The checkpoint {newest.name} is not whole, and was moved to {new_path}. {damage}"
 
 
 def size_of_next(folder: RunFolder) -> int:
-    """As large as the last. Before the first there is nothing to go by."""
-    return sum(
-        file.stat().st_size for newest in folder.checkpoints()[-1:] for file in newest.rglob("*") if file.is_file()
-    )
+    """Return the bytes that the next checkpoint will take: as many as the last, or 0 before the first."""
+    checkpoints = folder.checkpoints()
+    if not checkpoints:
+        return 0
+    return sum(file.stat().st_size for file in checkpoints[-1].rglob("*") if file.is_file())
 
 
 def is_whole(checkpoint: Path) -> bool:
@@ -89,12 +100,12 @@ def link_checkpoint(source: Path, target: Path) -> None:
 
 
 def set_aside(weights: Path, wanted: Path) -> Path:
-    """Move a folder of weights to `wanted`, or to a numbered name if that is taken. Returns its new place."""
+    """Move a folder of weights to `wanted`, or to a numbered name if that is taken. Returns its new path."""
     numbered = (wanted.with_name(f"{wanted.name}.{number}") for number in itertools.count(2))
-    place = next(each for each in itertools.chain([wanted], numbered) if not each.exists())
-    place.parent.mkdir(exist_ok=True)
-    shutil.move(weights, place)
-    return place
+    target = next(path for path in itertools.chain([wanted], numbered) if not path.exists())
+    target.parent.mkdir(exist_ok=True)
+    shutil.move(weights, target)
+    return target
 
 
 def _read_checkpoint(path: Path) -> Checkpoint:

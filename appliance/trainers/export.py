@@ -1,4 +1,4 @@
-"""From a checkpoint of either trainer to a model folder, which has its name only once it has been checked."""
+"""Exporting any trainer's checkpoint as a model folder, which gets its name only once it has been checked."""
 
 import os
 import shutil
@@ -21,7 +21,7 @@ from appliance.utils.locks import locked
 from appliance.utils.progress import Progress
 from appliance.utils.step_folders import step_name
 
-_SECONDS = 4 * 3600
+_LOCK_SECONDS = 4 * 3600
 
 
 def default_folder(folder: RunFolder, step: int) -> Path:
@@ -29,46 +29,53 @@ def default_folder(folder: RunFolder, step: int) -> Path:
 
 
 def export_checkpoint(folder: RunFolder, step: int | None, out: Path, progress: Progress) -> None:
-    """`step` None means the newest. `out` must be new or empty, unless it is RUN/model or the default folder."""
+    """Write the checkpoint of `step`, or else the newest, as a Hugging Face model.
+
+    `out` must be new or empty, unless it is RUN/model or the default folder.
+    """
     out = out.resolve()
-    with locked(folder.path / "export.lock", f"another export of {folder.name}", _SECONDS):
+    with locked(folder.path / "export.lock", f"another export of {folder.name}", _LOCK_SECONDS):
         checkpoint = find_checkpoint(folder, step)
         run_folder = RunFolder(folder.path.resolve())
-        ours = out in (run_folder.path / "model", default_folder(run_folder, checkpoint.step))
-        if not ours:
+        may_replace = out in (run_folder.path / "model", default_folder(run_folder, checkpoint.step))
+        if not may_replace:
             refuse_taken(out)
-        model, recipe = original_model(folder), load_recipe(str(folder.recipe))
-        with _scratch(run_folder.path / ".exporting") as scratch, new_folder(out) as partial:
+        model = original_model(folder)
+        recipe = load_recipe(str(folder.recipe))
+        with _scratch_folder(run_folder.path / ".exporting") as scratch, new_folder(out) as partial:
             checkpoint = hold_checkpoint(checkpoint, scratch / "checkpoint")
             job = ExportJob(
                 checkpoint=checkpoint, recipe=recipe, base_model=model, out=partial, scratch=scratch, progress=progress
             )
             backend_named(checkpoint.manifest.trainer).export(job)
-            if not ours:
+            if not may_replace:
                 refuse_taken(out)
 
 
 def original_model(folder: RunFolder) -> Path:
-    """The folder of the model that the run builds on, once it is known to hold the same weights."""
+    """Return the folder of the model that the run builds on, after checking that it still holds the same weights."""
     try:
         with Reader(folder) as reader:
-            found = base_model_folder(reader)
+            model = base_model_folder(reader)
     except UserError:
         # A damaged store must not cost the checkpoints beside it.
         recipe = load_recipe(str(folder.recipe))
-        is_warm = recipe.warm_start.demonstrations
-        found = WarmStartFolder(folder).model if is_warm else model_folder(recipe.model, lambda *_: None)
-    if not any(found.glob("*.safetensors")):
+        if recipe.warm_start.demonstrations:
+            model = WarmStartFolder(folder).model
+        else:
+            model = model_folder(recipe.model, lambda *_: None)
+    if not any(model.glob("*.safetensors")):
         raise UserError(
-            f"The model that the run {folder.name} began with is no longer at {found}.",
+            f"The model that the run {folder.name} began with is no longer at {model}.",
             "An export takes the tokenizer and the untrained tensors from it. Put it back, or make that path a link "
             f"to it. `appliance resume {folder.name} model.name=FOLDER` also tells the run where it is now.",
         )
-    refuse_other_weights(folder, found)
-    return found
+    refuse_other_weights(folder, model)
+    return model
 
 
 def refuse_taken(out: Path) -> None:
+    """Raise `UserError` unless `out` is new or an empty folder, and can be written."""
     # An empty folder is replaced by ours, which cannot be done to a mount point, and would strand a shell in it.
     if out.exists() and (not out.is_dir() or any(out.iterdir()) or out.is_mount() or out == Path.cwd()):
         raise UserError(f"{out} exists already.", "Give --out a new folder. Nothing of yours is overwritten.")
@@ -78,7 +85,7 @@ def refuse_taken(out: Path) -> None:
 
 
 @contextmanager
-def _scratch(path: Path) -> Iterator[Path]:
+def _scratch_folder(path: Path) -> Iterator[Path]:
     shutil.rmtree(path, ignore_errors=True)
     path.mkdir()
     try:

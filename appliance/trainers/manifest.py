@@ -37,7 +37,7 @@ def write_manifest(folder: Path, manifest: Manifest) -> None:
 
 
 def read_manifest(folder: Path) -> Manifest:
-    """Raises `OSError` if the file cannot be read, and `ValueError` if it is damaged."""
+    """Read a checkpoint's manifest. Raises `OSError` if the file cannot be read, and `ValueError` if it is damaged."""
     fields = json.loads((folder / MANIFEST_FILE).read_bytes())
     try:
         if fields.pop("format") > FORMAT:
@@ -49,7 +49,7 @@ def read_manifest(folder: Path) -> Manifest:
 
 
 def read_own_manifest(folder: Path, trainer: str) -> Manifest:
-    """As `read_manifest`, for a worker that is to resume from the checkpoint."""
+    """Read the manifest of a checkpoint that `trainer` is to resume from, and refuse that of another trainer."""
     manifest = read_manifest(folder)
     if manifest.trainer != trainer:
         raise UserError(

@@ -16,15 +16,17 @@ from typing import Any, Protocol
 
 POLL_SECONDS = 5
 NOT_FINITE = "The gradient is not finite."
-"""The cause that either trainer reports when it refuses an update, for its loss or for its gradient."""
+"""The cause that a trainer reports when it refuses an update, for its loss or for its gradient."""
 NOT_FINITE_FIX = "Lower train.lr, and resume from the last checkpoint."
 OUT_OF_MEMORY = "The trainer ran out of memory"
-"""Begins a cause that goes on to name the phase."""
+"""The start of a cause that goes on to name the phase."""
 _ANSWER_SECONDS = 600
 
 
 @dataclass(frozen=True)
 class TrainSample:
+    """One segment of an episode, as a trainer gets it, with a loss mask and a rollout logprob for each token."""
+
     group: int
     episode: int
     advantage: float
@@ -36,10 +38,12 @@ class TrainSample:
 
 @dataclass(frozen=True)
 class Command:
+    """What the supervisor wants a trainer to do next."""
+
     kind: str
-    """`wait`, `train`, `save` or `stop`. A trainer is given the same order until it reports it done."""
+    """`wait`, `train`, `save` or `stop`. A trainer is given the same command until it reports it done."""
     step: int = 0
-    """The step that the weights have reached once the order is done. Steps with nothing to learn send no order."""
+    """The step that the weights have reached once it is done. A step with nothing to learn sends no command."""
     segments: tuple[TrainSample, ...] = ()
     denominator: int = 0
     """What the sum over episodes is divided by. It also counts those whose advantage is 0, which were left out."""
@@ -49,10 +53,16 @@ class Command:
 
 
 def minibatches(segments: Sequence[TrainSample], count: int) -> list[list[TrainSample]]:
-    """At most `count` parts. Groups stay whole: their advantages balance, and they share a prompt."""
+    """Divide the segments into at most `count` minibatches.
+
+    Groups stay whole, because their advantages balance and they share a prompt.
+    """
     groups = list(dict.fromkeys(segment.group for segment in segments))
-    part_of = {group: index % count for index, group in enumerate(groups)}
-    return [[each for each in segments if part_of[each.group] == part] for part in range(min(count, len(groups)))]
+    batch_of_group = {group: index % count for index, group in enumerate(groups)}
+    batches: list[list[TrainSample]] = [[] for _ in range(min(count, len(groups)))]
+    for segment in segments:
+        batches[batch_of_group[segment.group]].append(segment)
+    return batches
 
 
 class Worker(Protocol):
@@ -93,15 +103,17 @@ class _UnixConnection(http.client.HTTPConnection):
 
 
 class SupervisorClient:
+    """A trainer's side of the wire. Each public method is one route of the supervisor."""
+
     def __init__(self, socket_path: str) -> None:
         self._path = socket_path
 
     def hello(self, engine: str, step: int, weight_version: str, notes: list[str]) -> None:
-        """The engine at `engine` now holds the weights of `step`, and calls them `weight_version`."""
+        """Report that the engine at `engine` holds the weights of `step`, and calls them `weight_version`."""
         self._post("hello", engine=engine, step=step, weight_version=weight_version, notes=notes)
 
     def poll(self) -> Command:
-        """The current command. The answer is JSON Lines: the command, and then each of its samples."""
+        """Fetch the current command. The answer is JSON Lines: the command, and then each of its samples."""
         fields, *samples = self._post_for_lines("poll", {})
         return Command(**fields, segments=tuple(TrainSample(**sample) for sample in samples))
 
@@ -140,7 +152,7 @@ class SupervisorClient:
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """On a CPU, torch raises a plain RuntimeError."""
+    """Whether an error means that memory ran out. Its text counts too, as torch raises a RuntimeError on a CPU."""
     text = str(error).lower()
     return isinstance(error, MemoryError) or "out of memory" in text or "allocate memory" in text
 
@@ -150,7 +162,7 @@ def memory_cause(phase: str, evidence: str) -> str:
 
 
 def exit_when_input_closes() -> None:
-    """The supervisor holds the other end of our standard input, so its death is ours."""
+    """End this process once its standard input closes, which happens when the supervisor dies."""
 
     def watch() -> None:
         while os.read(sys.stdin.fileno(), 4096):

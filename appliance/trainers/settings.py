@@ -6,6 +6,8 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class LossSettings:
+    """The settings of the policy loss. Each is the recipe's key of the same name under [train]."""
+
     temperature: float = 1.0
     clip_low: float = 0.2
     clip_high: float = 0.28
@@ -17,22 +19,24 @@ class LossSettings:
 
 @dataclass(frozen=True)
 class Schedule:
-    """The learning rate follows from the step alone. A counter would miss the steps that send no order."""
+    """The learning rate's schedule. It goes by the step, since a counter would miss the steps that send no command."""
 
     steps: int = 1
     warmup_steps: int = 0
     decay: str = "none"
 
     def share(self, step: int) -> float:
-        """Of the full rate. Steps count from 1, and neither the first nor the last has a rate of 0."""
+        """Return a step's share of the full rate. Steps count from 1, and neither the first nor the last gets 0."""
         if step <= self.warmup_steps:
             return step / self.warmup_steps
-        done = min(1, (step - 1 - self.warmup_steps) / max(1, self.steps - self.warmup_steps))
-        return {"none": 1.0, "linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2}[self.decay]
+        progress = min(1, (step - 1 - self.warmup_steps) / max(1, self.steps - self.warmup_steps))
+        return {"none": 1.0, "linear": 1 - progress, "cosine": (1 + math.cos(math.pi * progress)) / 2}[self.decay]
 
 
 @dataclass(frozen=True)
 class EmbeddedSettings:
+    """The embedded worker's settings, as `trainer.json` holds them."""
+
     model: str
     folder: str
     """The run's folder, which gets `checkpoints` and `model`."""
@@ -60,7 +64,7 @@ class EmbeddedSettings:
 
 @dataclass(frozen=True)
 class SlimeSettings:
-    """What the bridge to Slime needs besides Slime's own flags."""
+    """The Slime worker's settings besides Slime's own flags, as `trainer.json` holds them."""
 
     folder: str
     sockets: str
@@ -72,4 +76,4 @@ class SlimeSettings:
     cluster: str = ""
     """The address of the Ray cluster whose nodes Slime uses. Without one it starts a private Ray."""
     variables: tuple[str, ...] = ()
-    """The names of those in the driver's environment that the other nodes need too."""
+    """The names of the variables in the driver's environment that the other nodes need too."""

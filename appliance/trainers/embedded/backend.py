@@ -51,7 +51,8 @@ class EmbeddedPlan(Plan):
 
     def launch(self, folder: Path, model: Path, sockets: Path) -> TrainerLaunch:
         settings = self.worker_settings(folder, model, sockets)
-        return TrainerLaunch(self.command(folder), worker_variables(self.machine.cpus), asdict(settings))
+        variables = worker_variables(self.machine.cpus, cuda=self.cuda)
+        return TrainerLaunch(argv=self.command(folder), env=variables, settings=asdict(settings))
 
     def worker_settings(self, folder: Path, model: Path, sockets: Path) -> EmbeddedSettings:
         train = self.recipe.train
@@ -110,13 +111,13 @@ class EmbeddedBackend(Backend):
         if len(machine.gpus) > 1:
             idle = len(machine.gpus) - 1
             notes.append(f"The embedded trainer uses one GPU, the first in CUDA_VISIBLE_DEVICES, so {idle} stay idle.")
-        size_concurrency = "concurrency" not in recipe.train.model_fields_set
-        if machine.gpus or size_concurrency:
+        needs_concurrency = "concurrency" not in recipe.train.model_fields_set
+        if machine.gpus or needs_concurrency:
             # Without the model's config.json there is no estimate, and the run's own download will say why.
             with suppress(ApplianceError):
                 config = config_folder(recipe.model)
                 notes += embedded_estimate(recipe, machine, config)
-                if size_concurrency:
+                if needs_concurrency:
                     recipe = with_train(recipe, concurrency=embedded_concurrency(recipe, machine, config))
         if recipe.slime != SlimeConfig():
             notes.append("The embedded trainer does not use the [slime] table.")
@@ -131,7 +132,7 @@ class EmbeddedBackend(Backend):
         )
 
     def checkpoint_damage(self, checkpoint: Checkpoint) -> str:
-        """Reading the headers raises if a file is missing or was cut short."""
+        """Read the headers of the checkpoint's files, which raises if one is missing or was cut short."""
         for name in ("weights", "optimizer"):
             (checkpoint.path / f"{name}.safetensors").stat()
         tensors_in(checkpoint.path)
@@ -139,7 +140,8 @@ class EmbeddedBackend(Backend):
 
     def export(self, job: ExportJob) -> None:
         # It runs on the CPU, so whichever PyTorch is there will do.
-        python = trainer_python(bool(this_machine().gpus) and trainer_ready(cuda=True), job.progress)
+        has_cuda_build = bool(this_machine().gpus) and trainer_ready(cuda=True)
+        python = trainer_python(has_cuda_build, job.progress)
         run_command(
             "The export",
             [python, "-P", "-m", f"{_WORKER}.export", job.base_model, job.checkpoint.path, job.out],

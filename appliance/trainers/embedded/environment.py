@@ -8,26 +8,30 @@ from pathlib import Path
 
 from appliance.install.environment import Environment
 from appliance.install.extras import ensure_python, installed_here, own_environment
+from appliance.trainers.embedded.worker.cpu.variables import CPU_VARIABLES
 from appliance.utils.progress import Progress
 
 
 def trainer_ready(cuda: bool) -> bool:
-    """Whether `trainer_python` would answer without installing anything."""
+    """Whether `trainer_python` would return without installing anything."""
     return _this_python_fits(cuda) or _own_environment(cuda).ready
 
 
 def planned_python(cuda: bool) -> Path:
-    """What `trainer_python` would answer."""
+    """The path that `trainer_python` would return, without installing anything."""
     return Path(sys.executable) if _this_python_fits(cuda) else _own_environment(cuda).python
 
 
 def trainer_python(cuda: bool, progress: Progress) -> Path:
-    """A Python that has the trainer's packages and this very `appliance`. An exception from `progress` cancels."""
+    """Return a Python with the trainer's packages and this very `appliance`, and install them if need be.
+
+    An exception from `progress` cancels the installation.
+    """
     return Path(sys.executable) if _this_python_fits(cuda) else ensure_python(_own_environment(cuda), progress)
 
 
 def finetune_python(cuda: bool, progress: Progress) -> Path:
-    """The same, with TRL."""
+    """Return a Python like that of `trainer_python`, which also has TRL."""
     if _this_python_fits(cuda) and installed_here("finetune"):
         return Path(sys.executable)
     device = "cuda" if cuda else "cpu"
@@ -52,20 +56,16 @@ def _torch_has_cuda() -> bool:
     return re.search(r"""^cuda\b[^=\n]*= *['"]\d""", build, re.MULTILINE) is not None
 
 
-def worker_variables(cpus: int) -> dict[str, str]:
+def worker_variables(cpus: int, cuda: bool = False) -> dict[str, str]:
+    """The environment of a process that trains on `cpus` cores. The user's own variables win over our defaults."""
     defaults = {
-        "OMP_NUM_THREADS": str(cpus) if cpus < len(os.sched_getaffinity(0)) else "",
         # Idle OpenMP threads would otherwise spin on the cores that sandboxes need.
         "GOMP_SPINCOUNT": "30000",
-        # Otherwise each large tensor is mapped and unmapped, and its pages fault anew. The trainer trims after a step.
-        "MALLOC_MMAP_THRESHOLD_": str(1 << 28),
-        "MALLOC_TRIM_THRESHOLD_": str(1 << 29),
-        # Each thread's own heap would keep its own high-water mark.
-        "MALLOC_ARENA_MAX": "1",
-        # oneDNN keeps a kernel for each shape that it has seen, and the number of tokens is seldom the same.
-        "LRU_CACHE_CAPACITY": "64",
-        "ONEDNN_PRIMITIVE_CACHE_CAPACITY": "256",
         "TOKENIZERS_PARALLELISM": "false",
         "CUDA_DEVICE_ORDER": "PCI_BUS_ID",
     }
-    return {name: value for name, value in defaults.items() if value} | dict(os.environ) | {"HF_HUB_OFFLINE": "1"}
+    if cpus < len(os.sched_getaffinity(0)):
+        defaults["OMP_NUM_THREADS"] = str(cpus)
+    if not cuda:
+        defaults |= CPU_VARIABLES
+    return defaults | dict(os.environ) | {"HF_HUB_OFFLINE": "1"}

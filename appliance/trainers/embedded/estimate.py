@@ -7,61 +7,82 @@ from appliance.machine.detect import GIB, Machine, has_bfloat16
 from appliance.machine.gpus import USABLE
 from appliance.recipe.schema import Recipe
 from appliance.trainers.model.config import HubConfig
-from appliance.trainers.model.sizes import sizes_of
+from appliance.trainers.model.sizes import Sizes, sizes_of
 
 _CACHE_SHARE = 0.2
 _RUNTIME_GIB = 2.0
 _LIVE_TOKENS = 2048
-"""Those whose activations the optimizer holds at once."""
+"""The tokens whose activations the optimizer holds at once."""
 _CPU_CACHE_GIB = 1.0
-_EPISODES_PER_CORE, _SANDBOX_SHARE, _MOST_SAMPLED = 32, 1 / 16, 256
+_EPISODES_PER_CORE = 32
+_SANDBOX_SHARE = 1 / 16
+"""The share of its memory limit that a sandbox is expected to use."""
+_MAX_SAMPLED_AT_ONCE = 256
 
 
 def embedded_estimate(recipe: Recipe, machine: Machine, folder: Path) -> list[str]:
-    """Notes for the plan. There are none without a GPU, or if the sizes cannot be read from the config."""
+    """Return the estimate as notes for the plan. There are none without a GPU, or if config.json lacks the sizes."""
     if not machine.gpus:
         return []
     try:
         sizes = sizes_of(HubConfig.read(folder))
     except UserError:
         return []
-    gpu, train, context = machine.gpus[0], recipe.train, recipe.model.context
-    width = _width(machine)
-    each = 2 * width if train.lora_rank else 20 + 4 * (train.kl > 0)
-    # The keys and values of one path are held with their gradients, and once more for the chunk at work.
-    states = 3 * 2 * width * sizes.attention_layers * sizes.kv_heads * sizes.head_size * context
-    chunks = width * sizes.layers * (12 * sizes.hidden + 5 * sizes.ffn) * min(context, _LIVE_TOKENS)
-    # A model that shares no prefixes keeps each layer's input instead, and one layer's activations.
-    whole = 4 * (sizes.layers * sizes.hidden + 6 * sizes.ffn) * context
-    episode = states + chunks if sizes.attention_layers == sizes.layers else whole
+    gpu = machine.gpus[0]
+    context = recipe.model.context
+    number_bytes = _number_bytes(machine)
+    parameter_bytes = _parameter_bytes(recipe, number_bytes)
+    weights = f"weights ({sizes.parameters / 1e9:.2f} billion x {parameter_bytes} bytes)"
     terms = {
-        f"weights ({sizes.parameters / 1e9:.2f} billion x {each} bytes)": each * sizes.parameters / GIB,
-        f"an episode of {context:,} tokens": episode / GIB,
+        weights: parameter_bytes * sizes.parameters / GIB,
+        f"an episode of {context:,} tokens": _episode_bytes(sizes, context, number_bytes) / GIB,
         "the sampler's cache": _CACHE_SHARE * gpu.memory_gib,
         "CUDA": _RUNTIME_GIB,
     }
-    total, parts = sum(terms.values()), ", ".join(f"{gib:.1f} for {what}" for what, gib in terms.items())
+    total = sum(terms.values())
+    parts = ", ".join(f"{gib:.1f} for {what}" for what, gib in terms.items())
     notes = [f"The embedded trainer needs an estimated {total:.1f} of the GPU's {gpu.memory_gib:g} GiB: {parts}."]
     if total > USABLE * gpu.memory_gib - gpu.used_gib:
         busy = f", with {gpu.used_gib:g} GiB in use already" if gpu.used_gib else ""
-        lora = "" if train.lora_rank else ", set train.lora_rank"
+        lora = "" if recipe.train.lora_rank else ", set train.lora_rank"
         notes.append(f"That may not fit{busy}. Lower model.context{lora}, or choose a smaller model.")
     return notes
 
 
 def embedded_concurrency(recipe: Recipe, machine: Machine, folder: Path) -> int:
-    """Episodes here mostly wait for the sampler, so a core and a GiB go much further than beside SGLang."""
-    sizes, train = sizes_of(HubConfig.read(folder)), recipe.train
+    """Return how many episodes should run at once.
+
+    Episodes here mostly wait for the sampler, so a core and a GiB go much further than beside SGLang.
+    """
+    sizes = sizes_of(HubConfig.read(folder))
     cache_gib = _CACHE_SHARE * machine.gpus[0].memory_gib if machine.gpus else _CPU_CACHE_GIB
-    token = 2 * _width(machine) * max(1, sizes.attention_layers) * sizes.kv_heads * sizes.head_size
-    limits = [_MOST_SAMPLED, cache_gib * GIB / (token * recipe.model.context / 2)]
+    token_bytes = 2 * _number_bytes(machine) * max(1, sizes.attention_layers) * sizes.kv_heads * sizes.head_size
+    limits = [_MAX_SAMPLED_AT_ONCE, cache_gib * GIB / (token_bytes * recipe.model.context / 2)]
     if not (recipe.cluster.address or recipe.sandbox.swerex):
         sandbox_gib = _SANDBOX_SHARE * recipe.sandbox.memory_mib / 1024
         limits += [_EPISODES_PER_CORE * machine.free_cpus, machine.free_memory_gib / sandbox_gib]
     # The episodes of a group share their prompt.
-    return max(train.group_size, int(min(limits)))
+    return max(recipe.train.group_size, int(min(limits)))
 
 
-def _width(machine: Machine) -> int:
-    """The bytes of one number."""
-    return 2 if any(map(has_bfloat16, machine.gpus[:1])) else 4
+def _number_bytes(machine: Machine) -> int:
+    return 2 if machine.gpus and has_bfloat16(machine.gpus[0]) else 4
+
+
+def _parameter_bytes(recipe: Recipe, number_bytes: int) -> int:
+    """The bytes for one parameter, in the sampler and the learner together."""
+    if recipe.train.lora_rank:
+        return 2 * number_bytes
+    # The KL term needs a float32 copy of the model as its reference.
+    return 24 if recipe.train.kl > 0 else 20
+
+
+def _episode_bytes(sizes: Sizes, context: int, number_bytes: int) -> int:
+    """The bytes that training on an episode of `context` tokens takes."""
+    if sizes.attention_layers != sizes.layers:
+        # A model that shares no prefixes keeps each layer's input, and one layer's activations.
+        return 4 * (sizes.layers * sizes.hidden + 6 * sizes.ffn) * context
+    # The keys and values of one path are held with their gradients, and once more for the chunk at work.
+    states = 3 * 2 * number_bytes * sizes.attention_layers * sizes.kv_heads * sizes.head_size * context
+    activations = number_bytes * sizes.layers * (12 * sizes.hidden + 5 * sizes.ffn) * min(context, _LIVE_TOKENS)
+    return states + activations

@@ -1,3 +1,5 @@
+"""The fine-tuning process's entry point: `python -m appliance.trainers.finetune JOB.json`."""
+
 import json
 import sys
 from pathlib import Path
@@ -6,8 +8,15 @@ from appliance.errors import ApplianceError
 from appliance.trainers.finetune.job import Job, Method
 from appliance.trainers.finetune.training import train
 
-_given = json.loads(Path(sys.argv[1]).read_text())
-try:
-    train(Job(**_given | {"method": Method(**_given["method"])}))
-except (ApplianceError, OSError) as error:
-    sys.exit(str(error))
+
+def main() -> None:
+    fields = json.loads(Path(sys.argv[1]).read_text())
+    fields["method"] = Method(**fields["method"])
+    try:
+        train(Job(**fields))
+    except (ApplianceError, OSError) as error:
+        sys.exit(str(error))
+
+
+if __name__ == "__main__":
+    main()

@@ -3,13 +3,15 @@
 from dataclasses import dataclass
 
 STEP = "Step "
-"""Begins each line of progress."""
+"""The start of each line of progress."""
 NOTE = "Note: "
-"""Begins each other line that the user should see."""
+"""The start of each other line that the user should see."""
 
 
 @dataclass(frozen=True)
 class Method:
+    """A fine-tuning method and its hyperparameters. Its `repr` goes into the name of the folder that is resumed."""
+
     name: str
     """`sft` or `dpo`."""
     epochs: float
@@ -22,6 +24,8 @@ class Method:
 
 @dataclass(frozen=True)
 class Job:
+    """One fine-tuning job: its method, and the paths of its model, examples, checkpoints and result."""
+
     method: Method
     model: str
     examples: str

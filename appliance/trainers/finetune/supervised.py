@@ -16,31 +16,36 @@ from appliance.trainers.protocol import TrainSample
 
 
 class SupervisedTrainer(Trainer):
-    """The loss is the mean, over the batch's learnt tokens, of their negative logprobs."""
+    """A trainer whose loss is the mean negative logprob of the batch's trained tokens."""
 
     def __init__(self, model: Any, arguments: TrainingArguments, rows: Any, lora_rank: int, bfloat16: bool) -> None:
-        longest = max(len(each["tokens"]) for row in rows for each in row["examples"])
+        longest = max(len(example["tokens"]) for row in rows for example in row["examples"])
         self._scorer = Scorer(model, longest, bfloat16=bfloat16)
-        if self._scorer.fallback_reason:
-            print(
-                f"\n{NOTE}This model can share no prefixes, and is slower: {self._scorer.fallback_reason}.", flush=True
-            )
+        if reason := self._scorer.fallback_reason:
+            print(f"\n{NOTE}This model can share no prefixes, and is slower: {reason}.", flush=True)
         trained = get_peft_model(model, lora_config(model, lora_rank)) if lora_rank else model
         if not bfloat16:
             speed_up_frozen_linears(model)
-        super().__init__(trained, arguments, data_collator=_batch, train_dataset=rows)
+        super().__init__(trained, arguments, data_collator=_collate, train_dataset=rows)
 
     def training_step(self, model: Any, inputs: dict[str, Any], *_: Any, **__: Any) -> Tensor:
         segments = [
-            TrainSample(0, number, 1.0, each["tokens"], each["mask"], [0.0] * len(each["mask"]))
-            for number, each in enumerate(inputs["examples"])
+            TrainSample(
+                group=0,
+                episode=index,
+                advantage=1.0,
+                tokens=example["tokens"],
+                loss_mask=example["mask"],
+                logprobs=[0.0] * len(example["mask"]),
+            )
+            for index, example in enumerate(inputs["examples"])
         ]
         packs = self._scorer.packs(segments)
-        learnt = sum(len(pack.targets) for pack in packs)
-        with cores.working("optimizer"):
-            scores = [self._scorer.score(pack, lambda _, logprobs: -logprobs.sum() / learnt) for pack in packs]
-        return -torch.cat([each.logprobs for each in scores]).mean()
+        trained_tokens = sum(len(pack.targets) for pack in packs)
+        with cores.claim_share("optimizer"):
+            scores = [self._scorer.score(pack, lambda _, logprobs: -logprobs.sum() / trained_tokens) for pack in packs]
+        return -torch.cat([score.logprobs for score in scores]).mean()
 
 
-def _batch(rows: list[Any]) -> dict[str, Any]:
+def _collate(rows: list[Any]) -> dict[str, Any]:
     return {"examples": [example for row in rows for example in row["examples"]]}

@@ -1,4 +1,4 @@
-"""One job, from the model's folder to that of the trained model, with LoRA merged in."""
+"""Running one fine-tuning job, from the model's folder to that of the trained model, with LoRA merged in."""
 
 import json
 import math
@@ -14,7 +14,7 @@ from trl.trainer.dpo_config import DPOConfig
 from trl.trainer.dpo_trainer import DPOTrainer
 
 from appliance.errors import InfraError
-from appliance.trainers.embedded.worker.export import write_trained
+from appliance.trainers.embedded.worker.export import write_trained_model
 from appliance.trainers.embedded.worker.learner import lora_config
 from appliance.trainers.embedded.worker.models import load_model
 from appliance.trainers.finetune.job import STEP, Job
@@ -24,15 +24,21 @@ _TOKENS_AT_ONCE = 2048
 
 
 class _MaskedDPO(DPOTrainer):
-    """TRL would tokenize the rows itself, and count the results of tools as part of the model's answer."""
+    """A DPO trainer that takes our tokens and masks.
+
+    TRL would tokenize the rows itself, and count the results of tools as part of the model's answer.
+    """
 
     def _prepare_dataset(self, dataset: Any, *_: Any, **__: Any) -> Any:
         return dataset
 
 
-class _Reporting(TrainerCallback):
+class _ProgressCallback(TrainerCallback):
+    """Prints example step's loss, and marks example checkpoint once all of it is written."""
+
     def on_log(self, args: Any, state: Any, control: Any, **more: Any) -> None:
-        if (loss := more["logs"].get("loss")) is not None:
+        loss = more["logs"].get("loss")
+        if loss is not None:
             if not math.isfinite(loss):
                 raise InfraError("The loss is not finite.", "Lower --lr.")
             print(f"\n{STEP}{state.global_step}/{state.max_steps}: loss {loss:.4f}", flush=True)
@@ -42,22 +48,23 @@ class _Reporting(TrainerCallback):
 
 
 def train(job: Job) -> None:
+    """Run the job from its last whole checkpoint, if it has one, and write the trained model."""
     transformers.logging.disable_progress_bar()
     datasets.disable_progress_bars()
     transformers.set_seed(job.method.seed)
-    trainer = _trainer(job, datasets.Dataset.from_json(job.examples))
+    trainer = _make_trainer(job, datasets.Dataset.from_json(job.examples))
     trainer.remove_callback(PrinterCallback)
-    trainer.add_callback(_Reporting())
+    trainer.add_callback(_ProgressCallback())
     saved = [path.parent for path in Path(job.work).glob("checkpoint-*/whole")]
     last = max(saved, key=lambda path: int(path.name.partition("-")[2]), default=None)
     trainer.train(resume_from_checkpoint=last and str(last))
-    losses = [each["loss"] for each in trainer.state.log_history if "loss" in each]
+    losses = [log["loss"] for log in trainer.state.log_history if "loss" in log]
     Path(job.work, "losses.json").write_text(json.dumps(losses))
     model = (trainer.model.merge_and_unload() if job.method.lora_rank else trainer.model).cpu()
-    write_trained(model, model.state_dict(), Path(job.model), Path(job.out))
+    write_trained_model(model, model.state_dict(), Path(job.model), Path(job.out))
 
 
-def _trainer(job: Job, rows: Any) -> Any:
+def _make_trainer(job: Job, rows: Any) -> Any:
     method = job.method
     bfloat16 = job.cuda and torch.cuda.is_bf16_supported(including_emulation=False)
     settings: dict[str, Any] = {
@@ -77,23 +84,24 @@ def _trainer(job: Job, rows: Any) -> Any:
         "save_total_limit": 2,
     }
     if method.name == "dpo":
-        return _dpo_trainer(job, rows, settings | {"bf16": bfloat16})
+        return _make_dpo_trainer(job, rows, settings | {"bf16": bfloat16})
     arguments = TrainingArguments(**settings, per_device_train_batch_size=method.batch_size)
     model = load_model(job.model, "cuda" if job.cuda else "cpu")
     return SupervisedTrainer(model, arguments, rows, method.lora_rank, bfloat16)
 
 
-def _dpo_trainer(job: Job, rows: Any, settings: dict[str, Any]) -> Any:
-    method, model = job.method, load_model(job.model, "cpu")
-    widest = max(len(row["examples"]) * len(each["tokens"]) for row in rows for each in row["examples"])
-    sizes = range(1, max(1, _TOKENS_AT_ONCE // widest) + 1)
-    at_once = max(size for size in sizes if not method.batch_size % size)
+def _make_dpo_trainer(job: Job, rows: Any, settings: dict[str, Any]) -> Any:
+    method = job.method
+    model = load_model(job.model, "cpu")
+    row_tokens = max(len(row["examples"]) * len(example["tokens"]) for row in rows for example in row["examples"])
+    sizes = range(1, max(1, _TOKENS_AT_ONCE // row_tokens) + 1)
+    micro_batch_size = max(size for size in sizes if not method.batch_size % size)
     config = DPOConfig(
         **settings,
         beta=method.beta,
-        per_device_train_batch_size=at_once,
-        gradient_accumulation_steps=method.batch_size // at_once,
-        gradient_checkpointing=widest > _TOKENS_AT_ONCE // 2,
+        per_device_train_batch_size=micro_batch_size,
+        gradient_accumulation_steps=method.batch_size // micro_batch_size,
+        gradient_checkpointing=row_tokens > _TOKENS_AT_ONCE // 2,
         max_length=None,
     )
     return _MaskedDPO(
@@ -108,11 +116,12 @@ def _dpo_trainer(job: Job, rows: Any, settings: dict[str, Any]) -> Any:
 
 
 def masked_batch(rows: list[Any]) -> dict[str, Any]:
-    """Of pairs, all the chosen come first. Padding lies at the end, where no real token attends to it."""
-    examples = [each for side in zip(*(row["examples"] for row in rows), strict=True) for each in side]
+    """Collate pairs for DPO, with all the chosen first. Padding lies at the end, where no real token attends to it."""
+    sides = zip(*(row["examples"] for row in rows), strict=True)
+    examples = [example for side in sides for example in side]
     columns = {
-        "input_ids": [each["tokens"] for each in examples],
-        "attention_mask": [[1] * len(each["tokens"]) for each in examples],
-        "completion_mask": [each["mask"] for each in examples],
+        "input_ids": [example["tokens"] for example in examples],
+        "attention_mask": [[1] * len(example["tokens"]) for example in examples],
+        "completion_mask": [example["mask"] for example in examples],
     }
-    return {name: pad_sequence([*map(torch.tensor, lists)], batch_first=True) for name, lists in columns.items()}
+    return {name: pad_sequence(list(map(torch.tensor, lists)), batch_first=True) for name, lists in columns.items()}

@@ -24,46 +24,47 @@ def check_model_name(model: ModelConfig) -> None:
 
 
 def config_folder(model: ModelConfig) -> Path:
-    """A folder with at least the model's config.json. `model_folder` fills the same one."""
+    """Return a folder with the model's config.json, downloaded if need be. `model_folder` fills the same one."""
     check_model_name(model)
     if os.path.isabs(model.name):
         return Path(model.name)
-    with _hub_errors(model):
-        return _snapshot_with_config(model)
+    with _explain_hub_errors(model):
+        return _download_config(model)
 
 
 def model_folder(model: ModelConfig, progress: Progress, weights: bool = True) -> Path:
+    """Return the model's folder, downloaded if need be. Without `weights`, only the small files are fetched."""
     if weights:
         check_model_name(model)
     if os.path.isabs(model.name):
         return Path(model.name)
-    with _hub_errors(model):
-        folder = _snapshot(model, [*_SMALL_FILES, "*.safetensors"] if weights else _SMALL_FILES, progress)
+    with _explain_hub_errors(model):
+        folder = _download_snapshot(model, [*_SMALL_FILES, "*.safetensors"] if weights else _SMALL_FILES, progress)
     if weights and not fnmatch.filter(os.listdir(folder), "*.safetensors"):
         raise UserError(f"The model {model.name} has no safetensors weights.", _FIX)
     return folder
 
 
-def _snapshot_with_config(model: ModelConfig) -> Path:
-    """The hub's cache names this folder for the commit that config.json came from."""
+def _download_config(model: ModelConfig) -> Path:
+    """Download config.json and return its folder, which the hub's cache names for the commit that it came from."""
     # Imported late: it takes a noticeable part of a second.
     from huggingface_hub import hf_hub_download
 
-    quiet = _bars(lambda *_: None)
+    quiet = _progress_bar_class(lambda *_: None)
     return Path(hf_hub_download(model.name, "config.json", revision=model.revision or None, tqdm_class=quiet)).parent
 
 
-def _snapshot(model: ModelConfig, patterns: list[str], progress: Progress) -> Path:
-    """All files come from the commit of config.json. A mirror may name a newer one, whose files it lacks."""
+def _download_snapshot(model: ModelConfig, patterns: list[str], progress: Progress) -> Path:
+    """Download the matching files from the commit of config.json. A mirror may name a newer one, but lack its files."""
     from huggingface_hub import snapshot_download
 
-    commit = _snapshot_with_config(model).name
+    commit = _download_config(model).name
     options: dict[str, Any] = {"revision": commit, "allow_patterns": patterns, "ignore_patterns": "*/*"}
-    return Path(snapshot_download(model.name, tqdm_class=_bars(progress), **options))
+    return Path(snapshot_download(model.name, tqdm_class=_progress_bar_class(progress), **options))
 
 
 @contextmanager
-def _hub_errors(model: ModelConfig) -> Iterator[None]:
+def _explain_hub_errors(model: ModelConfig) -> Iterator[None]:
     from huggingface_hub import errors
 
     try:
@@ -93,11 +94,11 @@ def _hub_errors(model: ModelConfig) -> Iterator[None]:
         ) from error
 
 
-def _bars(progress: Progress) -> Any:
+def _progress_bar_class(progress: Progress) -> Any:
     from huggingface_hub.utils.tqdm import tqdm
 
-    class Bar(tqdm):
-        """Reports to us instead of drawing. The hub also makes a bar that counts files, which we leave out."""
+    class ProgressBar(tqdm):
+        """A bar that reports to `progress` and draws nothing. The hub's bar that counts files is left out."""
 
         def __init__(self, *arguments: Any, **options: Any) -> None:
             self._counts_bytes = options.get("unit") == "B"
@@ -109,4 +110,4 @@ def _bars(progress: Progress) -> Any:
             if self._counts_bytes and (self.total or 0) > MIB:
                 progress("Downloading", int(min(self._done, self.total)), int(self.total))
 
-    return Bar
+    return ProgressBar

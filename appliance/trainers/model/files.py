@@ -13,10 +13,20 @@ from appliance.utils.files import MIB, read_text
 
 _SHARD_BYTES = 4096 * MIB
 _DTYPES = {"F32": "float32", "BF16": "bfloat16", "F16": "float16"}
-# By name, since a local model's folder may hold anything else too, and an export may be published.
+# They are listed by name, since a local model's folder may hold anything else too, and an export may be published.
 _OTHER_FILES = (
-    *("generation_config.json", "*processor_config.json", "chat_template*", "*.jinja", "LICENSE*", "NOTICE*"),
-    *("tokenizer*", "special_tokens_map.json", "added_tokens.json", "vocab.*", "merges.txt", "*.model"),
+    "generation_config.json",
+    "*processor_config.json",
+    "chat_template*",
+    "*.jinja",
+    "LICENSE*",
+    "NOTICE*",
+    "tokenizer*",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "vocab.*",
+    "merges.txt",
+    "*.model",
 )
 
 
@@ -30,55 +40,68 @@ def read_config(model: Path) -> dict[str, Any]:
 def write_model(
     folder: Path, original: Path, tensors: Mapping[str, StoredTensor], wrote: Callable[[int], None] = lambda _: None
 ) -> None:
-    shards: list[dict[str, StoredTensor]] = [{}]
-    room = _SHARD_BYTES
-    for name, each in sorted(tensors.items()):
-        if shards[-1] and each.size > room:
-            shards.append({})
-            room = _SHARD_BYTES
-        shards[-1][name] = each
-        room -= each.size
-    places: dict[str, str] = {}
+    """Write `tensors` in shards, with the config and the other files of `original`. `wrote` gets counts of bytes."""
+    shards = _split_into_shards(tensors)
+    weight_map: dict[str, str] = {}
     for number, shard in enumerate(shards, 1):
         file = f"model-{number:05d}-of-{len(shards):05d}.safetensors" if len(shards) > 1 else "model.safetensors"
         write_tensors(folder / file, shard, wrote)
-        places |= dict.fromkeys(shard, file)
+        weight_map |= dict.fromkeys(shard, file)
     if len(shards) > 1:
-        index = {"metadata": {"total_size": sum(each.size for each in tensors.values())}, "weight_map": places}
+        total_size = sum(tensor.size for tensor in tensors.values())
+        index = {"metadata": {"total_size": total_size}, "weight_map": weight_map}
         (folder / INDEX).write_text(json.dumps(index, indent=2) + "\n")
-    (folder / "config.json").write_text(json.dumps(_config(original, tensors.values()), indent=2) + "\n")
+    config = _config_with_dtype(original, tensors.values())
+    (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n")
     copy_other_files(original, folder)
 
 
+def _split_into_shards(tensors: Mapping[str, StoredTensor]) -> list[dict[str, StoredTensor]]:
+    shards: list[dict[str, StoredTensor]] = [{}]
+    room = _SHARD_BYTES
+    for name, tensor in sorted(tensors.items()):
+        if shards[-1] and tensor.size > room:
+            shards.append({})
+            room = _SHARD_BYTES
+        shards[-1][name] = tensor
+        room -= tensor.size
+    return shards
+
+
 def copy_other_files(original: Path, folder: Path) -> None:
+    """Copy what a model needs besides its weights and config, such as its tokenizer."""
     for pattern in _OTHER_FILES:
         for path in filter(Path.is_file, original.glob(pattern)):
             shutil.copyfile(path, folder / path.name)
 
 
 def check_model(folder: Path, original: Path, read: Callable[[int], None] = lambda _: None) -> None:
-    """Raises unless `folder` has exactly the tensors of `original`, with their shapes and with finite values."""
-    wanted, found = tensors_in(original), tensors_in(folder)
-    refuse("lacks", wanted.keys() - found.keys())
-    refuse("has, unlike the original,", found.keys() - wanted.keys())
-    shapes = {name: (found[name].shape, each.shape) for name, each in wanted.items()}
-    refuse(
-        "has the wrong shape for", [f"{name}: {new}, not {old}" for name, (new, old) in shapes.items() if new != old]
-    )
-    check_finite(found, read)
+    """Raise unless `folder` has exactly the tensors of `original`, with their shapes and with finite values."""
+    expected = tensors_in(original)
+    actual = tensors_in(folder)
+    refuse("lacks", expected.keys() - actual.keys())
+    refuse("has, unlike the original,", actual.keys() - expected.keys())
+    wrong_shapes = [
+        f"{name}: {actual[name].shape}, not {tensor.shape}"
+        for name, tensor in expected.items()
+        if actual[name].shape != tensor.shape
+    ]
+    refuse("has the wrong shape for", wrong_shapes)
+    check_finite(actual, read)
 
 
 def check_finite(tensors: Mapping[str, StoredTensor], read: Callable[[int], None] = lambda _: None) -> None:
-    for name, each in tensors.items():
-        if not each.finite():
+    for name, tensor in tensors.items():
+        if not tensor.is_finite():
             raise InfraError(
                 f"The tensor {name} has values that are not finite.",
                 "Training may have diverged. `appliance export --step N` takes an earlier checkpoint.",
             )
-        read(each.size)
+        read(tensor.size)
 
 
 def refuse(verb: str, names: Collection[str]) -> None:
+    """Raise if there are any `names`. `verb` says what is wrong, as in "The exported model lacks ..."."""
     if names:
         raise InfraError(
             f"The exported model {verb} {len(names)} of the tensors, such as {min(names)}.",
@@ -86,14 +109,20 @@ def refuse(verb: str, names: Collection[str]) -> None:
         )
 
 
-def _config(original: Path, tensors: Collection[StoredTensor]) -> dict[str, Any]:
-    """With the trained tensors' type. Loaders round to the type named here, which could undo a small update."""
-    config, sizes = read_config(original), Counter[str]()
-    for each in tensors:
-        if each.spans[0].path.parent != original:
-            sizes[each.dtype] += each.size
-    if dtype := _DTYPES.get(max(sizes, key=sizes.__getitem__, default="")):
-        for table in (config, *(each for each in config.values() if isinstance(each, dict))):
+def _config_with_dtype(original: Path, tensors: Collection[StoredTensor]) -> dict[str, Any]:
+    """Return the original's config with the trained tensors' type.
+
+    Loaders round to the type that the config names, which could undo a small update.
+    """
+    config = read_config(original)
+    trained_bytes: Counter[str] = Counter()
+    for tensor in tensors:
+        if tensor.spans[0].path.parent != original:
+            trained_bytes[tensor.dtype] += tensor.size
+    main_type = max(trained_bytes, key=trained_bytes.__getitem__, default="")
+    if dtype := _DTYPES.get(main_type):
+        inner_tables = [value for value in config.values() if isinstance(value, dict)]
+        for table in [config, *inner_tables]:
             table.update({key: dtype for key in ("dtype", "torch_dtype") if key in table})
         if "torch_dtype" not in config:
             config["dtype"] = dtype

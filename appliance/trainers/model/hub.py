@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from huggingface_hub import HfApi, errors, get_token
-from huggingface_hub.utils._validators import validate_repo_id
+from huggingface_hub.utils import validate_repo_id  # type: ignore[attr-defined]
 
 from appliance.errors import InfraError, UserError
 from appliance.utils.text import one_line, without_credentials
@@ -14,7 +14,7 @@ _LOG_IN = "Set HF_TOKEN to a token that may write, or run `hf auth login`."
 
 
 def check_push(repository: str) -> None:
-    """Finds the mistakes that take no request to find."""
+    """Raise `UserError` for a bad name or a missing token. This makes no request."""
     try:
         validate_repo_id(repository)
     except errors.HFValidationError as error:
@@ -24,9 +24,12 @@ def check_push(repository: str) -> None:
 
 
 def push(folder: Path, repository: str, private: bool, message: str) -> str:
-    """Returns the model's address. A repository that exists keeps its visibility, so it must be the one asked for."""
+    """Upload a model, and return its address.
+
+    A repository that exists keeps its visibility, so that must be the one that was asked for.
+    """
     api = HfApi()
-    with _explained(folder, repository):
+    with _explain_push_errors(folder, repository):
         created = api.create_repo(repository, private=private, exist_ok=True)
         is_private = bool(api.model_info(created.repo_id).private)
     if is_private != private:
@@ -35,7 +38,7 @@ def push(folder: Path, repository: str, private: bool, message: str) -> str:
             f"{created.repo_id} exists and is {actual}, so nothing was pushed. The export is in {folder}.",
             f"Choose another name, or say --{actual}.",
         )
-    with _explained(folder, repository):
+    with _explain_push_errors(folder, repository):
         # Weights of an earlier push could be loaded in place of these, if they were split into other files.
         stale = ["model*.safetensors", "model.safetensors.index.json"]
         api.upload_folder(repo_id=created.repo_id, folder_path=folder, commit_message=message, delete_patterns=stale)
@@ -43,12 +46,13 @@ def push(folder: Path, repository: str, private: bool, message: str) -> str:
 
 
 @contextmanager
-def _explained(folder: Path, repository: str) -> Iterator[None]:
+def _explain_push_errors(folder: Path, repository: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:  # The hub's client raises its own errors, those of httpx and those of its uploader.
         kept = f"The export is in {folder}."
-        if isinstance(error, errors.HfHubHTTPError) and (status := error.response.status_code) in (401, 403):
+        status = error.response.status_code if isinstance(error, errors.HfHubHTTPError) else None
+        if status in (401, 403):
             raise UserError(f"The hub refuses to write {repository} (HTTP {status}). {kept}", _LOG_IN) from None
         cause = without_credentials(str(error)).replace(get_token() or "\0", "[removed]")
         raise InfraError(

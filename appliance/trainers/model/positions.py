@@ -3,7 +3,7 @@
 from appliance.errors import UserError
 from appliance.trainers.model.config import HubConfig
 
-_STRETCHING = ("yarn", "linear", "dynamic")
+_SCALED_ROPE_TYPES = ("yarn", "linear", "dynamic")
 
 
 def positions_of(config: HubConfig) -> int:
@@ -11,7 +11,7 @@ def positions_of(config: HubConfig) -> int:
     positions = config.count("max_position_embeddings", 0) or config.count("n_positions", 0)
     rope = config.table("rope_scaling")
     factor = rope.get("factor")
-    if rope.get("rope_type", rope.get("type")) not in _STRETCHING or not isinstance(factor, int | float):
+    if rope.get("rope_type", rope.get("type")) not in _SCALED_ROPE_TYPES or not isinstance(factor, int | float):
         return positions
     original = HubConfig(config.path, rope).count("original_max_position_embeddings", positions)
     return max(positions, int(original * factor))

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from appliance.trainers.model.config import MOST_LAYERS, HubConfig
+from appliance.trainers.model.config import MAX_LAYERS, HubConfig
 
 HYBRID = ("qwen3_5", "qwen3_5_moe")
 _HEAD_SIZE = {"qwen3": 128, "qwen3_5": 256, "qwen3_5_moe": 256}
@@ -11,6 +11,8 @@ _HEAD_SIZE = {"qwen3": 128, "qwen3_5": 256, "qwen3_5_moe": 256}
 
 @dataclass(frozen=True)
 class Experts:
+    """The sizes of a model's mixture-of-experts layers. A dense model has the defaults."""
+
     layers: tuple[bool, ...] = ()
     """For each layer of the model, whether it has experts."""
     count: int = 0
@@ -21,6 +23,8 @@ class Experts:
 
 @dataclass(frozen=True)
 class LinearAttention:
+    """The sizes of a hybrid model's linear-attention layers. Any other model has the defaults."""
+
     layers: int = 0
     key_heads: int = 0
     value_heads: int = 0
@@ -39,6 +43,8 @@ class LinearAttention:
 
 @dataclass(frozen=True)
 class Sizes:
+    """The dimensions of a language model, from which its parameters are counted."""
+
     layers: int
     hidden: int
     ffn: int
@@ -65,7 +71,8 @@ class Sizes:
 
     @property
     def qkv_width(self) -> int:
-        return (self.heads * (1 + self.gated) + 2 * self.kv_heads) * self.head_size
+        query_heads = 2 * self.heads if self.gated else self.heads
+        return (query_heads + 2 * self.kv_heads) * self.head_size
 
     @property
     def parameters(self) -> int:
@@ -73,19 +80,25 @@ class Sizes:
 
     @property
     def split_parameters(self) -> int:
-        """Those that tensor parallelism divides among GPUs."""
-        attention = (self.hidden + self.qkv_bias) * self.qkv_width + self.heads * self.head_size * self.hidden
+        """The parameters that tensor parallelism divides among GPUs."""
+        attention = self.hidden * self.qkv_width + self.heads * self.head_size * self.hidden
+        if self.qkv_bias:
+            attention += self.qkv_width
         ffn = self.dense_layers * self.ffn + sum(self.experts.layers) * self.experts.shared_ffn
-        return self.attention_layers * attention + self.hidden * (3 * ffn + self.vocabulary * (2 - self.tied))
+        embeddings = self.vocabulary if self.tied else 2 * self.vocabulary
+        return self.attention_layers * attention + self.hidden * (3 * ffn + embeddings)
 
     @property
     def whole_parameters(self) -> int:
-        """Those that every GPU holds: norms, routers and, in Slime, all of linear attention."""
+        """The parameters that every GPU holds: norms, routers and, in Slime, all of linear attention."""
         linear = self.linear
         projections = self.hidden * (linear.channels + 2 * linear.values + 2 * linear.value_heads)
         mixer = projections + linear.channels * linear.kernel + 2 * linear.value_heads + linear.value_size
-        norms = (2 * self.layers + 1) * self.hidden + self.attention_layers * self.qk_norm * 2 * self.head_size
-        routers = sum(self.experts.layers) * self.hidden * (self.experts.count + bool(self.experts.shared_ffn))
+        norms = (2 * self.layers + 1) * self.hidden
+        if self.qk_norm:
+            norms += self.attention_layers * 2 * self.head_size
+        shared_gates = 1 if self.experts.shared_ffn else 0
+        routers = sum(self.experts.layers) * self.hidden * (self.experts.count + shared_gates)
         return linear.layers * mixer + norms + routers
 
     @property
@@ -94,11 +107,12 @@ class Sizes:
 
 
 def sizes_of(config: HubConfig) -> Sizes:
-    layers = config.count("num_hidden_layers", most=MOST_LAYERS)
-    hidden, heads = config.count("hidden_size"), config.count("num_attention_heads")
+    layers = config.count("num_hidden_layers", most=MAX_LAYERS)
+    hidden = config.count("hidden_size")
+    heads = config.count("num_attention_heads")
     kv_heads = config.count("num_key_value_heads", None if config.kind.startswith("qwen") else heads)
     if heads % kv_heads:
-        raise config.wrong("num_key_value_heads", f"a divisor of the {heads} attention heads")
+        raise config.value_error("num_key_value_heads", f"a divisor of the {heads} attention heads")
     experts = _experts(config, layers)
     return Sizes(
         layers=layers,
@@ -119,14 +133,15 @@ def sizes_of(config: HubConfig) -> Sizes:
 
 
 def _experts(config: HubConfig, layers: int) -> Experts:
-    named = [key for key in ("num_experts", "num_local_experts", "n_routed_experts") if config.values.get(key)]
-    if not named and not config.kind.endswith("_moe"):
+    count_keys = [key for key in ("num_experts", "num_local_experts", "n_routed_experts") if config.values.get(key)]
+    if not count_keys and not config.kind.endswith("_moe"):
         return Experts()
-    count = config.count(named[0] if named else "num_experts")
-    step, dense = config.count("decoder_sparse_step", 1), config.items("mlp_only_layers")
+    count = config.count(count_keys[0] if count_keys else "num_experts")
+    sparse_step = config.count("decoder_sparse_step", 1)
+    dense_layers = config.items("mlp_only_layers")
     shared = "shared_expert_intermediate_size"
     return Experts(
-        layers=tuple(layer not in dense and (layer + 1) % step == 0 for layer in range(layers)),
+        layers=tuple(layer not in dense_layers and (layer + 1) % sparse_step == 0 for layer in range(layers)),
         count=count,
         active=config.count("num_experts_per_tok", most=count),
         ffn=config.count("moe_intermediate_size"),
@@ -137,8 +152,9 @@ def _experts(config: HubConfig, layers: int) -> Experts:
 def _linear_attention(config: HubConfig, layers: int) -> LinearAttention:
     if config.kind not in (*HYBRID, "qwen3_next"):
         return LinearAttention()
-    if (kinds := config.items("layer_types")) and len(kinds) != layers:
-        raise config.wrong("layer_types", f"one entry for each of the {layers} layers")
+    kinds = config.items("layer_types")
+    if kinds and len(kinds) != layers:
+        raise config.value_error("layer_types", f"one entry for each of the {layers} layers")
     full = kinds.count("full_attention") if kinds else layers // config.count("full_attention_interval", 4)
     return LinearAttention(
         layers=layers - full,

@@ -11,13 +11,15 @@ from appliance.utils.files import MIB
 
 INDEX = "model.safetensors.index.json"
 _HEADER_MIB = 100
-_CHUNK = 16 * MIB
+_CHUNK_BYTES = 16 * MIB
 # Bytes of a number, and which bits of its last two bytes are all set if it is infinite or not a number.
 _FLOATS = {"F64": (8, 0x7F, 0xF0), "F32": (4, 0x7F, 0x80), "BF16": (2, 0x7F, 0x80), "F16": (2, 0x7C, 0x00)}
 
 
 @dataclass(frozen=True)
 class ByteSpan:
+    """A range of bytes in a file."""
+
     path: Path
     start: int
     size: int
@@ -25,7 +27,7 @@ class ByteSpan:
 
 @dataclass(frozen=True)
 class StoredTensor:
-    """A tensor, whose bytes are those of its spans in order."""
+    """A tensor on disk, whose bytes are those of its spans in order."""
 
     dtype: str
     shape: tuple[int, ...]
@@ -39,49 +41,53 @@ class StoredTensor:
         for span in self.spans:
             with span.path.open("rb") as file:
                 file.seek(span.start)
-                for done in range(0, span.size, _CHUNK):
-                    yield file.read(min(_CHUNK, span.size - done))
+                for done in range(0, span.size, _CHUNK_BYTES):
+                    yield file.read(min(_CHUNK_BYTES, span.size - done))
 
-    def finite(self) -> bool:
+    def is_finite(self) -> bool:
         if self.dtype not in _FLOATS:
             return True
-        width, high, low = _FLOATS[self.dtype]
-        suspect = bytes(byte & high == high for byte in range(256))
+        width, high_mask, low_mask = _FLOATS[self.dtype]
+        is_suspect = bytes(byte & high_mask == high_mask for byte in range(256))
         for chunk in self.chunks():
-            marks, at = chunk[width - 1 :: width].translate(suspect), -1
-            while (at := marks.find(1, at + 1)) >= 0:
-                if chunk[(at + 1) * width - 2] & low == low:
+            # The last byte of each number rules out nearly all of them, and only the rest are looked at in Python.
+            suspects = chunk[width - 1 :: width].translate(is_suspect)
+            index = suspects.find(1)
+            while index >= 0:
+                if chunk[(index + 1) * width - 2] & low_mask == low_mask:
                     return False
+                index = suspects.find(1, index + 1)
         return True
 
 
 def tensors_in(folder: Path) -> dict[str, StoredTensor]:
-    """The tensors that transformers would load. An index must agree with the files that it names."""
-    single = folder / "model.safetensors"
-    if single.exists() or not (folder / INDEX).exists():
-        files = [single] if single.exists() else sorted(folder.glob("*.safetensors"))
-        return {name: each for path in files for name, each in _read(path).items()}
+    """Return the tensors that transformers would load. An index must agree with the files that it names."""
+    single_file = folder / "model.safetensors"
+    if single_file.exists():
+        return _read_header(single_file)
+    if not (folder / INDEX).exists():
+        return _read_headers(sorted(folder.glob("*.safetensors")))
     try:
-        places = dict(json.loads((folder / INDEX).read_bytes())["weight_map"])
-        found = {name: each for file in sorted(set(places.values())) for name, each in _read(folder / file).items()}
+        weight_map = dict(json.loads((folder / INDEX).read_bytes())["weight_map"])
+        tensors = _read_headers([folder / file for file in sorted(set(weight_map.values()))])
     except (ValueError, KeyError, TypeError) as error:
         raise InfraError(f"{folder / INDEX} is damaged: {error!r}") from error
-    if wrong := [
-        name for name, file in places.items() if name not in found or found[name].spans[0].path != folder / file
-    ]:
-        raise InfraError(f"{folder / INDEX} names the wrong file for {wrong[0]}.")
-    return {name: each for name, each in found.items() if name in places}
+    for name, file in weight_map.items():
+        if name not in tensors or tensors[name].spans[0].path != folder / file:
+            raise InfraError(f"{folder / INDEX} names the wrong file for {name}.")
+    return {name: tensor for name, tensor in tensors.items() if name in weight_map}
 
 
 def write_tensors(path: Path, tensors: Mapping[str, StoredTensor], wrote: Callable[[int], None]) -> None:
+    """Write one safetensors file. `wrote` gets the size of each chunk."""
     # The widest numbers come first, so that every tensor is aligned.
     names = sorted(tensors, key=lambda name: (-tensors[name].size // max(1, math.prod(tensors[name].shape)), name))
     header: dict[str, object] = {"__metadata__": {"format": "pt"}}
     end = 0
     for name in names:
-        each = tensors[name]
-        header[name] = {"dtype": each.dtype, "shape": each.shape, "data_offsets": [end, end + each.size]}
-        end += each.size
+        tensor = tensors[name]
+        header[name] = {"dtype": tensor.dtype, "shape": tensor.shape, "data_offsets": [end, end + tensor.size]}
+        end += tensor.size
     text = json.dumps(header).encode()
     text += b" " * (-len(text) % 8)
     with path.open("wb") as file:
@@ -91,7 +97,11 @@ def write_tensors(path: Path, tensors: Mapping[str, StoredTensor], wrote: Callab
                 wrote(file.write(chunk))
 
 
-def _read(path: Path) -> dict[str, StoredTensor]:
+def _read_headers(paths: list[Path]) -> dict[str, StoredTensor]:
+    return {name: tensor for path in paths for name, tensor in _read_header(path).items()}
+
+
+def _read_header(path: Path) -> dict[str, StoredTensor]:
     try:
         with path.open("rb") as file:
             length = int.from_bytes(file.read(8), "little")
@@ -99,14 +109,13 @@ def _read(path: Path) -> dict[str, StoredTensor]:
                 raise ValueError(f"its header is over the limit of {_HEADER_MIB} MiB")
             header = dict(json.loads(file.read(length)))
         header.pop("__metadata__", None)
-        found = {}
-        for name, each in header.items():
-            start, end = each["data_offsets"]
-            found[name] = StoredTensor(
-                each["dtype"], tuple(each["shape"]), (ByteSpan(path, 8 + length + start, end - start),)
-            )
-        if 8 + length + sum(each.size for each in found.values()) != path.stat().st_size:
+        tensors = {}
+        for name, fields in header.items():
+            start, end = fields["data_offsets"]
+            span = ByteSpan(path, start=8 + length + start, size=end - start)
+            tensors[name] = StoredTensor(fields["dtype"], tuple(fields["shape"]), (span,))
+        if 8 + length + sum(tensor.size for tensor in tensors.values()) != path.stat().st_size:
             raise ValueError("its size differs from what its header says")
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise InfraError(f"Cannot read the weights in {path}: {error}.") from error
-    return found
+    return tensors

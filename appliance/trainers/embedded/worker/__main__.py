@@ -1,4 +1,4 @@
-"""`python -m appliance.trainers.embedded.worker SETTINGS.json`"""
+"""The embedded trainer's entry point: `python -m appliance.trainers.embedded.worker SETTINGS.json`."""
 
 import asyncio
 import gc
@@ -19,7 +19,7 @@ def main() -> int:
     values |= {"loss": LossSettings(**values["loss"]), "schedule": Schedule(**values["schedule"])}
     settings = EmbeddedSettings(**values)
     supervisor = SupervisorClient(f"{settings.sockets}/supervisor.sock")
-    # Modules last, so looking for garbage among them only slows the start.
+    # Modules live as long as the process, so looking for garbage among them only slows the start.
     gc.disable()
     # Imported late: torch takes seconds to load, and the supervisor may die meanwhile.
     from appliance.trainers.embedded.worker.service import serve

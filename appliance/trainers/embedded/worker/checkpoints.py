@@ -1,4 +1,4 @@
-"""Saving and restoring. A checkpoint has its final name only once all of it is on disk."""
+"""Saving and restoring the learner's checkpoints. One has its final name only once all of it is on disk."""
 
 from pathlib import Path
 
@@ -6,7 +6,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from appliance.errors import UserError
-from appliance.trainers.embedded.worker.export import write_trained
+from appliance.trainers.embedded.worker.export import write_trained_model
 from appliance.trainers.embedded.worker.learner import Learner
 from appliance.trainers.manifest import Manifest, read_own_manifest, remove_old_checkpoints, write_manifest
 from appliance.trainers.settings import EmbeddedSettings
@@ -17,11 +17,12 @@ _TRAINER = "embedded"
 
 
 def save(learner: Learner, settings: EmbeddedSettings, step: int) -> Path:
+    """Write the checkpoint of `step`, remove the oldest ones, and return its folder."""
     final = Path(settings.folder) / "checkpoints" / step_name(step)
     # A step's weights never change, and writing them again would leave a moment without a checkpoint.
     if not final.exists():
         with new_folder(final) as folder:
-            weights = {name: each.detach().contiguous() for name, each in learner.trainable.items()}
+            weights = {name: weight.detach().contiguous() for name, weight in learner.trainable.items()}
             save_file(weights, folder / "weights.safetensors")
             moments = {
                 f"{name}/{kind}": value
@@ -36,13 +37,14 @@ def save(learner: Learner, settings: EmbeddedSettings, step: int) -> Path:
 
 def restore(learner: Learner, settings: EmbeddedSettings) -> int:
     """Load the newest checkpoint and return its step, or 0 if there is none."""
-    found = step_folders(Path(settings.folder) / "checkpoints")
-    if not found:
+    folders = step_folders(Path(settings.folder) / "checkpoints")
+    if not folders:
         return 0
-    folder = found[-1]
+    folder = folders[-1]
     try:
         manifest = read_own_manifest(folder, _TRAINER)
-        weights, moments = (load_file(folder / f"{name}.safetensors") for name in ("weights", "optimizer"))
+        weights = load_file(folder / "weights.safetensors")
+        moments = load_file(folder / "optimizer.safetensors")
         state: dict[int, dict[str, torch.Tensor]] = {}
         indices = {name: index for index, name in enumerate(learner.trainable)}
         for key, value in moments.items():
@@ -62,5 +64,6 @@ def restore(learner: Learner, settings: EmbeddedSettings) -> int:
 
 
 def export(learner: Learner, settings: EmbeddedSettings) -> None:
+    """Write the run's final model."""
     with new_folder(Path(settings.folder) / "model") as folder:
-        write_trained(learner.model, learner.merged_weights(), Path(settings.model), folder)
+        write_trained_model(learner.model, learner.merged_weights(), Path(settings.model), folder)

@@ -6,17 +6,18 @@ from dataclasses import dataclass, field
 import numpy as np
 import numpy.typing as npt
 
-Numbers = npt.NDArray[np.int64]
+NodeArray = npt.NDArray[np.int64]
 
 # Costs are in products of one query and one key. A masked product costs as much as any other.
-_KEY_COST, _CLUSTER_COST = 8, 3000
+_KEY_COST = 8
+_CLUSTER_COST = 3000
 
 
 @dataclass(frozen=True)
 class Span:
     """The last `count` nodes of a path from the root, which are to be computed. The nodes before them have been."""
 
-    path: Numbers
+    path: NodeArray
     count: int
 
     def without_first(self, nodes: int) -> "Span":
@@ -39,11 +40,12 @@ class Cluster:
         self.queries += span.count
         self.keys += len(span.path) - shared
 
-    def nodes_and_visibility(self) -> tuple[Numbers, npt.NDArray[np.bool_]]:
-        """The nodes whose keys it reads, and which of them each query sees."""
+    def nodes_and_visibility(self) -> tuple[NodeArray, npt.NDArray[np.bool_]]:
+        """Return the nodes whose keys it reads, and which of them each query sees."""
         visible = np.zeros((self.queries, self.keys), np.bool_)
         columns = np.zeros(0, np.int64)
-        row = column = 0
+        row = 0
+        column = 0
         for span, shared in zip(self.spans, self._shared, strict=True):
             length = len(span.path)
             columns = np.concatenate([columns[:shared], np.arange(column, column + length - shared)])
@@ -54,16 +56,18 @@ class Cluster:
         return np.concatenate(pieces), visible
 
 
-def common_prefix(spans: Sequence[Span]) -> Numbers:
+def common_prefix(spans: Sequence[Span]) -> NodeArray:
     """The computed nodes that begin every path, such as those of a system prompt."""
     first = spans[0].path
-    return first[: min(min(_shared_length(first, span.path), len(span.path) - span.count) for span in spans)]
+    shared = min(_shared_length(first, span.path) for span in spans)
+    computed = min(len(span.path) - span.count for span in spans)
+    return first[: min(shared, computed)]
 
 
-def clustered(spans: Sequence[Span]) -> list[Cluster]:
-    """In sorted order, paths with a common prefix are neighbours. Each joins the one before if that is cheaper."""
+def cluster_spans(spans: Sequence[Span]) -> list[Cluster]:
+    """Group the spans. Sorting makes neighbours of common prefixes. Each joins the one before if that is cheaper."""
     clusters: list[Cluster] = []
-    for span in sorted(spans, key=lambda each: each.path.tobytes()):
+    for span in sorted(spans, key=lambda span: span.path.tobytes()):
         if clusters:
             last = clusters[-1]
             shared = _shared_length(last.spans[-1].path, span.path)
@@ -80,7 +84,7 @@ def _cost(queries: int, keys: int) -> int:
     return _CLUSTER_COST + keys * (_KEY_COST + queries)
 
 
-def _shared_length(first: Numbers, second: Numbers) -> int:
-    """Paths in a tree never meet again once they have parted."""
+def _shared_length(first: NodeArray, second: NodeArray) -> int:
+    """The length of two paths' common prefix. Counting is enough, as paths in a tree never meet again once parted."""
     length = min(len(first), len(second))
     return int(np.count_nonzero(first[:length] == second[:length]))

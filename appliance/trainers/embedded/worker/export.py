@@ -21,66 +21,77 @@ from appliance.trainers.model.tensors import StoredTensor, tensors_in
 from appliance.trainers.settings import EmbeddedSettings
 
 
-def write_trained(model: Any, weights: Mapping[str, Tensor], original: Path, folder: Path) -> None:
-    """In float32, as trained. What the trainer never loaded, such as a vision tower, comes from `original`."""
-    plain = folder / "plain"
-    model.save_pretrained(plain, state_dict=weights)
-    old = tensors_in(original)
-    if trained := _under_original_names(tensors_in(plain), old, model):
-        write_model(folder, original, old | trained)
+def write_trained_model(model: Any, weights: Mapping[str, Tensor], original: Path, folder: Path) -> None:
+    """Write `weights` in float32. What the trainer never loaded, such as a vision tower, comes from `original`."""
+    scratch = folder / "plain"
+    model.save_pretrained(scratch, state_dict=weights)
+    original_tensors = tensors_in(original)
+    if trained_tensors := _under_original_names(tensors_in(scratch), original_tensors, model):
+        write_model(folder, original, original_tensors | trained_tensors)
         check_model(folder, original)
     else:
         print("The original's tensor names are not known, so the export has those of transformers.", file=sys.stderr)
-        for path in plain.iterdir():
+        for path in scratch.iterdir():
             path.rename(folder / path.name)
         copy_other_files(original, folder)
         check_finite(tensors_in(folder))
-    shutil.rmtree(plain)
+    shutil.rmtree(scratch)
 
 
 def _under_original_names(
     trained: Mapping[str, StoredTensor], original: Mapping[str, StoredTensor], model: Any
 ) -> dict[str, StoredTensor] | None:
-    """None unless every trained tensor finds a place. A tied one fills each place that the original has for it."""
-    aliases: dict[int, list[str]] = {}
+    """Return the trained tensors by the original's names, or None if one has no such name.
+
+    A tied tensor gets every name that the original has for it.
+    """
     parameters = dict(model.named_parameters(remove_duplicate=False))
+    tied_names: dict[int, list[str]] = {}
     for name, parameter in parameters.items():
-        aliases.setdefault(id(parameter), []).append(name)
+        tied_names.setdefault(id(parameter), []).append(name)
     prefix = f"{model.base_model_prefix}."
-    placed: dict[str, StoredTensor] = {}
-    for name, each in trained.items():
-        spellings = [
-            spelling
-            for alias in (aliases[id(parameters[name])] if name in parameters else [name])
-            for spelling in (alias, alias.removeprefix(prefix), alias.replace(prefix, f"{prefix}language_model.", 1))
-        ]
-        if not (places := [place for place in spellings if place in original and original[place].shape == each.shape]):
+    renamed: dict[str, StoredTensor] = {}
+    for name, tensor in trained.items():
+        aliases = tied_names[id(parameters[name])] if name in parameters else [name]
+        candidates = []
+        for alias in aliases:
+            candidates += [alias, alias.removeprefix(prefix), alias.replace(prefix, f"{prefix}language_model.", 1)]
+        matches = [other for other in candidates if other in original and original[other].shape == tensor.shape]
+        if not matches:
             return None
-        placed |= dict.fromkeys(places, each)
-    return placed
+        renamed |= dict.fromkeys(matches, tensor)
+    return renamed
 
 
-def _restored(model: Path, checkpoint: Path) -> Learner:
+def _load_learner(model: Path, checkpoint: Path) -> Learner:
+    """Return a learner with the checkpoint's weights. Their names and shapes tell LoRA's settings."""
     try:
         weights = load_file(checkpoint / "weights.safetensors")
     except (OSError, SafetensorError) as error:
         raise InfraError(f"The checkpoint does not load: {error}.", "Choose another with --step.") from error
-    rank = next((len(each) for name, each in weights.items() if ".lora_A." in name), 0)
+    rank = next((len(weight) for name, weight in weights.items() if ".lora_A." in name), 0)
     layers = len(set(map(layer_number, weights)))
     learner = Learner(EmbeddedSettings(model=str(model), folder="", sockets="", lora_rank=rank, lora_layers=layers))
-    shapes = [{name: each.shape for name, each in tensors.items()} for tensors in (weights, learner.trainable)]
-    if shapes[0] != shapes[1]:
+    if _shapes(weights) != _shapes(learner.trainable):
         raise InfraError(f"The checkpoint does not fit the model in {model}.", "Put the run's own model back there.")
     for name, parameter in learner.trainable.items():
         parameter.data = weights[name]
     return learner
 
 
-if __name__ == "__main__":
+def _shapes(tensors: Mapping[str, Tensor]) -> dict[str, tuple[int, ...]]:
+    return {name: tuple(tensor.shape) for name, tensor in tensors.items()}
+
+
+def _main() -> None:
     transformers.logging.disable_progress_bar()
-    _model, _checkpoint, _folder = map(Path, sys.argv[1:])
+    model, checkpoint, folder = map(Path, sys.argv[1:])
     try:
-        _learner = _restored(_model, _checkpoint)
-        write_trained(_learner.model, _learner.merged_weights(), _model, _folder)
+        learner = _load_learner(model, checkpoint)
+        write_trained_model(learner.model, learner.merged_weights(), model, folder)
     except (ApplianceError, OSError) as error:
         sys.exit(str(error))
+
+
+if __name__ == "__main__":
+    _main()

@@ -1,7 +1,8 @@
-"""The loss of each token: PPO's clipped objective with two bounds, an importance weight, and an optional KL term.
+"""The policy loss of each token: PPO's clipped objective with two bounds, an importance weight, and a KL term.
 
-`old` is the policy before the step's first update. By default the trainer computes it, and the gap to the sampler's
-own logprobs is corrected by a truncated importance weight. With a cap of 0 the sampler's logprobs are `old`.
+`old_logprobs` are those of the policy before the step's first update. By default the trainer computes them, and their
+gap to the sampler's `rollout_logprobs` is corrected by a truncated importance weight. With an importance cap of 0,
+the caller passes the rollout logprobs as the old ones.
 """
 
 from collections.abc import Sequence
@@ -14,29 +15,38 @@ from appliance.trainers.settings import LossSettings
 
 def policy_loss(
     logprobs: Tensor,
-    old: Tensor,
-    sampled: Tensor,
-    reference: Tensor | None,
+    old_logprobs: Tensor,
+    rollout_logprobs: Tensor,
+    reference_logprobs: Tensor | None,
     advantages: Tensor,
-    lengths: Sequence[int],
+    segment_lengths: Sequence[int],
     settings: LossSettings,
 ) -> tuple[Tensor, dict[str, Tensor]]:
-    """The losses, and figures to report for each token. `lengths` divides the tokens into segments."""
-    change = logprobs - old
+    """Return the loss and the metrics of each token. There is a KL term only with `reference_logprobs`."""
+    log_ratio = logprobs - old_logprobs
     if settings.ratio == "sequence":
-        change = torch.cat([each.mean().expand_as(each) for each in change.split_with_sizes(lengths)])
-    ratio = change.exp()
-    plain = -ratio * advantages
+        # As in GSPO, each token gets the mean of its segment.
+        segments = log_ratio.split_with_sizes(segment_lengths)
+        log_ratio = torch.cat([segment.mean().expand_as(segment) for segment in segments])
+    ratio = log_ratio.exp()
+
+    unclipped = -ratio * advantages
     clipped = -ratio.clamp(1 - settings.clip_low, 1 + settings.clip_high) * advantages
-    losses = torch.maximum(plain, clipped)
+    losses = torch.maximum(unclipped, clipped)
+    metrics = {"clip_fraction": (clipped > unclipped).float()}
+
     if settings.dual_clip:
-        losses = torch.where(advantages < 0, torch.minimum(losses, -settings.dual_clip * advantages), losses)
+        dual_clipped = torch.minimum(losses, -settings.dual_clip * advantages)
+        losses = torch.where(advantages < 0, dual_clipped, losses)
+
     if settings.importance_cap:
-        losses = losses * (old - sampled).exp().clamp(max=settings.importance_cap)
-    figures = {"clip_fraction": (clipped > plain).float()}
-    if reference is not None:
-        gap = reference - logprobs
-        divergence = (gap.exp() - 1 - gap).clamp(-10, 10)
-        losses = losses + settings.kl * divergence
-        figures["kl"] = divergence.detach()
-    return losses, figures
+        importance_weights = (old_logprobs - rollout_logprobs).exp().clamp(max=settings.importance_cap)
+        losses = losses * importance_weights
+
+    if reference_logprobs is not None:
+        # The k3 estimator of the KL divergence.
+        reference_log_ratio = reference_logprobs - logprobs
+        kl = (reference_log_ratio.exp() - 1 - reference_log_ratio).clamp(-10, 10)
+        losses = losses + settings.kl * kl
+        metrics["kl"] = kl.detach()
+    return losses, metrics

@@ -1,4 +1,4 @@
-"""Loading a model, and finding out whether our short cuts are exact for it."""
+"""Loading a model, and finding out whether prefix sharing is exact for it."""
 
 from collections.abc import Callable
 from typing import Any
@@ -10,18 +10,21 @@ from appliance.errors import UserError
 from appliance.trainers.embedded.worker.attention import ATTENTION
 from appliance.utils.text import one_line
 
-TRUNK, BRANCH_A, BRANCH_B = [5, 9, 14, 7, 21], [11, 30, 8, 6], [17, 12, 25, 19]
-"""Tokens for self-tests: two sequences that share a prefix."""
+# The self-tests' tokens: two sequences that share a prefix.
+TRUNK = [5, 9, 14, 7, 21]
+BRANCH_A = [11, 30, 8, 6]
+BRANCH_B = [17, 12, 25, 19]
+_SELF_TEST_TOLERANCE = 1e-3
 
 
 def load_model(folder: str, device: str) -> Any:
-    """In float32 and without dropout, so that the sampler and the trainer compute the same function."""
+    """Load a model in float32 and without dropout, so that the sampler and the trainer compute the same function."""
     try:
         config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
-        for each in (config, config.get_text_config()):
-            for name, value in list(vars(each).items()):
+        for table in (config, config.get_text_config()):
+            for name, value in list(vars(table).items()):
                 if isinstance(value, float) and name.endswith(("dropout", "pdrop", "layerdrop")):
-                    setattr(each, name, 0.0)
+                    setattr(table, name, 0.0)
         loaded: Any = AutoModelForCausalLM.from_pretrained(
             folder, config=config, dtype=torch.float32, trust_remote_code=False, output_loading_info=True
         )
@@ -30,8 +33,8 @@ def load_model(folder: str, device: str) -> Any:
             f"transformers cannot load {folder} as a causal language model: {one_line(str(error), 400)}",
             "Check model.name.",
         ) from error
-    model, found = loaded
-    if missing := sorted(found["missing_keys"]):
+    model, loading_info = loaded
+    if missing := sorted(loading_info["missing_keys"]):
         raise UserError(
             f"The model in {folder} lacks {len(missing)} weights, such as {missing[0]}.", "Check model.name."
         )
@@ -39,32 +42,43 @@ def load_model(folder: str, device: str) -> Any:
 
 
 def to_bfloat16(model: Any) -> None:
-    """After the self-tests, whose tolerance is for float32. Buffers stay: the rotary frequencies need their digits."""
+    """Cast the weights, but not the buffers, since the rotary frequencies need their digits.
+
+    Call it after the self-tests, whose tolerance is for float32.
+    """
     for weight in model.parameters():
         weight.data = weight.data.bfloat16()
 
 
 def is_bfloat16(model: Any) -> bool:
-    """Whether its weights were saved so, and lose nothing by it."""
-    return all(each.equal(each.bfloat16().to(each.dtype)) for each in model.parameters())
+    """Whether the model's weights were saved in bfloat16, and so lose nothing by a cast to it."""
+    return all(weight.equal(weight.bfloat16().to(weight.dtype)) for weight in model.parameters())
 
 
-def adopt_tree_attention(model: Any, context: int, short_cut: Callable[[], torch.Tensor]) -> str:
-    """Give the model our attention if `short_cut` is exact with it. Otherwise say why it cannot share prefixes."""
+def adopt_tree_attention(model: Any, context: int, self_test: Callable[[], torch.Tensor]) -> str:
+    """Give the model our tree attention if that is exact for it. Otherwise return why it cannot share prefixes.
 
-    def with_ours() -> torch.Tensor:
+    `self_test` returns the logprobs after TRUNK + BRANCH_A and after TRUNK + BRANCH_B, computed with tree attention.
+    """
+
+    def run_with_tree_attention() -> torch.Tensor:
         model.set_attn_implementation(ATTENTION)
-        return short_cut()
+        return self_test()
 
-    usual = model.config._attn_implementation
-    why = why_not_shared(model, context) or why_not_exact(model, with_ours)
-    if why and model.config._attn_implementation != usual:
-        model.set_attn_implementation(usual)
-    return why
+    original_attention = _attention_name(model)
+    reason = _config_obstacle(model, context) or _self_test_failure(model, run_with_tree_attention)
+    if reason and _attention_name(model) != original_attention:
+        model.set_attn_implementation(original_attention)
+    return reason
 
 
-def why_not_shared(model: Any, context: int) -> str:
-    """What in the configuration rules out prefix sharing. A short self-test would miss these."""
+def _attention_name(model: Any) -> Any:
+    # transformers has a public way to set it, and none to read it.
+    return model.config._attn_implementation  # noqa: SLF001
+
+
+def _config_obstacle(model: Any, context: int) -> str:
+    """What in the configuration rules out prefix sharing, or nothing. A short self-test would miss these."""
     config = model.config.get_text_config()
     kinds = set(getattr(config, "layer_types", None) or getattr(config, "attention_layers", None) or [])
     if kinds - {"full_attention", "sliding_attention", "global"}:
@@ -79,13 +93,13 @@ def why_not_shared(model: Any, context: int) -> str:
     return ""
 
 
-def why_not_exact(model: Any, short_cut: Callable[[], torch.Tensor]) -> str:
-    """`short_cut` gives logprobs after TRUNK + BRANCH_A and after TRUNK + BRANCH_B. Compare them with the model's."""
+def _self_test_failure(model: Any, self_test: Callable[[], torch.Tensor]) -> str:
+    """How the self-test's logprobs differ from those of the model's own forward pass, or nothing."""
     with torch.no_grad():
         rows = torch.tensor([TRUNK + BRANCH_A, TRUNK + BRANCH_B], device=model.device)
-        wanted = model(input_ids=rows, use_cache=False).logits[:, -1].log_softmax(-1)
+        expected = model(input_ids=rows, use_cache=False).logits[:, -1].log_softmax(-1)
         try:
-            gap = float((short_cut() - wanted).abs().max())
+            gap = float((self_test() - expected).abs().max())
         except Exception as error:  # An unknown architecture can fail in any way, and the plain path remains.
             return f"its self-test raised {type(error).__name__}: {one_line(str(error))}"
-    return "" if gap < 1e-3 else f"its self-test was off by {gap:.2g}"
+    return "" if gap < _SELF_TEST_TOLERANCE else f"its self-test was off by {gap:.2g}"

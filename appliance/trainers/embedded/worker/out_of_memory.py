@@ -1,4 +1,4 @@
-"""What to lower when memory runs out depends on what the trainer was doing."""
+"""The error for a trainer that runs out of memory. Its fix depends on what the trainer was doing."""
 
 import traceback
 from collections.abc import Iterator
@@ -15,7 +15,7 @@ _FIXES = {
 
 
 @contextmanager
-def watching_memory(phase: str) -> Iterator[None]:
+def explain_out_of_memory(phase: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:

@@ -7,47 +7,51 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from appliance.trainers.embedded.worker.sampling import Ahead
+from appliance.trainers.embedded.worker.sampling import Lookahead
 
 _MAX_SEQUENCES = 8
 
 
 @dataclass
-class Cursor:
+class PlainSequence:
+    """A running sequence, with a KV cache of its own."""
+
     tokens: list[int]
     computed: int = 0
     cache: Any = None
-    reused: int = 0
+    cached_tokens: int = 0
 
 
 class PlainCache:
+    """The fallback for `TreeCache`, with the same methods. Each sequence gets forward passes of its own."""
+
     def __init__(self, model: Any, device: str) -> None:
         self._model = model
         self._device = device
-        self._sequences = 0
+        self._sequence_count = 0
 
     def has_room(self, prompt: Sequence[int]) -> bool:
-        return self._sequences < _MAX_SEQUENCES
+        return self._sequence_count < _MAX_SEQUENCES
 
-    def begin(self, tokens: Sequence[int]) -> Cursor:
-        self._sequences += 1
-        return Cursor(list(tokens))
+    def begin(self, tokens: Sequence[int]) -> PlainSequence:
+        self._sequence_count += 1
+        return PlainSequence(list(tokens))
 
-    def append(self, cursor: Cursor, token: int) -> None:
-        cursor.tokens.append(token)
+    def append(self, sequence: PlainSequence, token: int) -> None:
+        sequence.tokens.append(token)
 
-    def release(self, cursor: Cursor) -> None:
-        self._sequences -= 1
+    def release(self, sequence: PlainSequence) -> None:
+        self._sequence_count -= 1
 
     def clear(self) -> None:
-        """Nothing outlives a sequence here."""
+        """Do nothing, since no keys or values outlive their sequence here."""
 
-    def advance(self, cursors: Sequence[Cursor]) -> tuple[Tensor | None, list[Ahead]]:
+    def advance(self, sequences: Sequence[PlainSequence]) -> tuple[Tensor | None, list[Lookahead]]:
         logits = []
-        for cursor in cursors:
-            ids = torch.tensor([cursor.tokens[cursor.computed :]], device=self._device)
-            output = self._model(input_ids=ids, cache=cursor.cache, use_cache=True, logits_to_keep=1)
-            cursor.cache = output.get("cache")
-            cursor.computed = 0 if cursor.cache is None else len(cursor.tokens)
+        for sequence in sequences:
+            ids = torch.tensor([sequence.tokens[sequence.computed :]], device=self._device)
+            output = self._model(input_ids=ids, cache=sequence.cache, use_cache=True, logits_to_keep=1)
+            sequence.cache = output.get("cache")
+            sequence.computed = 0 if sequence.cache is None else len(sequence.tokens)
             logits.append(output.logits[0, -1])
-        return torch.stack(logits), [Ahead([row], []) for row in range(len(cursors))]
+        return torch.stack(logits), [Lookahead([row], []) for row in range(len(sequences))]

@@ -12,7 +12,10 @@ _FREE = -1
 
 
 class PrefixTree:
-    """Nodes that no sequence holds stay until their slots are needed, so that an episode's next turn finds them."""
+    """The tokens in the sampler's cache, with their common prefixes merged.
+
+    Nodes that no sequence holds stay until their slots are needed, so that an episode's next turn finds them.
+    """
 
     def __init__(self) -> None:
         self.tokens: list[int] = []
@@ -36,7 +39,8 @@ class PrefixTree:
 
     def match(self, tokens: Sequence[int]) -> "array[int]":
         """The nodes of the longest prefix of `tokens` that is here."""
-        path, node = array("q"), ROOT
+        path = array("q")
+        node = ROOT
         for token in tokens:
             node = self._children.get((node, token), ROOT)
             if node == ROOT:
@@ -45,9 +49,11 @@ class PrefixTree:
         return path
 
     def child(self, parent: int, token: int) -> int:
+        """Return the node of `token` under `parent`, and add it if it is new."""
         node = self._children.get((parent, token))
         if node is None:
-            node = self._children[parent, token] = self._free.pop() if self._free else self._new_slot()
+            node = self._free.pop() if self._free else self._new_slot()
+            self._children[parent, token] = node
             self.tokens[node] = token
             self.computed[node] = False
             self._parents[node] = parent
@@ -57,10 +63,11 @@ class PrefixTree:
         return node
 
     def hold(self, nodes: Sequence[int]) -> None:
+        """Keep the nodes from being evicted until they are released."""
         self._users[np.array(nodes, np.int64)] += 1
 
     def release(self, path: Sequence[int]) -> None:
-        """`path` begins at the root, so no node counts as used later than its parent."""
+        """Release a whole path. It begins at the root, so no node counts as used later than its parent."""
         nodes = np.array(path, np.int64)
         self._releases += 1
         self._users[nodes] -= 1
@@ -68,12 +75,14 @@ class PrefixTree:
 
     def held_with(self, path: Sequence[int]) -> int:
         """How many nodes would be held if `path` were held too."""
-        return int(np.count_nonzero(self._users) + np.count_nonzero(self._users[np.array(path, np.int64)] == 0))
+        newly_held = np.count_nonzero(self._users[np.array(path, np.int64)] == 0)
+        return int(np.count_nonzero(self._users) + newly_held)
 
     def evict(self, count: int) -> None:
         """Drop up to so many nodes that nobody holds: the least recently used, and children before their parents."""
         idle = np.flatnonzero((self._users[: self.slots] == 0) & (self._used_at[: self.slots] != _FREE))
-        for node in idle[np.lexsort((-self._depths[idle], self._used_at[idle]))][:count].tolist():
+        oldest_first = idle[np.lexsort((-self._depths[idle], self._used_at[idle]))]
+        for node in oldest_first[:count].tolist():
             parent = self._parents[node]
             del self._children[parent, self.tokens[node]]
             if self.latest_child.get(parent) == node:

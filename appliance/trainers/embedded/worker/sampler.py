@@ -1,4 +1,4 @@
-"""Continuous batching: requests join and leave between one token and the next."""
+"""The embedded inference engine, with continuous batching: requests join and leave between one token and the next."""
 
 import threading
 from collections import defaultdict, deque
@@ -23,7 +23,7 @@ from appliance.trainers.embedded.worker.models import (
     to_bfloat16,
 )
 from appliance.trainers.embedded.worker.plain_cache import PlainCache
-from appliance.trainers.embedded.worker.sampling import Ahead, draw
+from appliance.trainers.embedded.worker.sampling import Lookahead, draw_tokens
 from appliance.trainers.embedded.worker.tree_cache import TreeCache
 from appliance.trainers.settings import EmbeddedSettings
 
@@ -33,6 +33,8 @@ _CPU_CACHE_BYTES = 1 << 30
 
 @dataclass(eq=False)
 class Request:
+    """A request for tokens after a prompt. The sampler fills in the fields from `tokens` on."""
+
     prompt: list[int]
     max_new_tokens: int
     temperature: float = 1.0
@@ -44,34 +46,36 @@ class Request:
     """Cancel it to withdraw the request."""
     tokens: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
-    finish: dict[str, object] = field(default_factory=dict)
-    reused: int = 0
-    label: str = ""
+    finish_reason: dict[str, object] = field(default_factory=dict)
+    cached_tokens: int = 0
+    weight_version: str = ""
 
 
 class Sampler:
+    """Samples from its own copy of the model. `serve` runs in one thread, and any other may call the rest."""
+
     def __init__(self, settings: EmbeddedSettings) -> None:
         self._model = load_model(settings.model, settings.device).requires_grad_(False)
-        self.vocabulary: int = self._model.get_input_embeddings().num_embeddings
+        self.vocabulary_size: int = self._model.get_input_embeddings().num_embeddings
         self.tokenizer = Tokenizer.from_file(str(Path(settings.model) / "tokenizer.json"))
-        self.label = "0"
-        self.fallback_reason = adopt_tree_attention(self._model, settings.context, self._after_branches)
+        self.weight_version = "0"
+        self.fallback_reason = adopt_tree_attention(self._model, settings.context, self._self_test_logprobs)
         if settings.bfloat16:
             to_bfloat16(self._model)
         self._cache: Any = PlainCache(self._model, settings.device)
         if not self.fallback_reason:
-            budget = _CPU_CACHE_BYTES if settings.device == "cpu" else torch.cuda.mem_get_info()[1] // 5
-            self._cache = TreeCache(self._model, settings.device, budget)
+            self._cache = TreeCache(self._model, settings.device, _cache_bytes(settings.device))
             pack_linears(self._model)
-        self._random = torch.Generator(settings.device).manual_seed(settings.seed)
+        self._generator = torch.Generator(settings.device).manual_seed(settings.seed)
         self._waiting: deque[Request] = deque()
         self._running: dict[Request, Any] = {}
+        """Each running request, with its sequence in the cache."""
         self._updates: deque[tuple[Callable[[], None], Future[None]]] = deque()
-        self._work = threading.Event()
+        self._has_work = threading.Event()
 
     def submit(self, request: Request) -> None:
         self._waiting.append(request)
-        self._work.set()
+        self._has_work.set()
 
     def load(self, weights: Iterable[tuple[str, Tensor]], step: int) -> Future[None]:
         """Abort what is running or queued, forget every prefix, and take new weights."""
@@ -81,45 +85,61 @@ class Sampler:
             for request in [*self._running, *queued]:
                 self._finish(request, type="abort", message="The weights were updated.")
             self._cache.clear()
-            for name, tensor in weights:
-                owner, _, attribute = name.rpartition(".")
-                module = self._model.get_submodule(owner)
-                if isinstance(module, PackedLinear) and attribute == "weight":
-                    module.load(tensor)
-                else:
-                    getattr(module, attribute).copy_(tensor)
-            self.label = str(step)
+            for name, weight in weights:
+                self._set_weight(name, weight)
+            self.weight_version = str(step)
             # A resumed run must not repeat the random numbers of its first steps.
-            self._random.manual_seed((self._random.initial_seed() * 1_000_003 + step) % 2**63)
+            self._generator.manual_seed((self._generator.initial_seed() * 1_000_003 + step) % 2**63)
 
-        return self._between_ticks(update)
+        return self._run_between_batches(update)
 
     def free_cache(self) -> Future[None]:
         """Give the cache's memory back, unless a request is using it."""
-        return self._between_ticks(lambda: None if self._running else self._cache.clear())
 
-    def _between_ticks(self, update: Callable[[], None]) -> Future[None]:
-        self._updates.append((update, done := Future[None]()))
-        self._work.set()
-        return done
+        def clear_if_idle() -> None:
+            if not self._running:
+                self._cache.clear()
+
+        return self._run_between_batches(clear_if_idle)
 
     @torch.no_grad()
     def serve(self, stopping: threading.Event) -> None:
-        """The body of the sampler's thread."""
+        """Answer requests until `stopping` is set."""
         while not stopping.is_set():
-            self._work.wait(0.5)
-            self._work.clear()
-            with cores.working("sampler"):
+            self._has_work.wait(0.5)
+            self._has_work.clear()
+            with cores.claim_share("sampler"):
                 while (self._updates or self._waiting or self._running) and not stopping.is_set():
                     cores.rebalance()
-                    self._tick()
+                    self._apply_updates()
+                    self._admit_requests()
+                    if self._running:
+                        self._decode_batch()
 
-    def _tick(self) -> None:
+    def _set_weight(self, name: str, weight: Tensor) -> None:
+        module_name, _, attribute = name.rpartition(".")
+        module = self._model.get_submodule(module_name)
+        if isinstance(module, PackedLinear) and attribute == "weight":
+            module.load(weight)
+        else:
+            getattr(module, attribute).copy_(weight)
+
+    def _run_between_batches(self, update: Callable[[], None]) -> Future[None]:
+        done: Future[None] = Future()
+        self._updates.append((update, done))
+        self._has_work.set()
+        return done
+
+    def _apply_updates(self) -> None:
         while self._updates:
             update, done = self._updates.popleft()
             update()
             done.set_result(None)
-        for request in [each for each in self._running if each.done.cancelled()]:
+
+    def _admit_requests(self) -> None:
+        """End the requests that were withdrawn, and start waiting ones while the cache has room."""
+        withdrawn = [request for request in self._running if request.done.cancelled()]
+        for request in withdrawn:
             self._finish(request, type="abort")
         while self._waiting and len(self._running) < _MAX_RUNNING:
             request = self._waiting[0]
@@ -128,32 +148,33 @@ class Sampler:
                 continue
             if self._running and not self._cache.has_room(request.prompt):
                 break
-            self._running[self._waiting.popleft()] = cursor = self._cache.begin(request.prompt)
-            request.reused = cursor.reused
-        if not self._running:
-            return
-        logits, aheads = self._cache.advance(list(self._running.values()))
-        alike = defaultdict(list)
-        for request, ahead in zip(self._running, aheads, strict=True):
-            if ahead.rows:
-                alike[request.temperature, request.top_p, request.top_k].append((request, ahead))
-        for shape, askers in alike.items():
-            drawn = iter(draw(logits, [row for _, ahead in askers for row in ahead.rows], self._random, *shape))
-            for request, ahead in askers:
-                self._accept_while_guessed(request, ahead, [next(drawn) for _ in ahead.rows])
+            sequence = self._cache.begin(request.prompt)
+            self._running[self._waiting.popleft()] = sequence
+            request.cached_tokens = sequence.cached_tokens
 
-    def _accept_while_guessed(self, request: Request, ahead: Ahead, drawn: list[tuple[int, float]]) -> None:
-        for (token, logprob), guess in zip(drawn, [*ahead.guesses, None], strict=True):
+    def _decode_batch(self) -> None:
+        logits, lookaheads = self._cache.advance(list(self._running.values()))
+        by_settings = defaultdict(list)
+        for request, lookahead in zip(self._running, lookaheads, strict=True):
+            if lookahead.rows:
+                by_settings[request.temperature, request.top_p, request.top_k].append((request, lookahead))
+        for (temperature, top_p, top_k), batch in by_settings.items():
+            rows = [row for _, lookahead in batch for row in lookahead.rows]
+            draws = iter(draw_tokens(logits, rows, self._generator, temperature, top_p, top_k))
+            for request, lookahead in batch:
+                self._accept_draws(request, lookahead, [next(draws) for _ in lookahead.rows])
+
+    def _accept_draws(self, request: Request, lookahead: Lookahead, draws: list[tuple[int, float]]) -> None:
+        """Accept the drawn tokens up to the first that differs from its draft, and that one too."""
+        for (token, logprob), draft in zip(draws, [*lookahead.drafts, None], strict=True):
             self._accept(request, token, logprob)
-            if request.finish or token != guess:
+            if request.finish_reason or token != draft:
                 return
 
     def _accept(self, request: Request, token: int, logprob: float) -> None:
         request.tokens.append(token)
         request.logprobs.append(logprob)
-        reach = max((len(each.encode()) for each in request.stop), default=0) + 1
-        tail = self.tokenizer.decode(request.tokens[-reach:], skip_special_tokens=False) if request.stop else ""
-        matched = token if token in request.stop_ids else next((each for each in request.stop if each in tail), None)
+        matched = token if token in request.stop_ids else self._matched_stop_string(request)
         if matched is not None:
             self._finish(request, type="stop", matched=matched)
         elif len(request.tokens) >= request.max_new_tokens:
@@ -161,22 +182,37 @@ class Sampler:
         else:
             self._cache.append(self._running[request], token)
 
+    def _matched_stop_string(self, request: Request) -> str | None:
+        if not request.stop:
+            return None
+        tail_tokens = max(len(stop.encode()) for stop in request.stop) + 1
+        tail = self.tokenizer.decode(request.tokens[-tail_tokens:], skip_special_tokens=False)
+        return next((stop for stop in request.stop if stop in tail), None)
+
     def _finish(self, request: Request, **reason: object) -> None:
         if request in self._running:
             self._cache.release(self._running.pop(request))
-        request.finish, request.label = reason, self.label
+        request.finish_reason = reason
+        request.weight_version = self.weight_version
         if request.done.set_running_or_notify_cancel():
             request.done.set_result(None)
 
-    def _after_branches(self) -> Tensor:
-        """The self-test's short cut: two sequences with a common start, and then one more token for each."""
+    def _self_test_logprobs(self) -> Tensor:
+        """Return the logprobs after the self-test's two branches, each prefilled up to its last token."""
         cache = TreeCache(self._model, self._model.device.type, _CPU_CACHE_BYTES)
         branches = (BRANCH_A, BRANCH_B)
-        cursors = [cache.begin(TRUNK + branch[:-1]) for branch in branches]
+        sequences = [cache.begin(TRUNK + branch[:-1]) for branch in branches]
         for _ in branches:
-            cache.advance(cursors)
-        for cursor, branch in zip(cursors, branches, strict=True):
-            cache.append(cursor, branch[-1])
-        logits, aheads = cache.advance(cursors)
+            cache.advance(sequences)
+        for sequence, branch in zip(sequences, branches, strict=True):
+            cache.append(sequence, branch[-1])
+        logits, lookaheads = cache.advance(sequences)
         assert logits is not None
-        return logits[[ahead.rows[0] for ahead in aheads]].log_softmax(-1)
+        return logits[[lookahead.rows[0] for lookahead in lookaheads]].log_softmax(-1)
+
+
+def _cache_bytes(device: str) -> int:
+    if device == "cpu":
+        return _CPU_CACHE_BYTES
+    _, total_bytes = torch.cuda.mem_get_info()
+    return total_bytes // 5

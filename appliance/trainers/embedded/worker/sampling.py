@@ -1,4 +1,4 @@
-"""From logits to tokens. As in SGLang, logprobs are scaled by the temperature, and know nothing of top_p and top_k."""
+"""Drawing tokens from logits. As in SGLang, logprobs are scaled by the temperature, and ignore top_p and top_k."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -8,51 +8,56 @@ import torch
 from torch import Tensor
 
 # A CPU is quickest with what its cache holds.
-_CPU_LOGITS_AT_ONCE, _GPU_LOGITS_AT_ONCE = 1 << 19, 1 << 24
+_CPU_LOGITS_AT_ONCE = 1 << 19
+_GPU_LOGITS_AT_ONCE = 1 << 24
 
 
 @dataclass(frozen=True)
-class Ahead:
-    """The rows of logits for a sequence's next tokens. A later row counts only if all before it were guessed."""
+class Lookahead:
+    """The rows of logits for a sequence's next tokens. A later row counts only if the drafts before it were drawn."""
 
     rows: list[int]
-    guesses: list[int]
+    drafts: list[int]
 
 
-def draw(
-    logits: Tensor, rows: Sequence[int], random: torch.Generator, temperature: float, top_p: float, top_k: int
+def draw_tokens(
+    logits: Tensor, rows: Sequence[int], generator: torch.Generator, temperature: float, top_p: float, top_k: int
 ) -> list[tuple[int, float]]:
-    """A token and its logprob for each of `rows`. A row that is named twice is drawn from twice."""
-    counts, drawn = Counter(rows), {}
-    distinct = list(counts)
-    size = max(1, (_CPU_LOGITS_AT_ONCE if logits.is_cpu else _GPU_LOGITS_AT_ONCE) // logits.shape[-1])
-    for start in range(0, len(distinct), size):
-        here = distinct[start : start + size]
-        logprobs = logits[here].float().div_(temperature or 1.0).log_softmax(-1)
+    """Return a token and its logprob for each of `rows`. A row that is named twice is drawn from twice."""
+    draws_per_row = Counter(rows)
+    distinct_rows = list(draws_per_row)
+    logits_at_once = _CPU_LOGITS_AT_ONCE if logits.is_cpu else _GPU_LOGITS_AT_ONCE
+    slice_size = max(1, logits_at_once // logits.shape[-1])
+    draws = {}
+    for start in range(0, len(distinct_rows), slice_size):
+        slice_rows = distinct_rows[start : start + slice_size]
+        logprobs = logits[slice_rows].float().div_(temperature or 1.0).log_softmax(-1)
         if logprobs[:, 0].isnan().any():
             raise FloatingPointError("The model's logits are not finite.")
-        count = max(counts[row] for row in here)
+        count = max(draws_per_row[row] for row in slice_rows)
         if temperature:
-            tokens = _sampled(_likeliest(logprobs.exp(), top_p, top_k), count, random)
+            tokens = _multinomial(_truncate(logprobs.exp(), top_p, top_k), count, generator)
         else:
             tokens = logprobs.argmax(-1, keepdim=True).expand(-1, count)
-        for row, picks, values in zip(here, tokens.tolist(), logprobs.gather(-1, tokens).tolist(), strict=True):
-            drawn[row] = zip(picks, values, strict=True)
-    return [next(drawn[row]) for row in rows]
+        token_logprobs = logprobs.gather(-1, tokens)
+        for row, row_tokens, row_logprobs in zip(slice_rows, tokens.tolist(), token_logprobs.tolist(), strict=True):
+            draws[row] = zip(row_tokens, row_logprobs, strict=True)
+    return [next(draws[row]) for row in rows]
 
 
-def _likeliest(weights: Tensor, top_p: float, top_k: int) -> Tensor:
+def _truncate(probabilities: Tensor, top_p: float, top_k: int) -> Tensor:
+    """Set to 0, in place, the probabilities that lie beyond `top_p` or `top_k`."""
     if top_p >= 1 and top_k <= 0:
-        return weights
-    ordered, order = weights.sort(descending=True)
-    beyond = ordered.cumsum(-1) - ordered > top_p
+        return probabilities
+    descending, indices = probabilities.sort(descending=True)
+    beyond = descending.cumsum(-1) - descending > top_p
     if top_k > 0:
         beyond[:, top_k:] = True
-    return weights.scatter_(-1, order, ordered.masked_fill_(beyond, 0))
+    return probabilities.scatter_(-1, indices, descending.masked_fill_(beyond, 0))
 
 
-def _sampled(weights: Tensor, count: int, random: torch.Generator) -> Tensor:
-    """One uniform number for each token, where torch.multinomial would draw one for each entry of the vocabulary."""
+def _multinomial(weights: Tensor, count: int, generator: torch.Generator) -> Tensor:
+    """Draw `count` tokens a row, with one uniform number each. torch.multinomial takes one for every possible token."""
     totals = weights.cumsum(-1, dtype=torch.float64)
-    points = torch.rand(len(totals), count, generator=random, dtype=torch.float64, device=weights.device)
+    points = torch.rand(len(totals), count, generator=generator, dtype=torch.float64, device=weights.device)
     return torch.searchsorted(totals, points * totals[:, -1:], right=True).clamp(max=totals.shape[-1] - 1)

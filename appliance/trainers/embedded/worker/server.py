@@ -10,29 +10,32 @@ from aiohttp import web
 from appliance.trainers.embedded.worker.sampler import Request, Sampler
 
 # SGLang's own margins, so that a recipe behaves alike on both engines.
-_PROMPT_MARGIN, _TOTAL_MARGIN = 6, 2
+_PROMPT_MARGIN = 6
+_TOTAL_MARGIN = 2
 
 
 async def start_engine(sampler: Sampler, context: int, socket_path: str) -> web.AppRunner:
-    async def generate(http: web.Request) -> web.Response:
+    """Serve `/generate` on a Unix socket."""
+
+    async def generate(http_request: web.Request) -> web.Response:
         try:
-            body = orjson.loads(await http.read())
-            request = _request(body, context, sampler.vocabulary)
+            body = orjson.loads(await http_request.read())
+            request = _parse_request(body, context, sampler.vocabulary_size)
         except (ValueError, TypeError, KeyError, AttributeError) as error:
             return web.json_response({"error": {"message": f"{type(error).__name__}: {error}"}}, status=400)
         sampler.submit(request)
         await asyncio.wrap_future(request.done)
         meta: dict[str, object] = {
             "id": body.get("rid") or uuid.uuid4().hex,
-            "finish_reason": request.finish,
+            "finish_reason": request.finish_reason,
             "prompt_tokens": len(request.prompt),
             "completion_tokens": len(request.tokens),
-            "cached_tokens": request.reused,
-            "weight_version": request.label,
+            "cached_tokens": request.cached_tokens,
+            "weight_version": request.weight_version,
         }
         if body.get("return_logprob"):
             meta["output_token_logprobs"] = [
-                (*pair, None) for pair in zip(request.logprobs, request.tokens, strict=True)
+                (logprob, token, None) for logprob, token in zip(request.logprobs, request.tokens, strict=True)
             ]
         text = sampler.tokenizer.decode(request.tokens, skip_special_tokens=False)
         answer = orjson.dumps({"text": text, "output_ids": request.tokens, "meta_info": meta})
@@ -46,10 +49,11 @@ async def start_engine(sampler: Sampler, context: int, socket_path: str) -> web.
     return runner
 
 
-def _request(body: dict[str, Any], context: int, vocabulary: int) -> Request:
-    prompt, options = body["input_ids"], body.get("sampling_params") or {}
-    if not prompt or not all(type(token) is int and 0 <= token < vocabulary for token in prompt):
-        raise ValueError(f"input_ids must be a list of token ids below {vocabulary}.")
+def _parse_request(body: dict[str, Any], context: int, vocabulary_size: int) -> Request:
+    prompt = body["input_ids"]
+    options = body.get("sampling_params") or {}
+    if not prompt or not all(type(token) is int and 0 <= token < vocabulary_size for token in prompt):
+        raise ValueError(f"input_ids must be a list of token ids below {vocabulary_size}.")
     if len(prompt) >= context - _PROMPT_MARGIN:
         raise ValueError(f"The input ({len(prompt)} tokens) is too long for the context of {context} tokens.")
     if len(prompt) + int(options.get("max_new_tokens", 0)) > context:
@@ -61,7 +65,7 @@ def _request(body: dict[str, Any], context: int, vocabulary: int) -> Request:
         temperature=float(options.get("temperature", 1.0)),
         top_p=float(options.get("top_p", 1.0)),
         top_k=int(options.get("top_k", -1)),
-        stop=[stop] if isinstance(stop, str) else [str(each) for each in stop],
+        stop=[stop] if isinstance(stop, str) else list(map(str, stop)),
         stop_ids=set(options.get("stop_token_ids") or []),
     )
     if request.max_new_tokens < 1 or request.temperature < 0 or not 0 < request.top_p <= 1:

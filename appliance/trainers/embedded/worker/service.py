@@ -1,4 +1,4 @@
-"""The trainer's three threads: the engine's HTTP server, the sampler, and the loop that follows orders."""
+"""The trainer's three threads: the engine's HTTP server, the sampler, and the loop that follows commands."""
 
 import asyncio
 import threading
@@ -11,7 +11,7 @@ import transformers
 
 from appliance.trainers.embedded.worker import checkpoints
 from appliance.trainers.embedded.worker.learner import Learner
-from appliance.trainers.embedded.worker.out_of_memory import watching_memory
+from appliance.trainers.embedded.worker.out_of_memory import explain_out_of_memory
 from appliance.trainers.embedded.worker.sampler import Sampler
 from appliance.trainers.embedded.worker.server import start_engine
 from appliance.trainers.protocol import Command, SupervisorClient, follow_commands
@@ -22,24 +22,25 @@ _UPDATE_SECONDS = 1800
 
 
 async def serve(settings: EmbeddedSettings, supervisor: SupervisorClient) -> None:
+    """Run the trainer until the supervisor says `stop`, or until one of its threads fails."""
     transformers.logging.disable_progress_bar()
-    with watching_memory("loading the model"):
+    with explain_out_of_memory("loading the model"):
         learner = None if settings.serve_only else Learner(settings)
         sampler = Sampler(settings)
     socket_path = f"{settings.sockets}/engine.sock"
     await start_engine(sampler, settings.context, socket_path)
     engine = f"unix:{socket_path}"
-    threads = [_in_thread("sampling", lambda: sampler.serve(threading.Event()))]
+    threads = [_start_thread("sampling", lambda: sampler.serve(threading.Event()))]
     if learner:
-        threads.append(_in_thread("training", lambda: _train(settings, supervisor, learner, sampler, engine)))
+        threads.append(_start_thread("training", lambda: _train(settings, supervisor, learner, sampler, engine)))
     else:
-        threads.append(_in_thread("serving", lambda: _wait_for_stop(supervisor, sampler, engine)))
+        threads.append(_start_thread("serving", lambda: _wait_for_stop(supervisor, sampler, engine)))
     ended, _ = await asyncio.wait(threads, return_when=asyncio.FIRST_COMPLETED)
     ended.pop().result()
 
 
 def _wait_for_stop(supervisor: SupervisorClient, sampler: Sampler, engine: str) -> None:
-    supervisor.hello(engine, 0, sampler.label, [])
+    supervisor.hello(engine, 0, sampler.weight_version, [])
     while supervisor.poll().kind != "stop":
         continue
 
@@ -63,7 +64,7 @@ class _EmbeddedWorker:
         except TimeoutError as error:
             raise TimeoutError(f"Waited {_UPDATE_SECONDS} s for the sampler to take new weights.") from error
         return_free_memory()
-        return self.sampler.label
+        return self.sampler.weight_version
 
     def save(self, command: Command) -> Path:
         path = checkpoints.save(self.learner, self.settings, command.step)
@@ -81,18 +82,20 @@ def _train(
         worker.send_weights(step)
     reasons = {"Sampling": sampler.fallback_reason, "Training": learner.fallback_reason}
     notes = [
-        f"{part} shares no prefixes with this model, and is slower: {why}." for part, why in reasons.items() if why
+        f"{part} shares no prefixes with this model, and is slower: {reason}."
+        for part, reason in reasons.items()
+        if reason
     ]
-    supervisor.hello(engine, step, sampler.label, notes)
+    supervisor.hello(engine, step, sampler.weight_version, notes)
     follow_commands(supervisor, worker)
 
 
-def _in_thread(phase: str, work: Callable[[], None]) -> asyncio.Future[None]:
-    """Unlike `asyncio.to_thread`, this thread does not keep the process alive."""
+def _start_thread(phase: str, work: Callable[[], None]) -> asyncio.Future[None]:
+    """Run `work` in a thread that, unlike that of `asyncio.to_thread`, does not keep the process alive."""
 
     def run() -> None:
         try:
-            with watching_memory(phase):
+            with explain_out_of_memory(phase):
                 work()
             outcome.set_result(None)
         except BaseException as error:

@@ -1,28 +1,30 @@
-"""Guesses at a sequence's next tokens, from what followed its last few before. An agent copies and repeats much."""
+"""Draft tokens for speculative decoding, by looking up what followed the same tokens before."""
 
 from array import array
 from collections.abc import Sequence
 
 _MATCH_LENGTHS = (16, 8, 4, 2)
 _REMEMBERED_TOKENS = 4096
-_WIDTH = array("i").itemsize
+_TOKEN_BYTES = array("i").itemsize
 
 
-class Guesser:
+class NgramDrafter:
+    """Drafts a sequence's next tokens from its own past and from recent replies. An agent copies and repeats much."""
+
     def __init__(self) -> None:
         self._replies = b""
 
     def remember(self, tokens: Sequence[int]) -> None:
-        """A finished reply, which other sequences may resemble."""
-        self._replies = (self._replies + array("i", tokens).tobytes())[-_WIDTH * _REMEMBERED_TOKENS :]
+        """Keep a finished reply, which other sequences may resemble."""
+        self._replies = (self._replies + array("i", tokens).tobytes())[-_TOKEN_BYTES * _REMEMBERED_TOKENS :]
 
-    def guess(self, tokens: "array[int]", boldly: bool) -> list[int]:
-        """As many tokens as matched, since a longer match is a surer one. The shortest counts only `boldly`."""
-        own = tokens.tobytes()
-        for length in _MATCH_LENGTHS if boldly else _MATCH_LENGTHS[:-1]:
-            ending = own[-_WIDTH * length :]
-            for text in (own, self._replies):
-                at = text.rfind(ending, 0, len(text) - _WIDTH)
-                if at >= 0 and not at % _WIDTH:
-                    return array("i", text[at + len(ending) : at + 2 * len(ending)]).tolist()
+    def draft(self, tokens: "array[int]", allow_short_match: bool) -> list[int]:
+        """Return what followed the longest match of the last tokens: as many as matched, since longer is surer."""
+        sequence = tokens.tobytes()
+        for length in _MATCH_LENGTHS if allow_short_match else _MATCH_LENGTHS[:-1]:
+            suffix = sequence[-_TOKEN_BYTES * length :]
+            for history in (sequence, self._replies):
+                start = history.rfind(suffix, 0, len(history) - _TOKEN_BYTES)
+                if start >= 0 and not start % _TOKEN_BYTES:
+                    return array("i", history[start + len(suffix) : start + 2 * len(suffix)]).tolist()
         return []

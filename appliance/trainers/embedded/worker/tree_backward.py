@@ -7,7 +7,7 @@ one path from the root, and a fixed number of activations, however large the tre
 """
 
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 
 import torch
@@ -19,20 +19,22 @@ from appliance.trainers.embedded.worker.cpu import cores
 from appliance.trainers.embedded.worker.packing import Chunk
 
 KeysAndValues = dict[int, tuple[Tensor, Tensor]]
-"""By layer."""
+"""The keys and the values of each layer."""
 Forward = Callable[[Chunk, TreeAttention], Tensor | None]
 """Runs the model on a chunk, and returns the loss of the tokens that it predicts, if there is one."""
 
 
 @dataclass(frozen=True)
 class _Ancestor:
+    """A chunk above the one that is being computed."""
+
     states: KeysAndValues
     path: slice | list[int]
     """Those of its nodes that lead to the descendant."""
 
 
 @dataclass(eq=False)
-class _Pass:
+class _ChunkPass:
     """One forward pass over a chunk. It is also that pass's attention."""
 
     chunk: Chunk
@@ -41,81 +43,97 @@ class _Pass:
     loss: Tensor | None = None
     _mask: Mask | None = None
 
-    def run(self, forward: Forward, with_gradients: bool, keeps: bool) -> "_Pass":
-        """Even a pass that keeps no activations is traced, which shows the states that have trained weights below."""
+    def run(self, forward: Forward, with_gradients: bool, keep_activations: bool) -> None:
+        """Run the pass. It is traced even without activations, to show which states have trained weights below."""
         cores.rebalance()
-        saving = nullcontext() if keeps else saved_tensors_hooks(lambda _: None, lambda _: torch.empty(0))
-        with torch.set_grad_enabled(with_gradients), saving:
+        with torch.set_grad_enabled(with_gradients), nullcontext() if keep_activations else _drop_activations():
             self.loss = forward(self.chunk, self)
         self._mask = None
-        return self
 
     def __call__(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
         self.states[layer] = key, value
         if self._mask is None:
-            own = torch.from_numpy(self.chunk.trie.visibility()).to(query.device)
-            self._mask = Mask(torch.cat([own.new_ones(len(own), self.chunk.start), own], dim=1))
-        keys = [each.states[layer][0][:, :, each.path] for each in self.ancestors]
-        values = [each.states[layer][1][:, :, each.path] for each in self.ancestors]
+            sees_chunk = torch.from_numpy(self.chunk.trie.visibility()).to(query.device)
+            sees_prefix = sees_chunk.new_ones(len(sees_chunk), self.chunk.start)
+            self._mask = Mask(torch.cat([sees_prefix, sees_chunk], dim=1))
+        keys = [ancestor.states[layer][0][:, :, ancestor.path] for ancestor in self.ancestors]
+        values = [ancestor.states[layer][1][:, :, ancestor.path] for ancestor in self.ancestors]
         return self._mask.attend(query, torch.cat([*keys, key], dim=2), torch.cat([*values, value], dim=2), scale)
 
-    def constants(self) -> KeysAndValues:
-        """Its keys and values, cut off from the pass that made them."""
-        return {layer: (_cut_off(key), _cut_off(value)) for layer, (key, value) in self.states.items()}
+    def detached_states(self) -> KeysAndValues:
+        """Return its keys and values, cut off from the pass that made them."""
+        return {layer: (_detach(key), _detach(value)) for layer, (key, value) in self.states.items()}
 
-    def backward(self, constants: KeysAndValues) -> None:
-        roots = [] if self.loss is None else [(self.loss, torch.ones_like(self.loss))]
-        for layer, pair in constants.items():
-            for state, constant in zip(self.states[layer], pair, strict=True):
-                if constant.grad is not None:
-                    roots.append((state, constant.grad))
+    def backward(self, detached_states: KeysAndValues) -> None:
+        """Backpropagate its own loss, and the gradients that its descendants have left on `detached_states`."""
+        outputs = []
+        gradients = []
+        if self.loss is not None:
+            outputs.append(self.loss)
+            gradients.append(torch.ones_like(self.loss))
+        for layer, key_and_value in detached_states.items():
+            for state, detached in zip(self.states[layer], key_and_value, strict=True):
+                if detached.grad is not None:
+                    outputs.append(state)
+                    gradients.append(detached.grad)
         cores.rebalance()
-        torch.autograd.backward([root for root, _ in roots], [gradient for _, gradient in roots])
+        torch.autograd.backward(outputs, gradients)
 
 
 @dataclass(frozen=True)
 class TreeWalk:
+    """Runs `forward` on every chunk of a tree, and with gradients also backpropagates through them."""
+
     forward: Forward
     with_gradients: bool
     in_lanes: bool
 
     def run(self, chunks: Sequence[Chunk], kept_nodes: int) -> None:
-        """`kept_nodes` bounds the activations that are kept for chunks that wait for their descendants."""
-        self._siblings([(chunk, []) for chunk in chunks], kept_nodes)
+        """Walk the tree. `kept_nodes` bounds the activations of the chunks that wait for their descendants."""
+        self._visit_siblings([(chunk, []) for chunk in chunks], kept_nodes)
 
-    def _siblings(self, siblings: Sequence[tuple[Chunk, list[_Ancestor]]], room: int) -> None:
+    def _visit_siblings(self, siblings: Sequence[tuple[Chunk, list[_Ancestor]]], room: int) -> None:
         if self.in_lanes:
-            share = room // max(1, min(cores.lanes(), len(siblings)))
-            cores.spread(lambda sibling: self._descend(*sibling, share), siblings)
+            lane_room = room // max(1, min(cores.lane_count(), len(siblings)))
+            cores.map_in_lanes(lambda sibling: self._visit(*sibling, lane_room), siblings)
         else:
-            for sibling in siblings:
-                self._descend(*sibling, room)
+            for chunk, ancestors in siblings:
+                self._visit(chunk, ancestors, room)
 
-    def _descend(self, chunk: Chunk, ancestors: list[_Ancestor], room: int) -> None:
-        """A long sequence is a line of single children, which is followed in a loop to spare the call stack."""
-        waiting: list[tuple[_Pass, KeysAndValues, bool]] = []
+    def _visit(self, chunk: Chunk, ancestors: list[_Ancestor], room: int) -> None:
+        """Compute a chunk and all below it. A line of single children is followed in a loop, to spare the stack."""
+        waiting: list[tuple[_ChunkPass, KeysAndValues, bool]] = []
         while True:
-            keeps = self.with_gradients and (not chunk.children or len(chunk.trie) <= room)
-            room -= len(chunk.trie) * keeps
-            made = _Pass(chunk, ancestors).run(self.forward, self.with_gradients, keeps)
-            constants = made.constants() if chunk.children else {}
-            waiting.append((made, constants, keeps))
-            children = [(each, [*ancestors, _Ancestor(constants, _path(chunk, each))]) for each in chunk.children]
+            keep_activations = self.with_gradients and (not chunk.children or len(chunk.trie) <= room)
+            if keep_activations:
+                room -= len(chunk.trie)
+            chunk_pass = _ChunkPass(chunk, ancestors)
+            chunk_pass.run(self.forward, self.with_gradients, keep_activations)
+            states = chunk_pass.detached_states() if chunk.children else {}
+            waiting.append((chunk_pass, states, keep_activations))
+            children = [(child, [*ancestors, _Ancestor(states, _path_to(chunk, child))]) for child in chunk.children]
             if len(children) != 1:
                 break
             chunk, ancestors = children[0]
-        self._siblings(children, room)
+        self._visit_siblings(children, room)
         while waiting and self.with_gradients:
-            made, constants, kept = waiting.pop()
-            if not kept:
-                made = _Pass(made.chunk, made.ancestors).run(self.forward, with_gradients=True, keeps=True)
-            made.backward(constants)
+            chunk_pass, states, has_activations = waiting.pop()
+            if not has_activations:
+                chunk_pass = _ChunkPass(chunk_pass.chunk, chunk_pass.ancestors)
+                chunk_pass.run(self.forward, with_gradients=True, keep_activations=True)
+            chunk_pass.backward(states)
 
 
-def _cut_off(state: Tensor) -> Tensor:
+def _drop_activations() -> AbstractContextManager[None]:
+    return saved_tensors_hooks(lambda _: None, lambda _: torch.empty(0))
+
+
+def _detach(state: Tensor) -> Tensor:
     return state.detach().requires_grad_(state.requires_grad)
 
 
-def _path(chunk: Chunk, child: Chunk) -> slice | list[int]:
-    nodes = chunk.trie.path(child.hangs_from)
-    return slice(nodes[0], nodes[-1] + 1) if nodes[-1] - nodes[0] + 1 == len(nodes) else nodes
+def _path_to(chunk: Chunk, child: Chunk) -> slice | list[int]:
+    """The nodes of `chunk` that lead to `child`, as a slice if they lie in a row."""
+    nodes = chunk.trie.path(child.parent_node)
+    is_contiguous = nodes[-1] - nodes[0] + 1 == len(nodes)
+    return slice(nodes[0], nodes[-1] + 1) if is_contiguous else nodes

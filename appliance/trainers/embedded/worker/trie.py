@@ -9,7 +9,7 @@ ROOT = -1
 
 
 class Trie:
-    """Nodes are numbered as they are added, so a parent always comes before its children."""
+    """A tree of tokens. Nodes are numbered as they are added, so a parent always comes before its children."""
 
     def __init__(self) -> None:
         self.tokens: list[int] = []
@@ -21,6 +21,7 @@ class Trie:
         return len(self.tokens)
 
     def child(self, parent: int, token: int) -> int:
+        """Return the node of `token` under `parent`, and add it if it is new."""
         node = self._children.setdefault((parent, token), len(self))
         if node == len(self):
             self.tokens.append(token)
@@ -29,8 +30,13 @@ class Trie:
         return node
 
     def add(self, tokens: Sequence[int]) -> list[int]:
+        """Add a sequence, and return the nodes of its tokens."""
+        path = []
         node = ROOT
-        return [node := self.child(node, token) for token in tokens]
+        for token in tokens:
+            node = self.child(node, token)
+            path.append(node)
+        return path
 
     def path(self, node: int) -> list[int]:
         """The nodes from the top down to this one."""

@@ -1,9 +1,11 @@
 """Frozen linear layers on a CPU, through the library that is quicker there, with weights laid out once.
 
-PyTorch's default, MKL, is the quicker on Intel's processors. On AMD's it is slow, and oneDNN takes its place.
+PyTorch's default, MKL, is the quicker on Intel's processors. On AMD's it is slow, and oneDNN takes its place. Only
+private operators reach oneDNN, so a PyTorch that lacks them gets the default everywhere.
 """
 
 import platform
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -11,32 +13,58 @@ import torch
 from peft.tuners import lora
 from torch import Tensor, nn
 
-_ONEDNN = (
-    platform.machine() == "x86_64"
-    and torch.backends.mkldnn.is_available()
-    and b"GenuineIntel" not in Path("/proc/cpuinfo").read_bytes()
-)
+_TYPICAL_ROWS = 64
+"""The batch size for which oneDNN lays out a weight."""
 
 
-def usable(weight: Tensor) -> bool:
-    return weight.is_cpu and weight.dtype == torch.float32
+def _prefers_onednn() -> bool:
+    return (
+        platform.machine() == "x86_64"
+        and torch.backends.mkldnn.is_available()
+        and b"GenuineIntel" not in Path("/proc/cpuinfo").read_bytes()
+    )
 
 
-def _packed(weight: Tensor, rows: int) -> Any:
-    if _ONEDNN:
-        return torch.ops.mkldnn._reorder_linear_weight(weight.detach().contiguous(), rows)
+@cache
+def _uses_onednn() -> bool:
+    """Whether oneDNN is the quicker library here, and its private operators take the arguments that we give them."""
+    if not _prefers_onednn():
+        return False
+    matrix = torch.ones(2, 2)
+    try:
+        _onednn_linear(matrix, _onednn_pack(matrix))
+    except (AttributeError, RuntimeError, TypeError):
+        return False
+    return True
+
+
+def _onednn_pack(weight: Tensor) -> Any:
+    return torch.ops.mkldnn._reorder_linear_weight(weight.detach().contiguous(), _TYPICAL_ROWS)  # noqa: SLF001
+
+
+def _onednn_linear(inputs: Tensor, weight: Any) -> Tensor:
+    output: Tensor = torch.ops.mkldnn._linear_pointwise(inputs, weight, None, "none", [], "")  # noqa: SLF001
+    return output
+
+
+def _pack(weight: Tensor) -> Any:
+    if _uses_onednn():
+        return _onednn_pack(weight)
     return weight.detach().t().contiguous().t()
 
 
-def _product(inputs: Tensor, weight: Any) -> Tensor:
-    if _ONEDNN:
-        result: Tensor = torch.ops.mkldnn._linear_pointwise(inputs, weight, None, "none", [], "")
-        return result
+def _linear(inputs: Tensor, weight: Any) -> Tensor:
+    if _uses_onednn():
+        return _onednn_linear(inputs, weight)
     return nn.functional.linear(inputs, weight)
 
 
+def _is_cpu_float32(weight: Tensor) -> bool:
+    return weight.is_cpu and weight.dtype == torch.float32
+
+
 class PackedLinear(nn.Module):
-    """For the sampler. It keeps only the packed copy."""
+    """A linear layer for the sampler. It keeps its weight only in the layout that the matrix library prefers."""
 
     def __init__(self, linear: nn.Linear) -> None:
         super().__init__()
@@ -44,75 +72,92 @@ class PackedLinear(nn.Module):
         self.load(linear.weight)
 
     def load(self, weight: Tensor) -> None:
-        self._packed = _packed(weight, 64)
+        self._packed_weight = _pack(weight)
 
     def forward(self, inputs: Tensor) -> Tensor:
-        result = _product(inputs, self._packed)
-        return result if self.bias is None else result + self.bias
+        output = _linear(inputs, self._packed_weight)
+        return output if self.bias is None else output + self.bias
 
 
 def pack_linears(model: nn.Module) -> None:
+    """Replace the linear layers of the sampler's model with `PackedLinear`, if it is in float32 on a CPU."""
     for module in list(model.modules()):
         for name, child in module.named_children():
-            if type(child) is nn.Linear and usable(child.weight):
+            if type(child) is nn.Linear and _is_cpu_float32(child.weight):
                 setattr(module, name, PackedLinear(child))
     # The weights that are left would keep the model's whole file mapped, and resident.
     for weight in model.parameters():
-        weight.data = weight.data.clone() if weight.is_cpu else weight.data
+        if weight.is_cpu:
+            weight.data = weight.data.clone()
 
 
 class _FrozenProduct(torch.autograd.Function):
+    """The product with a weight that needs no gradient."""
+
     @staticmethod
     def forward(context: Any, inputs: Tensor, weight: Tensor) -> Tensor:
         context.weight = weight
-        return _product(inputs, weight)
+        return _linear(inputs, weight)
 
     @staticmethod
-    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        return _product(gradient.contiguous(), context.weight.t()), None
+    def backward(context: Any, grad_output: Tensor) -> tuple[Tensor, None]:
+        return _linear(grad_output.contiguous(), context.weight.t()), None
 
 
 class _FrozenLinear(nn.Linear):
     def forward(self, input: Tensor) -> Tensor:
-        result: Tensor = _FrozenProduct.apply(input, self.weight)  # type: ignore[no-untyped-call]
-        return result if self.bias is None else result + self.bias
+        output: Tensor = _FrozenProduct.apply(input, self.weight)  # type: ignore[no-untyped-call]
+        return output if self.bias is None else output + self.bias
 
 
-class _AdaptedProduct(torch.autograd.Function):
-    """LoRA's share is added in place. Apart, it would cost four more passes over the layer's inputs and outputs."""
+class _LoraProduct(torch.autograd.Function):
+    """The product with a frozen weight and its LoRA adapter.
 
-    @staticmethod
-    def forward(context: Any, inputs: Tensor, weight: Tensor, down: Tensor, up: Tensor, scale: float) -> Tensor:
-        narrow = (inputs @ down.t()).mul_(scale)
-        context.weight, context.scale = weight, scale
-        context.save_for_backward(inputs, narrow, down, up)
-        return _product(inputs, weight).addmm_(narrow, up.t())
+    The adapter's share is added in place. Apart, it would cost four more passes over the layer's inputs and outputs.
+    """
 
     @staticmethod
-    def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        inputs, narrow, down, up = context.saved_tensors
-        gradient = gradient.contiguous()
-        of_narrow = (gradient @ up).mul_(context.scale)
-        of_inputs = _product(gradient, context.weight.t()).addmm_(of_narrow, down)
-        return of_inputs, None, of_narrow.t() @ inputs, (narrow.t() @ gradient).t(), None
+    def forward(context: Any, inputs: Tensor, weight: Tensor, lora_a: Tensor, lora_b: Tensor, scale: float) -> Tensor:
+        low_rank = (inputs @ lora_a.t()).mul_(scale)
+        context.weight = weight
+        context.scale = scale
+        context.save_for_backward(inputs, low_rank, lora_a, lora_b)
+        return _linear(inputs, weight).addmm_(low_rank, lora_b.t())
+
+    @staticmethod
+    def backward(context: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
+        inputs, low_rank, lora_a, lora_b = context.saved_tensors
+        grad_output = grad_output.contiguous()
+        grad_low_rank = (grad_output @ lora_b).mul_(context.scale)
+        grad_inputs = _linear(grad_output, context.weight.t()).addmm_(grad_low_rank, lora_a)
+        grad_lora_a = grad_low_rank.t() @ inputs
+        grad_lora_b = (low_rank.t() @ grad_output).t()
+        return grad_inputs, None, grad_lora_a, grad_lora_b, None
 
 
-class _AdaptedLinear(lora.Linear):
+class _LoraLinear(lora.Linear):
     def forward(self, x: Tensor, *_: Any, **__: Any) -> Tensor:
         base = self.base_layer
         assert isinstance(base, _FrozenLinear)
         if self.disable_adapters:
             return base.forward(x)
-        adapter = self.lora_A["default"].weight, self.lora_B["default"].weight, self.scaling["default"]
-        result: Tensor = _AdaptedProduct.apply(x.flatten(0, -2), base.weight, *adapter)  # type: ignore[no-untyped-call]
-        return (result if base.bias is None else result + base.bias).view(*x.shape[:-1], -1)
+        output: Tensor = _LoraProduct.apply(  # type: ignore[no-untyped-call]
+            x.flatten(0, -2),
+            base.weight,
+            self.lora_A["default"].weight,
+            self.lora_B["default"].weight,
+            self.scaling["default"],
+        )
+        if base.bias is not None:
+            output = output + base.bias
+        return output.view(*x.shape[:-1], -1)
 
 
 def speed_up_frozen_linears(model: nn.Module) -> None:
-    """For the optimizer under LoRA. The weights stay where they are."""
+    """Give the frozen linear layers of a model under LoRA our quicker products. The weights stay where they are."""
     for module in model.modules():
-        if type(module) is nn.Linear and not module.weight.requires_grad and usable(module.weight):
+        if type(module) is nn.Linear and not module.weight.requires_grad and _is_cpu_float32(module.weight):
             module.__class__ = _FrozenLinear
     for module in model.modules():
         if type(module) is lora.Linear and isinstance(module.base_layer, _FrozenLinear):
-            module.__class__ = _AdaptedLinear
+            module.__class__ = _LoraLinear
