@@ -1,4 +1,4 @@
-"""Who acts in an episode. These names are the supported way to write an agent; docs/agents.md shows how."""
+"""The agents that work on tasks. These three names are the supported way to write one, as docs/agents.md shows."""
 
 from appliance.agents.attempt import Agent, Attempt
 from appliance.records import Message

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from appliance.agents.attempt import Attempt
-from appliance.agents.builtin_tools import TOOLS, ToolError, Tools, checked, clipped
+from appliance.agents.builtin_tools import TOOLS, ToolError, ToolRunner, check_call, clip
 from appliance.gateway.messages import ChatMessage, Reply, ToolCall
 from appliance.gateway.session import Session
 
@@ -12,71 +12,94 @@ SYSTEM_PROMPT = (
     "You fix an issue in the repository at {root}. Find the cause, change the source rather than the tests, check your "
     "fix, and then call submit. Nobody will answer questions."
 )
-_STALLS = 3
+_MAX_STALLS = 3
 """So many replies in a row without a call end the episode."""
-_LEAST_ROOM, _MOST_ROOM = 200, 16_000
+_MIN_RESULT_CHARACTERS = 200
+_MAX_RESULT_CHARACTERS = 16_000
 _LOW_SHARE = 0.2
+"""The model is warned when this share of its turns or of its context is left."""
 
 
 class BuiltinAgent:
+    """The `builtin` agent: a loop of replies and tool calls, until the model submits."""
+
     async def run(self, attempt: Attempt) -> None:
         session = attempt.chat.session
+        context = session.budget.context
         conversation = session.new_conversation()
-        tools = Tools(attempt.sandbox, (await attempt.sandbox.run("pwd")).output.strip())
-        history = [ChatMessage("system", SYSTEM_PROMPT.format(root=tools.root)), ChatMessage("user", _task(attempt))]
-        stalls, warned = 0, False
+        root = (await attempt.sandbox.run("pwd")).output.strip()
+        tools = ToolRunner(attempt.sandbox, root)
+        history = [ChatMessage("system", SYSTEM_PROMPT.format(root=root)), ChatMessage("user", _task_prompt(attempt))]
+        stalls = 0
+        has_warned = False
         while True:
             reply = await conversation.reply(history, TOOLS)
-            if (stalls := 0 if reply.entry.calls else stalls + 1) == _STALLS:
+            stalls = 0 if reply.message.calls else stalls + 1
+            if stalls == _MAX_STALLS:
                 return
-            left = session.budget.context - reply.prompt_tokens - reply.sampled_tokens
+            tokens_left = context - reply.prompt_tokens - reply.sampled_tokens
             # At three characters to a token, a result takes a ninth of the context, or a third of what is left.
-            tools.room = max(_LEAST_ROOM, min(_MOST_ROOM, session.budget.context // 3, left))
-            if (results := await _results(tools, reply)) is None:
+            tools.max_characters = max(_MIN_RESULT_CHARACTERS, min(_MAX_RESULT_CHARACTERS, context // 3, tokens_left))
+            results = await _run_calls(tools, reply)
+            if results is None:
                 return
-            results, size = _within(results, max(left // 2, 1), conversation.length)
-            if (warning := _warning(session, left - size)) and (not warned or session.turns_left == 1):
-                warned, results[-1] = True, replace(results[-1], text=f"{results[-1].text}\n\n{warning}")
-            history += [reply.entry, *results]
+            results, result_tokens = _clip_to_tokens(results, max(tokens_left // 2, 1), conversation.length)
+            warning = _budget_warning(session, tokens_left - result_tokens)
+            if warning and (not has_warned or session.turns_left == 1):
+                results[-1] = replace(results[-1], text=f"{results[-1].text}\n\n{warning}")
+                has_warned = True
+            history += [reply.message, *results]
 
 
-async def _results(tools: Tools, reply: Reply) -> list[ChatMessage] | None:
-    """None once the model has submitted."""
-    results = [] if reply.entry.calls else [ChatMessage("user", _nudge(reply))]
-    for call in reply.entry.calls:
+async def _run_calls(tools: ToolRunner, reply: Reply) -> list[ChatMessage] | None:
+    """Run a reply's tool calls, and return the messages that answer it. Returns None once the model has submitted."""
+    if not reply.message.calls:
+        return [ChatMessage("user", _nudge(reply))]
+    results: list[ChatMessage] = []
+    for call in reply.message.calls:
         if call.name != "submit":
-            results.append(ChatMessage("tool", await _result(tools, call), call_id=call.id))
-        elif any(each.text.startswith("Error: ") for each in results):
+            results.append(ChatMessage("tool", await _run_call(tools, call), call_id=call.id))
+        elif any(result.text.startswith("Error: ") for result in results):
             results.append(ChatMessage("tool", "Not submitted, because a call before it failed.", call_id=call.id))
         else:
             return None
     return results
 
 
-def _within(results: list[ChatMessage], tokens: int, length: Callable[[str], int]) -> tuple[list[ChatMessage], int]:
-    """Many calls at once, or text such as numbers, can take more tokens than their characters suggest."""
-    if (size := sum(length(each.text) for each in results)) <= tokens:
-        return results, size
-    rooms = [max(_LEAST_ROOM, len(each.text) * tokens // size) for each in results]
-    return [replace(each, text=clipped(each.text, room)) for each, room in zip(results, rooms, strict=True)], tokens
+async def _run_call(tools: ToolRunner, call: ToolCall) -> str:
+    assert isinstance(call.arguments, dict)
+    try:
+        check_call(call.name, call.arguments)
+        result: str = await getattr(tools, call.name)(**call.arguments)
+    except (ToolError, OSError, UnicodeError) as error:
+        return f"Error: {clip(str(error), tools.max_characters + _MIN_RESULT_CHARACTERS)}"
+    return result
 
 
-def _task(attempt: Attempt) -> str:
+def _clip_to_tokens(
+    results: list[ChatMessage], max_tokens: int, count_tokens: Callable[[str], int]
+) -> tuple[list[ChatMessage], int]:
+    """Return the results, clipped to about `max_tokens` together, and their tokens.
+
+    Many calls at once, or text such as numbers, can take more tokens than their characters suggest.
+    """
+    tokens = sum(count_tokens(result.text) for result in results)
+    if tokens <= max_tokens:
+        return results, tokens
+    clipped = []
+    for result in results:
+        characters = max(_MIN_RESULT_CHARACTERS, len(result.text) * max_tokens // tokens)
+        clipped.append(replace(result, text=clip(result.text, characters)))
+    return clipped, max_tokens
+
+
+def _task_prompt(attempt: Attempt) -> str:
     command = attempt.visible_test_command
     return f"{attempt.problem}\n\nYou can test with: {command}" if command else attempt.problem
 
 
-async def _result(tools: Tools, call: ToolCall) -> str:
-    assert isinstance(call.arguments, dict)
-    try:
-        arguments = checked(call.name, call.arguments)
-        result: str = await getattr(tools, call.name)(**arguments)
-    except (ToolError, OSError, UnicodeError) as error:
-        return f"Error: {clipped(str(error), tools.room + _LEAST_ROOM)}"
-    return result
-
-
 def _nudge(reply: Reply) -> str:
+    """What the model is told after a reply without a tool call."""
     if reply.finish == "length":
         return "Your reply was cut off, and nothing was run. Write less."
     if reply.malformed:
@@ -84,8 +107,9 @@ def _nudge(reply: Reply) -> str:
     return "Call a tool. If you are done, call submit."
 
 
-def _warning(session: Session, tokens_left: int) -> str:
-    turns, budget = session.turns_left, session.budget
+def _budget_warning(session: Session, tokens_left: int) -> str:
+    turns = session.turns_left
+    budget = session.budget
     if turns == 1:
         return "[This is your last turn. Make your fix, and submit.]"
     if turns <= max(2, _LOW_SHARE * budget.turns):

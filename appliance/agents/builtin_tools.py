@@ -8,12 +8,12 @@ from dataclasses import dataclass
 
 from appliance.gateway.messages import Json, Tool
 from appliance.records import SYMLINK
-from appliance.sandbox.client import Sandbox
+from appliance.sandbox.client import CommandResult, Sandbox
 
-_SECONDS = 120
-_AROUND_AN_EDIT = 3
+_DEFAULT_SECONDS = 120
+_CONTEXT_LINES = 3
 _LONGEST_LINE = 400
-_CHECKED_CHARACTERS = 300_000
+_MAX_PARSED_CHARACTERS = 300_000
 _TYPES = {"string": str, "integer": int}
 
 
@@ -25,7 +25,8 @@ def _tool(name: str, description: str, required: Mapping[str, str], **optional: 
 TOOLS = (
     _tool(
         "shell",
-        f"Run a bash command. Each starts in the repository, with no network and {_SECONDS} s unless seconds is given.",
+        "Run a bash command. Each starts in the repository, "
+        f"with no network and {_DEFAULT_SECONDS} s unless seconds is given.",
         {"command": "string"},
         seconds="integer",
     ),
@@ -41,127 +42,155 @@ TOOLS = (
 
 
 class ToolError(Exception):
-    """Goes to the model as the tool's result."""
+    """A tool call that failed. The model gets the message as the tool's result."""
 
 
-def checked(name: str, arguments: Json) -> Json:
-    if not (tool := next((each for each in TOOLS if each.name == name), None)):
-        raise ToolError(f"There is no such tool. Use {', '.join(each.name for each in TOOLS)}.")
-    properties, required = tool.parameters["properties"], tool.parameters["required"]
+def check_call(name: str, arguments: Json) -> None:
+    """Raise `ToolError` unless there is such a tool, and the arguments fit its schema."""
+    tools = {tool.name: tool for tool in TOOLS}
+    if name not in tools:
+        raise ToolError(f"There is no such tool. Use {', '.join(tools)}.")
+    properties = tools[name].parameters["properties"]
+    required = tools[name].parameters["required"]
     fits = all(key in properties and type(value) is _TYPES[properties[key]["type"]] for key, value in arguments.items())
     if name != "submit" and not (fits and arguments.keys() >= set(required)):
         usage = ", ".join(
-            f"{key} ({'' if key in required else 'optional '}{each['type']})" for key, each in properties.items()
+            f"{key} ({'' if key in required else 'optional '}{schema['type']})" for key, schema in properties.items()
         )
         raise ToolError(f"{name} takes {usage}.")
-    return arguments
 
 
 @dataclass
-class Tools:
+class ToolRunner:
+    """Runs the tools in one sandbox. Each public method is the tool of its name, and returns that tool's result."""
+
     sandbox: Sandbox
     root: str
-    room: int = 0
-    """The characters that a result may have."""
+    max_characters: int = 0
+    """The length to which a result is clipped."""
 
-    async def shell(self, command: str, seconds: int = _SECONDS) -> str:
-        allowed = min(max(seconds, 1), self.sandbox.limits.seconds)
-        done = await self.sandbox.run(command, allowed)
-        if done.limit:
-            ending = f"Stopped after {allowed:g} s." if done.limit == "time" else f"Stopped at the {done.limit} limit."
-        else:
-            ending = f"Exit status {done.exit_code}." if done.exit_code else "" if done.output.strip() else "No output."
-        return "\n".join(filter(None, [clipped(done.output.rstrip(), self.room), ending]))
+    async def shell(self, command: str, seconds: int = _DEFAULT_SECONDS) -> str:
+        allowed_seconds = min(max(seconds, 1), self.sandbox.limits.seconds)
+        result = await self.sandbox.run(command, allowed_seconds)
+        output = clip(result.output.rstrip(), self.max_characters)
+        return "\n".join(filter(None, [output, _status_line(result, allowed_seconds)]))
 
     async def view(self, path: str, first_line: int = 1, last_line: int = -1) -> str:
-        if (text := await self._text(path)) is None:
+        text = await self._read_text(path)
+        if text is None:
             raise ToolError(f"There is no file {path}. List a folder with shell.")
         lines = _lines(text)
         if not lines or max(first_line, 1) > len(lines) or 0 < last_line < first_line:
             return f"The file has {len(lines)} lines."
-        return self._numbered(lines, max(first_line, 1), last_line if last_line > 0 else len(lines))
+        return self._number_lines(lines, max(first_line, 1), last_line if last_line > 0 else len(lines))
 
     async def edit(self, path: str, new: str, old: str = "") -> str:
-        before = await self._text(path)
+        before = await self._read_text(path)
         if not old:
             if before:
                 raise ToolError(f"{path} exists. Give the text to replace as old.")
-            await self.sandbox.write_text(self._relative(path), new)
+            await self.sandbox.write_text(self._relative_path(path), new)
             return f"Created {path}.{_syntax_warning(path, '', new)}"
         if before is None:
             raise ToolError(f"There is no file {path}. Leave old out to create it.")
         if before.count("\r\n") == before.count("\n") > 0:
-            old, new = (each.replace("\r\n", "\n").replace("\n", "\r\n") for each in (old, new))
-        if (at := before.find(old)) < 0 or before.find(old, at + 1) >= 0:
-            raise ToolError(self._why_not(before, old))
+            old = _with_crlf(old)
+            new = _with_crlf(new)
+        at = before.find(old)
+        if at < 0 or before.find(old, at + 1) >= 0:
+            raise ToolError(self._explain_mismatch(before, old))
         if old == new:
             raise ToolError("old and new are the same.")
         after = before.replace(old, new)
-        await self.sandbox.write_text(self._relative(path), after)
+        await self.sandbox.write_text(self._relative_path(path), after)
         first = before.count("\n", 0, at) + 1
-        shown = self._numbered(
-            _lines(after), max(first - _AROUND_AN_EDIT, 1), first + new.count("\n") + _AROUND_AN_EDIT
-        )
+        last = first + new.count("\n")
+        shown = self._number_lines(_lines(after), max(first - _CONTEXT_LINES, 1), last + _CONTEXT_LINES)
         return f"Edited. It now reads:\n{shown}{_syntax_warning(path, before, after)}"
 
-    def _why_not(self, text: str, old: str) -> str:
-        lines, wanted = _lines(text), [line.strip() for line in _lines(old) if line.strip()]
-        places = [number for number, line in enumerate(lines, 1) if wanted and wanted[0] in line]
+    def _explain_mismatch(self, text: str, old: str) -> str:
+        """Say why `old` is not in `text` exactly once, and show the closest text."""
+        lines = _lines(text)
+        wanted = [line.strip() for line in _lines(old) if line.strip()]
+        line_numbers = [number for number, line in enumerate(lines, 1) if wanted and wanted[0] in line]
         if old in text:
-            return f"old occurs more than once; see lines {', '.join(map(str, places[:10]))}. Include more of the text."
-        if not places:
+            listed = ", ".join(map(str, line_numbers[:10]))
+            return f"old occurs more than once; see lines {listed}. Include more of the text."
+        if not line_numbers:
             return "old is not in the file. View the file, and copy the text exactly, without line numbers."
 
         def likeness(number: int) -> int:
             return len(set(wanted).intersection(map(str.strip, lines[number - 1 : number + 2 * len(wanted)])))
 
-        best = max(places[:100], key=likeness)
-        shown = self._numbered(lines, best, best + old.count("\n"))
+        best = max(line_numbers[:100], key=likeness)
+        shown = self._number_lines(lines, best, best + old.count("\n"))
         return f"old is not in the file. It must match exactly, indentation too. The closest text is:\n{shown}"
 
-    def _numbered(self, lines: list[str], first: int, last: int) -> str:
-        shown, left = list[str](), self.room
+    def _number_lines(self, lines: list[str], first: int, last: int) -> str:
+        shown: list[str] = []
+        characters_left = self.max_characters
         for number, line in enumerate(lines[first - 1 : last], first):
-            text = f"{number}|{line[:_LONGEST_LINE]}{'...' * (len(line) > _LONGEST_LINE)}"
-            if (left := left - len(text) - 1) < 0 and shown:
+            text = f"{number}|{line[:_LONGEST_LINE]}"
+            if len(line) > _LONGEST_LINE:
+                text += "..."
+            characters_left -= len(text) + 1
+            if characters_left < 0 and shown:
                 return "\n".join([*shown, f"[Lines {number} to {len(lines)} are not shown.]"])
             shown.append(text)
         return "\n".join(shown)
 
-    async def _text(self, path: str) -> str | None:
-        found = await self.sandbox.read_file(self._relative(path))
-        text = found.data.decode(errors="surrogateescape")
-        if found.mode == SYMLINK:
+    async def _read_text(self, path: str) -> str | None:
+        """Return a file's text, or None if there is no such file."""
+        file = await self.sandbox.read_file(self._relative_path(path))
+        text = file.data.decode(errors="surrogateescape")
+        if file.mode == SYMLINK:
             raise ToolError(f"{path} is a link to {text}.")
         if "\0" in text:
             raise ToolError(f"{path} is not text.")
-        return text if found.mode else None
+        return text if file.mode else None
 
-    def _relative(self, path: str) -> str:
+    def _relative_path(self, path: str) -> str:
         relative = posixpath.relpath(posixpath.join(self.root, path), self.root)
         if relative.partition("/")[0] in (".", ".."):
             raise ToolError(f"Give the path of a file in {self.root}. For anything else, use shell.")
         return relative
 
 
-def clipped(text: str, room: int) -> str:
-    """The end of an output usually says the most."""
-    if len(text) <= room:
+def clip(text: str, max_characters: int) -> str:
+    """Leave out the middle of a long text. More of its end is kept, since an output usually says the most there."""
+    if len(text) <= max_characters:
         return text
-    head = room // 3
-    return f"{text[:head]}\n[{len(text) - room} characters are left out.]\n{text[head - room :]}"
+    head = max_characters // 3
+    return f"{text[:head]}\n[{len(text) - max_characters} characters are left out.]\n{text[head - max_characters :]}"
+
+
+def _status_line(result: CommandResult, allowed_seconds: float) -> str:
+    if result.limit == "time":
+        return f"Stopped after {allowed_seconds:g} s."
+    if result.limit:
+        return f"Stopped at the {result.limit} limit."
+    if result.exit_code:
+        return f"Exit status {result.exit_code}."
+    return "" if result.output.strip() else "No output."
+
+
+def _with_crlf(text: str) -> str:
+    return text.replace("\r\n", "\n").replace("\n", "\r\n")
 
 
 def _lines(text: str) -> list[str]:
-    """Numbered as grep and Python number them."""
+    """Split a text into lines only at line feeds, so that their numbers are those of grep and Python."""
     return [line.removesuffix("\r") for line in text.removesuffix("\n").split("\n")] if text else []
 
 
 def _syntax_warning(path: str, before: str, after: str) -> str:
-    if not path.endswith(".py") or len(after) > _CHECKED_CHARACTERS or not (error := _syntax_error(after)):
+    if not path.endswith(".py") or len(after) > _MAX_PARSED_CHARACTERS:
         return ""
-    # The file may be for another Python than ours.
-    return "" if _syntax_error(before) else f"\nWarning: the file now has a syntax error: {error}"
+    error = _syntax_error(after)
+    # A file that did not parse before may be for another Python than ours.
+    if not error or _syntax_error(before):
+        return ""
+    return f"\nWarning: the file now has a syntax error: {error}"
 
 
 def _syntax_error(source: str) -> str:

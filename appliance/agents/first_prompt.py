@@ -15,7 +15,7 @@ MEASURED_TOKENS = {
     "opencode": 7590,
     "qwen_code": 17650,
 }
-"""In SmolLM2's tokens. docs/agent-programs.md says how the programs' were measured."""
+"""Each agent's first prompt, in SmolLM2's tokens. docs/agent-programs.md says how the programs' were measured."""
 
 _OPENINGS = {
     "rewrite": ([ChatMessage("system", rewrite.SYSTEM_PROMPT.content), ChatMessage("user", "")], ()),
@@ -26,6 +26,6 @@ COUNTABLE = tuple(_OPENINGS)
 
 
 def counted_tokens(agent: str, template: ChatTemplate) -> int:
-    """The first prompt of one of `COUNTABLE`, in the model's own template and tokens."""
-    entries, tools = _OPENINGS[agent]
-    return len(template.opening(entries, "", tools))
+    """Count the first prompt of one of the `COUNTABLE` agents, in the model's own template and tokens."""
+    messages, tools = _OPENINGS[agent]
+    return len(template.opening(messages, tools=tools))

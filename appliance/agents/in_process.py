@@ -27,7 +27,13 @@ class InProcessAgent(AgentDriver):
             return []
 
     async def run(self, task: Task, session: Session, sandbox: Sandbox) -> AgentOutcome:
-        attempt = Attempt(task.problem, task.function, task.visible_test_command, Chat(session), sandbox)
+        attempt = Attempt(
+            problem=task.problem,
+            function=task.function,
+            visible_test_command=task.visible_test_command,
+            chat=Chat(session),
+            sandbox=sandbox,
+        )
         try:
             async with session.clock.timeout(self._timeout) as time_limit:
                 await self._agent_class().run(attempt)
@@ -36,11 +42,11 @@ class InProcessAgent(AgentDriver):
         except (Exception, BaseExceptionGroup, SystemExit) as error:
             if time_limit.expired():
                 return AgentOutcome(Ending.TIME_LIMIT)
-            return _after_crash(first_cause(error), session)
+            return _outcome_of_crash(first_cause(error), session)
         return AgentOutcome(Ending.CONTEXT_LIMIT if session.last_finish == "context" else Ending.FINISHED)
 
 
-def _after_crash(cause: BaseException, session: Session) -> AgentOutcome:
+def _outcome_of_crash(cause: BaseException, session: Session) -> AgentOutcome:
     if isinstance(cause, LimitReached):
         return AgentOutcome(cause.ending)
     if isinstance(cause, ApplianceError):

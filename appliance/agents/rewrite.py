@@ -18,11 +18,14 @@ SYSTEM_PROMPT = Message("system", "You fix bugs in Python code.")
 # The body ends at the first line that is not indented, and every token after it would be wasted.
 _STOP = ("```", *(f"\n{start}" for start in f"{ascii_letters}#@"))
 _FEEDBACK_CHARACTERS = 400
-_MAX_NAMES, _MAX_FILES = 50, 20
+_MAX_NAMES = 50
+_MAX_FILES = 20
 
 
 @dataclass(frozen=True)
 class _Function:
+    """A function, with the text before and after it in its file."""
+
     path: str
     before: str
     head: str
@@ -33,12 +36,15 @@ class _Function:
     newline: str
 
     def file_with(self, body: str) -> str:
+        """Return the whole file, with `body` in the place of the function's own."""
         return self.before + indent(f"{self.head}{body}\n", self.margin).replace("\n", self.newline) + self.after
 
 
 class RewriteAgent:
+    """The `rewrite` agent, which has the model write one function's body anew."""
+
     async def run(self, attempt: Attempt) -> None:
-        function = await _locate(attempt)
+        function = await _find_function(attempt)
         request = f"```python\n{function.head}{function.body}\n```\n{attempt.problem}\nFix the bug."
         messages = [SYSTEM_PROMPT, Message("user", request)]
         while True:
@@ -60,21 +66,24 @@ def _body(reply: str) -> str:
 def _feedback(output: str) -> str:
     lines = [line for line in output.splitlines() if line.strip()]
     # pytest marks the lines that say what went wrong. Other runners say it last.
-    telling = [line[1:].strip() for line in lines if line.startswith("E  ")] or lines[-1:]
-    return "\n".join(telling)[:_FEEDBACK_CHARACTERS] or "The test did not finish."
+    error_lines = [line[1:].strip() for line in lines if line.startswith("E  ")] or lines[-1:]
+    return "\n".join(error_lines)[:_FEEDBACK_CHARACTERS] or "The test did not finish."
 
 
-async def _locate(attempt: Attempt) -> _Function:
-    """The task's `function`, or else the first function that its problem statement names."""
+async def _find_function(attempt: Attempt) -> _Function:
+    """Return the task's `function`, or else the first function that its problem statement names."""
     if attempt.function:
         path, _, name = attempt.function.partition("::")
         candidates = [(path, name)]
     else:
-        marked = re.findall(r"\b([A-Za-z_]\w*)[(`]", attempt.problem, re.ASCII)
-        names = list(dict.fromkeys(marked + re.findall(r"[A-Za-z_]\w*", attempt.problem, re.ASCII)))[:_MAX_NAMES]
+        # Words that look like code are tried first_statement.
+        code_words = re.findall(r"\b([A-Za-z_]\w*)[(`]", attempt.problem, re.ASCII)
+        all_words = re.findall(r"[A-Za-z_]\w*", attempt.problem, re.ASCII)
+        names = list(dict.fromkeys(code_words + all_words))[:_MAX_NAMES]
         pattern = shlex.quote(rf"^\s*(async )?def ({'|'.join(names)})\(")
-        found = await attempt.sandbox.run(f"grep -rlsE --include='*.py' --exclude='test_*' {pattern} . | sort")
-        candidates = [(path, name) for name in names for path in found.output.splitlines()[:_MAX_FILES]]
+        grep = await attempt.sandbox.run(f"grep -rlsE --include='*.py' --exclude='test_*' {pattern} . | sort")
+        paths = grep.output.splitlines()[:_MAX_FILES]
+        candidates = [(path, name) for name in names for path in paths]
     sources = {path: await attempt.sandbox.read_text(path) for path in dict(candidates)}
     for path, name in candidates:
         if function := _function(path, sources[path], name):
@@ -86,30 +95,34 @@ async def _locate(attempt: Attempt) -> _Function:
 
 
 def _function(path: str, source: str, name: str) -> _Function | None:
+    """Cut a function out of `source`. `name` may begin with its classes, separated by `.` or `::`."""
     try:
         node: ast.AST = ast.parse(source.encode(errors="surrogateescape"))
     except (SyntaxError, ValueError):
         return None
     for part in re.split(r"\.|::", name):
-        matches = [each for each in ast.walk(node) if each is not node and getattr(each, "name", None) == part]
-        definitions = [each for each in matches if isinstance(each, ast.stmt)]
+        matches = [child for child in ast.walk(node) if child is not node and getattr(child, "name", None) == part]
+        definitions = [child for child in matches if isinstance(child, ast.stmt)]
         if not definitions:
             return None
         node = definitions[0]
     if not isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef):
         return None
-    mark = "\ufeff" if source.startswith("\ufeff") else ""
-    lines = re.findall(r"[^\n]*\n|[^\n]+", source.removeprefix(mark))
-    start, end, first = node.lineno - 1, node.end_lineno or 0, node.body[0]
+    byte_order_mark = "\ufeff" if source.startswith("\ufeff") else ""
+    lines = re.findall(r"[^\n]*\n|[^\n]+", source.removeprefix(byte_order_mark))
+    start = node.lineno - 1
+    end = node.end_lineno or 0
+    first_statement = node.body[0]
     text = dedent("".join(lines[start:end]).replace("\r\n", "\n")).rstrip("\n")
-    if first.lineno == node.lineno:
-        split = len(lines[start].encode()[node.col_offset : first.col_offset].decode().rstrip())
+    if first_statement.lineno == node.lineno:
+        split = len(lines[start].encode()[node.col_offset : first_statement.col_offset].decode().rstrip())
     else:
-        head_lines = (first.end_lineno or 0) if ast.get_docstring(node) is not None else first.lineno - 1
+        has_docstring = ast.get_docstring(node) is not None
+        head_lines = (first_statement.end_lineno or 0) if has_docstring else first_statement.lineno - 1
         split = len("\n".join(text.split("\n")[: head_lines - start]))
     return _Function(
         path=path,
-        before=mark + "".join(lines[:start]),
+        before=byte_order_mark + "".join(lines[:start]),
         head=text[:split],
         body=text[split:],
         after="".join(lines[end:]),

@@ -11,11 +11,13 @@ _FRONT_MATTER = re.compile(r"\A\s*---[ \t]*\n(?:.*\n)*?---[ \t]*(\n|\Z)")
 
 
 def read_skill(where: str) -> str:
-    """Its advice. `where` is the file or its folder, or empty."""
+    """Return a skill's advice, without its front matter. `where` is the file or its folder, or empty for no skill."""
     if not where:
         return ""
     path = Path(where, SKILL_FILE) if Path(where).is_dir() else Path(where)
-    if not (advice := _FRONT_MATTER.sub("", read_text(path, "agent.skill file", limit_mib=1), count=1).strip()):
+    text = read_text(path, "agent.skill file", limit_mib=1)
+    advice = _FRONT_MATTER.sub("", text, count=1).strip()
+    if not advice:
         raise UserError(f"The agent.skill file {path} has no text.", "Write its advice, or remove agent.skill.")
     return advice
 
@@ -25,7 +27,8 @@ def with_skill(problem: str, advice: str) -> str:
 
 
 def skill_text(name: str, description: str, advice: str) -> str:
+    """Return the content of a skill file."""
     import yaml
 
-    front = yaml.safe_dump({"name": name, "description": description}, sort_keys=False, width=2000)
-    return f"---\n{front}---\n\n{advice}\n"
+    front_matter = yaml.safe_dump({"name": name, "description": description}, sort_keys=False, width=2000)
+    return f"---\n{front_matter}---\n\n{advice}\n"

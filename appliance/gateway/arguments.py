@@ -1,4 +1,4 @@
-"""Giving a tool call's arguments the types that the tool's schema asks for."""
+"""Reading a tool call's arguments, and giving them the types that the tool's schema asks for."""
 
 import json
 import math
@@ -7,7 +7,9 @@ from typing import Any, NoReturn
 from appliance.gateway.messages import Json
 
 MAX_DEPTH = 64
-_KINDS = {str: "string", bool: "boolean", int: "integer", float: "number", list: "array", dict: "object"}
+_SCHEMA_DEPTH = 8
+_MAX_ALTERNATIVES = 32
+_JSON_TYPES = {str: "string", bool: "boolean", int: "integer", float: "number", list: "array", dict: "object"}
 _PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}
 
 
@@ -15,66 +17,101 @@ def _refuse(text: str) -> NoReturn:
     raise ValueError(f"{text} is not JSON")
 
 
-def _finite(text: str) -> float:
-    return number if math.isfinite(number := float(text)) else _refuse(text)
+def _parse_finite(text: str) -> float:
+    number = float(text)
+    if not math.isfinite(number):
+        _refuse(text)
+    return number
 
 
-# Models write line breaks inside strings as they are.
-DECODER = json.JSONDecoder(strict=False, parse_constant=_refuse, parse_float=_finite)
+# It is not strict, because models write line breaks inside strings as they are.
+DECODER = json.JSONDecoder(strict=False, parse_constant=_refuse, parse_float=_parse_finite)
 
 
 def too_deep(value: object, depth: int = MAX_DEPTH) -> bool:
+    """Whether a JSON value is nested more than `depth` levels deep."""
     if not isinstance(value, dict | list):
         return False
-    return not depth or any(
-        too_deep(each, depth - 1) for each in (value.values() if isinstance(value, dict) else value)
-    )
+    children = value.values() if isinstance(value, dict) else value
+    return not depth or any(too_deep(child, depth - 1) for child in children)
 
 
-def typed(arguments: Json, schema: Json, from_text: bool) -> Json:
-    """What does not fit is left as it is, for the tool to refuse. With `from_text`, each value is bare text."""
-    properties = found if isinstance(found := schema.get("properties"), dict) else {}
+def decode_arguments(arguments: Json | str) -> Json | None:
+    """Return a call's arguments as an object, or None if they are no JSON object or are nested too deeply."""
+    try:
+        value = DECODER.decode(arguments or "{}") if isinstance(arguments, str) else arguments
+    except (ValueError, RecursionError):
+        return None
+    return value if isinstance(value, dict) and not too_deep(value) else None
+
+
+def coerce_arguments(arguments: Json, schema: Json, from_text: bool) -> Json:
+    """Return the arguments in the schema's types. With `from_text`, each value is bare text.
+
+    What does not fit is left as it is, for the tool to refuse.
+    """
+    properties = schema.get("properties")
+    if not isinstance(properties, dict):
+        properties = {}
     result = {}
     for name, value in arguments.items():
-        kinds = _kinds(properties.get(name), schema, 8)
-        if isinstance(value, str) and kinds and (from_text or "string" not in kinds):
-            value = _read(value, kinds)
-        elif isinstance(value, float) and value.is_integer() and "integer" in kinds and "number" not in kinds:
+        types = _allowed_types(properties.get(name), schema, _SCHEMA_DEPTH)
+        if isinstance(value, str) and types and (from_text or "string" not in types):
+            value = _parse_value(value, types)
+        elif isinstance(value, float) and value.is_integer() and "integer" in types and "number" not in types:
             value = int(value)
         # A null that the schema does not allow says that the argument is not given.
-        if value is not None or "null" in kinds or not kinds:
+        if value is not None or "null" in types or not types:
             result[name] = value
     return result
 
 
-def _read(text: str, kinds: set[str]) -> Any:
+def _parse_value(text: str, types: set[str]) -> Any:
+    """Read a text as a value of one of `types`, or else return it unchanged."""
     word = text.strip()
     try:
         value = DECODER.decode(_PYTHON_WORDS.get(word, word)) if word else None
     except (ValueError, RecursionError):
         return text
     if value is None:
-        return text if "string" in kinds and not (word and "null" in kinds) else None
-    if "string" in kinds and not isinstance(value, dict | list):
+        is_allowed_null = word and "null" in types
+        return text if "string" in types and not is_allowed_null else None
+    if "string" in types and not isinstance(value, dict | list):
         return text
-    if isinstance(value, float) and value.is_integer() and "number" not in kinds:
+    if isinstance(value, float) and value.is_integer() and "number" not in types:
         value = int(value)
-    fits = _KINDS[type(value)] in kinds or (type(value) is int and "number" in kinds)
+    fits = _JSON_TYPES[type(value)] in types or (type(value) is int and "number" in types)
     return value if fits and not too_deep(value) else text
 
 
-def _kinds(schema: object, root: Json, depth: int) -> set[str]:
+def _allowed_types(schema: object, root: Json, depth: int) -> set[str]:
+    """Return the JSON types that a schema allows. The set is empty if it does not say."""
     if not isinstance(schema, dict) or not depth:
         return set()
-    named = schema.get("type")
-    kinds = {each for each in (named if isinstance(named, list) else [named]) if isinstance(each, str)}
-    if not kinds and isinstance(values := [schema["const"]] if "const" in schema else schema.get("enum"), list):
-        kinds = {_KINDS.get(type(each), "null") for each in values}
-    others = [each for key in ("anyOf", "oneOf", "allOf") if isinstance(schema.get(key), list) for each in schema[key]]
-    if isinstance(reference := schema.get("$ref"), str):
+    declared = schema.get("type")
+    names = declared if isinstance(declared, list) else [declared]
+    types = {name for name in names if isinstance(name, str)}
+    values = [schema["const"]] if "const" in schema else schema.get("enum")
+    if not types and isinstance(values, list):
+        types = {_JSON_TYPES.get(type(value), "null") for value in values}
+    alternatives = _alternatives(schema, root)
+    # A wide union is not followed as deeply, so that a schema that refers to itself cannot take for ever.
+    next_depth = depth - 1 if len(alternatives) < 3 else depth // 3
+    for alternative in alternatives[:_MAX_ALTERNATIVES]:
+        types |= _allowed_types(alternative, root, next_depth)
+    return types
+
+
+def _alternatives(schema: Json, root: Json) -> list[object]:
+    """Return the schema that `schema` refers to, or else those that it combines."""
+    reference = schema.get("$ref")
+    if isinstance(reference, str):
         target: object = root
         for name in reference.split("/")[1:]:
             target = target.get(name) if isinstance(target, dict) else None
-        others = [target]
-    # Few of a wide union are looked at deeply, so that a schema that refers to itself cannot take for ever.
-    return kinds.union(*(_kinds(each, root, depth - 1 if len(others) < 3 else depth // 3) for each in others[:32]))
+        return [target]
+    alternatives: list[object] = []
+    for key in ("anyOf", "oneOf", "allOf"):
+        if isinstance(schema.get(key), list):
+            alternatives += schema[key]
+    return alternatives

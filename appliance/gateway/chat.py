@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Sequence
 from dataclasses import replace
 
-from appliance.gateway.history import tidied
+from appliance.gateway.history import normalize
 from appliance.gateway.messages import ChatMessage
 from appliance.gateway.session import ChatState, Session
 from appliance.records import Message
@@ -35,11 +35,11 @@ class Chat:
             new = [ChatMessage(message.role, message.content) for message in messages]
             reply = await self._conversation.continue_chat(self._state, new, prefill, stop)
             if self.session.transcript:
-                answer = ChatMessage("assistant", _with_fence_closed(prefill + reply.entry.text))
+                answer = ChatMessage("assistant", _with_fence_closed(prefill + reply.message.text))
                 self._transcript_history += new
-                self.session.transcript.add(tidied(self._transcript_history), replace(reply, entry=answer), ())
+                self.session.transcript.add(normalize(self._transcript_history), replace(reply, message=answer), ())
                 self._transcript_history.append(answer)
-            return reply.entry.text
+            return reply.message.text
 
 
 def _with_fence_closed(text: str) -> str:

@@ -1,27 +1,26 @@
 """Sessions and conversations with an OpenAI-compatible server. It takes messages, so these episodes have no tokens."""
 
 import asyncio
-import secrets
+import re
 import time
 from array import array
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 
 from appliance.errors import EngineError
-from appliance.gateway.arguments import DECODER, too_deep, typed
-from appliance.gateway.clients.openai import OpenAIClient, Overflow
-from appliance.gateway.clients.openai_wire import Answer, encode_json, estimated_tokens, row_of, tool_row
-from appliance.gateway.history import Key, as_shown, key_of, tidied
-from appliance.gateway.messages import BadRequest, ChatMessage, Json, Reply, Tool, ToolCall
-from appliance.gateway.prefill import end_of_echo, request_for
-from appliance.gateway.session import Budget, ChatState, SegmentBuilder, Session, up_to_stop
+from appliance.gateway.arguments import coerce_arguments, decode_arguments
+from appliance.gateway.clients.openai import ContextOverflow, OpenAIClient
+from appliance.gateway.clients.openai_wire import Completion, encode_json, estimate_tokens, message_json, tool_json
+from appliance.gateway.history import MessageKey, as_shown, message_key, normalize
+from appliance.gateway.messages import BadRequest, ChatMessage, Json, Reply, Tool, ToolCall, new_call_id
+from appliance.gateway.session import Budget, ChatState, SegmentBuilder, Session, finish_reason, split_at_stop
 from appliance.gateway.tokens.tool_formats import FORMATS, TOOL_CALL_OPEN
 from appliance.records import Ending, Episode, Message, Turn, Verdict
 
-_THREADS = 64
+_MAX_THREADS = 64
 _UNKNOWN_TOKEN = -1
-_LEAST_REPLY = 16
-_MOST_CHARACTERS_IN_A_TOKEN = 32
+_MIN_REPLY_TOKENS = 16
+_MAX_CHARACTERS_IN_A_TOKEN = 32
 
 
 class EndpointSession(Session):
@@ -54,56 +53,77 @@ class EndpointSession(Session):
             )
         return verdict
 
-    async def ask(self, rows: Sequence[Json], tools: Sequence[Tool], extra_tokens: int = 0) -> tuple[Answer, str]:
-        """The answer, and the turn's `finish`. `extra_tokens` are not charged to the turn."""
+    async def complete(
+        self, messages: Sequence[Json], tools: Sequence[Tool], extra_tokens: int = 0
+    ) -> tuple[Completion, str]:
+        """Return the server's completion, and the turn's `finish`. `extra_tokens` are not charged to the turn."""
         if self.turns_left <= 0:
             raise self.limit(Ending.TURN_LIMIT)
-        context, prompt = self.budget.context, encode_json([rows, list(map(tool_row, tools))]).decode()
-        if len(prompt) > _MOST_CHARACTERS_IN_A_TOKEN * context:
+        context = self.budget.context
+        prompt = encode_json([messages, list(map(tool_json, tools))]).decode()
+        if len(prompt) > _MAX_CHARACTERS_IN_A_TOKEN * context:
             raise self.limit(Ending.CONTEXT_LIMIT)
-        wanted = self.budget.turn_tokens + extra_tokens
+        wanted_tokens = self.budget.turn_tokens + extra_tokens
         self.under_way += 1
         try:
-            answer, limit = await self._fitted(rows, tools, min(wanted, context))
+            completion, max_tokens = await self._complete_within_context(messages, tools, min(wanted_tokens, context))
         except (EngineError, BadRequest) as error:
             self.failure = error if isinstance(error, EngineError) else EngineError(str(error))
             self.over.set()
             raise self.failure from None
         finally:
             self.under_way -= 1
-        self.ending = self.failure = None
-        given = answer.prompt_tokens or estimated_tokens(prompt)
-        sampled = answer.sampled_tokens or estimated_tokens(answer.entry.text + repr(answer.entry.calls or "")) or 1
-        if given >= context:
-            raise self.limit(Ending.CONTEXT_LIMIT)
-        full = given + sampled > context or (answer.cut_off and limit < wanted)
-        answer = replace(answer, prompt_tokens=given, sampled_tokens=min(sampled, context))
-        return answer, "context" if full else "turn_tokens" if answer.cut_off else "stop"
+        self.ending = None
+        self.failure = None
 
-    def keep(self, turn: Turn, chain: SegmentBuilder, sampled_tokens: int, record: Json) -> None:
+        prompt_tokens = completion.prompt_tokens or estimate_tokens(prompt)
+        sampled_tokens = completion.sampled_tokens or _estimate_reply_tokens(completion.message)
+        if prompt_tokens >= context:
+            raise self.limit(Ending.CONTEXT_LIMIT)
+        if prompt_tokens + sampled_tokens > context or (completion.cut_off and max_tokens < wanted_tokens):
+            finish = "context"
+        elif completion.cut_off:
+            finish = "turn_tokens"
+        else:
+            finish = "stop"
+        return replace(completion, prompt_tokens=prompt_tokens, sampled_tokens=min(sampled_tokens, context)), finish
+
+    def record_turn(self, turn: Turn, segment: SegmentBuilder, sampled_tokens: int, record: Json) -> None:
+        """Store a turn with placeholders for its tokens, and hand on its messages as the server got them."""
         turn.completion_ids = array("i", [_UNKNOWN_TOKEN]) * sampled_tokens
-        turn.logprobs, turn.versions = array("f", [0]) * sampled_tokens, array("i", [0]) * sampled_tokens
-        self.add_turn(turn, chain)
+        turn.logprobs = array("f", [0]) * sampled_tokens
+        turn.versions = array("i", [0]) * sampled_tokens
+        self.add_turn(turn, segment)
         self._on_record({"segment": turn.segment, "finish": turn.finish} | record)
         if turn.finish == "context":
             self.limit(Ending.CONTEXT_LIMIT)
 
-    async def _fitted(self, rows: Sequence[Json], tools: Sequence[Tool], limit: int) -> tuple[Answer, int]:
-        """A server refuses a prompt that fits if the longest reply would not. An engine of ours would go on."""
+    async def _complete_within_context(
+        self, messages: Sequence[Json], tools: Sequence[Tool], max_tokens: int
+    ) -> tuple[Completion, int]:
+        """Halve `max_tokens` until the server takes the request. Returns the completion and the limit that it had.
+
+        A server refuses a prompt that fits if the longest reply would not. An engine of ours would go on.
+        """
         while True:
-            began, answered = self.clock.now(), False
+            started = self.clock.now()
+            is_answered = False
             try:
-                answer = await self._endpoint.complete(rows, tools, limit, self.budget.temperature, self._pause)
-                answered = True
-                return answer, limit
-            except Overflow:
-                if (limit := limit // 2) < _LEAST_REPLY:
+                completion = await self._endpoint.complete(
+                    messages, tools, max_tokens, self.budget.temperature, pause=self._pause
+                )
+                is_answered = True
+                return completion, max_tokens
+            except ContextOverflow:
+                max_tokens //= 2
+                if max_tokens < _MIN_REPLY_TOKENS:
                     raise self.limit(Ending.CONTEXT_LIMIT) from None
             finally:
-                self.unanswered_seconds += 0 if answered else self.clock.now() - began
+                if not is_answered:
+                    self.unanswered_seconds += self.clock.now() - started
 
     async def _pause(self, seconds: float) -> None:
-        """A busy server takes nothing from the agent's time."""
+        """Wait before a retry with the episode's clock stopped, so that a busy server costs the agent no time."""
         self._pauses += 1
         self.clock.freeze()
         try:
@@ -116,135 +136,196 @@ class EndpointSession(Session):
 
 @dataclass(eq=False)
 class _Thread:
+    """One line of conversation, with its messages as the server gets them."""
+
     tools: list[Tool]
-    rows: list[Json] = field(default_factory=list)
-    chain: SegmentBuilder = field(default_factory=SegmentBuilder)
+    messages: list[Json] = field(default_factory=list)
+    segment: SegmentBuilder = field(default_factory=SegmentBuilder)
+
+    def is_continued_by(self, messages: list[Json], tools: Sequence[Tool]) -> bool:
+        known = len(self.messages)
+        return self.tools == list(tools) and known < len(messages) and self.messages == messages[:known]
 
 
 class EndpointConversation:
-    """Stop strings are applied here. Servers allow few or none, and would apply them to the reasoning too."""
+    """A conversation with an OpenAI-compatible server.
+
+    Stop strings are applied here. Servers allow few or none, and would apply them to the reasoning too.
+    """
 
     def __init__(self, session: EndpointSession) -> None:
         self.session = session
         self._threads: list[_Thread] = []
-        self._own_rows: dict[Key, Json] = {}
-        self._own_ids: dict[str, str] = {}
+        self._server_replies: dict[MessageKey, Json] = {}
+        """Each reply as the server gave it."""
+        self._server_call_ids: dict[str, str] = {}
         """The server's id for each of ours. Its own may repeat from turn to turn."""
 
     async def reply(self, history: Sequence[ChatMessage], tools: Sequence[Tool], stop: Sequence[str] = ()) -> Reply:
-        reply, _ = await self._turn(history, tools, stop, "")
+        reply, _ = await self._run_turn(history, tools, stop, prefill="")
         if self.session.transcript:
-            self.session.transcript.add(tidied(history), reply, tools)
+            self.session.transcript.add(normalize(history), reply, tools)
         return reply
 
     async def continue_chat(
         self, chat: ChatState, new: Sequence[ChatMessage], prefill: str, stop: Sequence[str]
     ) -> Reply:
-        entries, request = list(new), request_for(prefill)
-        if prefill and entries and entries[-1].role == "user":
-            entries[-1] = ChatMessage("user", f"{entries[-1].text}\n\n{request}")
-        elif prefill or not entries:
-            entries.append(ChatMessage("user", request if prefill else "Go on."))
-        reply, start = await self._turn([*chat.history, *entries], (), stop, prefill)
-        chat.history += [*entries, reply.entry]
-        return replace(reply, entry=ChatMessage("assistant", reply.entry.text[start:]))
+        messages = list(new)
+        if prefill and messages and messages[-1].role == "user":
+            messages[-1] = ChatMessage("user", f"{messages[-1].text}\n\n{_prefill_instruction(prefill)}")
+        elif prefill:
+            messages.append(ChatMessage("user", _prefill_instruction(prefill)))
+        elif not messages:
+            messages.append(ChatMessage("user", "Go on."))
+        reply, echo_end = await self._run_turn([*chat.history, *messages], (), stop, prefill)
+        chat.history += [*messages, reply.message]
+        return replace(reply, message=ChatMessage("assistant", reply.message.text[echo_end:]))
 
     async def count(self, history: Sequence[ChatMessage], tools: Sequence[Tool]) -> int:
-        return self.length(encode_json([*map(row_of, history), *map(tool_row, tools)]).decode())
+        return self.length(encode_json([*map(message_json, history), *map(tool_json, tools)]).decode())
 
     def length(self, text: str) -> int:
-        return estimated_tokens(text)
+        return estimate_tokens(text)
 
-    async def _turn(
+    async def _run_turn(
         self, history: Sequence[ChatMessage], tools: Sequence[Tool], stop: Sequence[str], prefill: str
     ) -> tuple[Reply, int]:
-        entries, started = as_shown(tidied(history), 0), time.time()
-        if not entries or entries[-1].role == "assistant":
+        """Return the model's reply, and the index in its text at which its echo of `prefill` ends."""
+        started = time.time()
+        messages = as_shown(normalize(history), 0)
+        if not messages or messages[-1].role == "assistant":
             raise BadRequest("The conversation must end with a message from the user or a tool.")
-        rows = list(map(self._row, entries))
+        sent = list(map(self._to_server_message, messages))
         if not self.session.turns:
-            self.session.note_prompt([Message(each.role, _shown(each)) for each in entries])
-        answer, finish = await self.session.ask(rows, tools, estimated_tokens(prefill))
-        reasoning, text = _reasoning_and_rest(answer.entry)
-        if reasoning and answer.cut_off:
+            self.session.note_prompt(_stored_messages(messages))
+        completion, finish = await self.session.complete(sent, tools, estimate_tokens(prefill))
+
+        reasoning, text = _split_reasoning(completion.message)
+        if reasoning and completion.cut_off:
             self.session.reasoning_cut_off = True
-        start = end_of_echo(text, prefill)
-        rest, stopped_at = up_to_stop(text[start:], stop)
-        finish = "stop" if stopped_at and finish == "turn_tokens" else finish
-        entry, malformed = ChatMessage("assistant", text[:start] + rest, (), reasoning), False
+        echo_end = _end_of_echo(text, prefill)
+        own_text, stop_string = split_at_stop(text[echo_end:], stop)
+        if stop_string and finish == "turn_tokens":
+            finish = "stop"
+        message = ChatMessage("assistant", text[:echo_end] + own_text, reasoning=reasoning)
+        malformed = False
         # A reply that was cut off may have been about to make more calls.
-        if tools and finish == "stop" and not stopped_at:
-            entry, malformed = _with_calls(entry, answer.entry.calls, tools)
+        if tools and finish == "stop" and not stop_string:
+            message, malformed = _add_calls(message, completion.message.calls, tools)
+
         turn = Turn(
-            0, 0, [], array("i"), started, reply=_shown(entry), finish="malformed_call" if malformed else finish
+            number=0,
+            segment=0,
+            messages=[],
+            prompt_ids=array("i"),
+            started=started,
+            reply=_stored_text(message),
+            finish="malformed_call" if malformed else finish,
         )
-        self._keep(turn, entries, [*rows, self._remembered(entry, answer)], tools, answer.sampled_tokens)
-        tokens = (answer.prompt_tokens, answer.sampled_tokens)
-        if entry.calls:
-            return Reply(entry, "calls", *tokens), start
-        return Reply(entry, "stop" if finish == "stop" else "length", *tokens, malformed, stopped_at), start
-
-    def _row(self, entry: ChatMessage) -> Json:
-        """Clients rewrite a reply in many ways. The server gets it back as it was."""
-        if entry.role == "assistant" and (known := self._own_rows.get(key_of(entry))):
-            return known
-        return row_of(replace(entry, call_id=self._own_ids.get(entry.call_id, entry.call_id)))
-
-    def _remembered(self, entry: ChatMessage, answer: Answer) -> Json:
-        pairs = list(zip(entry.calls, answer.entry.calls, strict=False))
-        calls = tuple(
-            replace(theirs, id=theirs.id or ours.id, arguments=theirs.arguments or {}) for ours, theirs in pairs
+        sent_with_reply = [*sent, self._remember_reply(message, completion)]
+        self._record_turn(turn, messages, sent_with_reply, tools, completion.sampled_tokens)
+        reply = Reply(
+            message=message,
+            finish=finish_reason(message, is_complete=finish == "stop"),
+            prompt_tokens=completion.prompt_tokens,
+            sampled_tokens=completion.sampled_tokens,
+            malformed=malformed,
+            stop=stop_string,
         )
-        self._own_ids |= {ours.id: theirs.id or ours.id for ours, theirs in pairs}
-        row = row_of(replace(entry, calls=calls)) | answer.own_fields
-        for call, extra in zip(row.get("tool_calls", ()), answer.call_extras, strict=False):
+        return reply, echo_end
+
+    def _to_server_message(self, message: ChatMessage) -> Json:
+        """Return a message's JSON. The server gets a reply back as it gave it, however the client has rewritten it."""
+        if message.role == "assistant" and (original := self._server_replies.get(message_key(message))):
+            return original
+        return message_json(replace(message, call_id=self._server_call_ids.get(message.call_id, message.call_id)))
+
+    def _remember_reply(self, message: ChatMessage, completion: Completion) -> Json:
+        """Keep and return the JSON in which the server is to get this reply back."""
+        server_calls = []
+        for our_call, server_call in zip(message.calls, completion.message.calls, strict=False):
+            server_id = server_call.id or our_call.id
+            self._server_call_ids[our_call.id] = server_id
+            server_calls.append(replace(server_call, id=server_id, arguments=server_call.arguments or {}))
+        fields = message_json(replace(message, calls=tuple(server_calls))) | completion.reasoning_fields
+        for call, extra in zip(fields.get("tool_calls", ()), completion.call_extras, strict=False):
             call |= extra
-        self._own_rows[key_of(entry)] = row
-        return row
+        self._server_replies[message_key(message)] = fields
+        return fields
 
-    def _keep(
-        self, turn: Turn, entries: list[ChatMessage], rows: list[Json], tools: Sequence[Tool], sampled: int
+    def _record_turn(
+        self, turn: Turn, messages: list[ChatMessage], sent: list[Json], tools: Sequence[Tool], sampled_tokens: int
     ) -> None:
-        """A turn holds only what is new to its segment. A history that was rewritten begins another."""
-        fitting = (
-            each
-            for each in self._threads
-            if each.tools == list(tools) and len(each.rows) < len(rows) and each.rows == rows[: len(each.rows)]
-        )
-        thread = max(fitting, key=lambda each: len(each.rows), default=_Thread(list(tools)))
-        known, thread.rows = len(thread.rows), rows
-        self._threads = [thread, *(each for each in self._threads if each is not thread)][:_THREADS]
-        turn.messages = [Message(each.role, _shown(each)) for each in entries[known:]]
-        record = {"tools": [] if known else list(map(tool_row, tools)), "messages": rows[known:]}
-        self.session.keep(turn, thread.chain, sampled, record)
+        """Store a turn with only what is new to its segment. A history that was rewritten begins another segment."""
+        candidates = [thread for thread in self._threads if thread.is_continued_by(sent, tools)]
+        thread = max(candidates, key=lambda candidate: len(candidate.messages), default=_Thread(list(tools)))
+        known = len(thread.messages)
+        thread.messages = sent
+        others = [other for other in self._threads if other is not thread]
+        self._threads = [thread, *others][:_MAX_THREADS]
+        turn.messages = _stored_messages(messages[known:])
+        record = {"tools": [] if known else list(map(tool_json, tools)), "messages": sent[known:]}
+        self.session.record_turn(turn, thread.segment, sampled_tokens, record)
 
 
-def _reasoning_and_rest(entry: ChatMessage) -> tuple[str, str]:
-    """A server without a parser for reasoning leaves it in the text. Some templates open the tag themselves."""
-    reasoning, closed, rest = entry.text.partition("</think>")
-    if entry.reasoning or not (closed or reasoning.lstrip().startswith("<think>")):
-        return entry.reasoning, entry.text
+def _prefill_instruction(prefill: str) -> str:
+    """Ask the model to begin with `prefill`, since few endpoints can continue a reply that we begin."""
+    return f"Begin your reply with exactly the following text, and go on from there.\n\n{prefill}"
+
+
+def _end_of_echo(reply: str, prefill: str) -> int:
+    """Return where the model's own words begin. It may have left out lines of `prefill`, or all of it."""
+    start = reply.find(prefill)
+    if start >= 0:
+        return start + len(prefill)
+    end = 0
+    for line in filter(None, map(str.strip, prefill.splitlines())):
+        if match := re.compile(rf"^[ \t]*{re.escape(line)}[ \t]*$", re.MULTILINE).search(reply, end):
+            end = match.end()
+    return end
+
+
+def _estimate_reply_tokens(message: ChatMessage) -> int:
+    return max(1, estimate_tokens(message.text + repr(message.calls or "")))
+
+
+def _split_reasoning(message: ChatMessage) -> tuple[str, str]:
+    """Return a reply's reasoning and the rest of its text.
+
+    A server without a parser for reasoning leaves it in the text. Some templates open the tag themselves.
+    """
+    reasoning, closing_tag, rest = message.text.partition("</think>")
+    if message.reasoning or not (closing_tag or reasoning.lstrip().startswith("<think>")):
+        return message.reasoning, message.text
     return reasoning.lstrip().removeprefix("<think>").strip("\n"), rest.lstrip("\n")
 
 
-def _with_calls(entry: ChatMessage, calls: Sequence[ToolCall], tools: Sequence[Tool]) -> tuple[ChatMessage, bool]:
-    """The entry, and whether it tried to call a tool and failed."""
-    schemas, read = {tool.name: tool.parameters for tool in tools}, []
+def _add_calls(message: ChatMessage, calls: Sequence[ToolCall], tools: Sequence[Tool]) -> tuple[ChatMessage, bool]:
+    """Return the reply with the server's calls under ids of ours, and whether it tried to call a tool and failed."""
+    schemas = {tool.name: tool.parameters for tool in tools}
+    our_calls = []
     for call in calls:
-        try:
-            found = DECODER.decode(call.arguments or "{}") if isinstance(call.arguments, str) else call.arguments
-        except (ValueError, RecursionError):
-            found = None
-        if not call.name or not isinstance(found, dict) or too_deep(found):
-            return replace(entry, text=f"{entry.text}\n{call.name}({call.arguments})".lstrip()), True
-        read.append(
-            ToolCall(f"call_{secrets.token_hex(12)}", call.name, typed(found, schemas.get(call.name, {}), False))
-        )
-    return replace(entry, calls=tuple(read)), not read and TOOL_CALL_OPEN in entry.text
+        arguments = decode_arguments(call.arguments)
+        if not call.name or arguments is None:
+            return replace(message, text=f"{message.text}\n{call.name}({call.arguments})".lstrip()), True
+        arguments = coerce_arguments(arguments, schemas.get(call.name, {}), from_text=False)
+        our_calls.append(ToolCall(new_call_id(), call.name, arguments))
+    malformed = not our_calls and TOOL_CALL_OPEN in message.text
+    return replace(message, calls=tuple(our_calls)), malformed
 
 
-def _shown(entry: ChatMessage) -> str:
-    calls = [
-        FORMATS["hermes"].written(each.name, each.arguments) for each in entry.calls if isinstance(each.arguments, dict)
-    ]
-    return "\n".join(filter(None, [entry.reasoning and f"<think>\n{entry.reasoning}\n</think>", entry.text, *calls]))
+def _stored_messages(messages: Sequence[ChatMessage]) -> list[Message]:
+    return [Message(message.role, _stored_text(message)) for message in messages]
+
+
+def _stored_text(message: ChatMessage) -> str:
+    """Return a message as the store shows it, with its reasoning and its calls written out."""
+    parts = []
+    if message.reasoning:
+        parts.append(f"<think>\n{message.reasoning}\n</think>")
+    if message.text:
+        parts.append(message.text)
+    for call in message.calls:
+        if isinstance(call.arguments, dict):
+            parts.append(FORMATS["hermes"].write_call(call.name, call.arguments))
+    return "\n".join(parts)

@@ -1,4 +1,4 @@
-"""The gateway's HTTP side. A key admits an agent to one episode, in whichever API it speaks."""
+"""The gateway's HTTP server. A key admits an agent to one episode, in whichever API it speaks."""
 
 import asyncio
 import json
@@ -13,10 +13,10 @@ import orjson
 from aiohttp import web
 
 from appliance.errors import EngineError, UserError
-from appliance.gateway.apis.anthropic_messages import AnthropicMessage
-from appliance.gateway.apis.chat_completions import ChatCompletion
-from appliance.gateway.apis.exchange import MODEL, Exchange, Problem
-from appliance.gateway.apis.responses import Response
+from appliance.gateway.apis.anthropic_messages import MessagesExchange
+from appliance.gateway.apis.chat_completions import ChatCompletionsExchange
+from appliance.gateway.apis.exchange import MODEL, ApiError, Exchange
+from appliance.gateway.apis.responses import ResponsesExchange
 from appliance.gateway.messages import BadRequest, ChatMessage, Json, Reply
 from appliance.gateway.session import Conversation, LimitReached, Session
 from appliance.records import Ending
@@ -24,44 +24,48 @@ from appliance.utils.files import MIB
 from appliance.utils.text import one_line
 
 HEARTBEAT_SECONDS = 5.0
-_MAX_BODY = 16 * MIB
-_LONG_BODY = 4096
+_MAX_BODY_BYTES = 16 * MIB
+_LONG_BODY_BYTES = 4096
 _MAX_REQUESTS = 32
-"""At once, in one episode."""
+"""The most requests that one episode may have at once."""
 _ROUTES: dict[str, type[Exchange]] = {
-    "/v1/chat/completions": ChatCompletion,
-    "/v1/responses": Response,
-    "/v1/messages": AnthropicMessage,
+    "/v1/chat/completions": ChatCompletionsExchange,
+    "/v1/responses": ResponsesExchange,
+    "/v1/messages": MessagesExchange,
 }
-_CLOSED = (401, "invalid_api_key", "The API key is unknown, or its episode has ended.")
 
 
 @dataclass
 class _Client:
+    """What the gateway keeps for one API key."""
+
     conversation: Conversation
-    earlier: dict[str, list[ChatMessage]] = field(default_factory=dict)
+    stored_responses: dict[str, list[ChatMessage]] = field(default_factory=dict)
     replies: set[asyncio.Task[Reply]] = field(default_factory=set)
 
 
 class Gateway:
+    """An HTTP server that offers the model to agent programs, through the APIs of OpenAI and Anthropic."""
+
     def __init__(self) -> None:
-        self._guests: dict[str, _Client] = {}
-        self._turnstile = asyncio.Lock()
-        self.application = web.Application(client_max_size=_MAX_BODY)
+        self._clients: dict[str, _Client] = {}
+        self._long_body_lock = asyncio.Lock()
+        self.application = web.Application(client_max_size=_MAX_BODY_BYTES)
         for path, api in _ROUTES.items():
             self.application.router.add_post(path, partial(self._serve, api))
-        self.application.router.add_post("/v1/messages/count_tokens", self._count)
-        self.application.router.add_get("/v1/models", self._models)
-        self.application.router.add_get("/v1/models/{name:.+}", self._models)
+        self.application.router.add_post("/v1/messages/count_tokens", self._count_tokens)
+        self.application.router.add_get("/v1/models", self._list_models)
+        self.application.router.add_get("/v1/models/{name:.+}", self._list_models)
         self.application.router.add_route("*", "/v1/{rest:.*}", _not_found)
         # Cancelling a handler closes its request to the engine, which then stops generating.
         self._runner = web.AppRunner(self.application, access_log=None, handler_cancellation=True, shutdown_timeout=1)
 
     async def listen_unix(self, path: Path | str) -> None:
-        await web.UnixSite(await self._ready(), path, backlog=4096).start()
+        await web.UnixSite(await self._ready_runner(), path, backlog=4096).start()
 
     async def listen_tcp(self, host: str, port: int) -> int:
-        await web.TCPSite(await self._ready(), host, port, backlog=4096).start()
+        """Start listening, and return the port, which the system chooses if `port` is 0."""
+        await web.TCPSite(await self._ready_runner(), host, port, backlog=4096).start()
         return int(self._runner.addresses[-1][1])
 
     async def close(self) -> None:
@@ -69,59 +73,62 @@ class Gateway:
 
     @contextmanager
     def register(self, session: Session) -> Iterator[str]:
+        """Yield an API key for the session. After the block it is void, and its open requests are cancelled."""
         key = f"sk-{secrets.token_hex(24)}"
-        self._guests[key] = _Client(session.new_conversation())
+        self._clients[key] = _Client(session.new_conversation())
         try:
             yield key
         finally:
-            for reply in self._guests.pop(key).replies:
+            for reply in self._clients.pop(key).replies:
                 reply.cancel()
 
-    async def _ready(self) -> web.AppRunner:
+    async def _ready_runner(self) -> web.AppRunner:
         if not self._runner.server:
             await self._runner.setup()
         return self._runner
 
-    def _guest(self, request: web.Request) -> _Client:
-        if not (guest := next(filter(None, map(self._guests.get, keys_of(request))), None)):
-            raise Problem(*_CLOSED)
-        guest.conversation.session.reached = True
-        return guest
+    def _client_for(self, request: web.Request) -> _Client:
+        client = next((self._clients[key] for key in api_keys(request) if key in self._clients), None)
+        if not client:
+            raise _unknown_key_error()
+        client.conversation.session.reached_gateway = True
+        return client
 
     async def _serve(self, api: type[Exchange], request: web.Request) -> web.StreamResponse:
         try:
-            with _refusing(self._guest(request).conversation.session):
-                body = await _body(request, self._turnstile)
+            with _record_refusals(self._client_for(request).conversation.session):
+                body = await _read_body(request, self._long_body_lock)
                 # The episode may have ended while the body arrived.
-                guest = self._guest(request)
-                exchange = api(body, guest.earlier)
+                client = self._client_for(request)
+                exchange = api(body, client.stored_responses)
                 # It repeats the whole history, and would be kept for as long as the engine works.
                 del body
-                if len(guest.replies) >= _MAX_REQUESTS:
-                    raise Problem(429, "rate_limit_exceeded", f"An episode may have {_MAX_REQUESTS} requests at once.")
-            guest.replies.add(work := asyncio.create_task(_reply(guest.conversation, exchange)))
+                if len(client.replies) >= _MAX_REQUESTS:
+                    raise ApiError(429, "rate_limit_exceeded", f"An episode may have {_MAX_REQUESTS} requests at once.")
+            reply_task = asyncio.create_task(_reply(client.conversation, exchange))
+            client.replies.add(reply_task)
             try:
-                return await _answer(request, exchange, work)
+                return await _respond(request, exchange, reply_task)
             finally:
-                work.cancel()
-                guest.replies.discard(work)
-        except Problem as problem:
-            return refusal(problem, api)
+                reply_task.cancel()
+                client.replies.discard(reply_task)
+        except ApiError as error:
+            return error_response(error, api)
 
-    async def _count(self, request: web.Request) -> web.Response:
+    async def _count_tokens(self, request: web.Request) -> web.Response:
         try:
-            conversation = self._guest(request).conversation
-            with _refusing(conversation.session):
-                exchange = AnthropicMessage(await _body(request, self._turnstile), {})
+            conversation = self._client_for(request).conversation
+            with _record_refusals(conversation.session):
+                exchange = MessagesExchange(await _read_body(request, self._long_body_lock), {})
                 return web.json_response({"input_tokens": await conversation.count(exchange.history, exchange.tools)})
-        except Problem as problem:
-            return refusal(problem, AnthropicMessage)
+        except ApiError as error:
+            return error_response(error, MessagesExchange)
 
-    async def _models(self, request: web.Request) -> web.Response:
+    async def _list_models(self, request: web.Request) -> web.Response:
         try:
-            context = self._guest(request).conversation.session.budget.context
-        except Problem as problem:
-            return refusal(problem)
+            context = self._client_for(request).conversation.session.budget.context
+        except ApiError as error:
+            return error_response(error)
         model = {"id": MODEL, "object": "model", "created": 0, "owned_by": "appliance", "max_model_len": context}
         # Anthropic's fields lie beside OpenAI's.
         model |= {"type": "model", "display_name": MODEL, "created_at": "1970-01-01T00:00:00Z"}
@@ -129,28 +136,35 @@ class Gateway:
         return web.json_response(model if "name" in request.match_info else listing)
 
 
-def keys_of(request: web.Request) -> list[str]:
-    return [request.headers.get("Authorization", "").partition(" ")[2].strip(), request.headers.get("x-api-key", "")]
+def api_keys(request: web.Request) -> tuple[str, str]:
+    """Return a request's bearer key, which OpenAI's clients send, and its `x-api-key`, which Anthropic's send."""
+    bearer_key = request.headers.get("Authorization", "").partition(" ")[2].strip()
+    return bearer_key, request.headers.get("x-api-key", "")
 
 
-def refusal(problem: Problem, api: type[Exchange] = ChatCompletion) -> web.Response:
-    return web.json_response(api.error(problem), status=problem.status)
+def _unknown_key_error() -> ApiError:
+    return ApiError(401, "invalid_api_key", "The API key is unknown, or its episode has ended.")
+
+
+def error_response(error: ApiError, api: type[Exchange] = ChatCompletionsExchange) -> web.Response:
+    return web.json_response(api.error_body(error), status=error.status)
 
 
 async def _not_found(request: web.Request) -> web.Response:
     message = f"The gateway serves POST {', '.join(_ROUTES)}."
-    return refusal(Problem(404, "not_found", message), AnthropicMessage if "messages" in request.path else Response)
+    api = MessagesExchange if "messages" in request.path else ResponsesExchange
+    return error_response(ApiError(404, "not_found", message), api)
 
 
-async def _body(request: web.Request, turnstile: asyncio.Lock) -> Json:
-    too_large = Problem(413, "request_too_large", f"A request may have {_MAX_BODY // MIB} MiB.")
-    if (request.content_length or 0) > _MAX_BODY:
+async def _read_body(request: web.Request, long_body_lock: asyncio.Lock) -> Json:
+    too_large = ApiError(413, "request_too_large", f"A request may have {_MAX_BODY_BYTES // MIB} MiB.")
+    if (request.content_length or 0) > _MAX_BODY_BYTES:
         raise too_large
     try:
         data = await request.read()
-        if len(data) > _LONG_BODY:
-            # One in each round of the event loop. Hundreds at once would hold up its timers and the controls.
-            async with turnstile:
+        if len(data) > _LONG_BODY_BYTES:
+            # One is parsed in each round of the event loop. Hundreds at once would hold up timers and controls.
+            async with long_body_lock:
                 await asyncio.sleep(0)
         try:
             body = orjson.loads(data)
@@ -169,51 +183,56 @@ async def _body(request: web.Request, turnstile: asyncio.Lock) -> Json:
 
 
 @contextmanager
-def _refusing(session: Session) -> Iterator[None]:
+def _record_refusals(session: Session) -> Iterator[None]:
+    """Turn a client's mistake into an `ApiError`, and note it in the session, to explain a program that gives up."""
     try:
         yield
     except (BadRequest, UserError, RecursionError) as error:
-        session.refused = "The request is nested too deeply." if isinstance(error, RecursionError) else str(error)
-        raise Problem(400, "invalid_request", session.refused) from None
-    except Problem as problem:
-        session.refused = problem.message
+        session.last_refusal = "The request is nested too deeply." if isinstance(error, RecursionError) else str(error)
+        raise ApiError(400, "invalid_request", session.last_refusal) from None
+    except ApiError as error:
+        session.last_refusal = error.message
         raise
 
 
 async def _reply(conversation: Conversation, exchange: Exchange) -> Reply:
     try:
-        with _refusing(conversation.session):
+        with _record_refusals(conversation.session):
             return await conversation.reply(exchange.history, exchange.tools, exchange.stop)
     except LimitReached as limit:
         if limit.ending == Ending.TURN_LIMIT:
-            raise Problem(400, "turn_limit_reached", "The episode has used all its turns.") from None
+            raise ApiError(400, "turn_limit_reached", "The episode has used all its turns.") from None
         return Reply(ChatMessage("assistant", ""), "length", prompt_tokens=conversation.session.budget.context)
     except EngineError as error:
-        raise Problem(502, "engine_error", error.cause) from None
+        raise ApiError(502, "engine_error", error.cause) from None
 
 
-async def _answer(request: web.Request, exchange: Exchange, work: asyncio.Task[Reply]) -> web.StreamResponse:
+async def _respond(request: web.Request, exchange: Exchange, reply_task: asyncio.Task[Reply]) -> web.StreamResponse:
     def result() -> Reply:
-        if work.cancelled():
-            raise Problem(*_CLOSED)
-        return work.result()
+        if reply_task.cancelled():
+            raise _unknown_key_error()
+        return reply_task.result()
 
     # A stream begins only with the reply or the first heartbeat, so that a quick refusal has its own status.
-    await asyncio.wait([work], timeout=HEARTBEAT_SECONDS if exchange.stream else None)
+    await asyncio.wait([reply_task], timeout=HEARTBEAT_SECONDS if exchange.stream else None)
     if not exchange.stream:
-        return web.json_response(exchange.answer(result()))
+        return web.json_response(exchange.response_body(result()))
     headers = {"Content-Type": "text/event-stream", "Cache-Control": "no-cache"}
-    if work.done():
-        return web.Response(
-            body=b"".join([exchange.opening(result().prompt_tokens), *exchange.events(result())]), headers=headers
-        )
-    await (stream := web.StreamResponse(headers=headers)).prepare(request)
+    if reply_task.done():
+        reply = result()
+        events = [exchange.stream_start(reply.prompt_tokens), *exchange.stream_reply(reply)]
+        return web.Response(body=b"".join(events), headers=headers)
+    stream = web.StreamResponse(headers=headers)
+    await stream.prepare(request)
     with suppress(ConnectionError):
-        await stream.write(exchange.opening(0))
-        while not (await asyncio.wait([work], timeout=HEARTBEAT_SECONDS))[0]:
-            await stream.write(exchange.heartbeat())
+        await stream.write(exchange.stream_start(0))
+        while True:
+            await asyncio.wait([reply_task], timeout=HEARTBEAT_SECONDS)
+            if reply_task.done():
+                break
+            await stream.write(exchange.stream_heartbeat())
         try:
-            await stream.write(b"".join(exchange.events(result())))
-        except Problem as problem:
-            await stream.write(exchange.failure(problem))
+            await stream.write(b"".join(exchange.stream_reply(result())))
+        except ApiError as error:
+            await stream.write(exchange.stream_error(error))
     return stream

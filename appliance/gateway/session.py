@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 from appliance.errors import ApplianceError
-from appliance.gateway.messages import ChatMessage, Reply, Tool
+from appliance.gateway.messages import ChatMessage, FinishReason, Reply, Tool
 from appliance.gateway.transcript import Transcript
 from appliance.records import Ending, Episode, Message, Turn, Verdict
 from appliance.utils.clock import Clock
@@ -17,6 +17,8 @@ from appliance.utils.clock import Clock
 
 @dataclass(frozen=True)
 class Budget:
+    """An episode's limits on context, turns and tokens in a turn, and the temperature at which it samples."""
+
     context: int
     turns: int
     turn_tokens: int
@@ -24,7 +26,7 @@ class Budget:
 
 
 class LimitReached(BaseException):
-    """Ends an episode. It is no `Exception`, so that an agent's own error handling lets it through."""
+    """A limit that ends the episode. It is no `Exception`, so that an agent's own error handling lets it through."""
 
     def __init__(self, ending: Ending) -> None:
         super().__init__(ending.value)
@@ -62,10 +64,10 @@ class Conversation(Protocol):
         """Reply to a client that sends only its new messages. The text is what the model writes after `prefill`."""
 
     async def count(self, history: Sequence[ChatMessage], tools: Sequence[Tool]) -> int:
-        """The tokens of this history as a first prompt."""
+        """Count the tokens of this history as a first prompt."""
 
     def length(self, text: str) -> int:
-        """The tokens of a text."""
+        """Count the tokens of a text."""
 
 
 class Session(ABC):
@@ -87,9 +89,9 @@ class Session(ABC):
         self.transcript: Transcript | None = None
         self.abandoned = False
         """Whether the agent's last request was withdrawn while a pause held it."""
-        self.reached = False
+        self.reached_gateway = False
         """Whether any request of the agent has reached the gateway."""
-        self.refused = ""
+        self.last_refusal = ""
         """Why the gateway last refused a request."""
         self.reasoning_cut_off = False
         """Whether a reply with reasoning in it was cut off."""
@@ -105,7 +107,7 @@ class Session(ABC):
         """Do whatever the model needs before the agent starts. Most need nothing."""
 
     def review(self, episode: Episode, verdict: Verdict) -> Verdict:
-        """The episode's final verdict. It raises `InfraError` if the model's server spoilt the episode."""
+        """Return the episode's final verdict. Raises `InfraError` if the model's server spoilt the episode."""
         return verdict
 
     @property
@@ -114,9 +116,15 @@ class Session(ABC):
 
     @property
     def flags(self) -> tuple[str, ...]:
-        names = {"turn_tokens": "turn_cut_off", "malformed_call": "malformed_call"}
-        flags = tuple(flag for finish, flag in names.items() if finish in self._finishes)
-        return (*flags, "reasoning_cut_off") if self.reasoning_cut_off else flags
+        """The flags that the episode's turns have earned it."""
+        flags = []
+        if "turn_tokens" in self._finishes:
+            flags.append("turn_cut_off")
+        if "malformed_call" in self._finishes:
+            flags.append("malformed_call")
+        if self.reasoning_cut_off:
+            flags.append("reasoning_cut_off")
+        return tuple(flags)
 
     def note_prompt(self, messages: list[Message]) -> None:
         """Report the episode's first prompt, which a turn shows only once its reply has ended."""
@@ -124,6 +132,7 @@ class Session(ABC):
             self.on_first_prompt(messages)
 
     def limit(self, ending: Ending) -> LimitReached:
+        """Note that a request has run into a limit, and return the exception that ends the agent."""
         self.ending = ending
         self.over.set()
         return LimitReached(ending)
@@ -142,7 +151,17 @@ class Session(ABC):
         self._on_turn(turn)
 
 
-def up_to_stop(text: str, stop: Sequence[str]) -> tuple[str, str]:
-    """The text before the first stop string, and that string."""
-    at, found = min(((text.find(each), each) for each in stop if each in text), default=(len(text), ""))
-    return text[:at], found
+def split_at_stop(text: str, stop: Sequence[str]) -> tuple[str, str]:
+    """Return the text before the first stop string, and that string. Without one, the string is empty."""
+    matches = [(text.find(string), string) for string in stop if string in text]
+    if not matches:
+        return text, ""
+    index, string = min(matches)
+    return text[:index], string
+
+
+def finish_reason(message: ChatMessage, is_complete: bool) -> FinishReason:
+    """Return how a reply ended, as its client is told."""
+    if message.calls:
+        return "calls"
+    return "stop" if is_complete else "length"

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from appliance.gateway.clients.openai_wire import row_of, tool_row
-from appliance.gateway.history import Key, as_shown, is_silent, key_of, lasting_places, shared_length
+from appliance.gateway.clients.openai_wire import message_json, tool_json
+from appliance.gateway.history import MessageKey, as_shown, is_silent, message_key, shared_length, stable_indices
 from appliance.gateway.messages import ChatMessage, Json, Reply, Tool
 from appliance.utils.files import write_atomically
 
@@ -15,56 +15,84 @@ _FORMAT = 1
 
 @dataclass
 class _Thread:
+    """One line of conversation."""
+
     tools: list[Tool]
-    keys: list[Key] = field(default_factory=list)
+    keys: list[MessageKey] = field(default_factory=list)
     messages: list[Json] = field(default_factory=list)
     flawed: list[int] = field(default_factory=list)
-    """The places of the replies that were cut off, malformed or wrong on purpose."""
+    """The indices of the replies that were cut off, malformed or wrong on purpose."""
 
 
 class Transcript:
+    """Collects one episode's conversations, in the form of Chat Completions."""
+
     def __init__(self) -> None:
         self._threads: list[_Thread] = []
         self._newest: _Thread | None = None
 
-    def add(self, entries: Sequence[ChatMessage], reply: Reply, tools: Sequence[Tool]) -> None:
-        """`entries` is the whole history, tidied. One that was rewritten begins another conversation."""
-        places = lasting_places(entries)
-        keys = [key_of(entries[place]) for place in places]
-        fitting = (each for each in self._threads if shared_length(each.keys, keys) == len(each.keys) < len(keys))
-        same_tools = [each for each in fitting if sorted(map(repr, each.tools)) == sorted(map(repr, tools))]
-        if not (thread := max(same_tools, key=lambda each: len(each.keys), default=None)):
-            self._threads.append(thread := _Thread(list(tools)))
-        for entry in as_shown(entries, places[len(thread.keys) - 1] + 1 if thread.keys else 0):
-            # A reply that the agent hands us was not sampled in this conversation.
-            thread.messages.append(_message(entry) | ({"weight": 0} if entry.role == "assistant" else {}))
+    def add(self, history: Sequence[ChatMessage], reply: Reply, tools: Sequence[Tool]) -> None:
+        """Record a reply to a whole, normalized history. A history that was rewritten begins another conversation."""
+        indices = stable_indices(history)
+        keys = [message_key(history[index]) for index in indices]
+        thread = self._thread_for(keys, tools)
+        first_new = indices[len(thread.keys) - 1] + 1 if thread.keys else 0
+        for message in as_shown(history, first_new):
+            record = _record_of(message)
+            if message.role == "assistant":
+                # A reply that the agent hands us was not sampled in this conversation.
+                record["weight"] = 0
+            thread.messages.append(record)
         thread.keys = keys
         self._newest = thread
-        if not is_silent(reply.entry):
-            thread.flawed += [len(thread.messages)] * (reply.finish == "length" or reply.malformed)
-            thread.messages.append(_message(reply.entry))
-            thread.keys = [*keys, key_of(reply.entry)]
+        if not is_silent(reply.message):
+            if reply.finish == "length" or reply.malformed:
+                thread.flawed.append(len(thread.messages))
+            thread.messages.append(_record_of(reply.message))
+            thread.keys = [*keys, message_key(reply.message)]
 
     def mark_flawed(self) -> None:
-        """The newest reply stays in its conversation, but is not to be learnt."""
-        if self._newest and (last := len(self._newest.messages) - 1) not in self._newest.flawed:
+        """Mark the newest reply as one that stays in its conversation, but is not to be learnt."""
+        if not self._newest:
+            return
+        last = len(self._newest.messages) - 1
+        if last not in self._newest.flawed:
             self._newest.flawed.append(last)
 
     def write(self, path: Path) -> None:
         conversations = [
-            {"messages": each.messages, "tools": list(map(tool_row, each.tools)), "flawed": each.flawed}
-            for each in self._threads
+            {"messages": thread.messages, "tools": list(map(tool_json, thread.tools)), "flawed": thread.flawed}
+            for thread in self._threads
         ]
         path.parent.mkdir(exist_ok=True)
         write_atomically(path, json.dumps({"format": _FORMAT, "conversations": conversations}))
 
+    def _thread_for(self, keys: list[MessageKey], tools: Sequence[Tool]) -> _Thread:
+        """Return the longest thread with the same tools that `keys` continue, or else add a new one."""
+        candidates = [
+            thread
+            for thread in self._threads
+            if shared_length(thread.keys, keys) == len(thread.keys) < len(keys)
+            and sorted(map(repr, thread.tools)) == sorted(map(repr, tools))
+        ]
+        if candidates:
+            return max(candidates, key=lambda thread: len(thread.keys))
+        self._threads.append(_Thread(list(tools)))
+        return self._threads[-1]
+
 
 def conversations_in(path: Path) -> list[Json]:
-    """Those that have a reply, the longest first."""
-    found = json.loads(path.read_bytes())["conversations"]
-    replied = (each for each in found if any(message["role"] == "assistant" for message in each["messages"]))
-    return sorted(replied, key=lambda each: -len(each["messages"]))
+    """Read a transcript's conversations that have a reply, the longest first."""
+    conversations = json.loads(path.read_bytes())["conversations"]
+    return sorted(filter(_has_reply, conversations), key=lambda conversation: -len(conversation["messages"]))
 
 
-def _message(entry: ChatMessage) -> Json:
-    return row_of(entry) | ({"reasoning_content": entry.reasoning} if entry.reasoning else {})
+def _has_reply(conversation: Json) -> bool:
+    return any(message["role"] == "assistant" for message in conversation["messages"])
+
+
+def _record_of(message: ChatMessage) -> Json:
+    record = message_json(message)
+    if message.reasoning:
+        record["reasoning_content"] = message.reasoning
+    return record

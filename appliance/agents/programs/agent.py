@@ -8,7 +8,7 @@ from contextlib import asynccontextmanager
 from pathlib import Path
 
 from appliance.agents.driver import AgentDriver, AgentOutcome
-from appliance.agents.programs.folder import program_folder
+from appliance.agents.programs.folder import prepare_program_folder
 from appliance.agents.programs.program import LaunchContext, Program
 from appliance.errors import InfraError, SandboxError, UserError
 from appliance.gateway.server import Gateway
@@ -22,11 +22,12 @@ from appliance.utils.paths import shipped
 from appliance.utils.progress import Progress
 from appliance.utils.text import printable
 
-# The time limit is kept here, where it can stand still during a pause. The sandbox's own is out of the way.
-_YEAR, _LAST_WORDS_SECONDS = 365 * 86400, 120
-# A text that begins with / or ! is a command to some of them.
-_OPENING = "Resolve this issue in the repository in the current folder.\n\n"
-_HOMES = {"CONFIG": ".config", "CACHE": ".cache", "DATA": ".local/share", "STATE": ".local/state"}
+# The time limit is kept here, where it can stand still during a pause. So the sandbox's own is set out of reach.
+_SANDBOX_SECONDS = 365 * 86400
+_INTERRUPT_SECONDS = 120
+# A text that begins with / or ! is a command to some programs.
+_PROBLEM_PREFIX = "Resolve this issue in the repository in the current folder.\n\n"
+_XDG_FOLDERS = {"CONFIG": ".config", "CACHE": ".cache", "DATA": ".local/share", "STATE": ".local/state"}
 _LIMIT_KEYS = {"memory": "sandbox.memory_mib", "processes": "sandbox.processes", "time": "agent.timeout"}
 
 
@@ -65,7 +66,7 @@ class ProgramAgent(AgentDriver):
     @asynccontextmanager
     async def start(self, runtime: Runtime, progress: Progress) -> AsyncIterator[Runtime]:
         """Install the program and start the gateway. Only the yielded runtime's sandboxes see the two."""
-        folder = await asyncio.to_thread(program_folder, self.program, self.recipe, runtime.scratch, progress)
+        folder = await asyncio.to_thread(prepare_program_folder, self.program, self.recipe, runtime.scratch, progress)
         with gateway_folder() as sockets:
             try:
                 await self.gateway.listen_unix(sockets / "socket")
@@ -87,72 +88,87 @@ class ProgramAgent(AgentDriver):
         return AgentOutcome(session.ending or Ending.FINISHED)
 
     async def _run_program(self, problem: str, session: Session, sandbox: Sandbox) -> None:
-        """Raises `TimeoutError` after `agent.timeout`. The exit status counts for nothing."""
+        """Run the program to its end, whatever its exit status. Raises `TimeoutError` after `agent.timeout`."""
         with self.gateway.register(session) as key:
-            command, variables = await self._prepared(problem, key, sandbox)
-            running = asyncio.create_task(sandbox.run_agent(command, variables, _YEAR))
+            command, variables = await self._prepare_launch(problem, key, sandbox)
+            running = asyncio.create_task(sandbox.run_agent(command, variables, _SANDBOX_SECONDS))
             try:
                 async with session.clock.timeout(self.recipe.agent.timeout):
-                    await _until_over(running, session)
+                    await _wait_until_over(running, session)
             except TimeoutError:
                 sandbox.channel.interrupt()
-                if not (await asyncio.wait([running], timeout=_LAST_WORDS_SECONDS))[0]:
-                    raise SandboxError(f"Waited {_LAST_WORDS_SECONDS} s for the sandbox to end the agent.") from None
+                await asyncio.wait([running], timeout=_INTERRUPT_SECONDS)
+                if not running.done():
+                    raise SandboxError(f"Waited {_INTERRUPT_SECONDS} s for the sandbox to end the agent.") from None
             finally:
                 # The sandbox's next call, or its end, kills the program.
                 running.cancel()
         if session.failure:
             raise session.failure
         if not session.ending:
-            self._judge(running.result(), session, key)
+            self._check_exit(running.result(), session, key)
 
-    async def _prepared(self, problem: str, key: str, sandbox: Sandbox) -> tuple[str, dict[str, str]]:
+    async def _prepare_launch(self, problem: str, key: str, sandbox: Sandbox) -> tuple[str, dict[str, str]]:
+        """Write the program's files into the sandbox, and return its shell command and its variables."""
         # Some programs put this path into their prompt, which the episodes of a group should share.
         home = f"{sandbox.variables['TMPDIR']}/.appliance-home"
-        url = f"http://127.0.0.1:{await sandbox.forward(self.socket)}"
-        scene = LaunchContext(
-            self.recipe.agent, self.recipe.model.context, url, key, self.folder, home, f"{home}/problem.md"
+        port = await sandbox.forward(self.socket)
+        launch = LaunchContext(
+            settings=self.recipe.agent,
+            context=self.recipe.model.context,
+            url=f"http://127.0.0.1:{port}",
+            key=key,
+            folder=self.folder,
+            home=home,
+            problem_file=f"{home}/problem.md",
         )
-        invocation = self.program.invocation(scene)
-        files = {"problem.md": _OPENING + problem if self.program.pinned else problem, **invocation.files}
-        await sandbox.write_anywhere(
-            *(FileChange(f"{home}/{name}", REGULAR, text.encode(errors="replace")) for name, text in files.items())
-        )
-        variables = {"HOME": home, **_past_proxies(sandbox.variables), **invocation.variables}
-        variables |= {f"XDG_{kind}_HOME": f"{home}/{name}" for kind, name in _HOMES.items()}
+        invocation = self.program.invocation(launch)
+        if self.program.pinned:
+            problem = _PROBLEM_PREFIX + problem
+        files = {"problem.md": problem, **invocation.files}
+        changes = [FileChange(f"{home}/{name}", REGULAR, text.encode(errors="replace")) for name, text in files.items()]
+        await sandbox.write_anywhere(*changes)
+        variables = {"HOME": home, **_no_proxy_variables(sandbox.variables), **invocation.variables}
+        variables |= {f"XDG_{kind}_HOME": f"{home}/{name}" for kind, name in _XDG_FOLDERS.items()}
         if self.program.pinned:
             variables["PATH"] = f"{sandbox.variables['PATH']}:{self.folder}/path"
-        return f"{shlex.join(invocation.words)} <{shlex.quote(scene.problem_file)}", variables
+        return f"{shlex.join(invocation.argv)} <{shlex.quote(launch.problem_file)}", variables
 
-    def _judge(self, done: CommandResult, session: Session, key: str) -> None:
-        how = f"passed {_LIMIT_KEYS[done.limit]}" if done.limit else f"exited with status {done.exit_code}"
-        said = printable(done.output.replace(key, "<key>")[-2000:]).strip() or "(nothing)"
+    def _check_exit(self, result: CommandResult, session: Session, key: str) -> None:
+        """Raise if the program ended before the model's first reply, or passed a limit of the sandbox."""
         name = f"The agent {self.recipe.agent.name}"
-        waited_for_the_model = done.limit == "time" and session.reached and not session.refused
+        if result.limit:
+            what_happened = f"{name} passed {_LIMIT_KEYS[result.limit]}"
+            fix = f"Raise {_LIMIT_KEYS[result.limit]}."
+        else:
+            what_happened = f"{name} exited with status {result.exit_code}"
+            fix = "docs/agent-programs.md says what it needs."
+        waited_for_the_model = result.limit == "time" and session.reached_gateway and not session.last_refusal
         if not session.turns and not waited_for_the_model:
-            when = "before the model's first reply" if session.reached else "and never reached the gateway"
-            refusal = f" The gateway refused it: {session.refused}" if session.refused else ""
-            fix = f"Raise {_LIMIT_KEYS[done.limit]}." if done.limit else "docs/agent-programs.md says what it needs."
-            raise ProgramFailed(f"{name} {how} {when}.{refusal} It said:\n{said}", fix)
-        if done.limit == "time":
+            when = "before the model's first reply" if session.reached_gateway else "and never reached the gateway"
+            refusal = f" The gateway refused it: {session.last_refusal}" if session.last_refusal else ""
+            output = printable(result.output.replace(key, "<key>")[-2000:]).strip() or "(nothing)"
+            raise ProgramFailed(f"{what_happened} {when}.{refusal} It said:\n{output}", fix)
+        if result.limit == "time":
             raise TimeoutError
-        if done.limit:
-            raise ProgramKilled(f"{name} {how}.")
+        if result.limit:
+            raise ProgramKilled(f"{what_happened}.")
 
 
-async def _until_over(running: asyncio.Task[CommandResult], session: Session) -> None:
+async def _wait_until_over(running: asyncio.Task[CommandResult], session: Session) -> None:
+    """Wait until the program has exited, or its session has run into a limit or failed."""
     # Another request of the same program may lift an ending before we have seen it.
     while not (running.done() or session.ending or session.failure):
         session.over.clear()
-        over = asyncio.create_task(session.over.wait())
+        session_over = asyncio.create_task(session.over.wait())
         try:
-            await asyncio.wait([running, over], return_when=asyncio.FIRST_COMPLETED)
+            await asyncio.wait([running, session_over], return_when=asyncio.FIRST_COMPLETED)
         finally:
-            over.cancel()
+            session_over.cancel()
 
 
-def _past_proxies(variables: Mapping[str, str]) -> dict[str, str]:
-    """An image may name a proxy, and the way to the gateway must not lead through it."""
+def _no_proxy_variables(variables: Mapping[str, str]) -> dict[str, str]:
+    """Return the variables that keep requests to the gateway from going through a proxy that the image names."""
     if not any(name.lower().endswith("_proxy") for name in variables):
         return {}
     return {name: f"127.0.0.1,{variables.get(name, 'localhost')}" for name in ("no_proxy", "NO_PROXY")}

@@ -15,19 +15,19 @@ _SWITCHES = (
 )
 
 
-def _invocation(scene: LaunchContext) -> Invocation:
+def _invocation(launch: LaunchContext) -> Invocation:
     variables = dict.fromkeys(_SWITCHES, "1") | {
-        "ANTHROPIC_BASE_URL": scene.url,
-        "ANTHROPIC_API_KEY": scene.key,
-        "API_TIMEOUT_MS": str(scene.timeout_ms),
+        "ANTHROPIC_BASE_URL": launch.url,
+        "ANTHROPIC_API_KEY": launch.key,
+        "API_TIMEOUT_MS": str(launch.timeout_ms),
         "CLAUDE_CODE_ATTRIBUTION_HEADER": "0",
         # Otherwise it gives up a little before the context is full, and the gateway would not know why.
-        "CLAUDE_CODE_BLOCKING_LIMIT_OVERRIDE": str(2 * scene.context + 40_000),
+        "CLAUDE_CODE_BLOCKING_LIMIT_OVERRIDE": str(2 * launch.context + 40_000),
         "CLAUDE_CODE_MAX_RETRIES": "0",
-        "CLAUDE_CODE_MAX_CONTEXT_TOKENS": str(scene.context),
-        "CLAUDE_CODE_MAX_OUTPUT_TOKENS": str(scene.turn_tokens),
+        "CLAUDE_CODE_MAX_CONTEXT_TOKENS": str(launch.context),
+        "CLAUDE_CODE_MAX_OUTPUT_TOKENS": str(launch.turn_tokens),
     }
-    binary = scene.package("@anthropic-ai/claude-code-linux-x64/claude")
+    binary = launch.package("@anthropic-ai/claude-code-linux-x64/claude")
     return Invocation([binary, *_OPTIONS.split(), "--model", MODEL], variables)
 
 

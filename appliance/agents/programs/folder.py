@@ -13,7 +13,8 @@ from appliance.utils.paths import home
 from appliance.utils.progress import Progress
 
 
-def program_folder(program: Program, recipe: Recipe, scratch: Path, progress: Progress) -> Path:
+def prepare_program_folder(program: Program, recipe: Recipe, scratch: Path, progress: Progress) -> Path:
+    """Install the program, or copy `agent.folder` into `scratch`, and return the folder."""
     if program.pinned:
         return install_program(recipe.agent.name, progress)
     # A copy stays the same for the whole run, is open to the sandbox's user, and keeps the original from harm.
@@ -30,7 +31,9 @@ def program_folder(program: Program, recipe: Recipe, scratch: Path, progress: Pr
 
 
 def check_folder(recipe: Recipe) -> None:
-    if not (folder := Path(recipe.agent.folder).resolve()).is_dir():
+    """Raise `UserError` unless `agent.folder` is a folder that holds neither the tasks nor our state."""
+    folder = Path(recipe.agent.folder).resolve()
+    if not folder.is_dir():
         raise UserError(f"agent.folder = {recipe.agent.folder!r} is not a folder.", "Check the path.")
     for secret in (Path(recipe.tasks.source), Path(recipe.eval.source), home()):
         if secret.is_absolute() and secret.resolve().is_relative_to(folder):

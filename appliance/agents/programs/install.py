@@ -33,20 +33,22 @@ _C_LIBRARY = re.compile(r".*/sysroot/lib64/((ld|lib(c|m|dl|rt|util|pthread|resol
 _WANTED = re.compile(rf"bin/(node|rg|python{_PYTHON})|lib/[^/]*\.so[.\d]*|lib/python{_PYTHON}/(?!config-).*")
 _UNWANTED = re.compile(r"lib/lib(\w+san|quadmath|itm)\.")
 # Only `path` is added to the task's PATH, so the task keeps its own node and python.
-_STARTERS = {"node": "start/node", f"python{_PYTHON}": "start/python", "rg": "path/rg"}
-_STARTER = """#!/bin/sh
+_WRAPPERS = {"node": "start/node", f"python{_PYTHON}": "start/python", "rg": "path/rg"}
+_WRAPPER_SCRIPT = """#!/bin/sh
 top=${0%%/*/*}
 exec "$top/glibc/ld-linux-x86-64.so.2" --inhibit-cache --library-path "$top/glibc:$top/lib" "$top/bin/%s" "$@"
 """
 
 
 def install_program(name: str, progress: Progress) -> Path:
+    """Install a program into the cache unless it is there, and return its folder."""
     if platform.machine() != "x86_64":
         raise UserError(
             f"agent.name = {name!r} is pinned for x86_64, and this machine is {platform.machine()}.",
             "Use `builtin`, or bring the program yourself with `command`.",
         )
-    pins, wheels = (shipped("setup") / "agents" / f"{name}{ending}" for ending in (".txt", ".wheels.txt"))
+    pins = shipped("setup") / "agents" / f"{name}.txt"
+    wheels = pins.with_name(f"{name}.wheels.txt")
     key = hashlib.sha256(_LAYOUT + b"".join(file.read_bytes() for file in (pins, wheels) if file.exists()))
     final = home() / "cache" / f"agent-{name}-{key.hexdigest()[:12]}"
     try:
@@ -63,24 +65,26 @@ def _install(pins: Path, wheels: Path, folder: Path, progress: Progress) -> None
     def unpack(line: str) -> None:
         match line.split():
             case ["conda", path, sha256, size]:
-                conda.unpack_tree(conda.CondaPackage(path, int(size), sha256), folder, _place, progress)
+                conda.unpack_tree(conda.CondaPackage(path, int(size), sha256), folder, _target_path, progress)
             case ["npm", path, integrity, place]:
                 npm.unpack(path, integrity, folder / place, progress)
 
     with ThreadPoolExecutor(_DOWNLOADS) as pool:
         list(pool.map(unpack, pins.read_text().splitlines()))
-    for program, name in _STARTERS.items():
+    for program, name in _WRAPPERS.items():
         if (folder / "bin" / program).exists():
-            (starter := folder / name).parent.mkdir(exist_ok=True)
-            starter.write_text(_STARTER % program)
-            starter.chmod(0o755)
+            wrapper = folder / name
+            wrapper.parent.mkdir(exist_ok=True)
+            wrapper.write_text(_WRAPPER_SCRIPT % program)
+            wrapper.chmod(0o755)
     if wheels.exists():
         _install_wheels(wheels, folder, progress)
     progress("Writing it to disk")
     open_to_all(folder)
 
 
-def _place(name: str) -> str:
+def _target_path(name: str) -> str:
+    """Return where a file of a conda package goes in the program's folder, or nothing if it is left out."""
     if found := _C_LIBRARY.fullmatch(name):
         return f"glibc/{found[1]}"
     return name if _WANTED.fullmatch(name) and not _UNWANTED.match(name) else ""
@@ -91,5 +95,6 @@ def _install_wheels(wheels: Path, folder: Path, progress: Progress) -> None:
     options += ["--python-version", _PYTHON, "--python-platform", "x86_64-manylinux_2_28"]
     Uv(uv_program(), PYTHON, progress).install("Installing Python packages", *options, f"--requirements={wheels}")
     # The folder is read-only in a sandbox, so every episode would otherwise compile all that it imports.
-    what, command = "Compiling Python packages", [f"{folder}/start/python", "-I", "-S", "-c", _COMPILE, f"{folder}/lib"]
+    what = "Compiling Python packages"
+    command = [f"{folder}/start/python", "-I", "-S", "-c", _COMPILE, f"{folder}/lib"]
     run_command(what, command, seconds=1800, env={}, report=lambda _: progress(what))

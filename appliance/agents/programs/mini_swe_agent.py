@@ -12,28 +12,19 @@ _VARIABLES = {
 }
 
 
-def _invocation(scene: LaunchContext) -> Invocation:
+def _invocation(launch: LaunchContext) -> Invocation:
     options = ["--model", f"openai/{MODEL}", "--yolo", "--exit-immediately", "--cost-limit", "0"]
     for setting in (
         "mini.yaml",
         "model.model_kwargs.max_retries=0",
-        f"model.model_kwargs.timeout={scene.timeout_ms / 1000}",
+        f"model.model_kwargs.timeout={launch.timeout_ms / 1000}",
     ):
         options += ["--config", setting]
+    options += ["--output", f"{launch.home}/trajectory.json"]
     return Invocation(
-        [
-            f"{scene.folder}/start/python",
-            "-I",
-            "-B",
-            "-X",
-            "utf8",
-            f"{scene.home}/start.py",
-            *options,
-            "--output",
-            f"{scene.home}/trajectory.json",
-        ],
-        _VARIABLES | {"OPENAI_API_BASE": f"{scene.url}/v1", "OPENAI_API_KEY": scene.key},
-        {"start.py": _START},
+        argv=[f"{launch.folder}/start/python", "-I", "-B", "-X", "utf8", f"{launch.home}/start.py", *options],
+        variables=_VARIABLES | {"OPENAI_API_BASE": f"{launch.url}/v1", "OPENAI_API_KEY": launch.key},
+        files={"start.py": _START},
     )
 
 

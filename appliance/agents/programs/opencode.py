@@ -4,14 +4,14 @@ import json
 
 from appliance.agents.programs.program import MODEL, Invocation, LaunchContext, Program
 
-_OFF = ("AUTOUPDATE", "MODELS_FETCH", "DEFAULT_PLUGINS", "LSP_DOWNLOAD")
+_FEATURES_OFF = ("AUTOUPDATE", "MODELS_FETCH", "DEFAULT_PLUGINS", "LSP_DOWNLOAD")
 
 
-def _invocation(scene: LaunchContext) -> Invocation:
+def _invocation(launch: LaunchContext) -> Invocation:
     provider = {
         "npm": "@ai-sdk/openai-compatible",
-        "options": {"baseURL": f"{scene.url}/v1", "apiKey": scene.key, "timeout": False},
-        "models": {MODEL: {"limit": {"context": scene.context, "output": scene.turn_tokens}}},
+        "options": {"baseURL": f"{launch.url}/v1", "apiKey": launch.key, "timeout": False},
+        "models": {MODEL: {"limit": {"context": launch.context, "output": launch.turn_tokens}}},
     }
     config = {
         "model": f"gateway/{MODEL}",
@@ -24,9 +24,9 @@ def _invocation(scene: LaunchContext) -> Invocation:
     }
     return Invocation(
         # Without a title, it asks the model for one.
-        [scene.package("opencode-linux-x64-baseline/bin/opencode"), "run", "--title", "task"],
-        {f"OPENCODE_DISABLE_{name}": "1" for name in _OFF},
-        {".config/opencode/opencode.json": json.dumps(config)},
+        argv=[launch.package("opencode-linux-x64-baseline/bin/opencode"), "run", "--title", "task"],
+        variables={f"OPENCODE_DISABLE_{name}": "1" for name in _FEATURES_OFF},
+        files={".config/opencode/opencode.json": json.dumps(config)},
     )
 
 

@@ -27,7 +27,7 @@ class LaunchContext:
 
     @property
     def timeout_ms(self) -> int:
-        """For a program's own time-outs, which must not come before ours. JavaScript's timers end at 2**31."""
+        """The value for a program's own time-outs, which must not come before ours. JavaScript's end at 2**31."""
         return min(int(self.settings.timeout * 1000), 2**31 - 1)
 
     @property
@@ -35,20 +35,25 @@ class LaunchContext:
         return f"{self.folder}/start/node"
 
     def package(self, path: str) -> str:
+        """Return the full path of a file in the installed npm packages."""
         return f"{self.folder}/node_modules/{path}"
 
 
 @dataclass(frozen=True)
 class Invocation:
-    words: list[str]
-    """Others on the machine may see these, so the key and the problem are never among them."""
+    """A program's command line for one episode, with the variables and the files that it needs."""
+
+    argv: list[str]
+    """Others on the machine may see the command line, so the key and the problem are never in it."""
     variables: Mapping[str, str] = field(default_factory=dict)
     files: Mapping[str, str] = field(default_factory=dict)
-    """By their paths in the program's home folder."""
+    """The text of each file, by its path in the program's home folder."""
 
 
 @dataclass(frozen=True)
 class Program:
+    """A kind of agent program. Each module of this package that has a `PROGRAM` defines one."""
+
     invocation: Callable[[LaunchContext], Invocation]
     pinned: bool = True
-    """Whether it is a maker's, which we install from setup/agents/."""
+    """Whether we install it from its pins in setup/agents/. Otherwise it is the user's own."""

@@ -14,19 +14,19 @@ _SETTINGS = {
 }
 
 
-def _invocation(scene: LaunchContext) -> Invocation:
+def _invocation(launch: LaunchContext) -> Invocation:
     generation = {
-        "contextWindowSize": scene.context,
+        "contextWindowSize": launch.context,
         "maxRetries": 0,
-        "timeout": scene.timeout_ms,
-        "samplingParams": {"max_tokens": scene.turn_tokens},
+        "timeout": launch.timeout_ms,
+        "samplingParams": {"max_tokens": launch.turn_tokens},
     }
     model = {"skipNextSpeakerCheck": True, "skipLoopDetection": True, "generationConfig": generation}
-    variables = {"OPENAI_BASE_URL": f"{scene.url}/v1", "OPENAI_API_KEY": scene.key, "OPENAI_MODEL": MODEL}
+    variables = {"OPENAI_BASE_URL": f"{launch.url}/v1", "OPENAI_API_KEY": launch.key, "OPENAI_MODEL": MODEL}
     return Invocation(
-        [scene.node, scene.package("@qwen-code/qwen-code/cli.js"), "--auth-type", "openai", "--yolo"],
-        variables | {"QWEN_CODE_NO_RELAUNCH": "true"},
-        {".qwen/settings.json": json.dumps(_SETTINGS | {"model": model})},
+        argv=[launch.node, launch.package("@qwen-code/qwen-code/cli.js"), "--auth-type", "openai", "--yolo"],
+        variables=variables | {"QWEN_CODE_NO_RELAUNCH": "true"},
+        files={".qwen/settings.json": json.dumps(_SETTINGS | {"model": model})},
     )
 
 

@@ -1,18 +1,18 @@
-"""Anthropic's Messages."""
+"""Anthropic's Messages API."""
 
 from collections.abc import Iterator
 
 from appliance.gateway.apis.exchange import (
+    ApiError,
     Exchange,
-    Problem,
     arguments_of,
     arguments_text,
-    event,
     field,
-    joined,
+    join_text,
     objects,
     required,
     role_of,
+    sse_event,
     stop_strings,
     text_of,
     tool_of,
@@ -25,95 +25,99 @@ _BUILT_INTO_CLAUDE = ("bash_", "text_editor_", "computer_", "memory_")
 _NOT_TEXT = ("tool_use", "tool_result", "thinking", "redacted_thinking")
 
 
-class AnthropicMessage(Exchange):
-    def __init__(self, body: Json, earlier: dict[str, list[ChatMessage]]) -> None:
-        super().__init__(body, earlier)
+class MessagesExchange(Exchange):
+    """A request to `/v1/messages`, and its response."""
+
+    def __init__(self, body: Json, stored_responses: dict[str, list[ChatMessage]]) -> None:
+        super().__init__(body, stored_responses)
         self.history = [ChatMessage("system", text_of(body, "system"))]
-        self.history += [entry for message in objects(body, "messages") for entry in _entries(message)]
+        for message in objects(body, "messages"):
+            self.history += _parse_message(message)
         for spec in objects(body, "tools"):
             if field(spec, "type", "").startswith(_BUILT_INTO_CLAUDE):
                 raise BadRequest(f"The model does not know the tool {spec['type'][:60]}. Give it with an input_schema.")
         # The other tools without a schema are run by Anthropic's servers.
-        self.tools = [tool_of(each, "input_schema") for each in objects(body, "tools") if "input_schema" in each]
+        self.tools = [tool_of(spec, "input_schema") for spec in objects(body, "tools") if "input_schema" in spec]
         self.stop = stop_strings(body, "stop_sequences")
 
-    def answer(self, reply: Reply) -> Json:
-        return self._message(self._blocks(reply), _usage(reply)) | _ending(reply)
+    def response_body(self, reply: Reply) -> Json:
+        return self._message(self._blocks(reply), _usage(reply)) | _stop_fields(reply)
 
-    def opening(self, prompt_tokens: int) -> bytes:
+    def stream_start(self, prompt_tokens: int) -> bytes:
         message = self._message([], {"input_tokens": prompt_tokens, "output_tokens": 0})
-        return event({"type": "message_start", "message": message | {"stop_reason": None, "stop_sequence": None}})
+        return sse_event({"type": "message_start", "message": message | {"stop_reason": None, "stop_sequence": None}})
 
-    def heartbeat(self) -> bytes:
-        return event({"type": "ping"})
+    def stream_heartbeat(self) -> bytes:
+        return sse_event({"type": "ping"})
 
-    def events(self, reply: Reply) -> Iterator[bytes]:
+    def stream_reply(self, reply: Reply) -> Iterator[bytes]:
         for index, block in enumerate(self._blocks(reply)):
             empty: Json
             if block["type"] == "tool_use":
-                empty, deltas = (
-                    {"input": {}},
-                    [{"type": "input_json_delta", "partial_json": arguments_text(block["input"])}],
-                )
+                empty = {"input": {}}
+                deltas = [{"type": "input_json_delta", "partial_json": arguments_text(block["input"])}]
             else:
                 empty = {name: "" for name in block if name != "type"}
                 deltas = [{"type": f"{name}_delta", name: block[name]} for name in empty]
-            yield event({"type": "content_block_start", "index": index, "content_block": block | empty})
-            yield from (event({"type": "content_block_delta", "index": index, "delta": delta}) for delta in deltas)
-            yield event({"type": "content_block_stop", "index": index})
-        yield event({"type": "message_delta", "delta": _ending(reply), "usage": _usage(reply)})
-        yield event({"type": "message_stop"})
+            yield sse_event({"type": "content_block_start", "index": index, "content_block": block | empty})
+            for delta in deltas:
+                yield sse_event({"type": "content_block_delta", "index": index, "delta": delta})
+            yield sse_event({"type": "content_block_stop", "index": index})
+        yield sse_event({"type": "message_delta", "delta": _stop_fields(reply), "usage": _usage(reply)})
+        yield sse_event({"type": "message_stop"})
 
     @staticmethod
-    def error(problem: Problem) -> Json:
-        kind = _ERRORS.get(problem.status, "api_error" if problem.status >= 500 else "invalid_request_error")
-        return {"type": "error", "error": {"type": kind, "message": problem.message}}
+    def error_body(error: ApiError) -> Json:
+        kind = _ERRORS.get(error.status, "api_error" if error.status >= 500 else "invalid_request_error")
+        return {"type": "error", "error": {"type": kind, "message": error.message}}
 
     def _message(self, content: list[Json], usage: Json) -> Json:
         head = {"id": f"msg_{self.id}", "type": "message", "role": "assistant", "model": self.model}
         return head | {"content": content, "usage": usage}
 
     def _blocks(self, reply: Reply) -> list[Json]:
-        entry = reply.entry
-        # Without a signature, some clients send the reasoning back as text.
-        blocks: list[Json] = [{"type": "thinking", "thinking": entry.reasoning, "signature": self.id}] * bool(
-            entry.reasoning
-        )
-        blocks += [{"type": "text", "text": entry.text}] * bool(entry.text)
-        return blocks + [
-            {"type": "tool_use", "id": each.id, "name": each.name, "input": each.arguments} for each in entry.calls
-        ]
+        message = reply.message
+        blocks: list[Json] = []
+        if message.reasoning:
+            # Without a signature, some clients send the reasoning back as text.
+            blocks.append({"type": "thinking", "thinking": message.reasoning, "signature": self.id})
+        if message.text:
+            blocks.append({"type": "text", "text": message.text})
+        for call in message.calls:
+            blocks.append({"type": "tool_use", "id": call.id, "name": call.name, "input": call.arguments})
+        return blocks
 
 
-def _entries(message: Json) -> Iterator[ChatMessage]:
+def _parse_message(message: Json) -> Iterator[ChatMessage]:
+    """Yield one message of the API as ours. Each of its tool results becomes a message of its own."""
     role = role_of(message, ("user", "assistant", "system"))
-    if isinstance(content := message.get("content"), str):
+    content = message.get("content")
+    if isinstance(content, str):
         yield ChatMessage(role, content)
         return
     blocks = objects(message, "content")
-    of = {kind: [block for block in blocks if block.get("type") == kind] for kind in _NOT_TEXT}
-    rest = [block for block in blocks if block.get("type") not in _NOT_TEXT]
-    yield from (
-        ChatMessage(
-            "tool",
-            text_of(each, "content") or "Error." * bool(each.get("is_error")),
-            call_id=field(each, "tool_use_id", ""),
-        )
-        for each in of["tool_result"]
-    )
+    by_type = {kind: [block for block in blocks if block.get("type") == kind] for kind in _NOT_TEXT}
+    text_blocks = [block for block in blocks if block.get("type") not in _NOT_TEXT]
+    for result in by_type["tool_result"]:
+        text = text_of(result, "content")
+        if not text and result.get("is_error"):
+            text = "Error."
+        yield ChatMessage("tool", text, call_id=field(result, "tool_use_id", ""))
     if role == "assistant":
         calls = tuple(
-            ToolCall(field(each, "id", ""), required(each, "name"), arguments_of(each, "input"))
-            for each in of["tool_use"]
+            ToolCall(field(block, "id", ""), required(block, "name"), arguments_of(block, "input"))
+            for block in by_type["tool_use"]
         )
-        yield ChatMessage(role, joined(rest), calls, "\n".join(field(each, "thinking", "") for each in of["thinking"]))
-    elif rest:
-        yield ChatMessage(role, joined(rest))
+        reasoning = "\n".join(field(block, "thinking", "") for block in by_type["thinking"])
+        yield ChatMessage(role, join_text(text_blocks), calls, reasoning)
+    elif text_blocks:
+        yield ChatMessage(role, join_text(text_blocks))
 
 
-def _ending(reply: Reply) -> Json:
-    stopped = reply.finish == "stop" and reply.stop
-    return {"stop_reason": "stop_sequence" if stopped else _FINISH[reply.finish], "stop_sequence": stopped or None}
+def _stop_fields(reply: Reply) -> Json:
+    if reply.finish == "stop" and reply.stop:
+        return {"stop_reason": "stop_sequence", "stop_sequence": reply.stop}
+    return {"stop_reason": _FINISH[reply.finish], "stop_sequence": None}
 
 
 def _usage(reply: Reply) -> Json:

@@ -1,4 +1,4 @@
-"""What the three APIs share: one request, read and answered."""
+"""What the three APIs share: the interface of one request with its response, and readers for a request's fields."""
 
 import json
 import secrets
@@ -11,73 +11,87 @@ from appliance.gateway.messages import BadRequest, ChatMessage, Json, Reply, Too
 
 MODEL = "policy"
 _MAX_ITEMS = 20_000
-_KINDS = {str: "a string", list: "an array", dict: "an object", bool: "true or false"}
+_TYPE_NAMES = {str: "a string", list: "an array", dict: "an object", bool: "true or false"}
 _T = TypeVar("_T", str, list[Any], Json, bool)
 
 
 @dataclass(eq=False)
-class Problem(Exception):
+class ApiError(Exception):
+    """An error that the client gets, in the form of its own API."""
+
     status: int
     code: str
     message: str
 
 
 class Exchange(ABC):
-    """Sampling settings in the request are ignored: the recipe's hold."""
+    """One request in one of the APIs. It reads the body into `history`, `tools` and `stop`, and writes the response.
+
+    Sampling settings in the request are ignored, because the recipe's hold.
+    """
 
     history: list[ChatMessage]
     tools: list[Tool]
     stop: list[str]
 
-    def __init__(self, body: Json, earlier: dict[str, list[ChatMessage]]) -> None:
-        """`earlier` is the episode's place for an API that remembers."""
+    def __init__(self, body: Json, stored_responses: dict[str, list[ChatMessage]]) -> None:
+        """Read a request. An API that remembers keeps the episode's histories in `stored_responses`."""
         self.stream = field(body, "stream", False)
         self.model = field(body, "model", MODEL)[:200]
         self.id = secrets.token_hex(12)
 
     @abstractmethod
-    def answer(self, reply: Reply) -> Json: ...
+    def response_body(self, reply: Reply) -> Json:
+        """Return the whole response, for a client that does not stream."""
 
     @abstractmethod
-    def opening(self, prompt_tokens: int) -> bytes: ...
+    def stream_start(self, prompt_tokens: int) -> bytes:
+        """Return the events that begin a stream."""
 
     @abstractmethod
-    def heartbeat(self) -> bytes:
-        """An event with no content. Some clients take a comment for silence."""
+    def stream_heartbeat(self) -> bytes:
+        """Return an event with no content. A comment would not do, since some clients take that for silence."""
 
     @abstractmethod
-    def events(self, reply: Reply) -> Iterator[bytes]: ...
+    def stream_reply(self, reply: Reply) -> Iterator[bytes]:
+        """Yield the events that carry the reply and end the stream."""
 
-    def failure(self, problem: Problem) -> bytes:
-        """For a stream that has begun."""
-        return event(self.error(problem))
+    def stream_error(self, error: ApiError) -> bytes:
+        """Return the event that ends a stream which has begun with an error."""
+        return sse_event(self.error_body(error))
 
     @staticmethod
-    def error(problem: Problem) -> Json:
-        kind = "server_error" if problem.status >= 500 else "invalid_request_error"
-        return {"error": {"message": problem.message, "type": kind, "param": None, "code": problem.code}}
+    def error_body(error: ApiError) -> Json:
+        kind = "server_error" if error.status >= 500 else "invalid_request_error"
+        return {"error": {"message": error.message, "type": kind, "param": None, "code": error.code}}
 
 
-def event(data: Json) -> bytes:
-    return (f"event: {data['type']}\n" if "type" in data else "").encode() + f"data: {json.dumps(data)}\n\n".encode()
+def sse_event(data: Json) -> bytes:
+    """Encode a server-sent event. Its name is the data's `type`, if it has one."""
+    name_line = f"event: {data['type']}\n" if "type" in data else ""
+    return f"{name_line}data: {json.dumps(data)}\n\n".encode()
 
 
 def field(owner: Json, name: str, default: _T) -> _T:
-    """A null counts as absent."""
-    if (value := owner.get(name)) is None:
+    """Return a field, which must be of the type of `default`. A null counts as absent."""
+    value = owner.get(name)
+    if value is None:
         return default
     if not isinstance(value, type(default)):
-        raise BadRequest(f"`{name}` must be {_KINDS[type(default)]}.")
+        raise BadRequest(f"`{name}` must be {_TYPE_NAMES[type(default)]}.")
     return value
 
 
 def required(owner: Json, name: str) -> str:
-    if not (value := field(owner, name, "")):
+    """Return a text field that must not be empty."""
+    value = field(owner, name, "")
+    if not value:
         raise BadRequest(f"`{name}` is missing.")
     return value
 
 
 def objects(owner: Json, name: str) -> list[Json]:
+    """Return a field that is an array of objects."""
     items = field(owner, name, [])
     if len(items) > _MAX_ITEMS or not all(isinstance(item, dict) for item in items):
         raise BadRequest(f"`{name}` must be an array of at most {_MAX_ITEMS} objects.")
@@ -85,34 +99,36 @@ def objects(owner: Json, name: str) -> list[Json]:
 
 
 def text_of(owner: Json, name: str) -> str:
+    """Return the text of a field that is a string or an array of content parts."""
     value = owner.get(name)
-    return value if isinstance(value, str) else joined(objects(owner, name))
+    return value if isinstance(value, str) else join_text(objects(owner, name))
 
 
-def joined(parts: Iterable[Json]) -> str:
-    """The model reads only text, and is told where something else was."""
+def join_text(parts: Iterable[Json]) -> str:
+    """Join the text of content parts. The model reads only text, and is told where something else was."""
     return "\n".join(
         field(part, "text", "") if "text" in part else f"[{field(part, 'type', '')[:40]} left out]" for part in parts
     )
 
 
 def role_of(message: Json, allowed: tuple[str, ...]) -> str:
-    if (role := field(message, "role", "")) not in allowed:
+    role = field(message, "role", "")
+    if role not in allowed:
         raise BadRequest(f"A message's `role` must be one of: {', '.join(allowed)}.")
     return "system" if role == "developer" else role
 
 
-def tool_of(spec: Json, schema: str) -> Tool:
-    parameters = field(spec, schema, {}) or {"type": "object", "properties": {}}
+def tool_of(spec: Json, schema_field: str) -> Tool:
+    parameters = field(spec, schema_field, {}) or {"type": "object", "properties": {}}
     return Tool(required(spec, "name"), field(spec, "description", ""), parameters)
 
 
 def stop_strings(body: Json, name: str) -> list[str]:
     value = body.get(name)
     strings = [value] if isinstance(value, str) else field(body, name, [])
-    if len(strings) > 16 or not all(isinstance(each, str) and len(each) <= 1000 for each in strings):
+    if len(strings) > 16 or not all(isinstance(string, str) and len(string) <= 1000 for string in strings):
         raise BadRequest(f"`{name}` must be at most 16 strings of at most 1000 characters.")
-    return [each.encode(errors="replace").decode() for each in strings if each]
+    return [string.encode(errors="replace").decode() for string in strings if string]
 
 
 def arguments_text(arguments: Json | str) -> str:

@@ -49,10 +49,10 @@ class EngineClient(ABC):
     def __init__(self) -> None:
         self.version = 0
         self.requests = 0
-        """Those that the engine has, or that wait for a weight update to end."""
-        self._steps: dict[str, int] = {}
-        self._open = asyncio.Event()
-        self._open.set()
+        """The requests that the engine has, or that wait for a weight update to end."""
+        self._step_of_version: dict[str, int] = {}
+        self._not_held = asyncio.Event()
+        self._not_held.set()
 
     @abstractmethod
     async def generate(self, tokens: Sequence[int], limit: int, sampling: Sampling, routing_key: str) -> Generation:
@@ -62,29 +62,29 @@ class EngineClient(ABC):
     async def close(self) -> None: ...
 
     def for_episode(self, routing_key: str) -> Generate:
-        """`generate` for the requests of one episode, among which a client may share work."""
+        """Return `generate` for the requests of one episode, among which a client may share work."""
         return partial(self.generate, routing_key=routing_key)
 
     def now_serving(self, step: int, weight_version: str) -> None:
         """Note that the weights which the engine calls `weight_version` have been trained for `step` steps."""
-        self._steps[weight_version] = step
+        self._step_of_version[weight_version] = step
         self.version = step
 
     def step_of(self, weight_version: str) -> int:
-        return self._steps.get(weight_version, self.version)
+        return self._step_of_version.get(weight_version, self.version)
 
     @property
     def held(self) -> bool:
-        return not self._open.is_set()
+        return not self._not_held.is_set()
 
     @contextmanager
     def holding(self) -> Iterator[None]:
         """Keep new requests back, so that the engine can fall idle for a weight update."""
-        self._open.clear()
+        self._not_held.clear()
         try:
             yield
         finally:
-            self._open.set()
+            self._not_held.set()
 
     async def between_updates(self, request: Callable[[], Awaitable[Generation]]) -> Generation:
         """Make a request once no weight update is under way, and within a deadline."""
@@ -93,7 +93,7 @@ class EngineClient(ABC):
         try:
             async with asyncio.timeout(_REQUEST_SECONDS):
                 while self.held:
-                    await self._open.wait()
+                    await self._not_held.wait()
                 waiting_for = "the engine's reply"
                 return await request()
         except TimeoutError as error:
@@ -103,6 +103,6 @@ class EngineClient(ABC):
 
 
 def connect_engine(kind: str, address: str) -> EngineClient:
-    """A client for the engine at `address`, which is `unix:PATH` or an HTTP URL."""
+    """Return a client for the engine at `address`, which is `unix:PATH` or an HTTP URL."""
     client: EngineClient = load_plugin("The engine", kind, _ENGINE_CLIENTS)(address)
     return client

@@ -10,7 +10,7 @@ import orjson
 from yarl import URL
 
 from appliance.errors import EngineError, UserError
-from appliance.gateway.clients.openai_wire import Answer, answer_of, encode_json, tool_row
+from appliance.gateway.clients.openai_wire import Completion, encode_json, parse_completion, tool_json
 from appliance.gateway.messages import BadRequest, Json, Tool
 from appliance.utils.files import MIB
 from appliance.utils.http import proxy_for, retry_after_seconds
@@ -19,10 +19,14 @@ from appliance.utils.text import one_line, without_credentials
 
 KEY_VARIABLE = "APPLIANCE_ENDPOINT_KEY"
 TRIES = 8
-_PROBE_TRIES, _PROBE_TOKENS, _PROBE_SECONDS = 3, 16, 300
-_LONGEST_PAUSE_SECONDS, _CONNECT_SECONDS, _REPLY_SECONDS = 120, 30, 1800
-_MAX_ANSWER = 16 * MIB
-_OVERFLOW = re.compile(
+_PROBE_TRIES = 3
+_PROBE_TOKENS = 16
+_PROBE_SECONDS = 300
+_LONGEST_PAUSE_SECONDS = 120
+_CONNECT_SECONDS = 30
+_REPLY_SECONDS = 1800
+_MAX_ANSWER_BYTES = 16 * MIB
+_OVERFLOW_MESSAGE = re.compile(
     r"context[ _](length|window|size)|maximum (context|model length|allowed length|number of tokens)|max_model_len"
     r"|(prompt|input) is too long|too many (input )?tokens|token count exceeds"
     r"|max_(completion_|new_)?tokens\W.*too large",
@@ -36,12 +40,12 @@ _FIXES = {
 }
 
 
-class Overflow(Exception):
+class ContextOverflow(Exception):
     """The prompt and the longest reply do not fit into the server's context."""
 
 
 def base_url(text: str) -> str:
-    """The text is never repeated, since it may hold a secret."""
+    """Return the API's base for the value of `--endpoint`. An error never repeats it, since it may hold a secret."""
     with suppress(ValueError):
         url = URL(text.strip())
         if url.user or url.password or url.query_string:
@@ -52,17 +56,24 @@ def base_url(text: str) -> str:
 
 
 class OpenAIClient:
+    """A client for one model at a Chat Completions endpoint. It retries the failures that may pass."""
+
     def __init__(self, url: str, model: str, key: str) -> None:
         if not re.fullmatch(r"[ -~]*", key):
             raise UserError(f"{KEY_VARIABLE} holds characters that no key has.", "Set it to the key alone.")
         self.refusal: asyncio.Future[UserError] = asyncio.get_running_loop().create_future()
-        """Is set once the server has said what no retry will change."""
-        self._url, self._model, self._key = url, model, key
-        self._limit_name = "max_tokens"
+        """The server's refusal, once it has given one that no retry will change."""
+        self._url = url
+        self._model = model
+        self._key = key
+        self._limit_field = "max_tokens"
+        headers = {"Content-Type": "application/json"}
+        if key:
+            headers["Authorization"] = f"Bearer {key}"
         self._http = aiohttp.ClientSession(
             connector=aiohttp.TCPConnector(limit=0, force_close=True),
             timeout=aiohttp.ClientTimeout(total=_REPLY_SECONDS, connect=_CONNECT_SECONDS),
-            headers={"Content-Type": "application/json"} | ({"Authorization": f"Bearer {key}"} if key else {}),
+            headers=headers,
             proxy=proxy_for(url),
         )
 
@@ -70,20 +81,22 @@ class OpenAIClient:
         await self._http.close()
 
     async def probe(self, tools: Sequence[Tool], temperature: float) -> None:
-        """One small request, so that a wrong address, key, model or setting shows before any episode."""
+        """Make one small request, so that a wrong address, key, model or setting shows before any episode."""
         question = [{"role": "user", "content": "Say OK."}]
         try:
             async with asyncio.timeout(_PROBE_SECONDS):
                 await self.complete(question, tools, _PROBE_TOKENS, temperature, tries=_PROBE_TRIES)
         except TimeoutError:
             raise EngineError(f"Waited {_PROBE_SECONDS} s for the first reply of {self._url}.") from None
-        except Overflow as error:
+        except ContextOverflow as error:
             raise UserError(f"The endpoint refuses even a short prompt: {error}", "Give it a longer context.") from None
         except BadRequest as error:
             # Some models that reason refuse to stop before they have answered.
             if "output limit was reached" not in str(error):
                 fix = "Check --endpoint, --model and eval.temperature."
-                raise UserError(str(error), fix + " The server must allow tool calls." * bool(tools)) from None
+                if tools:
+                    fix += " The server must allow tool calls."
+                raise UserError(str(error), fix) from None
         except EngineError:
             if self.refusal.done():
                 raise self.refusal.result() from None
@@ -97,10 +110,14 @@ class OpenAIClient:
         temperature: float,
         pause: Callable[[float], Awaitable[None]] = asyncio.sleep,
         tries: int = 0,
-    ) -> Answer:
-        """Raises `Overflow`, `BadRequest` if the server refuses this one request, or else `EngineError`."""
+    ) -> Completion:
+        """Return a completion of at most `limit` tokens. `pause` does the waiting between tries.
+
+        Raises `ContextOverflow`, or `BadRequest` if the server refuses this one request, or else `EngineError`.
+        """
         body: Json = {"model": self._model, "messages": messages, "temperature": temperature}
-        body |= {"tools": list(map(tool_row, tools))} if tools else {}
+        if tools:
+            body["tools"] = list(map(tool_json, tools))
 
         async def wait(seconds: float, _error: TransientError) -> None:
             await pause(min(seconds, _LONGEST_PAUSE_SECONDS))
@@ -112,54 +129,61 @@ class OpenAIClient:
             cause = f"The endpoint {self._url} failed {tries} times: {error.cause}"
             raise EngineError(cause, "Check the server. If it is busy, lower train.concurrency.") from None
 
-    async def _send_with_limit(self, body: Json, limit: int) -> Answer:
-        """OpenAI's newer models take only the newer name for the limit, and many servers only the older."""
-        limit_name = self._limit_name
+    async def _send_with_limit(self, body: Json, limit: int) -> Completion:
+        """Send the request with the limit under the name that the server takes.
+
+        OpenAI's newer models take only the newer name, and many servers only the older.
+        """
+        limit_field = self._limit_field
         try:
-            return await self._once(body | {limit_name: limit})
+            return await self._post(body | {limit_field: limit})
         except BadRequest as error:
-            if limit_name != "max_tokens" or "max_completion_tokens" not in str(error):
+            if limit_field != "max_tokens" or "max_completion_tokens" not in str(error):
                 raise
-        self._limit_name = "max_completion_tokens"
-        return await self._once(body | {self._limit_name: limit})
+        self._limit_field = "max_completion_tokens"
+        return await self._post(body | {self._limit_field: limit})
 
     async def text(self, request: str, limit: int) -> str:
-        """The answer to one message, without its reasoning. Empty if the message or the answer does not fit."""
+        """Return the answer to one message, without its reasoning. Empty if the message or the answer does not fit."""
         while limit >= _PROBE_TOKENS:
             try:
-                answer = await self.complete([{"role": "user", "content": request}], (), limit, 1.0)
-            except Overflow:
+                completion = await self.complete(
+                    [{"role": "user", "content": request}], tools=(), limit=limit, temperature=1.0
+                )
+            except ContextOverflow:
                 limit //= 2
             else:
-                return "" if answer.cut_off else answer.entry.text.rpartition("</think>")[2].strip()
+                return "" if completion.cut_off else completion.message.text.rpartition("</think>")[2].strip()
         return ""
 
-    async def _once(self, body: Json) -> Answer:
-        address, data = f"{self._url}/chat/completions", bytearray()
+    async def _post(self, body: Json) -> Completion:
+        address = f"{self._url}/chat/completions"
+        data = bytearray()
         try:
             async with self._http.post(address, data=encode_json(body), allow_redirects=False) as response:
                 async for part in response.content.iter_any():
                     data += part
-                    if len(data) > _MAX_ANSWER:
-                        raise TransientError(f"its answer is over {_MAX_ANSWER // MIB} MiB.")
+                    if len(data) > _MAX_ANSWER_BYTES:
+                        raise TransientError(f"its answer is over {_MAX_ANSWER_BYTES // MIB} MiB.")
         except (aiohttp.ClientError, TimeoutError) as error:
-            raise TransientError(self._harmless(str(error)) or "it did not answer in time.") from None
+            raise TransientError(self._redact(str(error)) or "it did not answer in time.") from None
         if response.status == 200:
             try:
-                return answer_of(orjson.loads(data))
+                return parse_completion(orjson.loads(data))
             except (ValueError, LookupError, TypeError, AttributeError, BadRequest):
-                raise TransientError(f"its answer is no chat completion: {self._said(data)}") from None
-        raise self._failure(response.status, data, response.headers.get("Retry-After", ""))
+                raise TransientError(f"its answer is no chat completion: {self._server_message(data)}") from None
+        raise self._error_for(response.status, data, response.headers.get("Retry-After", ""))
 
-    def _failure(self, status: int, data: bytearray, retry_after: str) -> Exception:
-        said = f"HTTP {status}: {self._said(data)}"
-        if status == 413 or (status in (400, 422, 500) and _OVERFLOW.search(said)):
-            return Overflow(said)
+    def _error_for(self, status: int, data: bytearray, retry_after: str) -> Exception:
+        """Return the exception for an HTTP error, and set `refusal` if no request will fare better."""
+        status_text = f"HTTP {status}: {self._server_message(data)}"
+        if status == 413 or (status in (400, 422, 500) and _OVERFLOW_MESSAGE.search(status_text)):
+            return ContextOverflow(status_text)
         if status == 429 and b"insufficient_quota" in data:
             status = 402
         if status in (408, 409, 429) or status >= 500:
-            return TransientError(said, retry_after=retry_after_seconds(retry_after))
-        cause = f"The endpoint {self._url} refuses the request for {self._model!r} with {said}"
+            return TransientError(status_text, retry_after=retry_after_seconds(retry_after))
+        cause = f"The endpoint {self._url} refuses the request for {self._model!r} with {status_text}"
         if status in (400, 422):
             return BadRequest(cause)
         refusal = UserError(cause, _FIXES.get(status, _FIXES[404]))
@@ -167,13 +191,13 @@ class OpenAIClient:
             self.refusal.set_result(refusal)
         return EngineError(refusal.cause, refusal.fix)
 
-    def _said(self, data: bytearray) -> str:
+    def _server_message(self, data: bytearray) -> str:
         text = data.decode(errors="replace")
         with suppress(ValueError, LookupError, TypeError, AttributeError):
-            found = orjson.loads(data)
-            text = str((found.get("error") or found)["message"])
-        return self._harmless(text)
+            body = orjson.loads(data)
+            text = str((body.get("error") or body)["message"])
+        return self._redact(text)
 
-    def _harmless(self, text: str) -> str:
-        """Servers repeat a key that they refuse."""
+    def _redact(self, text: str) -> str:
+        """Return a server's text as one line without secrets. Servers repeat a key that they refuse."""
         return one_line(without_credentials(text.replace(self._key, "<key>") if self._key else text), 600)

@@ -13,8 +13,8 @@ from appliance.errors import EngineError
 from appliance.gateway.clients.engine import EngineClient, Generate, Generation, Sampling
 from appliance.utils.text import one_line
 
-_PIECE = 2048
-"""Python would ask the system for fresh memory to hold a whole prompt's numbers at once."""
+_PIECE_TOKENS = 2048
+"""A prompt is written in pieces, since Python would ask the system for fresh memory to hold all its numbers."""
 
 
 class PromptWriter:
@@ -24,12 +24,13 @@ class PromptWriter:
         self._tokens = array("i")
         self._pieces: list[bytes] = []
 
-    def written(self, prompt: Sequence[int]) -> orjson.Fragment:
+    def write(self, prompt: Sequence[int]) -> orjson.Fragment:
         tokens = array("i", prompt)
         if tokens[: len(self._tokens)] != self._tokens:
-            self._tokens, self._pieces = array("i"), []
-        for start in range(len(self._tokens), len(tokens), _PIECE):
-            self._pieces.append(orjson.dumps(tokens[start : start + _PIECE].tolist())[1:-1])
+            self._tokens = array("i")
+            self._pieces = []
+        for start in range(len(self._tokens), len(tokens), _PIECE_TOKENS):
+            self._pieces.append(orjson.dumps(tokens[start : start + _PIECE_TOKENS].tolist())[1:-1])
         self._tokens = tokens
         return orjson.Fragment(b"[%s]" % b",".join(self._pieces))
 
@@ -45,7 +46,8 @@ class SGLangClient(EngineClient):
         connector = aiohttp.UnixConnector(socket, **options) if socket else aiohttp.TCPConnector(**options)
         timeout = aiohttp.ClientTimeout(total=None)
         self._session = aiohttp.ClientSession(connector=connector, timeout=timeout, trust_env=False)
-        self._url = f"{'http://engine' if socket else address.rstrip('/')}/generate"
+        base_url = "http://engine" if socket else address.rstrip("/")
+        self._url = f"{base_url}/generate"
 
     async def generate(self, tokens: Sequence[int], limit: int, sampling: Sampling, routing_key: str) -> Generation:
         return await self.for_episode(routing_key)(tokens, limit, sampling)
@@ -66,8 +68,7 @@ class SGLangClient(EngineClient):
             "skip_special_tokens": False,
             "no_stop_trim": True,
         }
-        options = {"sampling_params": parameters, "return_logprob": True}
-        body = orjson.dumps({"input_ids": writer.written(tokens), **options})
+        body = orjson.dumps({"input_ids": writer.write(tokens), "sampling_params": parameters, "return_logprob": True})
         headers = {"Content-Type": "application/json", "X-SMG-Routing-Key": routing_key}
         return await self.between_updates(partial(self._post, body, headers, sampling))
 
@@ -81,9 +82,9 @@ class SGLangClient(EngineClient):
             raise EngineError(f"The engine is unreachable: {error}") from error
         if status != 200:
             raise EngineError(f"The engine answered {status}: {one_line(answer.decode(errors='replace'))}")
-        return self._parsed(answer, sampling, version)
+        return self._parse_generation(answer, sampling, version)
 
-    def _parsed(self, answer: bytes, sampling: Sampling, version_when_sent: int) -> Generation:
+    def _parse_generation(self, answer: bytes, sampling: Sampling, version_when_sent: int) -> Generation:
         try:
             body = orjson.loads(answer)
             meta = body["meta_info"]
@@ -94,14 +95,15 @@ class SGLangClient(EngineClient):
             logprobs = [math.nan if row[0] is None else float(row[0]) for row in rows]
             if not all(map(math.isfinite, logprobs)) or meta["finish_reason"].get("matched") == "NaN happened":
                 raise ValueError("its logprobs are not finite")
-            tokens, finish = [int(row[1]) for row in rows], meta["finish_reason"]["type"]
+            tokens = [int(row[1]) for row in rows]
+            finish = meta["finish_reason"]["type"]
             if finish not in ("stop", "length", "abort"):
                 raise ValueError(f"it ended with {finish!r}")
             # SGLang says `length` or `abort` even if the last token ended the reply, which must not be continued.
             text = body.get("text") or ""
-            if tokens and (tokens[-1] in sampling.stop_ids or any(each in text for each in sampling.stop)):
+            if tokens and (tokens[-1] in sampling.stop_ids or any(string in text for string in sampling.stop)):
                 finish = "stop"
-            # A request that spans an update may carry the newer label, so the older of the two counts.
+            # A request that spans an update may carry the newer version, so the older of the two counts.
             version = min(self.step_of(meta.get("weight_version")), version_when_sent)
         except (ValueError, LookupError, TypeError, AttributeError) as error:
             raise EngineError(f"The engine's answer is unusable: {error!r}") from error

@@ -13,7 +13,7 @@ from tokenizers import Tokenizer
 from appliance.errors import UserError
 from appliance.utils.files import read_text
 
-_FOR_BASE_MODELS = (
+_BASE_MODEL_TEMPLATE = (
     "{{ bos_token or '' }}{% for message in messages %}{{ message.role }}:\n{{ message.content }}\n\n{% endfor %}"
     "{% if add_generation_prompt %}assistant:\n{% endif %}"
 )
@@ -21,6 +21,7 @@ FIX = "Set model.name to a complete Hugging Face model."
 
 
 def read_json(path: Path) -> dict[str, Any]:
+    """Return the object in a model's JSON file, or an empty one if there is no such file."""
     if not path.exists():
         return {}
     try:
@@ -37,20 +38,23 @@ def load_tokenizer(definition: dict[str, Any], folder: Path) -> Any:
 
 
 def load_template(folder: Path, configured: str | list[dict[str, str]] | None) -> jinja2.Template:
+    """Compile the folder's template file, or else the `configured` template, or else a plain one for base models."""
+
     def refuse(message: str) -> NoReturn:
         raise jinja2.TemplateError(message)
 
-    if (path := folder / "chat_template.jinja").exists():
+    path = folder / "chat_template.jinja"
+    if path.exists():
         configured = read_text(path, "chat template", limit_mib=1)
     elif isinstance(configured, list):
-        configured = next((each["template"] for each in configured if each["name"] == "default"), None)
+        configured = next((template["template"] for template in configured if template["name"] == "default"), None)
     environment = ImmutableSandboxedEnvironment(
         trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
     )
     environment.filters["tojson"] = lambda value, **options: json.dumps(value, **{"ensure_ascii": False, **options})
     environment.globals.update(raise_exception=refuse, strftime_now=datetime.now().strftime)
     # `generation` blocks only mark the assistant's text.
-    source = re.sub(r"(\{%-?\s*)(end)?generation(?=\s*-?%\})", r"\1\2with", configured or _FOR_BASE_MODELS)
+    source = re.sub(r"(\{%-?\s*)(end)?generation(?=\s*-?%\})", r"\1\2with", configured or _BASE_MODEL_TEMPLATE)
     try:
         return environment.from_string(source)
     except jinja2.TemplateError as error:

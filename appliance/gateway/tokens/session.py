@@ -1,7 +1,6 @@
 """Token-exact sessions and conversations. Only what is new in a history is rendered and tokenized."""
 
 import asyncio
-import secrets
 import time
 from abc import abstractmethod
 from array import array
@@ -13,19 +12,25 @@ from operator import itemgetter
 from appliance.errors import EngineError
 from appliance.gateway.arguments import too_deep
 from appliance.gateway.clients.engine import PROMPT_MARGIN, TOTAL_MARGIN, EngineClient, Sampling
-from appliance.gateway.history import Key, as_shown, is_silent, key_of, lasting_places, shared_length, tidied
-from appliance.gateway.messages import BadRequest, ChatMessage, Reply, Tool, ToolCall
-from appliance.gateway.session import Budget, ChatState, SegmentBuilder, Session, up_to_stop
+from appliance.gateway.history import (
+    MessageKey,
+    as_shown,
+    is_silent,
+    message_key,
+    normalize,
+    shared_length,
+    stable_indices,
+)
+from appliance.gateway.messages import BadRequest, ChatMessage, Reply, Tool, ToolCall, new_call_id
+from appliance.gateway.session import Budget, ChatState, SegmentBuilder, Session, finish_reason, split_at_stop
 from appliance.gateway.tokens.template import ChatTemplate
 from appliance.records import Ending, Message, Turn
 
-_CHARACTERS_IN_A_TOKEN = 32
+_MAX_CHARACTERS_IN_A_TOKEN = 32
 """Far more than real text has. What is longer even so cannot fit, and is not worth tokenizing."""
-_SLOW_CHARACTERS = 1000
-"""More take a millisecond to tokenize, and with hundreds of episodes that would fill the event loop."""
-_THREADS = 64
-
-
+_MAX_INLINE_CHARACTERS = 1000
+"""Longer text is tokenized in a thread. It takes a millisecond, which hundreds of episodes would multiply."""
+_MAX_THREADS = 64
 _MAX_EMPTY_ABORTS = 100
 
 
@@ -41,25 +46,29 @@ class TokenSession(Session):
 
     async def turn(
         self,
-        chain: SegmentBuilder,
-        given: Sequence[int],
+        segment: SegmentBuilder,
+        prompt_ids: Sequence[int],
         messages: list[Message],
         stop: Sequence[str] = (),
-        finished: Callable[[Turn], None] = lambda _: None,
+        on_sampled: Callable[[Turn], None] = lambda _: None,
     ) -> Turn:
-        """`finished` sees the turn before it is stored, and may change its `reply` and `finish`."""
+        """Add `prompt_ids` to a segment, sample a reply, and store the turn.
+
+        `on_sampled` sees the turn before it is stored, and may change its `reply` and `finish`.
+        """
         if self.turns_left <= 0:
             raise self.limit(Ending.TURN_LIMIT)
         self.note_prompt(messages)
-        if not self._fits(len(chain.tokens) + len(given)):
+        if not self._fits_context(len(segment.tokens) + len(prompt_ids)):
             raise self.limit(Ending.CONTEXT_LIMIT)
-        turn = Turn(0, 0, messages, array("i", given), time.time())
-        prompt = chain.tokens + turn.prompt_ids
+        turn = Turn(number=0, segment=0, messages=messages, prompt_ids=array("i", prompt_ids), started=time.time())
+        prompt = segment.tokens + turn.prompt_ids
         self.under_way += 1
         try:
-            await self._sit_out_pause()
+            await self._wait_out_pause()
             await self._sample(turn, prompt, Sampling(self.budget.temperature, stop, self.template.stop_ids))
-            self.ending = self.failure = None
+            self.ending = None
+            self.failure = None
         except EngineError as error:
             self.failure = error
             self.over.set()
@@ -68,11 +77,11 @@ class TokenSession(Session):
             self.under_way -= 1
             # Tokens sampled before a time-out were sampled all the same.
             if turn.completion_ids:
-                turn.reply = self.template.text(prompt, turn.completion_ids)
+                turn.reply = self.template.decode(prompt, turn.completion_ids)
                 prompt += turn.completion_ids
-                chain.tokens = prompt
-                finished(turn)
-                self.add_turn(turn, chain)
+                segment.tokens = prompt
+                on_sampled(turn)
+                self.add_turn(turn, segment)
         if turn.finish == "context":
             self.limit(Ending.CONTEXT_LIMIT)
         return turn
@@ -81,7 +90,7 @@ class TokenSession(Session):
     async def _sample(self, turn: Turn, prompt: "array[int]", sampling: Sampling) -> None:
         """Fill in the turn's completion, with its logprobs and weight versions, and say how it finished."""
 
-    async def _sit_out_pause(self) -> None:
+    async def _wait_out_pause(self) -> None:
         try:
             await self.clock.going()
         except asyncio.CancelledError:
@@ -89,7 +98,7 @@ class TokenSession(Session):
             raise
         self.abandoned = False
 
-    def _fits(self, tokens: int) -> bool:
+    def _fits_context(self, tokens: int) -> bool:
         return tokens < self.budget.context - PROMPT_MARGIN
 
 
@@ -109,10 +118,11 @@ class EngineSession(TokenSession):
 
     async def _sample(self, turn: Turn, prompt: "array[int]", sampling: Sampling) -> None:
         room = self.budget.context - TOTAL_MARGIN - len(prompt)
-        limit, empty_aborts = min(self.budget.turn_tokens, room), 0
+        max_tokens = min(self.budget.turn_tokens, room)
+        empty_aborts = 0
         while not turn.finish:
             so_far = prompt + turn.completion_ids if turn.completion_ids else prompt
-            part = await self._generate(so_far, limit - len(turn.completion_ids), sampling)
+            part = await self._generate(so_far, max_tokens - len(turn.completion_ids), sampling)
             turn.completion_ids.extend(part.tokens)
             turn.logprobs.extend(part.logprobs)
             turn.versions.extend([part.version] * len(part.tokens))
@@ -120,18 +130,21 @@ class EngineSession(TokenSession):
                 turn.finish = "stop"
             elif len(turn.completion_ids) >= self.budget.turn_tokens:
                 turn.finish = "turn_tokens"
-            elif part.finish == "length" or not self._fits(len(prompt) + len(turn.completion_ids)):
+            elif part.finish == "length" or not self._fits_context(len(prompt) + len(turn.completion_ids)):
                 turn.finish = "context"
             elif not part.tokens:
-                if (empty_aborts := empty_aborts + 1) > _MAX_EMPTY_ABORTS:
+                empty_aborts += 1
+                if empty_aborts > _MAX_EMPTY_ABORTS:
                     raise EngineError(f"The engine aborted one request {empty_aborts} times without a token.")
                 await asyncio.sleep(0.01 * empty_aborts)
 
     def _has_stopped(self, turn: Turn, prompt: Sequence[int], sampling: Sampling) -> bool:
-        """An abort can land on the very token that ends the reply."""
-        if not turn.completion_ids or turn.completion_ids[-1] in sampling.stop_ids:
-            return bool(turn.completion_ids)
-        return any(each in self.template.text(prompt, turn.completion_ids) for each in sampling.stop)
+        """Whether an aborted reply has ended all the same, since an abort can land on the very token that ends it."""
+        if not turn.completion_ids:
+            return False
+        if turn.completion_ids[-1] in sampling.stop_ids:
+            return True
+        return any(string in self.template.decode(prompt, turn.completion_ids) for string in sampling.stop)
 
 
 @dataclass(eq=False)
@@ -139,49 +152,56 @@ class _Thread:
     """One line of conversation. An episode has several if its agent has sub-agents, or rewrites its history."""
 
     tools: dict[str, Tool]
-    """By name, since the same tools in another order are no change."""
-    chain: SegmentBuilder = field(default_factory=SegmentBuilder)
-    keys: list[Key] = field(default_factory=list)
-    """Those of its entries, with our last reply."""
+    """The tools by name, since the same tools in another order are no change."""
+    segment: SegmentBuilder = field(default_factory=SegmentBuilder)
+    keys: list[MessageKey] = field(default_factory=list)
+    """The keys of its messages, including our last reply."""
     turn_ends: list[tuple[int, int]] = field(default_factory=list)
     """The number of keys and of tokens after each reply."""
     busy: bool = False
 
 
 class TokenConversation:
+    """A conversation that extends the sampled tokens. It finds the thread that each request's history continues."""
+
     def __init__(self, session: TokenSession) -> None:
         self.session = session
         self._threads: list[_Thread] = []
 
     async def reply(self, history: Sequence[ChatMessage], tools: Sequence[Tool], stop: Sequence[str] = ()) -> Reply:
-        entries = tidied(history)
-        if not entries or entries[-1].role == "assistant":
+        messages = normalize(history)
+        if not messages or messages[-1].role == "assistant":
             raise BadRequest("The conversation must end with a message from the user or a tool.")
-        places = lasting_places(entries)
-        keys = [key_of(entries[place]) for place in places]
-        thread, known, before = self._thread_for(keys, {tool.name: tool for tool in tools})
-        new, replies = as_shown(entries, places[known - 1] + 1 if known else 0), list[Reply]()
+        indices = stable_indices(messages)
+        keys = [message_key(messages[index]) for index in indices]
+        thread, known_messages, inherited_ids = self._thread_for(keys, {tool.name: tool for tool in tools})
+        first_new = indices[known_messages - 1] + 1 if known_messages else 0
+        new_messages = as_shown(messages, first_new)
+        reply = Reply(ChatMessage("assistant", ""), "length")
 
-        def finished(turn: Turn) -> None:
-            replies.append(reply := self._read(turn, len(thread.chain.tokens), tools, stop))
+        def on_sampled(turn: Turn) -> None:
+            nonlocal reply
+            reply = self._parse_reply(turn, len(thread.segment.tokens), tools, stop)
             if reply.malformed:
                 turn.finish = "malformed_call"
             if self.session.transcript:
-                self.session.transcript.add(entries, reply, tools)
-            thread.keys = keys if is_silent(reply.entry) else [*keys, key_of(reply.entry)]
-            thread.turn_ends.append((len(thread.keys), len(thread.chain.tokens)))
-            self._threads = [thread, *(each for each in self._threads if each is not thread)][:_THREADS]
+                self.session.transcript.add(messages, reply, tools)
+            thread.keys = keys if is_silent(reply.message) else [*keys, message_key(reply.message)]
+            thread.turn_ends.append((len(thread.keys), len(thread.segment.tokens)))
+            others = [other for other in self._threads if other is not thread]
+            self._threads = [thread, *others][:_MAX_THREADS]
 
         thread.busy = True
         try:
-            last = list((thread.chain.tokens or before)[-1:])
-            if (added := await self._tokens(last, new, () if known else tools)) is None:
+            last_token = _last_of(thread.segment.tokens or inherited_ids)
+            new_ids = await self._tokenize(last_token, new_messages, () if known_messages else tools)
+            if new_ids is None:
                 raise self.session.limit(Ending.CONTEXT_LIMIT)
-            messages = [Message(each.role, each.text) for each in new]
-            await self.session.turn(thread.chain, before + added, messages, stop, finished)
+            stored = _stored_messages(new_messages)
+            await self.session.turn(thread.segment, inherited_ids + new_ids, stored, stop, on_sampled)
         finally:
             thread.busy = False
-        return replies[0] if replies else Reply(ChatMessage("assistant", ""), "length")
+        return reply
 
     async def continue_chat(
         self, chat: ChatState, new: Sequence[ChatMessage], prefill: str, stop: Sequence[str]
@@ -194,71 +214,104 @@ class TokenConversation:
             prompt_ids = template.continuation(chat.segment.tokens[-1], new, prefill)
         else:
             prompt_ids = template.opening(new, prefill)
-        messages = [Message(message.role, message.text) for message in new]
-        turn = await self.session.turn(chat.segment, prompt_ids, messages, stop, add_prefill)
-        text, _ = up_to_stop(turn.reply[len(prefill) :], stop)
+        turn = await self.session.turn(chat.segment, prompt_ids, _stored_messages(new), stop, add_prefill)
+        text, _ = split_at_stop(turn.reply[len(prefill) :], stop)
         return Reply(ChatMessage("assistant", text), "stop" if turn.finish == "stop" else "length")
 
     async def count(self, history: Sequence[ChatMessage], tools: Sequence[Tool]) -> int:
-        """The tokens of this history as a first prompt. What cannot fit counts as just over the context."""
-        tokens = await self._tokens([], as_shown(tidied(history), 0) or [ChatMessage("user", "")], tools)
+        """Count the tokens of this history as a first prompt. What cannot fit counts as just over the context."""
+        messages = as_shown(normalize(history), 0) or [ChatMessage("user", "")]
+        tokens = await self._tokenize(None, messages, tools)
         return self.session.budget.context + 1 if tokens is None else len(tokens)
 
     def length(self, text: str) -> int:
         return self.session.template.length(text)
 
-    def _thread_for(self, keys: list[Key], tools: dict[str, Tool]) -> tuple[_Thread, int, list[int]]:
-        """A thread, how many of the entries it has, and for a new one the tokens that it takes over from another."""
-        source, turns, best = None, 0, (0, False, False)
-        # Something must be new, or this is a retry.
-        most = len(keys) - (keys[-1][0] != "assistant")
-        for thread in self._threads:
-            shared = min(shared_length(thread.keys, keys), most) if thread.tools == tools else 0
-            if whole_turns := bisect_right(thread.turn_ends, shared, key=itemgetter(0)):
-                count = thread.turn_ends[whole_turns - 1][0]
-                # The very same system prompt beats a like one, and a thread that can go on beats a copy.
-                if (rank := (count, thread.keys[0] == keys[0], count == len(thread.keys) and not thread.busy)) > best:
-                    source, turns, best = thread, whole_turns, rank
-        known, _, goes_on = best
-        if source is None or goes_on:
-            return source or _Thread(tools), known, []
-        branch = _Thread(tools, turn_ends=source.turn_ends[:turns])
-        return branch, known, source.chain.tokens[: branch.turn_ends[-1][1]].tolist()
+    def _thread_for(self, keys: list[MessageKey], tools: dict[str, Tool]) -> tuple[_Thread, int, list[int]]:
+        """Return the thread for a history, and how many of its messages that thread holds already.
 
-    async def _tokens(self, last: list[int], entries: list[ChatMessage], tools: Sequence[Tool]) -> list[int] | None:
-        """None if they are far too long."""
+        A history that parts from a thread after some whole turns gets a new one. The third value is then the tokens of
+        those turns, which the new thread inherits.
+        """
+        # At least one message must be new, or a retry would continue its own first reply.
+        max_shared = len(keys) if keys[-1][0] == "assistant" else len(keys) - 1
+        best_thread = None
+        best_turns = 0
+        best_rank = (0, False, False)
+        for thread in self._threads:
+            if thread.tools != tools:
+                continue
+            shared_keys = min(shared_length(thread.keys, keys), max_shared)
+            shared_turns = bisect_right(thread.turn_ends, shared_keys, key=itemgetter(0))
+            if not shared_turns:
+                continue
+            known_messages, _ = thread.turn_ends[shared_turns - 1]
+            can_continue = known_messages == len(thread.keys) and not thread.busy
+            # The very same system prompt beats a like one, and a thread that can go on beats a copy.
+            rank = (known_messages, thread.keys[0] == keys[0], can_continue)
+            if rank > best_rank:
+                best_thread = thread
+                best_turns = shared_turns
+                best_rank = rank
+        if best_thread is None:
+            return _Thread(tools), 0, []
+        known_messages, _, can_continue = best_rank
+        if can_continue:
+            return best_thread, known_messages, []
+        branch = _Thread(tools, turn_ends=best_thread.turn_ends[:best_turns])
+        _, shared_tokens = branch.turn_ends[-1]
+        return branch, known_messages, best_thread.segment.tokens[:shared_tokens].tolist()
+
+    async def _tokenize(
+        self, last_token: int | None, messages: list[ChatMessage], tools: Sequence[Tool]
+    ) -> list[int] | None:
+        """Return the tokens that follow `last_token`, or those of a first prompt. None if they are far too many."""
         template = self.session.template
         if any(too_deep(tool.parameters) for tool in tools):
             raise BadRequest("A tool's schema is nested too deeply.")
-        size = sum(len(each.text) + len(each.reasoning) + len(repr(each.calls)) for each in entries) + len(repr(tools))
-        if size > _CHARACTERS_IN_A_TOKEN * self.session.budget.context:
+        characters = len(repr(tools))
+        characters += sum(len(message.text) + len(message.reasoning) + len(repr(message.calls)) for message in messages)
+        if characters > _MAX_CHARACTERS_IN_A_TOKEN * self.session.budget.context:
             return None
 
-        def work() -> list[int]:
-            return template.continuation(last[0], entries) if last else template.opening(entries, "", tools)
+        def tokenize() -> list[int]:
+            if last_token is None:
+                return template.opening(messages, tools=tools)
+            return template.continuation(last_token, messages)
 
-        return await asyncio.to_thread(work) if size > _SLOW_CHARACTERS else work()
+        return await asyncio.to_thread(tokenize) if characters > _MAX_INLINE_CHARACTERS else tokenize()
 
-    def _read(self, turn: Turn, tokens: int, tools: Sequence[Tool], stop: Sequence[str]) -> Reply:
+    def _parse_reply(self, turn: Turn, segment_tokens: int, tools: Sequence[Tool], stop: Sequence[str]) -> Reply:
+        """Split a turn's text into reasoning, text and tool calls."""
         template = self.session.template
-        said, stopped_at = up_to_stop(turn.reply, stop)
-        whole = turn.finish == "stop"
-        reasoning, text = template.reasoning_and_rest(said, whole and bool(tools))
-        if reasoning and not whole:
-            self.session.reasoning_cut_off = True
-        calls, malformed = list[ToolCall](), False
+        text, stop_string = split_at_stop(turn.reply, stop)
+        is_complete = turn.finish == "stop"
         # A reply that was cut off may have been about to make more calls.
-        if tools and whole:
+        may_call = is_complete and bool(tools)
+        reasoning, text = template.reasoning_and_rest(text, may_call)
+        if reasoning and not is_complete:
+            self.session.reasoning_cut_off = True
+        calls: list[ToolCall] = []
+        malformed = False
+        if may_call:
             try:
                 text, calls = template.tool_format.parsed(text, tools)
             except ValueError:
                 malformed = True
-        named = tuple(replace(call, id=f"call_{secrets.token_hex(12)}") for call in calls)
+        message = ChatMessage("assistant", text, tuple(replace(call, id=new_call_id()) for call in calls), reasoning)
         return Reply(
-            ChatMessage("assistant", text, named, reasoning),
-            "calls" if calls else "stop" if whole else "length",
-            prompt_tokens=tokens - len(turn.completion_ids),
+            message=message,
+            finish=finish_reason(message, is_complete),
+            prompt_tokens=segment_tokens - len(turn.completion_ids),
             sampled_tokens=len(turn.completion_ids),
             malformed=malformed,
-            stop=stopped_at,
+            stop=stop_string,
         )
+
+
+def _last_of(tokens: Sequence[int]) -> int | None:
+    return tokens[-1] if tokens else None
+
+
+def _stored_messages(messages: Sequence[ChatMessage]) -> list[Message]:
+    return [Message(message.role, message.text) for message in messages]

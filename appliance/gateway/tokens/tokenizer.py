@@ -15,55 +15,61 @@ from appliance.gateway.tokens.model_files import FIX, load_tokenizer, read_json
 
 
 class Tokenizer:
-    def __init__(self, folder: Path, end: str) -> None:
+    """A model's tokenizer, which gives control tokens only for text that has not been escaped."""
+
+    def __init__(self, folder: Path, eos_token: str) -> None:
         if not (folder / "tokenizer.json").is_file():
             raise UserError(f"The model in {folder} has no tokenizer.json.", FIX)
         self._definition = read_json(folder / "tokenizer.json")
         self._tokenizer = load_tokenizer(self._definition, folder)
         added = self._tokenizer.get_added_tokens_decoder()
-        self._control = {each.content: key for key, each in added.items() if each.special or each.content[0] == "<"}
-        longest_first = sorted(self._control, key=len, reverse=True)
+        self._control_ids = {
+            token.content: token_id for token_id, token in added.items() if token.special or token.content[0] == "<"
+        }
+        longest_first = sorted(self._control_ids, key=len, reverse=True)
         self._control_pattern = re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
         self._marker = secrets.token_hex(12)
-        found = [self._tokenizer.token_to_id(end)]
+        end_ids = [self._tokenizer.token_to_id(eos_token)]
         for name in ("generation_config.json", "config.json"):
             listed = read_json(folder / name).get("eos_token_id")
-            found += listed if isinstance(listed, list) else [listed]
-        self.stop_ids = sorted({each for each in found if isinstance(each, int)})
+            end_ids += listed if isinstance(listed, list) else [listed]
+        self.stop_ids = sorted({token_id for token_id in end_ids if isinstance(token_id, int)})
 
     def escape_special_tokens(self, value: Any) -> Any:
-        """Break up the control-token strings in text, or all through a JSON value. `encoded` joins them again."""
+        """Break up the control-token strings in text, or all through a JSON value. `encode` joins them again."""
         if isinstance(value, str):
             text = value if value.isascii() else value.encode(errors="replace").decode()
             return self._control_pattern.sub(lambda match: match[0][0] + self._marker + match[0][1:], text)
         if isinstance(value, dict):
-            return {self.escape_special_tokens(key): self.escape_special_tokens(each) for key, each in value.items()}
+            return {self.escape_special_tokens(key): self.escape_special_tokens(item) for key, item in value.items()}
         return list(map(self.escape_special_tokens, value)) if isinstance(value, list) else value
 
-    def encoded(self, text: str) -> list[int]:
+    def encode(self, text: str) -> list[int]:
         if self._marker not in text:
-            return _ids(self._tokenizer, text)
+            return _token_ids(self._tokenizer, text)
         tokens = []
         for piece in self._control_pattern.split(text):
-            if piece in self._control:
-                tokens.append(self._control[piece])
+            if piece in self._control_ids:
+                tokens.append(self._control_ids[piece])
             else:
-                tokens += _ids(self._plain, piece.replace(self._marker, ""))
+                tokens += _token_ids(self._plain_tokenizer, piece.replace(self._marker, ""))
         return tokens
 
-    def text(self, before: Sequence[int], sampled: Sequence[int]) -> str:
-        """Decoded after some context, since some tokenizers drop the leading space of the first token."""
-        context, shown = list(before[-4:]), [token for token in sampled if token not in self.stop_ids]
+    def decode(self, prompt_ids: Sequence[int], completion_ids: Sequence[int]) -> str:
+        """Decode a completion after the end of its prompt, since some tokenizers drop the first token's space."""
+        context = list(prompt_ids[-4:])
+        tokens = [token for token in completion_ids if token not in self.stop_ids]
         start = len(self._tokenizer.decode(context, skip_special_tokens=False))
-        return str(self._tokenizer.decode(context + shown, skip_special_tokens=False)[start:])
+        return str(self._tokenizer.decode(context + tokens, skip_special_tokens=False)[start:])
 
     @cached_property
-    def _plain(self) -> Any:
+    def _plain_tokenizer(self) -> Any:
+        """The same tokenizer without its added tokens."""
         changes: dict[str, object] = {"added_tokens": [], "truncation": None, "padding": None}
         return tokenizers.Tokenizer.from_str(json.dumps(self._definition | changes))
 
 
-def _ids(tokenizer: Any, text: str) -> list[int]:
-    """Unlike `encode`, this works out no offsets, and lets other threads run."""
+def _token_ids(tokenizer: Any, text: str) -> list[int]:
+    """Tokenize a text. Unlike the library's `encode`, this works out no offsets, and lets other threads run."""
     ids: list[int] = tokenizer.encode_batch_fast([text], add_special_tokens=False)[0].ids
     return ids
