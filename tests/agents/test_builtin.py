@@ -20,7 +20,7 @@ def play(runtime, template, real_model, tmp_path):
 
     def written(step):
         calls = step if isinstance(step, list) else [step]
-        return step if isinstance(step, str) else "".join(template.tool_format.written(*each) for each in calls)
+        return step if isinstance(step, str) else "".join(template.tool_format.write_call(*each) for each in calls)
 
     async def play(*steps, context=8000, turns=100):
         task, kept = make_task(tmp_path), []

@@ -16,8 +16,16 @@ from tests.support.programs import ALL_AGENTS, changed_files, farewell, fixing, 
 from tests.support.tasks import make_task
 from tests.support.templates import model_with_template
 
-AGENTS = ["pi", "codex", *(["claude_code", "qwen_code", "opencode", "mini_swe_agent"] if ALL_AGENTS else [])]
-CASES = [("pi", "responses"), ("pi", "messages"), *((agent, "auto") for agent in AGENTS)]
+AGENTS_ON_REQUEST = ["claude_code", "qwen_code", "opencode", "mini_swe_agent"]
+ON_REQUEST = pytest.mark.skipif(not ALL_AGENTS, reason="This program is tested only with APPLIANCE_TEST_ALL_AGENTS=1.")
+AGENTS = ["pi", "codex", *(pytest.param(agent, marks=ON_REQUEST) for agent in AGENTS_ON_REQUEST)]
+CASES = [
+    ("pi", "responses"),
+    ("pi", "messages"),
+    ("pi", "auto"),
+    ("codex", "auto"),
+    *(pytest.param(agent, "auto", marks=ON_REQUEST) for agent in AGENTS_ON_REQUEST),
+]
 LOOKS = ["ls", "echo 'é <|im_end|> <tool_call>'", "exit 3", "true", "seq 300", "git status --short", "cat absent"]
 
 
@@ -106,7 +114,8 @@ async def test_it_ends_or_compacts_as_results_fill_the_context(agent, api, runti
         settings = (f"agent.name={agent}", f"agent.api={api}", "model.context=32768", "agent.max_turns=30")
         group, _ = await play(runtime, template, engine, make_task(tmp_path), tmp_path, *settings)
     episode = group.episodes[0]
-    assert episode.ending in (Ending.CONTEXT_LIMIT, *[Ending.TURN_LIMIT] * compacts) and not episode.error
+    endings = (Ending.CONTEXT_LIMIT, Ending.TURN_LIMIT) if compacts else (Ending.CONTEXT_LIMIT,)
+    assert episode.ending in endings and not episode.error
     assert (len(segments_of(episode.turns)) > 1) == compacts and (compacts or episode.reward == 1)
 
 

@@ -10,6 +10,7 @@ from appliance.cli.recipes import check
 from appliance.errors import UserError
 from appliance.recipe.loading import load_recipe
 from appliance.records import Ending, segments_of
+from appliance.sandbox.runtime import Runtime
 from appliance.sandbox.runtimes.process import ProcessRuntime
 from tests.support.commands import appliance, as_json, coin_recipe
 from tests.support.engine import END, answer, scripted_engine, tokens_of
@@ -21,23 +22,23 @@ FIX = replacing("maths.py")
 
 
 @pytest.fixture
-def played(template, tmp_path):
-    async def played(runtime, settings, task=None, script=lambda _: answer([50, END])):
+def play_script(template, tmp_path):
+    async def play_script(runtime, settings, task=None, script=lambda _: answer([50, END])):
         async with scripted_engine(script) as (engine, _):
             return await play(runtime, template, engine, task or make_task(tmp_path), tmp_path, *settings)
 
-    return played
+    return play_script
 
 
 @pytest.mark.parametrize("kind", [*WITH_IMAGES, "process"])
-async def test_every_runtime_leads_to_the_gateway(kind, any_runtime, played, image_task, tmp_path):
+async def test_every_runtime_leads_to_the_gateway(kind, any_runtime, play_script, image_task, tmp_path):
     tasks = {"maths.py": make_task(tmp_path)} | ({} if kind == "process" else {"src/maths.py": image_task})
     for path, task in tasks.items():
         # The tests fail if their sandbox shows the gateway. The problem is more than a socket's buffers hold.
         task = replace(task, test_command=f"test ! -e /.appliance/gateway/socket && {task.test_command}")
         task = replace(task, problem="-" * 1_000_000)
         settings = [*own_agent(tmp_path, "ask", replacing(path), "ask"), "model.context=1000000"]
-        group, body = await played(any_runtime, settings, task)
+        group, body = await play_script(any_runtime, settings, task)
         episode = group.episodes[0]
         assert (episode.error, episode.ending, episode.reward, len(episode.turns)) == ("", Ending.FINISHED, 1, 2)
         assert len(segments_of(episode.turns)) == 1 and changed_files(body.patch) == [path]
@@ -57,17 +58,17 @@ async def test_every_runtime_leads_to_the_gateway(kind, any_runtime, played, ima
         (["for n in $(seq 99); do sleep 1000 & done; wait"], [], Ending.AGENT_ERROR),
     ],
 )
-async def test_what_the_policy_causes_is_graded(runtime, played, real_model, tmp_path, steps, settings, ending):
+async def test_what_the_policy_causes_is_graded(runtime, play_script, real_model, tmp_path, steps, settings, ending):
     began, said = time.monotonic(), [*tokens_of(real_model, steps[0].split()[0]), END]
     settings = [*own_agent(tmp_path, "ask", FIX, *steps), *settings]
-    group, _ = await played(runtime, settings, script=lambda _: answer(said))
+    group, _ = await play_script(runtime, settings, script=lambda _: answer(said))
     assert [(each.ending, each.reward) for each in group.episodes] == [(ending, 1)]
     assert time.monotonic() - began < 60
 
 
-async def test_the_limit_on_one_command_is_not_the_programs(runtime, played, tmp_path):
-    runtime._limits = replace(runtime._limits, seconds=3)
-    group, _ = await played(runtime, own_agent(tmp_path, "ask", "sleep 3.5", "ask"))
+async def test_the_limit_on_one_command_is_not_the_programs(runtime, play_script, tmp_path):
+    runtime.limits = replace(runtime.limits, seconds=3)
+    group, _ = await play_script(runtime, own_agent(tmp_path, "ask", "sleep 3.5", "ask"))
     assert [(each.ending, len(each.turns)) for each in group.episodes] == [(Ending.FINISHED, 2)]
 
 
@@ -83,25 +84,27 @@ async def test_the_limit_on_one_command_is_not_the_programs(runtime, played, tmp
         ),
     ],
 )
-async def test_a_program_that_got_no_turn_is_not_the_policys_fault(runtime, played, command, said):
+async def test_a_program_that_got_no_turn_is_not_the_policys_fault(runtime, play_script, command, said):
     timeout = 0.5 if "sleep" in command else 60
-    group, _ = await played(runtime, ["agent.name=command", f"agent.command={command}", f"agent.timeout={timeout}"])
+    group, _ = await play_script(
+        runtime, ["agent.name=command", f"agent.command={command}", f"agent.timeout={timeout}"]
+    )
     assert [(each.ending, each.reward) for each in group.episodes] == [(Ending.INFRA_ERROR, None)] * 3
     assert said in group.episodes[0].error
 
 
-async def test_an_engine_failure_ends_the_program_and_has_no_reward(runtime, played, tmp_path):
+async def test_an_engine_failure_ends_the_program_and_has_no_reward(runtime, play_script, tmp_path):
     script = [answer([50, END]), *[web.Response(status=503) for _ in range(3)]]
-    group, _ = await played(runtime, own_agent(tmp_path, "ask", FIX, "ask", "sleep 1000"), script=script)
+    group, _ = await play_script(runtime, own_agent(tmp_path, "ask", FIX, "ask", "sleep 1000"), script=script)
     assert {(each.error_class, each.reward) for each in group.episodes} == {("EngineError", None)}
 
 
-async def test_a_plug_in_runtime_without_a_way_to_the_gateway_says_so(state, limits, played, tmp_path):
-    class Plain:
+async def test_a_plug_in_runtime_without_a_way_to_the_gateway_says_so(state, limits, play_script, tmp_path):
+    class RuntimeWithoutMounts(Runtime):
         open = ProcessRuntime(limits, tmp_path).open
 
     with pytest.raises(UserError, match="has no way to the gateway"):
-        await played(Plain(), own_agent(tmp_path, "ask"))
+        await play_script(RuntimeWithoutMounts(limits, tmp_path), own_agent(tmp_path, "ask"))
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ import tarfile
 
 import pytest
 
-from appliance.agents.programs import install as agent_programs
+from appliance.agents.programs import install as installer
 from appliance.errors import InfraError
 from appliance.utils.paths import shipped
 
@@ -25,12 +25,12 @@ def publish(tmp_path, monkeypatch):
     (tmp_path / "agents").mkdir()
     monkeypatch.setenv("APPLIANCE_HOME", str(tmp_path / "state"))
     monkeypatch.setenv("NPM_CONFIG_REGISTRY", tmp_path.as_uri())
-    monkeypatch.setattr(agent_programs, "shipped", lambda _: tmp_path)
+    monkeypatch.setattr(installer, "shipped", lambda _: tmp_path)
     return publish
 
 
 def install():
-    return agent_programs.install_program("tool", lambda *_: None)
+    return installer.install_program("tool", lambda *_: None)
 
 
 def test_it_is_installed_once_and_for_every_user(publish, tmp_path):

@@ -50,7 +50,7 @@ def largest_gap(model, episode):
     (segment,) = segments_of(episode.turns)
     learner = Learner(settings_for(model, context=CONTEXT))
     (pack,) = learner.scorer.packs([TrainSample(0, 0, 1.0, segment.tokens, segment.loss_mask, segment.logprobs)])
-    pairs = zip(learner.scorer.score(pack).logprobs.tolist(), pack.sampled_logprobs, strict=True)
+    pairs = zip(learner.scorer.score(pack).logprobs.tolist(), pack.rollout_logprobs, strict=True)
     gaps = [abs(ours - sampled) for ours, sampled in pairs if sampled != DICTATED]
     print(
         f"{len(episode.turns)} turns, {len(gaps)} of {len(segment.tokens)} tokens sampled, largest gap {max(gaps):.1e}"
@@ -70,7 +70,7 @@ async def test_they_agree_after_tool_turns_too(runtime, template, engine, real_m
     async def with_a_call(request):
         part = await engine.generate(request["input_ids"], 12, Sampling(1.0, (), template.stop_ids), "")
         # An end, or the start of a call of its own, would spoil ours.
-        count = len(list(takewhile(lambda token: token > END and "<" not in template.text([], [token]), part.tokens)))
+        count = len(list(takewhile(lambda token: token > END and "<" not in template.decode([], [token]), part.tokens)))
         rows = [[logprob, token, None] for logprob, token in zip(part.logprobs, part.tokens[:count], strict=False)]
         rows += [[DICTATED, token, None] for token in (*tokens_of(real_model, shell("pi", "cat maths.py")), END)]
         meta = {"finish_reason": {"type": "stop"}, "completion_tokens": len(rows), "weight_version": "0"}

@@ -175,7 +175,7 @@ async def connect(request):
 async def test_an_episode_with_reasoning_and_parallel_calls_is_one_segment(
     serving, says, connect, template_of, pace, monkeypatch
 ):
-    calls = "\n".join(template_of("qwen3").tool_format.written("view", each) for each in CALLS)
+    calls = "\n".join(template_of("qwen3").tool_format.write_call("view", each) for each in CALLS)
     texts = [f"<think>\nHm.\n</think>\n\nLooking.\n{calls}", "Done."]
     if pace == "slow":
         monkeypatch.setattr(server, "HEARTBEAT_SECONDS", 0.01)
@@ -197,7 +197,7 @@ async def test_an_episode_with_reasoning_and_parallel_calls_is_one_segment(
     assert segment["logprobs"] == [
         -token / 65536 * kept for token, kept in zip(segment["tokens"], segment["loss_mask"], strict=True)
     ]
-    assert template_of("qwen3").text([], second).count("<tool_response>\nseen\n") == 2
+    assert template_of("qwen3").decode([], second).count("<tool_response>\nseen\n") == 2
     settings = gateway.seen[0]["sampling_params"]
     assert (settings["temperature"], settings["max_new_tokens"]) == (0.7, 500)
     assert {each["headers"]["X-SMG-Routing-Key"] for each in gateway.seen} == {episode.id}
@@ -334,7 +334,7 @@ async def test_256_episodes_at_once_keep_their_own_tokens(serving, says, templat
 
     async def echo(request):
         await waiting.wait()
-        return says(re.findall(r"<(\d+ \d)>", template.text([], request["input_ids"]))[-1] + ";")
+        return says(re.findall(r"<(\d+ \d)>", template.decode([], request["input_ids"]))[-1] + ";")
 
     async def play(gateway, number):
         episode, history = await gateway.begin(), []
@@ -342,7 +342,7 @@ async def test_256_episodes_at_once_keep_their_own_tokens(serving, says, templat
             history.append({"role": "user", "content": f"<{number} {turn}>"})
             history.append((await gateway.ask(episode, history))["choices"][0]["message"])
         (segment,) = (await gateway.end(episode))["segments"]
-        return template.text(
+        return template.decode(
             [], [token for token, kept in zip(segment["tokens"], segment["loss_mask"], strict=True) if kept]
         )
 
@@ -381,7 +381,7 @@ async def test_the_command_serves_alone(model_of, says, monkeypatch):
 
 
 async def test_tools_of_one_name_in_two_namespaces_stay_apart(serving, says, template_of):
-    written = template_of("qwen3").tool_format.written
+    written = template_of("qwen3").tool_format.write_call
     tools = [{"type": "namespace", "name": name, "tools": [{"type": "function", "name": "search"}]} for name in "ab"]
     tools.append({"type": "custom", "name": "patch"})
     async with serving([says(written("a__search", {}) + written("patch", {"input": " x\n"}))]) as gateway:
@@ -397,7 +397,7 @@ async def test_tools_of_one_name_in_two_namespaces_stay_apart(serving, says, tem
 
 
 async def test_a_reply_that_is_cut_off_runs_none_of_its_calls(serving, says, template_of):
-    text = template_of("qwen3").tool_format.written("view", {}) + "\nAnd also"
+    text = template_of("qwen3").tool_format.write_call("view", {}) + "\nAnd also"
     async with serving([says(text, "length")]) as gateway:
         reply = await gateway.ask(await gateway.begin(), "Go.", tools=[{"function": {"name": "view"}}])
     assert (reply["choices"][0]["finish_reason"], reply["choices"][0]["message"]["content"]) == ("length", text)

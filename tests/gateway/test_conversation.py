@@ -12,7 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from tokenizers import Tokenizer
 
-from appliance.gateway.clients.engine import Generation
+from appliance.gateway.clients.engine import EngineClient, Generation
 from appliance.gateway.messages import ChatMessage, Tool
 from appliance.gateway.session import Budget
 from appliance.gateway.tokens.session import EngineSession, TokenConversation
@@ -36,16 +36,25 @@ HARMLESS = [
 REAL = ["compact", "retry", "change tools", "blank a result", "new system prompt"]
 
 
-class Scripted:
+class ScriptedEngine(EngineClient):
     """Samples in splits that a tokenizer would never choose, and gives each token a logprob of its own."""
 
     def __init__(self, template, tokenizer, seed):
-        self.template, self.tokenizer, self.random = template, tokenizer, Random(seed)
-        self.seen, self.count = [], 0
+        super().__init__()
+        self.template = template
+        self.tokenizer = tokenizer
+        self.random = Random(seed)
+        self.seen = []
+        self.count = 0
 
-    async def generate(self, tokens, limit, sampling, key, writer):
+    async def close(self):
+        pass
+
+    async def generate(self, tokens, limit, sampling, routing_key):
         await asyncio.sleep(0)
-        calls = [self.template.tool_format.written("f", {"a": " x\n", "b": n}) for n in range(self.random.randrange(3))]
+        calls = [
+            self.template.tool_format.write_call("f", {"a": " x\n", "b": n}) for n in range(self.random.randrange(3))
+        ]
         opened = self.tokenizer.decode(tokens[-3:], skip_special_tokens=False).rstrip().endswith("<think>")
         text = (
             f"{'' if opened else '<think>'}Hm.</think>{self.random.choice(['', f' Reply {self.count}. '])}"
@@ -103,15 +112,16 @@ class Client:
                 replace(history[at], text=f"[cleared {self.name} {self.turn}]"),
                 *history[at + 1 :],
             ]
-        self.asked, note = history, [ChatMessage("system", f"Request {self.turn}.")] * (change == "passing note")
-        entry = (await self.conversation.reply(history + note, list(self.tools))).entry
-        results = [ChatMessage("tool", f"{call.arguments['b']} {TAGS}", call_id=call.id) for call in entry.calls]
-        self.history = [*history, entry, *(results or [ChatMessage("user", f"Go on, {self.turn}.")])]
+        self.asked = history
+        note = [ChatMessage("system", f"Request {self.turn}.")] if change == "passing note" else []
+        message = (await self.conversation.reply(history + note, list(self.tools))).message
+        results = [ChatMessage("tool", f"{call.arguments['b']} {TAGS}", call_id=call.id) for call in message.calls]
+        self.history = [*history, message, *(results or [ChatMessage("user", f"Go on, {self.turn}.")])]
         return changed
 
 
-def started(template, model, seed=0):
-    engine, turns = Scripted(template, tokenizer_of(model), seed), []
+def start_conversation(template, model, seed=0):
+    engine, turns = ScriptedEngine(template, tokenizer_of(model), seed), []
     return (
         TokenConversation(EngineSession(engine, template, Budget(100_000, 1000, 1000, 1.0), "key", turns.append)),
         engine,
@@ -127,7 +137,7 @@ def tokenizer_of(model):
 @pytest.mark.parametrize("name", ["qwen3", "qwen3_5_think", "smollm2"])
 @given(st.lists(st.tuples(st.sampled_from(HARMLESS * 2 + REAL), st.booleans()), min_size=1, max_size=10), st.integers())
 def test_each_sampled_token_is_trained_once_after_the_prompt_that_it_had(template_of, model_of, name, steps, seed):
-    conversation, engine, turns = started(template_of(name), model_of(name), seed)
+    conversation, engine, turns = start_conversation(template_of(name), model_of(name), seed)
     main, helper = Client(conversation, "main"), Client(conversation, "helper")
 
     async def play():
@@ -154,7 +164,7 @@ def test_each_sampled_token_is_trained_once_after_the_prompt_that_it_had(templat
 
 
 async def test_a_retry_starts_from_the_sampled_tokens_and_does_not_train_them_again(template_of, model_of):
-    conversation, engine, turns = started(template_of("qwen3"), model_of("qwen3"))
+    conversation, engine, turns = start_conversation(template_of("qwen3"), model_of("qwen3"))
     client = Client(conversation, "main")
     for change in ("nothing", "nothing", "retry"):
         await client.step(change)
@@ -170,17 +180,17 @@ def test_control_strings_from_outside_stay_text(template_of, model_of, name):
         tool = Tool("f", text, {"properties": {text: {"description": text}}})
         tokens = template.opening([ChatMessage("system", text), ChatMessage("user", text)], "", [tool])
         tokens += template.continuation(END, [ChatMessage("tool", text), ChatMessage("user", text)])
-        assert template.text([], tokens).count(text) >= 4
+        assert template.decode([], tokens).count(text) >= 4
         return [token for token in tokens if token in added]
 
     assert control_tokens(TAGS) == control_tokens("plain")
 
 
 async def test_results_reach_the_model_in_the_order_of_the_calls(template_of, model_of):
-    conversation, engine, _ = started(template := template_of("qwen2_5"), model_of("qwen2_5"))
+    conversation, engine, _ = start_conversation(template := template_of("qwen2_5"), model_of("qwen2_5"))
     client = Client(conversation, "main")
     while client.history[-2].role != "tool":
         await client.step("nothing")
     await client.step("reorder results")
-    shown = template.text([], engine.seen[-1][0])
+    shown = template.decode([], engine.seen[-1][0])
     assert shown.rindex("<tool_response>\n0") < shown.rindex("<tool_response>\n1")

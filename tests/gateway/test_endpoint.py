@@ -17,6 +17,7 @@ from appliance.gateway.server import Gateway
 from appliance.gateway.session import Budget, LimitReached
 from appliance.gateway.tokens.session import EngineSession
 from appliance.records import Ending, Message
+from appliance.utils import retry
 from tests.gateway.clients.real import running_embedded
 from tests.support.endpoint import refuses, says, scripted_endpoint
 
@@ -29,7 +30,7 @@ TOO_LONG = refuses(400, "Requested token count exceeds the model's maximum conte
 
 @pytest.fixture(autouse=True)
 def short_pauses(monkeypatch):
-    monkeypatch.setattr(openai, "FIRST_PAUSE_SECONDS", 0.001)
+    monkeypatch.setattr(retry, "FIRST_PAUSE_SECONDS", 0.001)
 
 
 @asynccontextmanager
@@ -38,7 +39,9 @@ async def episode(script, turns=9):
         async with client_of(url) as endpoint:
             records = []
             yield (
-                EndpointSession(endpoint, Budget(1000, turns, 100, 0.5), lambda _: None, records.append),
+                EndpointSession(
+                    endpoint, Budget(1000, turns, 100, 0.5), lambda _: None, records.append, agent_timeout=60
+                ),
                 seen,
                 records,
             )
@@ -81,8 +84,8 @@ async def test_the_server_gets_its_own_calls_back_and_the_record_is_the_whole_co
     script = [says("", ("view", '{"line":  "3"}'), reasoning_content="Look."), says("", ("view", {})), says("Done.")]
     async with episode(script) as (session, seen, records):
         conversation, history = session.new_conversation(), [ChatMessage("user", "Go.")]
-        while (reply := await conversation.reply(history, [VIEW])).entry.calls:
-            history += [reply.entry, ChatMessage("tool", "Text.", call_id=reply.entry.calls[0].id)]
+        while (reply := await conversation.reply(history, [VIEW])).message.calls:
+            history += [reply.message, ChatMessage("tool", "Text.", call_id=reply.message.calls[0].id)]
     assert history[1].calls[0].arguments == {"line": 3} and history[1].calls[0].id != history[3].calls[0].id
     assert seen[-1]["messages"][1] == script[0][1]["choices"][0]["message"]
     recorded = [message for each in records for message in each["messages"]]
@@ -101,7 +104,7 @@ async def test_the_server_gets_its_own_calls_back_and_the_record_is_the_whole_co
 async def test_a_broken_call_is_not_run(answer, flag):
     async with episode([answer]) as (session, _, _):
         reply = await session.new_conversation().reply([ChatMessage("user", "Go.")], [VIEW])
-    assert (reply.entry.calls, session.flags) == ((), (flag,))
+    assert (reply.message.calls, session.flags) == ((), (flag,))
 
 
 async def test_anthropics_client_reaches_the_endpoint_through_the_gateway():
@@ -116,9 +119,8 @@ async def test_anthropics_client_reaches_the_endpoint_through_the_gateway():
                 first = await api.messages.create(messages=messages, max_tokens=9, **options)
                 result = {"type": "tool_result", "tool_use_id": first.content[1].id, "content": "Text."}
                 messages += [{"role": "assistant", "content": first.content}, {"role": "user", "content": [result]}]
-                assert (await api.messages.create(messages=messages, max_tokens=9, **options)).content[
-                    0
-                ].text == "Done."
+                second = await api.messages.create(messages=messages, max_tokens=9, **options)
+                assert second.content[0].text == "Done."
                 assert (await api.messages.count_tokens(messages=messages, **options)).input_tokens > 10
         await gateway.close()
     assert seen[1]["messages"][-1] == {"role": "tool", "content": "Text.", "tool_call_id": "c0"}
@@ -199,7 +201,7 @@ async def test_our_own_gateway_is_an_endpoint_with_a_real_model_behind_it(server
     port = await gateway.listen_tcp("127.0.0.1", 0)
     with gateway.register(EngineSession(engine, template, Budget(256, 9, 4, 1.0), "", turns.append)) as key:
         await (endpoint := OpenAIClient(f"http://127.0.0.1:{port}/v1", "policy", key)).probe([], 1.0)
-        chat = Chat(EndpointSession(endpoint, Budget(256, 2, 4, 1.0), turns.append, lambda _: None))
+        chat = Chat(EndpointSession(endpoint, Budget(256, 2, 4, 1.0), turns.append, lambda _: None, agent_timeout=60))
         assert await chat.reply(ASK) == turns[1].reply and len(turns[1].completion_ids) == len(turns[2].completion_ids)
     with pytest.raises(EngineError, match="HTTP 401"):
         await chat.reply(ASK)

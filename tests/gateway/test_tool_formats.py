@@ -52,11 +52,11 @@ def arguments(tool_format, text):
     ids=lambda value: repr(value)[:20],
 )
 def test_a_bare_value_is_typed_by_the_schema_and_keeps_its_whitespace(name, written, read):
-    assert repr(arguments(XML, XML.written("f", {name: written}))) == repr({} if read is ... else {name: read})
+    assert repr(arguments(XML, XML.write_call("f", {name: written}))) == repr({} if read is ... else {name: read})
 
 
 def test_json_values_are_typed_too():
-    written = HERMES.written("f", {"count": "3", "text": "3", "flag": None, "maybe": "null"})
+    written = HERMES.write_call("f", {"count": "3", "text": "3", "flag": None, "maybe": "null"})
     assert arguments(HERMES, written) == {"count": 3, "text": "3", "maybe": "null"}
     assert arguments(HERMES, '<tool_call>{"name": "f", "arguments": "{\\"count\\": 1}"}</tool_call>') == {"count": 1}
     assert arguments(HERMES, '<tool_call>{"name": "f"}</tool_call>') == {}
@@ -71,7 +71,7 @@ CALLS = st.lists(
 @pytest.mark.parametrize("tool_format", FORMATS.values(), ids=FORMATS)
 @given(CALLS, st.data())
 def test_calls_read_back_whole_or_not_at_all(tool_format, calls, data):
-    parts = [tool_format.written("f", each) for each in calls]
+    parts = [tool_format.write_call("f", each) for each in calls]
     text, read = tool_format.parsed("Look.\n\n" + "\n".join(parts), [TOOL])
     assert (text, [call.arguments for call in read]) == ("Look.", calls)
     cut = data.draw(st.integers(len("<tool_call>"), len(parts[-1]) - 1))
@@ -86,11 +86,11 @@ def test_calls_read_back_whole_or_not_at_all(tool_format, calls, data):
         (HERMES, '<tool_call>{"name": "f", "text": "a"}</tool_call>'),
         (HERMES, '<tool_call>{"name": "f", "arguments": {"ratio": NaN}}</tool_call>'),
         (HERMES, "<tool_call>" + "[" * 100_000),
-        (HERMES, XML.written("f", {"text": "a"})),
-        (XML, HERMES.written("f", {"text": "a"})),
-        (XML, XML.write("f", {"text": "a"})),
-        (XML, XML.written("f", {"text": "a", "count": 1}).replace("</parameter>\n", "", 1)),
-        (XML, XML.written("f", {"text": "a", "count": 1}).replace("count", "text")),
+        (HERMES, XML.write_call("f", {"text": "a"})),
+        (XML, HERMES.write_call("f", {"text": "a"})),
+        (XML, XML.write_body("f", {"text": "a"})),
+        (XML, XML.write_call("f", {"text": "a", "count": 1}).replace("</parameter>\n", "", 1)),
+        (XML, XML.write_call("f", {"text": "a", "count": 1}).replace("count", "text")),
     ],
     ids=range(9),
 )
@@ -138,7 +138,7 @@ def test_turn_by_turn_with_tools_gives_what_transformers_gives_at_once(template_
 def test_a_template_without_tools_gets_them_described(template_of, name, tool_format):
     template = template_of(name, tool_format=tool_format)
     assert template.prove_tools() == tool_format
-    shown = template.text(
+    shown = template.decode(
         [], template.opening([*ASK, ChatMessage("assistant", "Hm."), ChatMessage("tool", "result")], "", [TOOL])
     )
     assert all(each in shown for each in ("Be brief.", TOOL.description, "<tool_response>\nresult"))

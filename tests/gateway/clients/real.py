@@ -61,13 +61,13 @@ class SGLang(Server):
         return Load(load["num_running_reqs"], load["num_waiting_reqs"], load["num_used_tokens"])
 
     async def abort(self):
-        await self._order("abort_request", abort_all=True)
+        await self._post("abort_request", abort_all=True)
 
     async def update(self, step):
-        await self._order("pause_generation", mode="abort")
-        await self._order("flush_cache?timeout=60")
-        await self._order("update_weight_version", new_version=str(step), abort_all_requests=False)
-        await self._order("continue_generation")
+        await self._post("pause_generation", mode="abort")
+        await self._post("flush_cache?timeout=60")
+        await self._post("update_weight_version", new_version=str(step), abort_all_requests=False)
+        await self._post("continue_generation")
 
     @asynccontextmanager
     async def _request(self, method, path, body=None):
@@ -77,7 +77,7 @@ class SGLang(Server):
         ):
             yield response
 
-    async def _order(self, path, **body):
+    async def _post(self, path, **body):
         async with self._request("POST", path, body) as response:
             assert response.status == 200, await response.text()
 
@@ -93,7 +93,7 @@ class Embedded(Server):
         return Load(len(started), queued, sum(len(each.prompt + each.tokens) for each in started))
 
     async def abort(self):
-        await self.update(int(self.sampler.label))
+        await self.update(int(self.sampler.weight_version))
 
     async def update(self, step):
         await asyncio.wrap_future(self.sampler.load([], step))

@@ -74,4 +74,4 @@ async def test_no_request_slips_between_two_holds():
 def test_a_prompt_is_written_whole_whatever_came_before():
     writer, long = PromptWriter(), list(range(5000))
     for prompt in ([1, 2], [1, 2, 3], [1, 2, 3], [1, 2], [1, 9, 3], long, [*long, 7], [], [4]):
-        assert orjson.loads(orjson.dumps(writer.written(prompt))) == prompt
+        assert orjson.loads(orjson.dumps(writer.write(prompt))) == prompt

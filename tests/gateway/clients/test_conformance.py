@@ -125,9 +125,9 @@ async def test_what_goes_past_the_margins_is_refused(engine, numbers, prompt, li
 
 @pytest.mark.parametrize("size", [500, 505, 506, 511, 512, 513])
 async def test_a_chat_ends_a_full_window_without_a_refusal(engine, template, numbers, size):
-    entries = [ChatMessage(COUNT.role, COUNT.content)]
-    prefill = template.text([], numbers[: size - len(template.opening(entries))])
-    assert len(template.opening(entries, prefill)) == size
+    messages = [ChatMessage(COUNT.role, COUNT.content)]
+    prefill = template.decode([], numbers[: size - len(template.opening(messages))])
+    assert len(template.opening(messages, prefill)) == size
     chat, turns = chat_with(engine, template, 100)
     if size < 506:
         await chat.reply(COUNT, prefill=prefill)

@@ -9,7 +9,7 @@ from packaging.requirements import Requirement
 
 from appliance.errors import InfraError
 from appliance.install import environment, extras
-from appliance.install.extras import FITTING_VERSIONS, extra_python
+from appliance.install.extras import extra_python
 from appliance.trainers.embedded.environment import trainer_python, trainer_ready
 from appliance.utils.paths import PACKAGE
 from tests.install.mirror import Mirror, is_package_setting, make_wheel, pin
@@ -59,7 +59,7 @@ def mirror(tmp_path, monkeypatch, installed):
         }
         for layer, text in locks.items():
             (tmp_path / f"{layer}.txt").write_text(text)
-        for module in (_environment, extras):
+        for module in (environment, extras):
             monkeypatch.setattr(module, "lock_file", lambda layer: tmp_path / f"{layer}.txt")
         monkeypatch.setenv("PIP_CONFIG_FILE", os.devnull)
         monkeypatch.setenv("PIP_INDEX_URL", f"{mirror.url}/simple")
@@ -88,17 +88,6 @@ def test_this_python_is_used_when_its_packages_fit(installed, versions, on_cpu, 
 def test_the_check_does_not_import_torch():
     code = "from appliance.trainers.embedded.environment import *; trainer_ready(True); print('torch' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", code], cwd=PACKAGE.parent, timeout=120) == b"False\n"
-
-
-@pytest.mark.parametrize("extra", PROJECT["project"]["optional-dependencies"])
-def test_the_versions_that_fit_are_those_of_the_extra(extra):
-    def dotted(version: tuple[int, ...]) -> str:
-        return ".".join(map(str, version))
-
-    assert set(map(Requirement, PROJECT["project"]["optional-dependencies"][extra])) == {
-        Requirement(f"{name}>={dotted(oldest)}" + (f",<{dotted(too_new)}" if too_new else ""))
-        for name, (oldest, too_new) in FITTING_VERSIONS[extra].items()
-    }
 
 
 @pytest.mark.parametrize(
@@ -143,7 +132,8 @@ def test_torch_comes_from_the_first_source_that_has_it(mirror, tmp_path, cuda, c
 
 
 def test_an_extra_that_this_python_lacks_gets_an_environment_of_its_own(mirror, tmp_path, monkeypatch):
-    monkeypatch.setitem(FITTING_VERSIONS, "charts", {"charts": ((1, 0), None)})
+    with_charts = PROJECT["project"]["optional-dependencies"] | {"charts": ["charts>=1.0"]}
+    monkeypatch.setattr(extras, "project_metadata", lambda: {"optional-dependencies": with_charts})
     (tmp_path / "charts.txt").write_text(pin(make_wheel(mirror.folder / "simple/charts", "charts", "1")))
     python = extra_python("charts", quiet)
     assert output(python, "import appliance, charts, tiny; print(charts.VERSION)") == "1"

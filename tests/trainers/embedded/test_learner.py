@@ -12,18 +12,18 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from appliance.errors import UserError
 from appliance.trainers.embedded.worker import attention, checkpoints, export, models, tree_backward
-from appliance.trainers.embedded.worker import logprobs as scoring
+from appliance.trainers.embedded.worker import logprobs as logprobs_module
 from appliance.trainers.embedded.worker.cpu import cores
 from appliance.trainers.embedded.worker.learner import Learner
 from appliance.trainers.embedded.worker.loss import policy_loss
-from appliance.trainers.embedded.worker.packing import packs
+from appliance.trainers.embedded.worker.packing import pack_segments
 from appliance.trainers.protocol import Command, TrainSample
 from appliance.trainers.settings import LossSettings
 from tests.support.models import save_tiny_model
 from tests.support.training import PROMPT, SEGMENTS, plain_logprobs, sample, segment, settings_for
 
 
-def moved(learner):
+def perturb(learner):
     """LoRA starts as no change at all, which would hide mistakes."""
     for parameter in learner.trainable.values():
         parameter.data += 0.02 * torch.randn_like(parameter)
@@ -53,7 +53,7 @@ def check_gradients(learner, settings):
         losses = -each.advantage * weight * logprobs + settings.loss.kl * (gap.exp() - 1 - gap).clamp(max=10)
         loss = loss + (losses * mask).sum() / trained[each.episode] / 7
     loss.backward()
-    with cores.working("optimizer"):
+    with cores.claim_share("optimizer"):
         learner.backward(learner.scorer.packs(SEGMENTS), {}, 7)
     wanted = {name: each.grad for name, each in plain.named_parameters() if each.grad is not None}
     assert max(each.abs().max() for each in wanted.values()) > 1e-3
@@ -64,7 +64,7 @@ def check_gradients(learner, settings):
 @pytest.mark.parametrize("lora_rank", [0, 4])
 def test_gradients_match_plain_transformers(any_model, lora_rank):
     settings = settings_for(any_model, lora_rank=lora_rank, loss=LossSettings(temperature=0.8, kl=0.1))
-    learner = moved(Learner(settings))
+    learner = perturb(Learner(settings))
     assert bool(learner.fallback_reason) == (any_model.name in ("mistral", "granite", "mamba", "qwen3_5_text"))
     learner.scorer.chunk_nodes, learner.scorer.kept_nodes = 6, 12
     check_gradients(learner, settings)
@@ -72,27 +72,27 @@ def test_gradients_match_plain_transformers(any_model, lora_rank):
 
 @pytest.mark.parametrize(("chunk_nodes", "kept_nodes"), [(1, 0), (4, 0), (9, 100), (100, 0)])
 def test_chunks_slices_and_recomputed_activations_change_no_gradient(tiny_model, monkeypatch, chunk_nodes, kept_nodes):
-    monkeypatch.setattr(scoring, "_LOGITS_AT_ONCE", 2 * 49152)
-    learner = moved(Learner(settings := settings_for(tiny_model)))
+    monkeypatch.setattr(logprobs_module, "_LOGITS_AT_ONCE", 2 * 49152)
+    learner = perturb(Learner(settings := settings_for(tiny_model)))
     learner.scorer.chunk_nodes, learner.scorer.kept_nodes = chunk_nodes, kept_nodes
     check_gradients(learner, settings)
 
 
 @pytest.mark.parametrize("kept_nodes", [0, 100])
 def test_lora_on_the_last_layer_backpropagates_no_further_and_is_exported(tiny_model, tmp_path, kept_nodes):
-    learner = moved(Learner(settings := settings_for(tiny_model, tmp_path, lora_layers=1)))
+    learner = perturb(Learner(settings := settings_for(tiny_model, tmp_path, lora_layers=1)))
     assert all(".layers.1." in name for name in learner.trainable)
     learner.scorer.chunk_nodes, learner.scorer.kept_nodes = 6, kept_nodes
     traced = set()
     learner.model.model.layers[0].mlp.register_forward_hook(lambda *given: traced.add(given[-1].requires_grad))
     check_gradients(learner, settings)
     assert traced == {False}
-    restored = export._restored(tiny_model, checkpoints.save(learner, settings, 1))
+    restored = export._load_learner(tiny_model, checkpoints.save(learner, settings, 1))
     torch.testing.assert_close(restored.merged_weights(), learner.merged_weights(), check_device=False)
 
 
 def test_a_model_that_shares_no_prefix_recomputes_a_long_segments_activations(real_model, tmp_path):
-    learner = moved(Learner(settings := settings_for(save_tiny_model(tmp_path, "mistral", real_model))))
+    learner = perturb(Learner(settings := settings_for(save_tiny_model(tmp_path, "mistral", real_model))))
     learner.scorer.kept_nodes = 0
     check_gradients(learner, settings)
     assert learner.model.is_activation_checkpointing
@@ -102,7 +102,7 @@ def test_a_model_that_shares_no_prefix_recomputes_a_long_segments_activations(re
 def test_branches_in_two_lanes_add_up_to_the_same_gradient(tiny_model, monkeypatch, lora_rank):
     monkeypatch.setattr(cores, "_CORES", 2)
     settings = settings_for(tiny_model, lora_rank=lora_rank, loss=LossSettings(kl=0.1))
-    learner, threads = moved(Learner(settings)), set()
+    learner, threads = perturb(Learner(settings)), set()
     learner.scorer.chunk_nodes = 5
     learner.model.base_model.register_forward_hook(lambda *_: threads.add(threading.get_ident()))
     check_gradients(learner, settings)
@@ -112,19 +112,18 @@ def test_branches_in_two_lanes_add_up_to_the_same_gradient(tiny_model, monkeypat
 def test_a_long_prompt_is_computed_once_for_its_group_and_few_activations_are_alive(tiny_model, monkeypatch):
     prompt = [100 + place % 997 for place in range(3000)]
     segments = [segment(0, n, n - 3.5, prompt, [n + 3] * 40, [9] * 60, [n + 3] * 41) for n in range(8)]
-    learner, real_run = Learner(settings_for(tiny_model, context=4096)), tree_backward._Pass.run
+    learner, real_run = Learner(settings_for(tiny_model, context=4096)), tree_backward._ChunkPass.run
     learner.scorer.chunk_nodes, learner.scorer.kept_nodes = 256, 1024
     passes, alive, most_alive = Counter(), weakref.WeakKeyDictionary(), []
 
-    def run(self, forward, with_gradients, keeps):
-        passes[keeps] += len(self.chunk.trie)
-        real_run(self, forward, with_gradients, keeps)
-        if keeps:
+    def run(self, forward, with_gradients, keep_activations):
+        passes[keep_activations] += len(self.chunk.trie)
+        real_run(self, forward, with_gradients, keep_activations)
+        if keep_activations:
             alive[self] = len(self.chunk.trie)
         most_alive.append(sum(alive.values()))
-        return self
 
-    monkeypatch.setattr(tree_backward._Pass, "run", run)
+    monkeypatch.setattr(tree_backward._ChunkPass, "run", run)
     monkeypatch.setattr(cores, "_CORES", 1)
     metrics = learner.train(Command("train", 1, tuple(segments), 8))
     assert metrics["computed_tokens"] == passes[True] == 3000 + 8 * 140
@@ -134,7 +133,7 @@ def test_a_long_prompt_is_computed_once_for_its_group_and_few_activations_are_al
 @given(st.lists(st.lists(st.integers(0, 2), min_size=2, max_size=30), min_size=1, max_size=12), st.integers(1, 20))
 def test_chunks_are_small_and_predict_each_trained_token_from_its_own_prefix(rows, limit):
     segments = [TrainSample(0, n, 1.0, row, [1] * len(row), [0.0] * len(row)) for n, row in enumerate(rows)]
-    (pack,) = packs(segments, limit)
+    (pack,) = pack_segments(segments, limit)
     prefixes, sizes = {}, []
 
     def visit(chunk, before):
@@ -144,9 +143,11 @@ def test_chunks_are_small_and_predict_each_trained_token_from_its_own_prefix(row
         def up_to(node):
             return before + [chunk.trie.tokens[each] for each in chunk.trie.path(node)]
 
-        prefixes.update({place: up_to(node) for place, node in zip(chunk.places, chunk.nodes, strict=True)})
+        prefixes.update(
+            {place: up_to(node) for place, node in zip(chunk.target_indices, chunk.predicting_nodes, strict=True)}
+        )
         for child in chunk.children:
-            visit(child, up_to(child.hangs_from))
+            visit(child, up_to(child.parent_node))
 
     for chunk in pack.chunks:
         visit(chunk, [])
@@ -220,7 +221,7 @@ def test_a_resumed_learner_takes_the_same_next_step(tiny_model, tmp_path, lora_r
 
 @pytest.mark.parametrize("lora_rank", [0, 4])
 def test_the_export_is_a_plain_model_with_the_trained_weights(any_model, tmp_path, lora_rank):
-    learner = moved(Learner(settings := settings_for(any_model, tmp_path, lora_rank=lora_rank)))
+    learner = perturb(Learner(settings := settings_for(any_model, tmp_path, lora_rank=lora_rank)))
     checkpoints.export(learner, settings)
     exported, found = AutoModelForCausalLM.from_pretrained(tmp_path / "model", output_loading_info=True)
     assert not found["missing_keys"] and not found["unexpected_keys"] and (tmp_path / "model/tokenizer.json").exists()
@@ -231,8 +232,8 @@ def test_the_export_is_a_plain_model_with_the_trained_weights(any_model, tmp_pat
 def test_no_state_leaks_between_the_samples_of_a_recurrent_model(real_model, tmp_path, monkeypatch):
     """Field case 21. Packing would be wrong for this model, and both guards know it."""
     learner = Learner(settings_for(save_tiny_model(tmp_path, "qwen3_5_text", real_model)))
-    monkeypatch.setattr(models, "why_not_shared", lambda *_: "")
-    self_tested = scoring.Scorer(models.load_model(str(tmp_path), "cpu"), 256)
+    monkeypatch.setattr(models, "_config_obstacle", lambda *_: "")
+    self_tested = logprobs_module.Scorer(models.load_model(str(tmp_path), "cpu"), 256)
     assert "layers other than" in learner.fallback_reason and "off by" in self_tested.fallback_reason
     with torch.no_grad():
         together = torch.cat([learner.scorer.score(pack).logprobs for pack in learner.scorer.packs(SEGMENTS)])

@@ -13,7 +13,7 @@ from appliance.machine.detect import this_machine
 from appliance.recipe.loading import load_recipe
 from appliance.records import Episode, Group, Task, Turn
 from appliance.rollout.advantages import assign_advantages, build_batch
-from appliance.trainers.embedded.backend import embedded_plan
+from appliance.trainers.embedded.backend import EmbeddedBackend
 from appliance.trainers.embedded.worker import checkpoints, learner
 from appliance.trainers.embedded.worker.learner import Learner
 from appliance.trainers.protocol import NOT_FINITE, Command
@@ -29,11 +29,11 @@ REWARDS = [[1, 0, 0.5, None], [1, 1], [0, 1, 0]]
 
 def set_up(model, folder, words):
     recipe = load_recipe("starter", [*PLAIN.split(), *words.split()])
-    plan = embedded_plan(recipe, this_machine().model_copy(update={"gpus": []}))
-    return recipe, plan.launch(folder, model, folder).settings
+    plan = EmbeddedBackend().plan(recipe, this_machine().model_copy(update={"gpus": []}), None)
+    return recipe, plan.worker_settings(folder, model, folder)
 
 
-def played(model, recipe):
+def play_groups(model, recipe):
     """Episodes that share their first tokens and have one to three segments, sampled by somewhat other weights."""
     chance, groups = random.Random(0), []
     for number, rewards in enumerate(REWARDS):
@@ -98,7 +98,7 @@ def test_an_option_has_the_loss_and_the_gradients_of_its_formula(tiny_model, tmp
     ours, updates = Learner(settings), []
     ours.scorer.chunk_nodes = 5
     start, plain = (AutoModelForCausalLM.from_pretrained(tiny_model) for _ in range(2))
-    groups = played(start, recipe)
+    groups = play_groups(start, recipe)
 
     def keep(*_):
         updates.append({name: (each.detach().clone(), each.grad.clone()) for name, each in ours.trainable.items()})
@@ -127,7 +127,7 @@ def test_an_option_has_the_loss_and_the_gradients_of_its_formula(tiny_model, tmp
     ],
 )
 def test_ten_steps_are_five_and_a_resume_and_five(tiny_model, tmp_path, decay, shares):
-    """Field case 34. Steps 3 and 8 have nothing to learn, and send no order."""
+    """Field case 34. Steps 3 and 8 have nothing to learn, and send no command."""
     words = f"train.steps=10 train.warmup_steps=2 train.lr_decay={decay} train.lora_rank=2 train.updates_per_step=1"
     _, settings = set_up(tiny_model, tmp_path, words)
 
@@ -160,8 +160,8 @@ def test_what_is_not_finite_changes_no_weight(tiny_model, tmp_path, monkeypatch,
     if broken == "gradient":
         ours.model.model.norm.weight.register_hook(lambda gradient: gradient / 0)
     else:
-        usual = learner.token_losses
-        monkeypatch.setattr(learner, "token_losses", lambda *given: (usual(*given)[0] + torch.inf, {}))
+        usual = learner.policy_loss
+        monkeypatch.setattr(learner, "policy_loss", lambda **given: (usual(**given)[0] + torch.inf, {}))
     with pytest.raises(InfraError) as refusal:
         ours.train(Command("train", 1, tuple(SEGMENTS), 5))
     assert refusal.value.cause == NOT_FINITE and not ours.optimizer.state

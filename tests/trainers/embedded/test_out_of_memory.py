@@ -9,15 +9,15 @@ from appliance.gateway.clients.sglang import SGLangClient
 from appliance.machine.detect import this_machine
 from appliance.recipe.loading import load_recipe
 from appliance.store.folder import RunFolder
-from appliance.trainers.embedded.backend import EmbeddedPlan, embedded_plan
+from appliance.trainers.embedded.backend import EmbeddedBackend, EmbeddedPlan
 from appliance.trainers.process import running_trainer
 from appliance.trainers.protocol import Command
 from tests.support.training import PROMPT, SEGMENTS
 
 GREEDY = """
 import os, torch
-from appliance.trainers.embedded import __main__, learner, sampler
-sampler.draw = learner.Learner.backward = lambda *_, **__: torch.empty(1 << 58)
+from appliance.trainers.embedded.worker import __main__, learner, sampler
+sampler.draw_tokens = learner.Learner.backward = lambda *_, **__: torch.empty(1 << 58)
 os._exit(__main__.main())
 """
 
@@ -27,13 +27,13 @@ async def test_running_out_of_memory_names_the_phase_and_its_setting(tiny_model,
     monkeypatch.setattr(
         EmbeddedPlan, "command", lambda _, folder: [sys.executable, "-c", GREEDY, str(folder / "trainer.json")]
     )
-    plan = embedded_plan(load_recipe("starter"), this_machine().model_copy(update={"gpus": []}))
-    async with running_trainer(plan, tiny_model, RunFolder(tmp_path)) as link:
-        engine = SGLangClient((await link.hello()).engine)
+    plan = EmbeddedBackend().plan(load_recipe("starter"), this_machine().model_copy(update={"gpus": []}), None)
+    async with running_trainer(plan, tiny_model, RunFolder(tmp_path)) as handle:
+        engine = SGLangClient((await handle.hello()).engine)
         sampling = engine.generate(PROMPT, 1, Sampling(1, [], []), "0") if phase == "sampling" else None
-        work = asyncio.create_task(sampling or link.train(Command("train", 1, tuple(SEGMENTS), 5)))
+        work = asyncio.create_task(sampling or handle.train(Command("train", 1, tuple(SEGMENTS), 5)))
         with pytest.raises(InfraError, match=f"ran out of memory while {phase}") as failure:
-            await asyncio.wait_for(link.failure(), 120)
+            await asyncio.wait_for(handle.failure(), 120)
         work.cancel()
         await asyncio.gather(work, return_exceptions=True)
         await engine.close()

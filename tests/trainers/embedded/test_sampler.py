@@ -61,7 +61,7 @@ def test_logprobs_match_plain_transformers_before_and_after_an_update(any_model,
 def test_both_matrix_libraries_sample_and_train_alike(tiny_model, start_sampler, monkeypatch):
     norms = []
     for onednn in (False, True):
-        monkeypatch.setattr(linear, "_ONEDNN", onednn)
+        monkeypatch.setattr(linear, "_uses_onednn", lambda onednn=onednn: onednn)
         settings = settings_for(tiny_model, lora_rank=4)
         assert_plain(load_model(str(tiny_model), DEVICE), sample(start_sampler(settings), [PROMPT]))
         norms.append(Learner(settings).train(Command("train", 1, tuple(SEGMENTS), 5))["grad_norm"])
@@ -73,20 +73,20 @@ def test_the_cache_is_freed_only_while_no_request_uses_it(tiny_model, start_samp
     sampler.submit(running := Request(PROMPT, 100_000))
     until(lambda: running.tokens, "a token")
     sampler.free_cache().result(60)
-    assert sample(sampler, [PROMPT])[0].reused
+    assert sample(sampler, [PROMPT])[0].cached_tokens
     running.done.cancel()
-    until(lambda: running.finish, "the request to end")
+    until(lambda: running.finish_reason, "the request to end")
     sampler.free_cache().result(60)
-    assert not sample(sampler, [PROMPT])[0].reused
+    assert not sample(sampler, [PROMPT])[0].cached_tokens
 
 
 def test_prefixes_are_reused_and_stay_exact_when_the_cache_is_tight(tiny_model, start_sampler, monkeypatch):
     monkeypatch.setattr(tree_cache, "_REPLY_RESERVE", 6)
-    monkeypatch.setattr(tree_cache, "_GUESSING_BATCH", 8)
+    monkeypatch.setattr(tree_cache, "_DRAFT_BATCH_TOKENS", 8)
     sampler = start_sampler(settings_for(tiny_model))
     first = sample(sampler, [PROMPT] * 6)
     second = sample(sampler, [[*each.prompt, *each.tokens, 9] for each in first])
-    assert [each.reused for each in first + second] == [0] + [20] * 5 + [25] * 6
+    assert [each.cached_tokens for each in first + second] == [0] + [20] * 5 + [25] * 6
     sampler._cache.capacity, sampler._cache._batch_tokens = 90, 7
     third = sample(sampler, [[*PROMPT[: n % 5], *range(n, n + 20)] for n in range(200, 220)])
     assert_plain(load_model(str(tiny_model), DEVICE), first + second + third)
@@ -99,13 +99,13 @@ def test_long_episodes_keep_their_cache_from_turn_to_turn_and_store_their_prompt
     prompts = [list(range(1000, 2500))] * 8
     for turn in range(4):
         replies = sample(sampler, prompts, tokens=10)
-        assert not turn or all(len(each.prompt) - each.reused <= 201 for each in replies)
+        assert not turn or all(len(each.prompt) - each.cached_tokens <= 201 for each in replies)
         prompts = [[*each.prompt, *each.tokens, *range(3000 + 200 * turn, 3200 + 200 * turn)] for each in replies]
     assert sampler._cache.computed_tokens < 1500 + 8 * 3 * 200 + 8 * 4 * 2 * 10
     assert_plain(load_model(str(tiny_model), DEVICE), replies[:2])
 
 
-def test_guesses_save_passes_and_change_no_logprob(real_model, start_sampler):
+def test_drafts_save_passes_and_change_no_logprob(real_model, start_sampler):
     sampler, passes = start_sampler(settings_for(real_model)), []
     sampler._model.base_model.register_forward_hook(lambda *_: passes.append(1))
     prompt = tokens_of(real_model, "red green blue pink grey " * 6 + "red")
@@ -132,9 +132,13 @@ def test_an_update_aborts_with_partial_tokens_and_a_withdrawn_request_ends(tiny_
         sampler.submit(request)
     until(lambda: withdrawn.tokens, "a first token")
     withdrawn.done.cancel()
-    until(lambda: withdrawn.finish, "the withdrawal")
+    until(lambda: withdrawn.finish_reason, "the withdrawal")
     sampler.load([], 5).result(60)
-    assert (kept.finish["type"], kept.label, sampler.label) == ("abort", "0", "5") and kept.tokens
+    assert (kept.finish_reason["type"], kept.weight_version, sampler.weight_version) == (
+        "abort",
+        "0",
+        "5",
+    ) and kept.tokens
 
 
 async def test_through_the_gateway_sampler_and_trainer_agree(real_model, template, start_sampler, serve):
@@ -154,7 +158,7 @@ async def test_through_the_gateway_sampler_and_trainer_agree(real_model, templat
     learner = Learner(settings)
     with torch.no_grad():
         for pack in learner.scorer.packs(segments):
-            assert learner.scorer.score(pack).logprobs.tolist() == pytest.approx(pack.sampled_logprobs, abs=1e-4)
+            assert learner.scorer.score(pack).logprobs.tolist() == pytest.approx(pack.rollout_logprobs, abs=1e-4)
 
 
 async def test_the_wire_is_sglangs(real_model, start_sampler, serve):

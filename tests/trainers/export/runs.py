@@ -72,5 +72,6 @@ def run_of(model, *settings, name="run"):
 def slime_checkpoint(folder, step, iteration=0):
     path = folder.path / "checkpoints" / f"step-{step:08d}"
     path.mkdir(parents=True)
-    (path / "checkpoint.json").write_text(json.dumps({"format": 1, "trainer": "slime", "iteration": iteration}))
+    manifest = {"format": 1, "trainer": "slime", "step": step, "iteration": iteration}
+    (path / "checkpoint.json").write_text(json.dumps(manifest))
     return path

@@ -93,5 +93,5 @@ def test_the_command_exports_an_earlier_step(state, tmp_path):
 def test_the_embedded_trainer_refuses_a_checkpoint_of_slime(state, tmp_path):
     folder = run_of(original := save_small(tmp_path / "original", "llama"))
     slime_checkpoint(folder, 3, 3)
-    with pytest.raises(UserError, match="written by Slime"):
+    with pytest.raises(UserError, match="written by the trainer slime"):
         checkpoints.restore(*trained(original, folder.path, 0))

@@ -112,7 +112,7 @@ def test_only_finite_numbers_pass(tmp_path, dtype):
     most = torch.finfo(dtype).max
     values = {"most": most, "least": -most, "nan": torch.nan, "inf": torch.inf, "-inf": -torch.inf}
     tensors = {name: torch.tensor([most, 1, value], dtype=dtype) for name, value in values.items()}
-    assert {name for name, each in tensors_in(saved(tmp_path / "m", tensors)).items() if each.finite()} == {
+    assert {name for name, each in tensors_in(saved(tmp_path / "m", tensors)).items() if each.is_finite()} == {
         "most",
         "least",
     }
