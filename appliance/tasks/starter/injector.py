@@ -5,44 +5,60 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 
 from appliance.tasks.starter.mutations import MUTATIONS
-from appliance.tasks.starter.source import Function, Source
+from appliance.tasks.starter.source import FunctionNode, PythonSource
 
 
 @dataclass(frozen=True)
-class Bug:
+class InjectedBug:
+    """One replacement in a file that may break a function."""
+
     kind: str
+    """The name of the mutation that made it."""
     line: int
-    """A test that never runs this line cannot see the bug."""
+    """The line on which the replacement begins. A test that never runs this line cannot see the bug."""
     start: int
     end: int
     new: str
-    file: Source = field(repr=False)
+    file: PythonSource = field(repr=False)
 
     @property
     def source(self) -> str:
-        return self.file.replaced(self.start, self.end, self.new)
+        """The text of the whole file, with the bug."""
+        return self.file.with_replacement(self.start, self.end, self.new)
 
 
-def bugs(file: Source, function: Function, kinds: Collection[str] = tuple(MUTATIONS)) -> list[Bug]:
-    """Each way to break `function`. Some may change nothing that a test could see, and a few may not parse."""
-    found: dict[tuple[int, int, str], Bug] = {}
-    for node in _nodes(file, function):
+def possible_bugs(
+    file: PythonSource, function: FunctionNode, kinds: Collection[str] = tuple(MUTATIONS)
+) -> list[InjectedBug]:
+    """List each way to break `function`. Some may change nothing that a test could see, and a few may not parse."""
+    bugs: dict[tuple[int, int, str], InjectedBug] = {}
+    for node in _mutable_nodes(file, function):
         for kind in kinds:
             for start, end, new in MUTATIONS[kind](node, file, function):
                 if new != file.between(start, end):
                     line = file.data.count(b"\n", 0, start) + 1
-                    found.setdefault((start, end, new), Bug(kind, line, start, end, new, file))
-    return list(found.values())
+                    bug = InjectedBug(kind=kind, line=line, start=start, end=end, new=new, file=file)
+                    bugs.setdefault((start, end, new), bug)
+    return list(bugs.values())
 
 
-def _nodes(file: Source, function: Function) -> Iterator[ast.AST]:
-    """Without annotations, which do not run. In an f-string, Python 3.11 may give wrong places, so only names count."""
+def _mutable_nodes(file: PythonSource, function: FunctionNode) -> Iterator[ast.AST]:
+    """Yield the function, and the nodes of its body that a mutation may change.
+
+    Annotations are left out, since they do not run. In an f-string Python 3.11 may give wrong positions, so only the
+    names that are where it says count.
+    """
     skipped: set[ast.AST] = set()
     for node in ast.walk(function):
-        for part in (getattr(node, "annotation", None), getattr(node, "returns", None)):
-            skipped.update(ast.walk(part) if part else ())
-        for each in ast.walk(node) if isinstance(node, ast.JoinedStr) else ():
-            if not (isinstance(each, ast.Name) and file.data[file.start(each) : file.end(each)] == each.id.encode()):
-                skipped.add(each)
+        for annotation in (getattr(node, "annotation", None), getattr(node, "returns", None)):
+            if annotation:
+                skipped.update(ast.walk(annotation))
+        if isinstance(node, ast.JoinedStr):
+            skipped.update(part for part in ast.walk(node) if not _is_name_at_its_position(file, part))
     yield function
-    yield from (node for statement in function.body for node in ast.walk(statement) if node not in skipped)
+    for statement in function.body:
+        yield from (node for node in ast.walk(statement) if node not in skipped)
+
+
+def _is_name_at_its_position(file: PythonSource, node: ast.AST) -> bool:
+    return isinstance(node, ast.Name) and file.data[file.start(node) : file.end(node)] == node.id.encode()

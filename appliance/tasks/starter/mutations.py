@@ -1,14 +1,18 @@
-"""The kinds of bug. Each looks at one node, and gives the stretches of text to replace and what to put there."""
+"""The kinds of bug. Each mutation looks at one node, and yields the spans of text to replace and what to put there.
+
+A mutation's name is stored in task files as the column `bug`, so it must not change.
+"""
 
 import ast
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from functools import lru_cache
 
-from appliance.tasks.starter.source import Function, Node, Source
+from appliance.tasks.starter.source import FunctionNode, Node, PythonSource
 
-Edit = tuple[int, int, str]
-Mutation = Callable[[ast.AST, Source, Function], Iterator[Edit]]
+Replacement = tuple[int, int, str]
+"""The start and end offsets of a span, and its new text."""
+Mutation = Callable[[ast.AST, PythonSource, FunctionNode], Iterator[Replacement]]
 
 _OPERATORS = {
     "+": ("-", "*"),
@@ -31,86 +35,100 @@ _OPERATORS = {
     "in": ("not in",),
     "not in": ("in",),
 }
-_PAIRS = (
+_IDENTITY_OPERATORS = {"is": ("is not",), "is not": ("is",)}
+_CONFUSABLE_CALLS = (
     "min/max any/all list/tuple map/filter startswith/endswith lstrip/rstrip lower/upper find/rfind split/rsplit "
     "partition/rpartition keys/values append/extend popleft/pop floor/ceil union/intersection match/search"
 )
-_MIX_UPS = {one: other for pair in _PAIRS.split() for one, other in itertools.permutations(pair.split("/"))}
-_SIMPLE = ast.Assign | ast.AugAssign | ast.Expr | ast.Delete
+_WRONG_CALLS = {
+    right: wrong for pair in _CONFUSABLE_CALLS.split() for right, wrong in itertools.permutations(pair.split("/"))
+}
+_SIMPLE_STATEMENT = ast.Assign | ast.AugAssign | ast.Expr | ast.Delete
 _ATOM = ast.Name | ast.Attribute | ast.Subscript | ast.Call | ast.Constant
+"""The expressions that can be moved without parentheses."""
 
 
-def operator(node: ast.AST, file: Source, _: Function) -> Iterator[Edit]:
-    yield from _operators(node, file, _OPERATORS)
+def operator(node: ast.AST, file: PythonSource, _: FunctionNode) -> Iterator[Replacement]:
+    yield from _operator_replacements(node, file, _OPERATORS)
 
 
-def variable(node: ast.AST, file: Source, function: Function) -> Iterator[Edit]:
-    if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Load) and node.id in (names := _variables(function)):
-        yield from (_put(file, node, other) for other in names if other != node.id)
+def variable(node: ast.AST, file: PythonSource, function: FunctionNode) -> Iterator[Replacement]:
+    if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Load):
+        names = _variable_names(function)
+        if node.id in names:
+            yield from (_replace_node(file, node, other) for other in names if other != node.id)
 
 
-def off_by_one(node: ast.AST, file: Source, _: Function) -> Iterator[Edit]:
-    if isinstance(node, ast.Constant) and type(value := node.value) is int:
-        yield from (_put(file, node, str(value + step)) for step in ((1, -1) if 0 < value < 10 else (1,)))
+def off_by_one(node: ast.AST, file: PythonSource, _: FunctionNode) -> Iterator[Replacement]:
+    if isinstance(node, ast.Constant) and type(node.value) is int:
+        yield _replace_node(file, node, str(node.value + 1))
+        if 0 < node.value < 10:
+            yield _replace_node(file, node, str(node.value - 1))
 
 
-def constant(node: ast.AST, file: Source, _: Function) -> Iterator[Edit]:
+def constant(node: ast.AST, file: PythonSource, _: FunctionNode) -> Iterator[Replacement]:
     match node:
         case ast.Constant(value=bool(value)):
-            yield _put(file, node, str(not value))
+            yield _replace_node(file, node, str(not value))
         case ast.Constant(value=int(value)) if not 0 < value < 10:
-            yield _put(file, node, str(value // 2 or 2))
+            yield _replace_node(file, node, str(value // 2 or 2))
 
 
-def negation(node: ast.AST, file: Source, _: Function) -> Iterator[Edit]:
-    yield from _operators(node, file, {"is": ("is not",), "is not": ("is",)})
+def negation(node: ast.AST, file: PythonSource, _: FunctionNode) -> Iterator[Replacement]:
+    yield from _operator_replacements(node, file, _IDENTITY_OPERATORS)
     match node:
         case ast.UnaryOp(op=ast.Not()):
-            yield _put(file, node, file.of(node).removeprefix("not").lstrip())
+            yield _replace_node(file, node, file.text_of(node).removeprefix("not").lstrip())
         case ast.UnaryOp(op=ast.USub()):
-            yield _put(file, node, file.of(node)[1:])
+            yield _replace_node(file, node, file.text_of(node)[1:])
         case ast.If(test=test) | ast.IfExp(test=test) if isinstance(test, _ATOM):
-            yield _put(file, test, f"not {file.of(test)}")
+            yield _replace_node(file, test, f"not {file.text_of(test)}")
 
 
-def wrong_call(node: ast.AST, file: Source, _: Function) -> Iterator[Edit]:
+def wrong_call(node: ast.AST, file: PythonSource, _: FunctionNode) -> Iterator[Replacement]:
     match node:
-        case ast.Call(func=ast.Name(id=name) | ast.Attribute(attr=name) as called) if name in _MIX_UPS:
-            yield file.end(called) - len(name), file.end(called), _MIX_UPS[name]
+        case ast.Call(func=ast.Name(id=name) | ast.Attribute(attr=name) as callee) if name in _WRONG_CALLS:
+            yield file.end(callee) - len(name), file.end(callee), _WRONG_CALLS[name]
 
 
-def swapped_arguments(node: ast.AST, file: Source, _: Function) -> Iterator[Edit]:
+def swapped_arguments(node: ast.AST, file: PythonSource, _: FunctionNode) -> Iterator[Replacement]:
     if isinstance(node, ast.Call | ast.Tuple):
-        parts = node.args if isinstance(node, ast.Call) else node.elts
-        yield from (_swapped(file, *pair) for pair in itertools.pairwise(parts) if _atoms(*pair))
+        arguments = node.args if isinstance(node, ast.Call) else node.elts
+        for first, second in itertools.pairwise(arguments):
+            if _are_atoms(first, second):
+                yield _swap_nodes(file, first, second)
 
 
-def swapped_operands(node: ast.AST, file: Source, _: Function) -> Iterator[Edit]:
-    if isinstance(node, ast.BinOp) and not isinstance(node.op, ast.Mult) and _atoms(node.left, node.right):
-        yield _swapped(file, node.left, node.right)
+def swapped_operands(node: ast.AST, file: PythonSource, _: FunctionNode) -> Iterator[Replacement]:
+    if isinstance(node, ast.BinOp) and not isinstance(node.op, ast.Mult) and _are_atoms(node.left, node.right):
+        yield _swap_nodes(file, node.left, node.right)
 
 
-def swapped_branches(node: ast.AST, file: Source, _: Function) -> Iterator[Edit]:
+def swapped_branches(node: ast.AST, file: PythonSource, _: FunctionNode) -> Iterator[Replacement]:
     if isinstance(node, ast.IfExp):
-        yield _swapped(file, node.body, node.orelse)
+        yield _swap_nodes(file, node.body, node.orelse)
     elif isinstance(node, ast.If) and node.orelse and node.orelse[0].col_offset == node.body[0].col_offset:
-        yield _exchanged(file, *((file.start(each[0]), file.end(each[-1])) for each in (node.body, node.orelse)))
+        then_span = (file.start(node.body[0]), file.end(node.body[-1]))
+        else_span = (file.start(node.orelse[0]), file.end(node.orelse[-1]))
+        yield _swap_spans(file, then_span, else_span)
 
 
-def swapped_statements(node: ast.AST, file: Source, _: Function) -> Iterator[Edit]:
+def swapped_statements(node: ast.AST, file: PythonSource, _: FunctionNode) -> Iterator[Replacement]:
     for block in _blocks(node):
-        yield from (_swapped(file, *pair) for pair in itertools.pairwise(block) if all(map(_is_simple, pair)))
+        for first, second in itertools.pairwise(block):
+            if _is_simple(first) and _is_simple(second):
+                yield _swap_nodes(file, first, second)
 
 
-def dropped_statement(node: ast.AST, file: Source, _: Function) -> Iterator[Edit]:
-    yield from _dropped(node, file, _is_simple)
+def dropped_statement(node: ast.AST, file: PythonSource, _: FunctionNode) -> Iterator[Replacement]:
+    yield from _statement_removals(node, file, _is_simple)
 
 
-def dropped_guard(node: ast.AST, file: Source, _: Function) -> Iterator[Edit]:
-    yield from _dropped(node, file, lambda each: isinstance(each, ast.If) and not each.orelse)
+def dropped_guard(node: ast.AST, file: PythonSource, _: FunctionNode) -> Iterator[Replacement]:
+    yield from _statement_removals(node, file, _is_guard)
 
 
-def dropped_condition(node: ast.AST, file: Source, _: Function) -> Iterator[Edit]:
+def dropped_condition(node: ast.AST, file: PythonSource, _: FunctionNode) -> Iterator[Replacement]:
     match node:
         case ast.BoolOp(values=[first, *_] as values):
             yield file.start(first), file.start(values[1]), ""
@@ -119,42 +137,51 @@ def dropped_condition(node: ast.AST, file: Source, _: Function) -> Iterator[Edit
             yield file.end(items), file.end(last), ""
 
 
-def dropped_argument(node: ast.AST, file: Source, _: Function) -> Iterator[Edit]:
+def dropped_argument(node: ast.AST, file: PythonSource, _: FunctionNode) -> Iterator[Replacement]:
     if isinstance(node, ast.Call):
-        parts: list[Node] = [*node.args, *node.keywords]
-        for before, each in itertools.pairwise(sorted(parts, key=file.start)):
-            if isinstance(each, ast.keyword):
-                yield file.end(before), file.end(each), ""
+        arguments: list[Node] = [*node.args, *node.keywords]
+        for previous, argument in itertools.pairwise(sorted(arguments, key=file.start)):
+            if isinstance(argument, ast.keyword):
+                yield file.end(previous), file.end(argument), ""
 
 
-def dropped_call(node: ast.AST, file: Source, function: Function) -> Iterator[Edit]:
+def dropped_call(node: ast.AST, file: PythonSource, function: FunctionNode) -> Iterator[Replacement]:
     match node:
         case ast.Call(func=ast.Name(), args=[kept], keywords=[]) | ast.Call(func=ast.Attribute(value=kept), args=[]):
             # A bare name on a line of its own would stand out.
-            if _atoms(kept) and not any(
-                isinstance(each, ast.Expr) and each.value is node for each in ast.walk(function)
-            ):
-                yield _put(file, node, file.of(kept))
+            if _are_atoms(kept) and not _is_whole_statement(node, function):
+                yield _replace_node(file, node, file.text_of(kept))
 
 
-def loop_control(node: ast.AST, file: Source, _: Function) -> Iterator[Edit]:
+def loop_control(node: ast.AST, file: PythonSource, _: FunctionNode) -> Iterator[Replacement]:
     if isinstance(node, ast.Break | ast.Continue):
-        yield _put(file, node, "continue" if isinstance(node, ast.Break) else "break")
+        yield _replace_node(file, node, "continue" if isinstance(node, ast.Break) else "break")
 
 
 MUTATIONS: dict[str, Mutation] = {
-    each.__name__: each
-    for each in (
-        *(operator, variable, off_by_one, constant, negation, wrong_call, loop_control),
-        *(swapped_arguments, swapped_operands, swapped_branches, swapped_statements),
-        *(dropped_statement, dropped_guard, dropped_condition, dropped_argument, dropped_call),
-    )
+    "operator": operator,
+    "variable": variable,
+    "off_by_one": off_by_one,
+    "constant": constant,
+    "negation": negation,
+    "wrong_call": wrong_call,
+    "loop_control": loop_control,
+    "swapped_arguments": swapped_arguments,
+    "swapped_operands": swapped_operands,
+    "swapped_branches": swapped_branches,
+    "swapped_statements": swapped_statements,
+    "dropped_statement": dropped_statement,
+    "dropped_guard": dropped_guard,
+    "dropped_condition": dropped_condition,
+    "dropped_argument": dropped_argument,
+    "dropped_call": dropped_call,
 }
+"""The mutations by their stored names. Their order decides which bugs a seeded shuffle picks."""
 
 
-def _operators(
-    node: ast.AST, file: Source, table: dict[str, tuple[str, ...]] | dict[str, tuple[str]]
-) -> Iterator[Edit]:
+def _operator_replacements(
+    node: ast.AST, file: PythonSource, wrong_operators: Mapping[str, tuple[str, ...]]
+) -> Iterator[Replacement]:
     match node:
         case (
             ast.BinOp(left=left, right=right)
@@ -162,54 +189,79 @@ def _operators(
             | ast.Compare(left=left, comparators=[right])
             | ast.BoolOp(values=[left, right])
         ):
-            start, end = file.end(left), file.start(right)
-            old = (between := file.between(start, end)).strip("() \t\r\n")
-            yield from ((start, end, between.replace(old, new)) for new in table.get(old, ()))
+            start = file.end(left)
+            end = file.start(right)
+            between = file.between(start, end)
+            old = between.strip("() \t\r\n")
+            for new in wrong_operators.get(old, ()):
+                yield start, end, between.replace(old, new)
 
 
 @lru_cache(16)
-def _variables(function: Function) -> list[str]:
-    stored = (node.id for node in ast.walk(function) if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store))
-    names = dict.fromkeys([*(each.arg for each in function.args.args), *stored])
-    return [name for name in names if name not in ("_", "self", "cls")]
+def _variable_names(function: FunctionNode) -> list[str]:
+    parameters = [argument.arg for argument in function.args.args]
+    assigned = [
+        node.id for node in ast.walk(function) if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)
+    ]
+    return [name for name in dict.fromkeys(parameters + assigned) if name not in ("_", "self", "cls")]
 
 
-def _put(file: Source, node: Node, new: str) -> Edit:
+def _replace_node(file: PythonSource, node: Node, new: str) -> Replacement:
     return file.start(node), file.end(node), new
 
 
-def _atoms(*nodes: ast.expr) -> bool:
-    return all(isinstance(each, _ATOM) for each in nodes)
+def _swap_nodes(file: PythonSource, first: Node, second: Node) -> Replacement:
+    return _swap_spans(file, (file.start(first), file.end(first)), (file.start(second), file.end(second)))
 
 
-def _swapped(file: Source, first: Node, second: Node) -> Edit:
-    return _exchanged(file, *((file.start(each), file.end(each)) for each in (first, second)))
+def _swap_spans(file: PythonSource, first: tuple[int, int], second: tuple[int, int]) -> Replacement:
+    separator = file.between(first[1], second[0])
+    return first[0], second[1], file.between(*second) + separator + file.between(*first)
 
 
-def _exchanged(file: Source, first: tuple[int, int], second: tuple[int, int]) -> Edit:
-    return first[0], second[1], file.between(*second) + file.between(first[1], second[0]) + file.between(*first)
+def _statement_removals(
+    node: ast.AST, file: PythonSource, is_removable: Callable[[ast.stmt], bool]
+) -> Iterator[Replacement]:
+    """Yield the removal of each such statement with the blank lines beside it, so that no gap shows where it was."""
+    for block in _blocks(node):
+        code = [statement for statement in block if not _is_docstring(statement)]
+        if len(code) < 2:
+            continue
+        for index, statement in enumerate(code):
+            if not is_removable(statement):
+                continue
+            start, end = file.line_span(statement)
+            if index + 1 < len(code):
+                next_start, _ = file.line_span(code[index + 1])
+                if not file.between(end, next_start).strip():
+                    end = max(end, next_start)
+            else:
+                _, start = file.line_span(code[index - 1])
+            yield start, end, ""
 
 
 def _blocks(node: ast.AST) -> Iterator[list[ast.stmt]]:
-    return (block for name in ("body", "orelse", "finalbody") if isinstance(block := getattr(node, name, None), list))
+    for field in ("body", "orelse", "finalbody"):
+        block = getattr(node, field, None)
+        if isinstance(block, list):
+            yield block
 
 
-def _is_text(statement: ast.stmt) -> bool:
+def _are_atoms(*nodes: ast.expr) -> bool:
+    return all(isinstance(node, _ATOM) for node in nodes)
+
+
+def _is_whole_statement(call: ast.Call, function: FunctionNode) -> bool:
+    return any(isinstance(node, ast.Expr) and node.value is call for node in ast.walk(function))
+
+
+def _is_docstring(statement: ast.stmt) -> bool:
     return isinstance(statement, ast.Expr) and isinstance(statement.value, ast.Constant)
 
 
 def _is_simple(statement: ast.stmt) -> bool:
-    return isinstance(statement, _SIMPLE) and not _is_text(statement)
+    return isinstance(statement, _SIMPLE_STATEMENT) and not _is_docstring(statement)
 
 
-def _dropped(node: ast.AST, file: Source, fits: Callable[[ast.stmt], bool]) -> Iterator[Edit]:
-    """From its own start to that of the next statement, or from the end of the last, so no gap is left."""
-    for block in _blocks(node):
-        code = [each for each in block if not _is_text(each)]
-        for index, each in enumerate(code if code[1:] else ()):
-            if fits(each) and index + 1 < len(code):
-                start, end = file.lines(each)
-                following = file.lines(code[index + 1])[0]
-                yield start, end if file.between(end, following).strip() else max(end, following), ""
-            elif fits(each):
-                yield file.lines(code[index - 1])[1], file.lines(each)[1], ""
+def _is_guard(statement: ast.stmt) -> bool:
+    return isinstance(statement, ast.If) and not statement.orelse

@@ -5,9 +5,9 @@ from pathlib import Path
 
 import pytest
 
-from appliance.tasks.starter.injector import bugs
+from appliance.tasks.starter.injector import possible_bugs
 from appliance.tasks.starter.mutations import MUTATIONS
-from appliance.tasks.starter.source import Source, parse_source
+from appliance.tasks.starter.source import PythonSource, parse_source
 
 CASES = {
     "operator": ("return (a)  +  10", "return (a)  -  10"),
@@ -33,8 +33,8 @@ CASES = {
 
 
 def sources(text, kinds=tuple(MUTATIONS)):
-    source = Source(text)
-    return [bug.source for bug in bugs(source, source.functions["f"], kinds)]
+    source = PythonSource(text)
+    return [bug.source for bug in possible_bugs(source, source.functions["f"], kinds)]
 
 
 @pytest.mark.parametrize("kind", MUTATIONS)
@@ -53,13 +53,16 @@ def test_annotations_docstrings_and_whole_calls_are_left_alone():
 
 @pytest.mark.parametrize("module", [statistics, textwrap])
 def test_on_real_code_a_bug_parses_and_stays_in_its_function(module):
-    source = Source(Path(module.__file__).read_text())
-    broken = total = 0
+    source = PythonSource(Path(module.__file__).read_text())
+    broken = 0
+    total = 0
     for function in source.functions.values():
-        start, end = source.lines(function)
-        for bug in bugs(source, function)[::5]:
+        start, end = source.line_span(function)
+        for bug in possible_bugs(source, function)[::5]:
             assert start <= bug.start <= bug.end <= end
             text = source.between(start, bug.start) + bug.new + source.between(bug.end, end)
-            total, broken = total + 1, broken + (not parse_source(f"if 1:\n{text}" if function.col_offset else text))
+            total += 1
+            if not parse_source(f"if 1:\n{text}" if function.col_offset else text):
+                broken += 1
     assert total > 100 and broken <= total / 50
     assert ast.dump(source.tree) == ast.dump(ast.parse(source.text))

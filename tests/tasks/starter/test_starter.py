@@ -47,7 +47,8 @@ def test_no_visible_call_is_a_hidden_one(tasks):
 
 async def test_in_real_sandboxes_bugs_fail_and_their_fixes_pass(tasks, runtime):
     """A fifth of the tasks stand for all, which one injector makes, and which a run admits one by one."""
-    grader, slots = Grader(runtime), asyncio.Semaphore(4)
+    grader = Grader(runtime)
+    slots = asyncio.Semaphore(4)
 
     async def check(task):
         async with slots, runtime.open(task) as sandbox:

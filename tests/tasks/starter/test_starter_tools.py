@@ -8,7 +8,7 @@ import pytest
 from appliance.grading.grader import Grader
 from appliance.tasks.loading import load_tasks
 from appliance.tasks.starter.build import task_file
-from appliance.tasks.starter.puzzles import functions_in
+from appliance.tasks.starter.generator import read_functions
 from appliance.utils.paths import shipped
 
 
@@ -18,7 +18,7 @@ def tasks(state):
 
 
 def functions():
-    return [each for name in ("starter", "starter-tools") for each in functions_in(shipped("recipes") / name)]
+    return [each for name in ("starter", "starter-tools") for each in read_functions(shipped("recipes") / name)]
 
 
 def defined(task):
@@ -49,7 +49,8 @@ def test_no_training_function_is_a_test_function_under_other_names():
 
 
 async def test_in_real_sandboxes_the_check_shows_the_bug_and_the_fix_passes(tasks, runtime):
-    grader, slots = Grader(runtime), asyncio.Semaphore(4)
+    grader = Grader(runtime)
+    slots = asyncio.Semaphore(4)
 
     async def check(task):
         async with slots, runtime.open(task) as sandbox:
