@@ -1,4 +1,4 @@
-"""`gym build`, from projects to their task file and recipe."""
+"""The entry point of `gym build`: from projects to their task file and recipe."""
 
 import asyncio
 from collections.abc import Callable, Iterator, Sequence
@@ -10,140 +10,183 @@ from appliance.errors import UserError
 from appliance.gateway.clients.openai import OpenAIClient
 from appliance.grading.admission import Admission
 from appliance.grading.grader import Grader
-from appliance.gym.build.folder import Conditions, GymFolder, GymProject, conditions_of, gym_folder, open_gym
-from appliance.gym.build.llm_writer import LLMBugWriter
-from appliance.gym.build.project import Project, copied
-from appliance.gym.build.project_builder import Filling, Pace
-from appliance.gym.build.results import Gym, left_out, write_gym
-from appliance.gym.build.survey import surveyed
+from appliance.gym.build.folder import BuildConditions, GymFolder, GymProject, build_conditions, gym_folder, open_gym
+from appliance.gym.build.project import Project, copy_project
+from appliance.gym.build.project_builder import ProjectBuilder, TimeEstimate
+from appliance.gym.build.results import Gym, rejection_counts, write_gym
+from appliance.gym.build.sources.model import LLMBugWriter
+from appliance.gym.build.survey import ProjectSurvey, survey_project
 from appliance.gym.build.validator import CandidateValidator
 from appliance.machine.detect import this_machine
 from appliance.recipe.loading import load_recipe
 from appliance.records import Task
 from appliance.sandbox.create import temporary_runtime
+from appliance.sandbox.runtime import Runtime
 from appliance.sandbox.scratch import scratch_folder
 from appliance.trainers.default_recipe import auto_recipe
 from appliance.utils.progress import Progress
 
 Tell = Callable[[str], None]
+"""Shows one line to the user."""
 
 
 @dataclass(frozen=True)
 class Request:
+    """The options of one `gym build` command."""
+
     projects: Sequence[str]
     out: Path | None
     limit: int
-    """For each project."""
+    """How many tasks to make from each project."""
     jobs: int
     sources: Sequence[str]
     install: str | None = None
     test: str = ""
     settings: Sequence[str] = ()
-    """Of the sandbox, as `key=value`."""
+    """The sandbox's settings, as `sandbox.key=value`."""
     endpoint: str = ""
     model: str = ""
     key: str = field(default="", repr=False)
     describe: bool = False
     hold_out: Sequence[str] = ()
-    """Further projects, or some of `projects`, by place or by name."""
+    """The projects never to train on: further ones, or some of `projects`, by location or by name."""
     easy: bool = False
 
 
 async def build(request: Request, progress: Progress, tell: Tell) -> Gym:
+    """Build a gym, or go on with one. A build that is stopped still writes the tasks that it has."""
     async with AsyncExitStack() as stack:
         scratch = stack.enter_context(scratch_folder())
-        projects = await asyncio.to_thread(_copies, request, scratch, progress)
-        folder = gym_folder(request.out, projects)
-        author = await _author(request, stack)
-        parts = stack.enter_context(open_gym(folder, projects))
+        conditions = await asyncio.to_thread(_copy_projects, request, scratch, progress)
+        folder = gym_folder(request.out, conditions)
+        writer = await _connect_writer(request, stack)
+        projects = stack.enter_context(open_gym(folder, conditions))
         try:
-            await _fill(request, folder, parts, author, progress, tell)
+            await _make_tasks(request, folder, projects, writer=writer, progress=progress, tell=tell)
         except BaseException:
-            if any(part.journal.rows() for part in parts):
-                gym = write_gym(folder, parts, request.settings)
+            if any(project.journal.rows() for project in projects):
+                gym = write_gym(folder, projects, request.settings)
                 tell(f"The {gym.tasks} tasks so far are in {gym.task_file}, and their recipe is {gym.recipe}.")
             raise
-        return _finished(request, folder, parts)
+        return _finish(request, folder, projects)
 
 
-def _copies(request: Request, scratch: Path, progress: Progress) -> dict[Project, Conditions]:
-    projects: dict[str, Project] = {}
+def _copy_projects(request: Request, scratch: Path, progress: Progress) -> dict[Project, BuildConditions]:
+    """Copy each project into `scratch`, and return the copies with the conditions of their builds."""
+    by_name: dict[str, Project] = {}
     held_out = set()
-    for number, where in enumerate([*request.projects, *request.hold_out]):
-        project = projects.get(where) if number >= len(request.projects) else None
-        if not project:
-            (own := scratch / str(number)).mkdir()
-            project = copied(where, own, progress)
-        project = _first_of(project, projects)
-        if number >= len(request.projects):
+    for number, location in enumerate([*request.projects, *request.hold_out]):
+        is_held_out = number >= len(request.projects)
+        if is_held_out and location in by_name:
+            project = by_name[location]
+        else:
+            project_scratch = scratch / str(number)
+            project_scratch.mkdir()
+            project = _add_project(copy_project(location, project_scratch, progress), by_name)
+        if is_held_out:
             held_out.add(project)
-    if len(held_out) == len(projects):
+    if len(held_out) == len(by_name):
         raise UserError("--hold-out leaves no project to train on.", "Name another project too.")
-    return {each: conditions_of(each, request.install, request.test, each in held_out) for each in projects.values()}
+    return {
+        project: build_conditions(project, request.install, request.test, held_out=project in held_out)
+        for project in by_name.values()
+    }
 
 
-def _first_of(project: Project, projects: dict[str, Project]) -> Project:
-    """Add a project by its name. One that is given twice, under any name, counts once."""
-    for other in projects.values():
-        if other.digest == project.digest:
-            return other
-    if projects.setdefault(project.name, project) is not project:
+def _add_project(project: Project, by_name: dict[str, Project]) -> Project:
+    """Add a project and return it. If the same files were given before, under any name, return that project."""
+    for earlier in by_name.values():
+        if earlier.digest == project.digest:
+            return earlier
+    if project.name in by_name:
         raise UserError(f"Two different projects are named {project.name}.", "Rename the folder or the archive of one.")
+    by_name[project.name] = project
     return project
 
 
-async def _author(request: Request, stack: AsyncExitStack) -> LLMBugWriter | None:
+async def _connect_writer(request: Request, stack: AsyncExitStack) -> LLMBugWriter | None:
     if not request.endpoint:
         return None
-    endpoint = OpenAIClient(request.endpoint, request.model, request.key)
-    stack.push_async_callback(endpoint.close)
-    await endpoint.probe((), 1.0)
-    return LLMBugWriter(endpoint, request.model)
+    client = OpenAIClient(request.endpoint, request.model, request.key)
+    stack.push_async_callback(client.close)
+    await client.probe((), 1.0)
+    return LLMBugWriter(client, request.model)
 
 
-async def _fill(
+async def _make_tasks(
     request: Request,
     folder: GymFolder,
-    parts: Sequence[GymProject],
-    author: LLMBugWriter | None,
+    projects: Sequence[GymProject],
+    writer: LLMBugWriter | None,
     progress: Progress,
     tell: Tell,
 ) -> None:
+    """Survey every project, and then try candidates until each project's journal has its tasks."""
     machine = this_machine()
     jobs = request.jobs or machine.cpus
-    # Admission's results then hold for the recipe's runs on this machine too.
+    # With the recipe that this machine would train with, admission's results hold for its runs too.
     recipe = load_recipe(auto_recipe(machine), request.settings)
     async with temporary_runtime(recipe.sandbox, progress) as runtime:
         admission = Admission(Grader(runtime), recipe.sandbox, recipe.tasks.admission_runs, jobs)
-        trials = []
+        validators = []
         # Every project is installed first, so that one that cannot work stops the build early.
-        for part in parts:
-            name = part.project.name
-            task = Task(name, "", repo_path=part.repo, file=folder.tasks, test_command=request.test, keep_install=True)
-            with _about(part, parts, tell) as say:
-                if not (survey := part.journal.survey):
-                    part.journal.add(survey := await surveyed(runtime, task, request.install, say))
-                for note in survey.notes:
-                    say(f"Note: {note}")
-            seen = {mark for each in part.journal.outcomes.values() for mark in each.marks}
-            describer = author if request.describe else None
-            trials.append(
-                CandidateValidator(name, folder.tasks, survey.bench(runtime, task), survey, admission, describer, seen)
+        for project in projects:
+            task = Task(
+                project.name,
+                "",
+                repo_path=project.repo,
+                file=folder.tasks,
+                test_command=request.test,
+                keep_install=True,
             )
-        pace = Pace()
-        for number, part in enumerate(parts):
-            later = sum(max(0, request.limit - len(each.journal.rows())) for each in parts[number + 1 :])
-            with _about(part, parts, tell) as say:
-                filling = Filling(
-                    part.project, part.journal, trials[number], author, request.limit, later, pace, say, request.easy
+            with _messages_about(project, projects, tell) as say:
+                survey = await _survey_once(project, runtime, task, request.install, say)
+            validator = CandidateValidator(
+                project_name=project.name,
+                task_file=folder.tasks,
+                tests=survey.project_tests(runtime, task),
+                survey=survey,
+                admission=admission,
+                statement_writer=writer if request.describe else None,
+                duplicate_keys=project.journal.duplicate_keys(),
+            )
+            validators.append(validator)
+
+        estimate = TimeEstimate()
+        for number, project in enumerate(projects):
+            later_tasks = sum(max(0, request.limit - len(later.journal.rows())) for later in projects[number + 1 :])
+            with _messages_about(project, projects, tell) as say:
+                builder = ProjectBuilder(
+                    project=project.original,
+                    journal=project.journal,
+                    validator=validators[number],
+                    bug_writer=writer,
+                    limit=request.limit,
+                    later_tasks=later_tasks,
+                    estimate=estimate,
+                    tell=say,
+                    only_easy=request.easy,
                 )
-                await filling.run(request.sources, jobs)
+                await builder.run(request.sources, jobs)
+
+
+async def _survey_once(
+    project: GymProject, runtime: Runtime, task: Task, install: str | None, tell: Tell
+) -> ProjectSurvey:
+    """Return the survey from the project's journal, after making it if the journal has none."""
+    survey = project.journal.survey
+    if not survey:
+        survey = await survey_project(runtime, task, install, tell)
+        project.journal.add_survey(survey)
+    for note in survey.notes:
+        tell(f"Note: {note}")
+    return survey
 
 
 @contextmanager
-def _about(part: GymProject, parts: Sequence[GymProject], tell: Tell) -> Iterator[Tell]:
-    """Among several projects, each message and each error names its own."""
-    prefix = f"{part.project.name}: " if len(parts) > 1 else ""
+def _messages_about(project: GymProject, projects: Sequence[GymProject], tell: Tell) -> Iterator[Tell]:
+    """Begin the block's messages and errors with the project's name, if the gym has several projects."""
+    prefix = f"{project.name}: " if len(projects) > 1 else ""
     try:
         yield lambda text: tell(prefix + text)
     except UserError as error:
@@ -152,30 +195,35 @@ def _about(part: GymProject, parts: Sequence[GymProject], tell: Tell) -> Iterato
         raise UserError(prefix + error.cause, f"{error.fix} Or leave this project out.".strip()) from error
 
 
-def _finished(request: Request, folder: GymFolder, parts: Sequence[GymProject]) -> Gym:
-    problems = {part.project.name: _nothing_found(request, part) for part in parts if not part.journal.rows()}
-    trained = [part.project.name for part in parts if not part.held_out]
-    if all(name in problems for name in trained):
-        raise problems[trained[0]]
-    gym = write_gym(folder, parts, request.settings)
-    notes = [f"{name} has no task. {error.cause} {error.fix}" for name, error in problems.items()]
-    if any(each.tasks > request.limit for each in gym.projects):
+def _finish(request: Request, folder: GymFolder, projects: Sequence[GymProject]) -> Gym:
+    """Write the gym and return its summary. Raises `UserError` if no project to train on has a task."""
+    errors = {project.name: _no_tasks_error(request, project) for project in projects if not project.journal.rows()}
+    training_names = [project.name for project in projects if not project.held_out]
+    if all(name in errors for name in training_names):
+        raise errors[training_names[0]]
+    gym = write_gym(folder, projects, request.settings)
+    notes = [f"{name} has no task. {error.cause} {error.fix}" for name, error in errors.items()]
+    if any(summary.tasks > request.limit for summary in gym.projects):
         notes.append("An earlier build made more tasks than --limit, and they are kept.")
-    plain = sum(row["statement_by"] == "failure" for part in parts for row in part.journal.rows())
-    if request.describe and plain:
-        notes.append(f"{plain} statements are the failure's own: they are older, or the model's would not do.")
+    undescribed = sum(row["statement_by"] == "failure" for project in projects for row in project.journal.rows())
+    if request.describe and undescribed:
+        notes.append(
+            f"{undescribed} statements have only the failing example, without the model's report. "
+            "Either an earlier build made them, or the report was unusable."
+        )
     return replace(gym, notes=gym.notes + notes)
 
 
-def _nothing_found(request: Request, part: GymProject) -> UserError:
-    survey = part.journal.survey
+def _no_tasks_error(request: Request, project: GymProject) -> UserError:
+    """Return the error that says why a project has no task."""
+    survey = project.journal.survey
     if "injected" in request.sources and not (survey and survey.lines):
         return UserError(
             "The tests run none of the project's own files, or only a second copy of them.",
             "Remove copies of its files, and have --install install it in place, as `pip install -e .` does. "
             "In --test, turn coverage off.",
         )
-    if counts := left_out([part]):
+    if counts := rejection_counts([project]):
         reasons = "; ".join(f"{reason} ({count})" for reason, count in counts.items())
         other_bugs = "leave --easy out" if request.easy else "try other --sources"
         return UserError(f"No candidate made a task: {reasons}.", f"Add tests that check results, or {other_bugs}.")

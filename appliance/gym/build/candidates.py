@@ -1,4 +1,7 @@
-"""A possible task, before its tests have been run."""
+"""A candidate is a bug that may become a task. Also says which bugs are easy enough for a very small model.
+
+An easy bug is one wrong token, in a short function that the statement's example calls.
+"""
 
 import ast
 import hashlib
@@ -7,46 +10,102 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from appliance.records import FileChange
-from appliance.tasks.starter.source import Source
+from appliance.tasks.starter.source import FunctionNode, PythonSource, body_without_docstring
+
+EASY_KINDS = ("operator", "variable", "off_by_one", "constant", "negation", "wrong_call")
+_MAX_EASY_BODY_CHARACTERS = 240
+_MAX_EASY_FUNCTION_CHARACTERS = 1200
+"""The limit with the docstring. An agent reads that too, and the whole function has to fit on one page."""
+_MAX_EASY_EXAMPLE_CHARACTERS = 300
 
 
-class Unfit(Exception):
-    """Why a candidate makes no task, in words that all such candidates share."""
+class CandidateRejected(Exception):
+    """A candidate makes no task. Rejections are counted by `reason`, so only `detail` may be about this one."""
+
+    def __init__(self, reason: str, detail: str = "") -> None:
+        super().__init__(f"{reason}. {detail}" if detail else reason)
+        self.reason = reason
+        self.detail = detail
 
 
 @dataclass(frozen=True)
 class Candidate:
+    """A bug and its fix, before the tests have been run on it."""
+
     name: str
     origin: str
-    """`injected`, `history` or `model`."""
+    """Its source: `injected`, `history` or `model`."""
     kind: str
     functions: Sequence[str]
     """What the fix changes, as `file.py::Class.name`. Code outside functions is `file.py::`."""
     setup: Sequence[FileChange]
-    """From the project's files to those with the bug."""
+    """The changes from the project's files to those with the bug."""
     fix: Sequence[FileChange]
     test_files: Sequence[str]
     new_tests: Sequence[FileChange] = ()
-    """Those of a commit. Without any, the tests that the bug breaks are hidden."""
+    """The test files as a commit changed them. Without any, the tests that the bug breaks are the hidden ones."""
     author: str = ""
     """The model that wrote the bug."""
-    example_calls: str = ""
+    required_call: str = ""
     """For an easy task, the name of the faulty function. The example must then be short, and call it."""
 
     @property
     def function_names(self) -> list[str]:
-        """Those of `functions`, without their files and classes."""
-        return [name for each in self.functions if (name := re.split(r"::|\.", each)[-1])]
+        """The names in `functions`, without their files and classes."""
+        names = [re.split(r"::|\.", function)[-1] for function in self.functions]
+        return [name for name in names if name]
 
 
-def in_one_function(
-    origin: str, kind: str, file: FileChange, function: str, buggy: Source, test_files: Sequence[str], author: str = ""
+def single_function_candidate(
+    origin: str,
+    kind: str,
+    file: FileChange,
+    function: str,
+    buggy: PythonSource,
+    test_files: Sequence[str],
+    author: str = "",
 ) -> Candidate:
-    """Its name comes from the syntax tree, so two ways to the same bug are one candidate."""
+    """Return the candidate for a bug in one function of `file`.
+
+    Its name is a digest of the syntax tree, so two ways to the same bug give one candidate.
+    """
     if function not in buggy.functions:
-        raise Unfit("it does not parse")
-    digest = hashlib.sha256(f"{file.path}::{function}{ast.dump(buggy.functions[function])}".encode()).hexdigest()
-    setup = [FileChange(file.path, file.mode, buggy.data)]
+        raise CandidateRejected("it does not parse")
+    location = f"{file.path}::{function}"
+    digest = hashlib.sha256(f"{location}{ast.dump(buggy.functions[function])}".encode()).hexdigest()
     return Candidate(
-        f"bug-{digest[:10]}", origin, kind, [f"{file.path}::{function}"], setup, [file], test_files, (), author
+        name=f"bug-{digest[:10]}",
+        origin=origin,
+        kind=kind,
+        functions=[location],
+        setup=[FileChange(file.path, file.mode, buggy.data)],
+        fix=[file],
+        test_files=test_files,
+        author=author,
     )
+
+
+def body_length(source: PythonSource, function: FunctionNode) -> int:
+    """Return the length of a function's body, without its docstring."""
+    body = body_without_docstring(function)
+    return source.end(body[-1]) - source.start(body[0]) if body else 0
+
+
+def is_short_function(source: PythonSource, function: FunctionNode) -> bool:
+    return (
+        body_length(source, function) <= _MAX_EASY_BODY_CHARACTERS
+        and len(source.text_of(function)) <= _MAX_EASY_FUNCTION_CHARACTERS
+    )
+
+
+def has_call(text: str, function_name: str) -> bool:
+    return bool(re.search(rf"\b{re.escape(function_name)}\(", text))
+
+
+def is_easy_example(example: str, function_name: str) -> bool:
+    """Whether the example is short, and calls the function of this name."""
+    return len(example) <= _MAX_EASY_EXAMPLE_CHARACTERS and has_call(example, function_name)
+
+
+def is_easy_task(kind: str, example: str, source: PythonSource, function: FunctionNode) -> bool:
+    return kind in EASY_KINDS and is_easy_example(example, function.name) and is_short_function(source, function)

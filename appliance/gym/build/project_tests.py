@@ -1,4 +1,4 @@
-"""Runs a project's tests in its own environment, on any state of its files."""
+"""Runs a project's tests in its own environment, on any state of its files, and reads the results."""
 
 import io
 import json
@@ -12,17 +12,92 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+from appliance.grading.outcomes import PASSED
 from appliance.grading.run_tests import TamperPolicy, TestRun, run_tests
 from appliance.grading.setup_files import folders_named_for_tests, named_as_test
+from appliance.gym.build.candidates import CandidateRejected
 from appliance.records import FileChange, Task
 from appliance.sandbox.client import Sandbox
 from appliance.sandbox.runtime import Runtime
 from appliance.sandbox.workspace.patches import found_in
-from appliance.tasks.starter.source import Source, parse_source
+from appliance.tasks.starter.source import PythonSource, parse_source
 
 PYTEST = "python -m pytest -q --tb=short --maxfail=0 --continue-on-collection-errors"
+NO_FAILURE_EXIT_CODES = (0, 5)
+"""pytest exits with 5 if it finds no test."""
+GUEST_FOLDER = Path(__file__).with_name("guest")
 _GUEST_SECONDS = 300
 _BENCHMARK = re.compile(r"(?i)(^|[/_])(bench|benchmarks?|benchmarking|perf)(/|\.py$)|(^|/)(test_)?bench(marks?)?_")
+
+
+@dataclass(frozen=True)
+class ProjectTests:
+    """A project's files and test suite. Each run gets a fresh sandbox, with the given changes applied."""
+
+    runtime: Runtime
+    task: Task
+    """The project as it is, with the command that runs all its tests."""
+    pytest: str = ""
+    """The command that takes test files. It is empty if the user gave a command, which is always run whole."""
+
+    def command_for(self, files: Collection[str]) -> str:
+        """Return the command that runs these test files, or the whole suite if they cannot be chosen."""
+        return f"{self.pytest} {shlex.join(sorted(files))}" if self.pytest and files else self.task.test_command
+
+    async def run(self, changes: Sequence[FileChange], command: str, seconds: float) -> TestRun:
+        async with self.runtime.open(self.task) as sandbox:
+            await sandbox.apply(changes)
+            return await self._run_in(sandbox, command, seconds)
+
+    async def run_recording_parameters(
+        self, changes: Sequence[FileChange], command: str, seconds: float
+    ) -> tuple[TestRun, dict[str, Any]]:
+        """Run tests, and also return the arguments of the failing parametrised ones. `command` must keep PYTHONPATH."""
+        async with self.runtime.open(self.task) as sandbox:
+            await sandbox.apply(changes)
+            side_folder = shlex.quote(await sandbox.side_folder({"guest.zip": _guest_archive()}))
+            plug_in = f"PYTHONPATH={side_folder}/guest.zip PYTEST_PLUGINS=appliance_gym.parameters"
+            command = f"export {plug_in} APPLIANCE_PARAMETERS={side_folder}/answer\n{command}"
+            run = await self._run_in(sandbox, command, seconds)
+            return run, await _read_answer(sandbox, side_folder) or {}
+
+    async def run_guest_job(
+        self, changes: Sequence[FileChange], versions: Mapping[str, Sequence[FileChange]], job: str, **arguments: object
+    ) -> Any:
+        """Run a job of `guest/`, which switches between `versions` of some files. Returns its answer, or None."""
+        contents = {
+            name: {file.path: file.data.decode("latin-1") if file.mode else None for file in files}
+            for name, files in versions.items()
+        }
+        request = json.dumps({"job": job, "versions": contents, "arguments": arguments}).encode()
+        async with self.runtime.open(self.task) as sandbox:
+            await sandbox.apply(changes)
+            side_folder = shlex.quote(await sandbox.side_folder({"guest.zip": _guest_archive(), "request": request}))
+            guest = f"PYTHONPATH={side_folder}/guest.zip python -m appliance_gym"
+            command = f"{guest} {side_folder}/request {side_folder}/answer </dev/null >/dev/null 2>&1"
+            await sandbox.run(command, _GUEST_SECONDS)
+            return await _read_answer(sandbox, side_folder)
+
+    def read_file(self, path: str) -> FileChange:
+        assert self.task.repo_path
+        return found_in(self.task.repo_path.resolve(), path)
+
+    def read_source(self, path: str) -> PythonSource | None:
+        file = self.read_file(path)
+        return parse_source(file.data) if is_regular_file(file) else None
+
+    def python_files(self) -> list[str]:
+        return self.list_files("*.py")
+
+    def list_files(self, pattern: str) -> list[str]:
+        repo = self.task.repo_path
+        assert repo
+        paths = (os.path.relpath(path, repo) for path in repo.rglob(pattern))
+        return sorted(path for path in paths if _is_safe_path(path) and not path.startswith(".git/"))
+
+    async def _run_in(self, sandbox: Sandbox, command: str, seconds: float) -> TestRun:
+        task = replace(self.task, test_command=command, test_timeout=seconds)
+        return await run_tests(sandbox, task, TamperPolicy("watch", ()))
 
 
 def is_test_file(path: str) -> bool:
@@ -34,99 +109,71 @@ def is_benchmark(path: str) -> bool:
     return bool(_BENCHMARK.search(path))
 
 
-@dataclass(frozen=True)
-class ProjectTests:
-    runtime: Runtime
-    task: Task
-    """The project as it is, with the command that runs all its tests."""
-    pytest: str = ""
-    """The command that takes test files. Empty where the user gave one, which is always run whole."""
-
-    def command(self, files: Collection[str]) -> str:
-        return f"{self.pytest} {shlex.join(sorted(files))}" if self.pytest and files else self.task.test_command
-
-    async def run(self, changes: Sequence[FileChange], command: str, seconds: float) -> TestRun:
-        async with self.runtime.open(self.task) as sandbox:
-            await sandbox.apply(changes)
-            task = replace(self.task, test_command=command, test_timeout=seconds)
-            return await run_tests(sandbox, task, TamperPolicy("watch", ()))
-
-    async def run_noting_parameters(
-        self, changes: Sequence[FileChange], command: str, seconds: float
-    ) -> tuple[TestRun, dict[str, Any]]:
-        """Also returns the arguments of the parametrised tests that fail. `command` must keep PYTHONPATH."""
-        async with self.runtime.open(self.task) as sandbox:
-            await sandbox.apply(changes)
-            side = shlex.quote(await sandbox.side_folder({"guest.zip": _guest()}))
-            plug_in = f"PYTHONPATH={side}/guest.zip PYTEST_PLUGINS=appliance_gym.parameters"
-            command = f"export {plug_in} APPLIANCE_PARAMETERS={side}/answer\n{command}"
-            task = replace(self.task, test_command=command, test_timeout=seconds)
-            run = await run_tests(sandbox, task, TamperPolicy("watch", ()))
-            return run, await _answer(sandbox, side) or {}
-
-    async def ask_guest(
-        self, changes: Sequence[FileChange], versions: Mapping[str, Sequence[FileChange]], job: str, **arguments: object
-    ) -> Any:
-        """Run a job of `guest/`, which switches between `versions` of some files. None if it gives no answer."""
-        files = {
-            name: {each.path: each.data.decode("latin-1") if each.mode else None for each in version}
-            for name, version in versions.items()
-        }
-        request = json.dumps({"job": job, "versions": files, "arguments": arguments}).encode()
-        async with self.runtime.open(self.task) as sandbox:
-            await sandbox.apply(changes)
-            side = shlex.quote(await sandbox.side_folder({"guest.zip": _guest(), "request": request}))
-            command = f"PYTHONPATH={side}/guest.zip python -m appliance_gym {side}/request {side}/answer"
-            await sandbox.run(f"{command} </dev/null >/dev/null 2>&1", _GUEST_SECONDS)
-            return await _answer(sandbox, side)
-
-    def file(self, path: str) -> FileChange:
-        assert self.task.repo_path
-        return found_in(self.task.repo_path.resolve(), path)
-
-    def source(self, path: str) -> Source | None:
-        file = self.file(path)
-        return parse_source(file.data) if file.mode & 0o777 else None
-
-    def python_files(self) -> list[str]:
-        return self.files("*.py")
-
-    def files(self, pattern: str) -> list[str]:
-        repo = self.task.repo_path
-        assert repo
-        names = (os.path.relpath(path, repo) for path in repo.rglob(pattern))
-        return sorted(name for name in names if _plain(name) and not name.startswith(".git/"))
+def is_regular_file(file: FileChange) -> bool:
+    """Whether the file exists and is no link."""
+    return bool(file.mode & 0o777)
 
 
-@cache
-def _guest() -> bytes:
-    data = io.BytesIO()
-    with zipfile.ZipFile(data, "w") as archive:
-        for path in Path(__file__).with_name("guest").glob("*.py"):
-            archive.writestr(f"appliance_gym/{path.name}", path.read_bytes())
-    return data.getvalue()
+def is_utf8(file: FileChange) -> bool:
+    return file.data.decode(errors="replace").encode() == file.data
 
 
-async def _answer(sandbox: Sandbox, side: str) -> Any:
-    try:
-        return json.loads((await sandbox.run(f"cat {side}/answer")).output)
-    except ValueError:
-        return None
-
-
-def _plain(name: str) -> bool:
-    """Such a name survives JSON and a command line."""
-    return name.isprintable() and not name.startswith("-")
+def file_of_test(test: str) -> str:
+    """Return the file in a pytest id such as `tests/test_a.py::test_b`."""
+    return test.partition("::")[0]
 
 
 def tests_with(run: TestRun, *outcomes: str) -> list[str]:
-    """Without doctests: they lie in the files that a fix may change."""
-    found = (test for test, outcome in run.witnessed.tests.items() if outcome in outcomes)
-    return [test for test in found if "::" not in test or _is_function(test)]
+    """List the tests with one of these outcomes. Doctests are left out, as they lie in files that a fix may change."""
+    tests = (test for test, outcome in run.witnessed.tests.items() if outcome in outcomes)
+    return [test for test in tests if "::" not in test or _is_test_function(test)]
 
 
-def _is_function(test: str) -> bool:
+def passed_tests(run: TestRun) -> list[str]:
+    return tests_with(run, PASSED)
+
+
+def failed_tests(run: TestRun) -> list[str]:
+    return tests_with(run, "failed", "error")
+
+
+def unloadable_files(run: TestRun) -> list[str]:
+    """List the test files that pytest could not collect."""
+    return re.findall(r"(?m)^_* ?ERROR collecting (\S+)", run.result.output)
+
+
+def reject_unfinished(run: TestRun) -> None:
+    """Raise `CandidateRejected` if the tests hit a limit of the sandbox, or if their runner died."""
+    if run.result.limit or run.cut_short:
+        raise CandidateRejected("its tests hang or crash")
+
+
+def _is_test_function(test: str) -> bool:
+    """Whether a pytest id names a function. That of a doctest names a text file, a module or a dotted path."""
     file, _, name = test.partition("::")
     module = file.removesuffix(".py").removesuffix("/__init__").rpartition("/")[2]
     name = name.partition("[")[0]
     return file.endswith(".py") and "." not in name and (name != module or named_as_test(file))
+
+
+def _is_safe_path(path: str) -> bool:
+    """Whether the path survives JSON and a command line."""
+    return path.isprintable() and not path.startswith("-")
+
+
+@cache
+def _guest_archive() -> bytes:
+    """Return `guest/` as a zip file that holds the package `appliance_gym`."""
+    data = io.BytesIO()
+    with zipfile.ZipFile(data, "w") as archive:
+        for path in GUEST_FOLDER.glob("*.py"):
+            archive.writestr(f"appliance_gym/{path.name}", path.read_bytes())
+    return data.getvalue()
+
+
+async def _read_answer(sandbox: Sandbox, side_folder: str) -> Any:
+    result = await sandbox.run(f"cat {side_folder}/answer")
+    try:
+        return json.loads(result.output)
+    except ValueError:
+        return None

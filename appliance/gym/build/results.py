@@ -1,17 +1,19 @@
-"""Writes a gym's task file and recipe from its journals, and sums it up."""
+"""Writes a gym's task file and recipe from its journals, and sums the gym up."""
 
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from appliance.gym.build.folder import GymFolder, GymProject
-from appliance.gym.build.recipe import few_easy_tasks, recipe_text
-from appliance.gym.build.splits import UNSEEN, splits
+from appliance.gym.build.recipe import few_easy_tasks_note, recipe_text
+from appliance.gym.build.splits import UNSEEN, assign_splits
 from appliance.gym.build.validator import Row
 
 
 @dataclass(frozen=True)
 class ProjectSummary:
+    """One project in the summary of a gym."""
+
     name: str
     tasks: int
     install_command: str
@@ -21,7 +23,7 @@ class ProjectSummary:
 
 @dataclass(frozen=True)
 class Gym:
-    """What a build has made."""
+    """The summary of what a build has made, as `gym build --json` prints it."""
 
     task_file: str
     recipe: str
@@ -35,63 +37,70 @@ class Gym:
     kinds: dict[str, int]
     left_out: dict[str, int]
     install_command: str
+    """The first project's install command."""
     test_command: str
-    """These two are the first project's."""
+    """The first project's test command."""
     passing_tests: int
     projects: list[ProjectSummary]
     notes: list[str]
 
 
-def write_gym(folder: GymFolder, parts: Sequence[GymProject], sandbox: Sequence[str]) -> Gym:
-    """At least one part must have a task."""
-    rows = [row for part in parts for row in _rows(part)]
+def write_gym(folder: GymFolder, projects: Sequence[GymProject], sandbox_settings: Sequence[str]) -> Gym:
+    """Write the task file and the recipe, and return the summary. At least one project must have a task."""
+    rows = [row for project in projects for row in _rows_with_splits(project)]
     notes = []
-    projects = []
-    for part in parts:
-        if survey := part.journal.survey:
-            name = part.project.name
-            notes += [f"{name}: {note}" if len(parts) > 1 else note for note in survey.notes]
-            tasks = len(part.journal.rows())
-            projects.append(ProjectSummary(name, tasks, survey.install, survey.command, len(survey.passing)))
-    if earlier := folder.keep_earlier_recipe():
-        notes.append(f"The recipe now suits the machine that trains. The one from before is {earlier}.")
-    if not folder.write(rows, recipe_text(folder.tasks, rows, sandbox)):
-        notes.append(f"You have edited {folder.recipe}, so it stays. The new one is {folder.files / 'recipe.toml'}.")
-    counts = Counter(row["split"] for row in rows)
-    if not counts["test"]:
+    summaries = []
+    for project in projects:
+        if survey := project.journal.survey:
+            prefix = f"{project.name}: " if len(projects) > 1 else ""
+            notes += [prefix + note for note in survey.notes]
+            summary = ProjectSummary(
+                name=project.name,
+                tasks=len(project.journal.rows()),
+                install_command=survey.install,
+                test_command=survey.command,
+                passing_tests=len(survey.passing),
+            )
+            summaries.append(summary)
+    if backup := folder.back_up_earlier_recipe():
+        notes.append(f"The recipe now suits the machine that trains. The one from before is {backup}.")
+    if not folder.write(rows, recipe_text(folder.tasks, rows, sandbox_settings)):
+        notes.append(f"You have edited {folder.recipe}, so it stays. The new one is {folder.generated_recipe}.")
+    split_sizes = Counter(row["split"] for row in rows)
+    if not split_sizes["test"]:
         notes.append("No task is held out: too few functions have one. To evaluate all the same, set tasks.held_out.")
     if unproven := sum("example" not in row for row in rows):
         notes.append(
             f"An earlier release made {unproven} of the tasks. They are kept as they are, so their examples may not "
             "run. To have every example proven, build with another --out."
         )
-    if advice := few_easy_tasks(folder.tasks, rows):
-        notes.append(advice)
+    if note := few_easy_tasks_note(folder.tasks, rows):
+        notes.append(note)
     return Gym(
         task_file=str(folder.tasks),
         recipe=str(folder.recipe),
         tasks=len(rows),
-        held_out=counts["test"],
-        unseen=counts[UNSEEN],
+        held_out=split_sizes["test"],
+        unseen=split_sizes[UNSEEN],
         functions=len({(row["repo"], name) for row in rows for name in row["functions"]}),
         origins=dict(Counter(row["origin"] for row in rows)),
         kinds=dict(Counter(row["bug"] for row in rows).most_common()),
-        left_out=left_out(parts),
-        install_command=projects[0].install_command,
-        test_command=projects[0].test_command,
-        passing_tests=sum(each.passing_tests for each in projects),
-        projects=projects,
+        left_out=rejection_counts(projects),
+        install_command=summaries[0].install_command,
+        test_command=summaries[0].test_command,
+        passing_tests=sum(summary.passing_tests for summary in summaries),
+        projects=summaries,
         notes=notes,
     )
 
 
-def left_out(parts: Sequence[GymProject]) -> dict[str, int]:
-    """How many candidates made no task, by reason."""
-    reasons = Counter(each.reason for part in parts for each in part.journal.outcomes.values() if each.reason)
-    return dict(reasons.most_common())
+def rejection_counts(projects: Sequence[GymProject]) -> dict[str, int]:
+    """Count the candidates that made no task, by reason."""
+    outcomes = [outcome for project in projects for outcome in project.journal.outcomes.values()]
+    return dict(Counter(outcome.reason for outcome in outcomes if outcome.reason).most_common())
 
 
-def _rows(part: GymProject) -> list[Row]:
-    rows = sorted(part.journal.rows(), key=lambda row: row["instance_id"])
-    sides = [UNSEEN] * len(rows) if part.held_out else splits([row["functions"] for row in rows])
-    return [row | {"split": side} for row, side in zip(rows, sides, strict=True)]
+def _rows_with_splits(project: GymProject) -> list[Row]:
+    rows = sorted(project.journal.rows(), key=lambda row: row["instance_id"])
+    splits = [UNSEEN] * len(rows) if project.held_out else assign_splits([row["functions"] for row in rows])
+    return [row | {"split": split} for row, split in zip(rows, splits, strict=True)]

@@ -5,24 +5,29 @@ from collections.abc import Sequence
 
 UNSEEN = "unseen"
 """The split of a project that is held out whole."""
-_HELD_OUT = 0.2
+_HELD_OUT_SHARE = 0.2
 
 
-def splits(functions: Sequence[Sequence[str]]) -> list[str]:
-    """For each task, given what its fix changes. A name's hash decides, so more tasks seldom move the earlier ones."""
+def assign_splits(functions_by_task: Sequence[Sequence[str]]) -> list[str]:
+    """Return `train` or `test` for each task, given the functions that its fix changes.
+
+    Tasks that share a function form a family, which gets one split. The hash of a name decides which, so that more
+    tasks seldom move the earlier ones.
+    """
     # Functions move between files in a project's history, so only their own names count.
-    names = [{each.partition("::")[2] or each for each in task} for task in functions]
-    family: dict[str, set[str]] = {}
-    for task in names:
-        joined = task.union(*(family.get(name, ()) for name in task))
-        family |= dict.fromkeys(joined, joined)
-    ranks = [_rank(min(family[min(task)])) for task in names]
-    usable = sorted(rank for rank in set(ranks) if 2 * ranks.count(rank) <= len(ranks))
-    held = {rank for rank in usable if rank < _HELD_OUT} or set(usable[:1])
-    if held == set(ranks):
-        held = set(usable[:1])
-    return ["test" if rank in held else "train" for rank in ranks]
+    names_by_task = [{function.partition("::")[2] or function for function in task} for task in functions_by_task]
+    families: dict[str, set[str]] = {}
+    for names in names_by_task:
+        family = names.union(*(families.get(name, ()) for name in names))
+        families |= dict.fromkeys(family, family)
+    ranks = [_hash_to_fraction(min(families[min(names)])) for names in names_by_task]
+    # A family with more than half of the tasks is always trained on.
+    eligible = sorted(rank for rank in set(ranks) if 2 * ranks.count(rank) <= len(ranks))
+    held_out = {rank for rank in eligible if rank < _HELD_OUT_SHARE}
+    if not held_out or held_out == set(ranks):
+        held_out = set(eligible[:1])
+    return ["test" if rank in held_out else "train" for rank in ranks]
 
 
-def _rank(name: str) -> float:
+def _hash_to_fraction(name: str) -> float:
     return int(hashlib.sha256(name.encode()).hexdigest()[:8], 16) / 16**8

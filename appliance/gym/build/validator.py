@@ -1,4 +1,4 @@
-"""From a candidate to a row of the task file: run its tests, describe it, and have it admitted."""
+"""Turns a candidate into a row of the task file: runs its tests, writes its statement, and has it admitted."""
 
 import asyncio
 import math
@@ -11,159 +11,197 @@ from typing import Any
 
 from appliance.errors import TaskError
 from appliance.grading.admission import Admission
-from appliance.grading.outcomes import PASSED
-from appliance.grading.run_tests import TestRun
-from appliance.gym.build.candidates import Candidate, Unfit
-from appliance.gym.build.llm_writer import LLMBugWriter
-from appliance.gym.build.project_tests import PYTEST, ProjectTests, tests_with
-from appliance.gym.build.reproduction import Failures, examples_of, prove
-from appliance.gym.build.statements import Example, secrets_of, statement
-from appliance.gym.build.survey import Coverage
-from appliance.gym.build.workspace import Workspace, doctest_files, suite_of
+from appliance.gym.build.candidates import Candidate, CandidateRejected
+from appliance.gym.build.project_tests import (
+    PYTEST,
+    ProjectTests,
+    failed_tests,
+    file_of_test,
+    passed_tests,
+    reject_unfinished,
+)
+from appliance.gym.build.sources.model import LLMBugWriter
+from appliance.gym.build.statements.examples import BugTestResults, find_examples, verify_examples
+from appliance.gym.build.statements.text import FailingExample, spoilers_of, statement_text
+from appliance.gym.build.suite import SuiteSource
+from appliance.gym.build.survey import ProjectSurvey
+from appliance.gym.build.workspace import AgentWorkspace, doctest_files
 from appliance.sandbox.workspace.patches import PatchError
 from appliance.tasks.formats.own_format import OwnFormat
 from appliance.tasks.starter.source import parse_source
 
 Row = dict[str, Any]
 
-DUPLICATE = "it repeats another task"
+_DUPLICATE = "it repeats another task"
+_NOT_ADMITTED = "admission sets it aside"
 _FEW_TESTS = 20
+"""A bug may always break this many tests, and otherwise up to half of the suite."""
 _UNDEFINED_NAME = re.compile(r"(?m)^(E +)?(NameError|UnboundLocalError)\b")
 
 
 @dataclass
 class CandidateValidator:
-    """Tries the candidates of one project."""
+    """The checks that a candidate of one project must pass to become a task."""
 
-    project: str
-    out: Path
-    bench: ProjectTests
-    survey: Coverage
+    project_name: str
+    task_file: Path
+    tests: ProjectTests
+    survey: ProjectSurvey
     admission: Admission
-    describer: LLMBugWriter | None
-    seen: set[str] = field(default_factory=set)
-    """The symptoms and the fixes of the tasks so far."""
+    statement_writer: LLMBugWriter | None = None
+    duplicate_keys: set[str] = field(default_factory=set)
+    """The symptoms and the fixes of the tasks so far. A candidate that has one of them is a duplicate."""
 
-    async def row(self, candidate: Candidate) -> tuple[Row, list[str]]:
-        """The row, and what it adds to `seen`. Raises `Unfit`."""
-        workspace = Workspace(self.bench, self.survey, candidate, self._python_files)
-        fix = "".join(line for line in (await _patches(workspace))["patch"].splitlines(True) if line[0] in "+-")
-        if fix in self.seen:
-            raise Unfit(DUPLICATE)
-        failures = await self._failures(candidate)
-        suite = suite_of(self.bench, self._python_files, failures.files)
-        examples = await examples_of(self.bench, candidate, failures, suite)
-        secrets = secrets_of(candidate)
-        symptom = "\n\n".join(statement(each, secrets) for each in examples)
-        marks = [symptom, fix]
-        if not self.seen.isdisjoint(marks):
-            raise Unfit(DUPLICATE)
-        self.seen.update(marks)
-        row = self._columns(candidate, failures.command) | {
+    async def validate(self, candidate: Candidate) -> tuple[Row, list[str]]:
+        """Return the candidate's row, and what it adds to `duplicate_keys`. Raises `CandidateRejected`."""
+        workspace = AgentWorkspace(self.tests, self.survey, candidate, self._python_files)
+        patches = await _make_patches(workspace)
+        fix_lines = "".join(line for line in patches["patch"].splitlines(keepends=True) if line[0] in "+-")
+        if fix_lines in self.duplicate_keys:
+            raise CandidateRejected(_DUPLICATE)
+
+        results = await self._run_with_bug(candidate)
+        suite = SuiteSource(self.tests, self._python_files, results.files)
+        examples = await find_examples(self.tests, candidate, results, suite)
+        spoilers = spoilers_of(candidate)
+        symptom = "\n\n".join(statement_text(example, spoilers) for example in examples)
+        keys = [symptom, fix_lines]
+        if not self.duplicate_keys.isdisjoint(keys):
+            raise CandidateRejected(_DUPLICATE)
+        self.duplicate_keys.update(keys)
+
+        row = self._base_columns(candidate, results.command) | {
             "problem_statement": symptom,
             "example": examples[0].script,
-            "FAIL_TO_PASS": failures.failing,
-            "PASS_TO_PASS": failures.passing,
+            "FAIL_TO_PASS": results.failing,
+            "PASS_TO_PASS": results.passing,
         }
         try:
             await workspace.hide_doctests(self._doctest_files)
-            await workspace.hide_tests(failures.failing)
-            row |= await _patches(workspace)
+            await workspace.hide_tests(results.failing)
+            row |= await _make_patches(workspace)
             await self._admit(row, workspace, examples)
-        except Unfit:
-            self.seen.difference_update(marks)
+        except CandidateRejected:
+            self.duplicate_keys.difference_update(keys)
             raise
-        if self.describer and (written := await self.describer.statement(symptom, secrets)):
-            row |= {"problem_statement": written, "statement_by": f"model:{self.describer.model}"}
-        return row, marks
+        if writer := self.statement_writer:
+            statement = await writer.write_statement(symptom, spoilers)
+            if statement:
+                row |= {"problem_statement": statement, "statement_by": f"model:{writer.model}"}
+        return row, keys
 
     @cached_property
     def _python_files(self) -> list[str]:
-        return self.bench.python_files()
+        return self.tests.python_files()
 
     @cached_property
     def _doctest_files(self) -> list[str]:
-        return doctest_files(self.bench)
+        return doctest_files(self.tests)
 
-    async def _admit(self, row: Row, workspace: Workspace, examples: Sequence[Example]) -> None:
-        task = OwnFormat().task(row, self.out)
+    async def _admit(self, row: Row, workspace: AgentWorkspace, examples: Sequence[FailingExample]) -> None:
+        """Check the finished task: its examples must reproduce the bug, and a run's admission must accept it."""
+        task = OwnFormat().task(row, self.task_file)
         try:
-            await prove(self.bench.runtime, task, workspace.fix, examples)
+            await verify_examples(self.tests.runtime, task, workspace.fix, examples)
         except TaskError as error:
-            raise Unfit("admission sets it aside", error.cause) from None
-        if reason := (await self.admission.decide(task)).reason:
-            raise Unfit("admission sets it aside", reason)
+            raise CandidateRejected(_NOT_ADMITTED, error.cause) from None
+        decision = await self.admission.decide(task)
+        if decision.reason:
+            raise CandidateRejected(_NOT_ADMITTED, decision.reason)
 
-    async def _failures(self, candidate: Candidate) -> Failures:
-        bench = self.bench
-        files = {each.path: each for each in (*candidate.setup, *candidate.new_tests)}
+    async def _run_with_bug(self, candidate: Candidate) -> BugTestResults:
+        """Run the candidate's tests with the bug. It is rejected unless it breaks some of them, but not most."""
+        files = {file.path: file for file in (*candidate.setup, *candidate.new_tests)}
         changes = list(files.values())
-        command = bench.command(candidate.test_files)
+        command = self.tests.command_for(candidate.test_files)
         # Many bugs loop for ever, so the limit is tight here. Those that are kept get a wide one.
-        seconds = 5 + 3 * self._seconds(candidate)
-        if bench.pytest:
-            broken, parameters = await bench.run_noting_parameters(changes, command, seconds)
+        seconds = 5 + 3 * self._test_seconds(candidate)
+        if self.tests.pytest:
+            buggy_run, parameters = await self.tests.run_recording_parameters(changes, command, seconds)
         else:
-            broken, parameters = await bench.run(changes, command, seconds), {}
-        failed = set(tests_with(_finished(broken), "failed", "error"))
-        good = self.survey.passing
+            buggy_run = await self.tests.run(changes, command, seconds)
+            parameters = {}
+        reject_unfinished(buggy_run)
+        failed = set(failed_tests(buggy_run))
+
+        passing_with_fix = self.survey.passing
         if candidate.new_tests and failed:
-            fixed = files | {each.path: each for each in candidate.fix}
-            good = tests_with(_finished(await bench.run(list(fixed.values()), command, seconds)), PASSED)
-        failing = [test for test in good if test in failed]
+            fixed_files = files | {file.path: file for file in candidate.fix}
+            fixed_run = await self.tests.run(list(fixed_files.values()), command, seconds)
+            reject_unfinished(fixed_run)
+            passing_with_fix = passed_tests(fixed_run)
+
+        failing = [test for test in passing_with_fix if test in failed]
+        if not failing and not buggy_run.result.exit_code:
+            raise CandidateRejected("no test sees it")
         if not failing:
-            raise Unfit("no test sees it" if not broken.result.exit_code else "no test fails before and passes after")
+            raise CandidateRejected("no test fails before and passes after")
         if len(failing) > max(_FEW_TESTS, len(self.survey.passing) / 2):
-            raise Unfit("it breaks most of the tests")
-        if not candidate.new_tests and _UNDEFINED_NAME.search(broken.result.output):
-            raise Unfit("it only leaves a name undefined")
-        parametrised = {test.partition("::")[0] for test in failing if "[" in test}
-        if parametrised and not bench.pytest:
+            raise CandidateRejected("it breaks most of the tests")
+        if not candidate.new_tests and _UNDEFINED_NAME.search(buggy_run.result.output):
+            raise CandidateRejected("it only leaves a name undefined")
+
+        parametrised_files = {file_of_test(test) for test in failing if "[" in test}
+        if parametrised_files and not self.tests.pytest:
             # The user's own command might not find our plug-in.
-            own = replace(bench, pytest=PYTEST).command(parametrised)
-            _, parameters = await bench.run_noting_parameters(changes, own, seconds)
-        passed = set(tests_with(broken, PASSED))
-        return Failures(changes, failing, [test for test in good if test in passed], parameters, command, seconds)
+            our_command = replace(self.tests, pytest=PYTEST).command_for(parametrised_files)
+            _, parameters = await self.tests.run_recording_parameters(changes, our_command, seconds)
+        passed = set(passed_tests(buggy_run))
+        return BugTestResults(
+            files=changes,
+            failing=failing,
+            passing=[test for test in passing_with_fix if test in passed],
+            parameters=parameters,
+            command=command,
+            seconds=seconds,
+        )
 
-    def _seconds(self, candidate: Candidate) -> float:
-        times = self.survey.file_seconds
-        left_out = sum(times.values()) - sum(times.get(file, 0) for file in candidate.test_files)
-        return max(0.0, self.survey.seconds - (left_out if self.bench.pytest else 0))
+    def _test_seconds(self, candidate: Candidate) -> float:
+        """Estimate how long the candidate's tests take: the whole suite's time, less that of the files not run."""
+        if not self.tests.pytest:
+            return self.survey.seconds
+        file_seconds = self.survey.file_seconds
+        not_run = sum(file_seconds.values()) - sum(file_seconds.get(file, 0) for file in candidate.test_files)
+        return max(0.0, self.survey.seconds - not_run)
 
-    def _columns(self, candidate: Candidate, command: str) -> Row:
-        task, (first, *others) = self.bench.task, candidate.functions
+    def _base_columns(self, candidate: Candidate, test_command: str) -> Row:
+        """Return the columns that do not depend on the statement or on the patches."""
+        task = self.tests.task
         assert task.repo_path
-        path, _, name = first.partition("::")
-        before = next(parse_source(each.data) for each in candidate.setup if each.path == path)
-        alone = not others and len(candidate.fix) == 1 and before and name in before.functions
-        return {
+        columns: Row = {
             "format_version": 1,
-            "instance_id": f"{self.project}.{candidate.name}",
-            "repo": self.project,
+            "instance_id": f"{self.project_name}.{candidate.name}",
+            "repo": self.project_name,
             "origin": candidate.origin,
             "bug": candidate.kind,
-            **({"bug_by": f"model:{candidate.author}"} if candidate.author else {}),
+        }
+        if candidate.author:
+            columns["bug_by"] = f"model:{candidate.author}"
+        return columns | {
             "statement_by": "failure",
-            "function": first if alone else "",
+            "function": _sole_function(candidate),
             "functions": list(candidate.functions),
-            "repo_path": str(task.repo_path.relative_to(self.out.parent)),
+            "repo_path": str(task.repo_path.relative_to(self.task_file.parent)),
             "install_command": task.install_command,
             "keep_install": True,
-            "test_command": command,
+            "test_command": test_command,
             "visible_test_command": task.test_command if self.survey.green and not candidate.new_tests else "",
             # In training, many tests share each core.
-            "test_timeout": 60 * math.ceil(1 + self._seconds(candidate) / 3),
+            "test_timeout": 60 * math.ceil(1 + self._test_seconds(candidate) / 3),
         }
 
 
-def _finished(run: TestRun) -> TestRun:
-    if run.result.limit or run.cut_short:
-        raise Unfit("its tests hang or crash")
-    return run
+def _sole_function(candidate: Candidate) -> str:
+    """Return `file.py::name` if the fix changes just one function, which exists before it. Otherwise return nothing."""
+    if len(candidate.functions) != 1 or len(candidate.fix) != 1:
+        return ""
+    path, _, name = candidate.functions[0].partition("::")
+    buggy = next(parse_source(file.data) for file in candidate.setup if file.path == path)
+    return candidate.functions[0] if buggy and name in buggy.functions else ""
 
 
-async def _patches(workspace: Workspace) -> dict[str, str]:
+async def _make_patches(workspace: AgentWorkspace) -> dict[str, str]:
     try:
         return await asyncio.to_thread(workspace.patches)
     except (PatchError, OSError):
-        raise Unfit("its files make no patch") from None
+        raise CandidateRejected("its files make no patch") from None

@@ -1,174 +1,241 @@
 """The agent's copy of a project: with the bug, and without any test or doctest that points at it."""
 
+import ast
 import difflib
 import re
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
-from functools import lru_cache
 
-from appliance.grading.outcomes import PASSED
 from appliance.grading.run_tests import TestRun
-from appliance.gym.build.candidates import Candidate, Unfit
-from appliance.gym.build.hide_tests import by_file, without, without_doctests
-from appliance.gym.build.project_tests import ProjectTests, is_test_file, tests_with
-from appliance.gym.build.suite import Suite
-from appliance.gym.build.survey import Coverage
+from appliance.gym.build.candidates import Candidate, CandidateRejected
+from appliance.gym.build.project_tests import (
+    NO_FAILURE_EXIT_CODES,
+    ProjectTests,
+    failed_tests,
+    file_of_test,
+    is_regular_file,
+    is_test_file,
+    is_utf8,
+    passed_tests,
+    reject_unfinished,
+    unloadable_files,
+)
+from appliance.gym.build.suite import SuiteSource, names_by_file
+from appliance.gym.build.survey import ProjectSurvey
 from appliance.records import FileChange
 from appliance.sandbox.workspace.patches import difference
-from appliance.tasks.starter.source import Function, Source, parse_source
+from appliance.tasks.starter.source import FunctionNode, PythonSource, parse_source
 
 _MAY_HOLD_DOCTESTS = re.compile(r"(?!.*\.egg-info/)(.*\.(py|rst|md|txt|doctest)|README|PKG-INFO)")
-_ROUNDS = 3
-_QUICK_SUITE = 5
-"""Seconds. A slower suite is checked only in the test files that run the faulty function."""
+_LINE_AFTER_DOCTEST = re.compile(rb"""\s*($|>>>|```|~~~|"{3}|'{3})""")
+_PARAGRAPH_END = re.compile(rb"""\s*("{3}|'{3})?\s*$""")
+_CLOSING_QUOTES = re.compile(rb"""("{3}|'{3})\s*$""")
+_MAX_ROUNDS = 3
+_QUICK_SUITE_SECONDS = 5
+"""A slower suite is checked only in the test files that run the faulty function."""
 _TEST_STAYS = "a test that it fails cannot be taken out"
 
-_parsed = lru_cache(256)(parse_source)
-"""Each candidate reads the same test files. Nothing here changes a tree."""
 
+class AgentWorkspace:
+    """The files that a task's agent starts from, its fix, and its hidden tests, as changes to the project."""
 
-def suite_of(bench: ProjectTests, paths: Iterable[str], changes: Iterable[FileChange]) -> Suite:
-    """The tests among the project's `paths`, after `changes`."""
-    changed = {each.path: each for each in changes}
-
-    def read(path: str) -> Source | None:
-        file = changed.get(path) or bench.file(path)
-        return _parsed(file.data) if file.mode & 0o777 else None
-
-    tests = {path for path in (*paths, *changed) if path.endswith(".py") and is_test_file(path)}
-    return Suite(sorted(tests), read)
-
-
-def doctest_files(bench: ProjectTests) -> list[str]:
-    return [path for path in bench.files("*") if _MAY_HOLD_DOCTESTS.fullmatch(path) and _has_doctests(bench.file(path))]
-
-
-class Workspace:
     def __init__(
-        self, bench: ProjectTests, survey: Coverage, candidate: Candidate, python_files: Sequence[str]
+        self, tests: ProjectTests, survey: ProjectSurvey, candidate: Candidate, python_files: Sequence[str]
     ) -> None:
-        self._bench = bench
+        self._tests = tests
         self._survey = survey
         self._candidate = candidate
         self._python_files = python_files
-        self._start = {each.path: each for each in candidate.setup}
-        self._fix = {each.path: each for each in candidate.fix}
-        self._hidden = {each.path: each for each in candidate.new_tests}
+        self._start_files = {file.path: file for file in candidate.setup}
+        self._fixed_files = {file.path: file for file in candidate.fix}
+        self._hidden_files = {file.path: file for file in candidate.new_tests}
         """The test files as the grader gets them."""
 
     @property
     def fix(self) -> list[FileChange]:
-        return list(self._fix.values())
+        return list(self._fixed_files.values())
 
     def patches(self) -> dict[str, str]:
-        start = self._start
+        """Return the three patches of the task, by their columns."""
+        start = self._start_files
         return {
-            "setup_patch": difference(map(self._bench.file, start), start.values()),
-            "patch": difference((start[path] for path in self._fix), self._fix.values()),
-            "test_patch": difference((start[path] for path in self._hidden), self._hidden.values()),
+            "setup_patch": difference(map(self._tests.read_file, start), start.values()),
+            "patch": difference((start[path] for path in self._fixed_files), self._fixed_files.values()),
+            "test_patch": difference((start[path] for path in self._hidden_files), self._hidden_files.values()),
         }
 
-    async def hide_doctests(self, known: Sequence[str]) -> None:
-        """`known` are the files that hold any today. They also go from the fix, so that it only mends the bug."""
-        files = [path for path in sorted({*known, *self._start}) if _has_doctests(self._file(path))]
+    async def hide_doctests(self, project_doctest_files: Sequence[str]) -> None:
+        """Take out the doctests that the bug breaks. They also go from the fix, so that it only mends the bug."""
+        paths = sorted({*project_doctest_files, *self._start_files})
+        paths = [path for path in paths if _has_doctests(self._start_file(path))]
         # Taking one example out can change what the next ones do.
-        for _ in range(_ROUNDS):
-            if not files:
+        for _ in range(_MAX_ROUNDS):
+            if not paths:
                 return
-            versions = {"bug": [self._start[path] for path in self._fix], "fix": self.fix}
-            found = await self._bench.ask_guest(list(self._start.values()), versions, "doctests", files=files)
-            if found is None:
-                raise Unfit("its tests hang or crash")
-            files = [path for path in files if path in found]
-            for path in files:
-                self._remove_doctests(path, found[path])
-        if files:
-            raise Unfit(_TEST_STAYS)
+            versions = {"bug": [self._start_files[path] for path in self._fixed_files], "fix": self.fix}
+            changes = list(self._start_files.values())
+            broken_lines = await self._tests.run_guest_job(changes, versions, "doctests", files=paths)
+            if broken_lines is None:
+                raise CandidateRejected("its tests hang or crash")
+            paths = [path for path in paths if path in broken_lines]
+            for path in paths:
+                self._remove_doctests(path, broken_lines[path])
+        if paths:
+            raise CandidateRejected(_TEST_STAYS)
 
     async def hide_tests(self, failing: Collection[str]) -> None:
-        """Take out the tests that are known to fail, and then those that a run of the rest shows."""
+        """Take out the tests that are known to fail, and then those that a run of the rest shows to fail."""
         if not self._candidate.new_tests:
             self._remove_tests(failing)
-        for _ in range(_ROUNDS):
-            pointing = await self._pointing_tests()
-            if not pointing:
+        for _ in range(_MAX_ROUNDS):
+            revealing = await self._find_revealing_tests()
+            if not revealing:
                 return
-            if not self._remove_tests(pointing):
+            if not self._remove_tests(revealing):
                 break
-        raise Unfit(_TEST_STAYS)
+        raise CandidateRejected(_TEST_STAYS)
 
-    def _file(self, path: str) -> FileChange:
-        return self._start.get(path) or self._bench.file(path)
+    def _start_file(self, path: str) -> FileChange:
+        return self._start_files.get(path) or self._tests.read_file(path)
 
-    def _remove_doctests(self, path: str, lines: list[int]) -> None:
-        file = self._file(path)
+    def _remove_doctests(self, path: str, first_lines: list[int]) -> None:
+        file = self._start_file(path)
         is_python = path.endswith(".py")
-        self._start[path] = replace(file, data=without_doctests(file.data, lines, is_python))
-        if fixed := self._fix.get(path):
-            moved = _same_lines(file.data, fixed.data, lines)
-            self._fix[path] = replace(fixed, data=without_doctests(fixed.data, moved, is_python))
-        if is_python and not parse_source(self._start[path].data):
-            raise Unfit(_TEST_STAYS)
+        self._start_files[path] = replace(file, data=without_doctests(file.data, first_lines, in_docstrings=is_python))
+        if fixed := self._fixed_files.get(path):
+            lines_in_fix = _map_line_numbers(file.data, fixed.data, first_lines)
+            data = without_doctests(fixed.data, lines_in_fix, in_docstrings=is_python)
+            self._fixed_files[path] = replace(fixed, data=data)
+        if is_python and not parse_source(self._start_files[path].data):
+            raise CandidateRejected(_TEST_STAYS)
         if is_test_file(path):
-            self._hidden.setdefault(path, file)
+            self._hidden_files.setdefault(path, file)
 
-    def _remove_tests(self, tests: Collection[str]) -> bool:
-        """Whether any was found."""
-        suite = suite_of(self._bench, self._python_files, self._start.values())
-        functions: dict[str, list[Function]] = defaultdict(list)
-        for path, names in by_file(tests, [*self._survey.file_seconds, *suite.files]).items():
+    def _remove_tests(self, test_ids: Collection[str]) -> bool:
+        """Take these tests out of their files, and return whether any was found."""
+        suite = SuiteSource(self._tests, self._python_files, self._start_files.values())
+        test_files = [*self._survey.file_seconds, *suite.test_files]
+        functions_by_file: dict[str, list[FunctionNode]] = defaultdict(list)
+        for path, names in names_by_file(test_ids, test_files).items():
             for name in names:
-                defined_in, found = suite.definitions(path, name)
-                functions[defined_in] += found
-        for path, found in functions.items():
+                defining_file, functions = suite.find_test(path, name)
+                functions_by_file[defining_file] += functions
+        for path, functions in functions_by_file.items():
             source = suite.read(path)
-            if source and found:
-                file = self._file(path)
-                self._hidden.setdefault(path, file)
-                self._start[path] = replace(file, data=without(source, found))
-        return any(functions.values())
+            if source and functions:
+                file = self._start_file(path)
+                self._hidden_files.setdefault(path, file)
+                self._start_files[path] = replace(file, data=without_functions(source, functions))
+        return any(functions_by_file.values())
 
-    async def _pointing_tests(self) -> set[str]:
-        """The tests in the agent's copy that fail with the bug, and pass without it."""
-        run = await self._run(self._start)
-        failing = set(tests_with(run, "failed", "error"))
+    async def _find_revealing_tests(self) -> set[str]:
+        """Return the tests in the agent's copy that fail with the bug, and pass without it."""
+        run = await self._run_tests(self._start_files)
+        failing = set(failed_tests(run))
         if self._candidate.new_tests:
-            return failing and failing & set(tests_with(await self._run(self._start | self._fix), PASSED))
-        pointing = failing & set(self._survey.passing)
-        loaded = {test.partition("::")[0] for test in self._survey.passing}
-        unloadable = loaded.intersection(re.findall(r"(?m)^_* ?ERROR collecting (\S+)", run.result.output))
-        # pytest exits with 5 where no test is left.
-        if unloadable or (not pointing and self._survey.green and run.result.exit_code not in (0, 5)):
-            raise Unfit(_TEST_STAYS)
-        return pointing
+            if not failing:
+                return set()
+            fixed_run = await self._run_tests(self._start_files | self._fixed_files)
+            return failing & set(passed_tests(fixed_run))
+        revealing = failing & set(self._survey.passing)
+        working_files = {file_of_test(test) for test in self._survey.passing}
+        breaks_a_file = not working_files.isdisjoint(unloadable_files(run))
+        fails_unexplained = not revealing and self._survey.green and run.result.exit_code not in NO_FAILURE_EXIT_CODES
+        if breaks_a_file or fails_unexplained:
+            raise CandidateRejected(_TEST_STAYS)
+        return revealing
 
-    async def _run(self, files: dict[str, FileChange]) -> TestRun:
-        reaching = [] if self._survey.seconds <= _QUICK_SUITE else self._reaching_test_files()
-        run = await self._bench.run(list(files.values()), self._bench.command(reaching), 10 + 3 * self._survey.seconds)
-        if run.result.limit or run.cut_short:
-            raise Unfit("its tests hang or crash")
+    async def _run_tests(self, files: dict[str, FileChange]) -> TestRun:
+        test_files = [] if self._survey.seconds <= _QUICK_SUITE_SECONDS else self._covering_test_files()
+        seconds = 10 + 3 * self._survey.seconds
+        run = await self._tests.run(list(files.values()), self._tests.command_for(test_files), seconds)
+        reject_unfinished(run)
         return run
 
-    def _reaching_test_files(self) -> list[str]:
-        found = set(self._candidate.test_files)
-        for changed in self._candidate.functions:
-            path, _, name = changed.partition("::")
-            source = self._bench.source(path)
+    def _covering_test_files(self) -> list[str]:
+        """List the candidate's test files, and all others that run what the fix changes."""
+        test_files = set(self._candidate.test_files)
+        for location in self._candidate.functions:
+            path, _, name = location.partition("::")
+            source = self._tests.read_source(path)
             function = source.functions.get(name) if source else None
-            for test, lines in self._survey.lines.get(path, {}).items():
+            for test_file, lines in self._survey.lines.get(path, {}).items():
                 if not function or any(function.lineno <= line <= (function.end_lineno or 0) for line in lines):
-                    found.add(test)
-        return [path for path in found if self._file(path).mode]
+                    test_files.add(test_file)
+        return [path for path in test_files if self._start_file(path).mode]
+
+
+def doctest_files(tests: ProjectTests) -> list[str]:
+    """List the project's files that hold doctests."""
+    paths = [path for path in tests.list_files("*") if _MAY_HOLD_DOCTESTS.fullmatch(path)]
+    return [path for path in paths if _has_doctests(tests.read_file(path))]
+
+
+def without_functions(source: PythonSource, functions: Sequence[FunctionNode]) -> bytes:
+    """Return a file without these functions. A block that they leave empty gets a `pass`."""
+    removed = set(functions)
+    removals: list[tuple[int, int, int | None]] = []
+    for node in ast.walk(source.tree):
+        for field in ("body", "orelse"):
+            block = getattr(node, field, None)
+            if not isinstance(block, list):
+                continue
+            for function in removed.intersection(block):
+                start, end = source.line_span(function)
+                needs_pass = function is block[0] and removed.issuperset(block) and node is not source.tree
+                removals.append((start, end, function.col_offset if needs_pass else None))
+
+    data = source.data
+    for start, end, pass_indent in sorted(removals, reverse=True):
+        if pass_indent is None:
+            # The blank lines before the function go too.
+            previous_code_end = len(data[:start].rstrip())
+            start = min(start, data.find(b"\n", previous_code_end) + 1)
+            replacement = b""
+        else:
+            newline = b"\r\n" if data[:end].endswith(b"\r\n") else b"\n"
+            replacement = data[start : start + pass_indent] + b"pass" + newline
+        data = data[:start] + replacement + data[end:]
+    return data
+
+
+def without_doctests(data: bytes, first_lines: Iterable[int], in_docstrings: bool) -> bytes:
+    """Return a file without the examples that begin on these lines. A docstring keeps its quotes."""
+    lines = data.split(b"\n")
+    for start in sorted((number - 1 for number in first_lines), reverse=True):
+        end = start + 1
+        while end < len(lines) and not _LINE_AFTER_DOCTEST.match(lines[end]):
+            if in_docstrings and _closing_quotes(lines[end - 1]):
+                break
+            end += 1
+        kept = lines[start].partition(b">>>")[0]
+        if in_docstrings:
+            kept += _closing_quotes(lines[end - 1])
+        lines[start:end] = [kept] if kept.strip() else []
+        # A gap in the text would show where the bug was noticed.
+        if 0 < start < len(lines) and not lines[start - 1].strip() and _PARAGRAPH_END.match(lines[start]):
+            del lines[start - 1]
+    return b"\n".join(lines)
+
+
+def _closing_quotes(line: bytes) -> bytes:
+    """Return the quotes that end a docstring on this line, or nothing."""
+    match = _CLOSING_QUOTES.search(line)
+    if not match:
+        return b""
+    quotes_after_prompt = line.rpartition(b">>>")[2].count(match[1])
+    return match[0] if quotes_after_prompt % 2 else b""
 
 
 def _has_doctests(file: FileChange) -> bool:
-    """A file that is not UTF-8 fits no patch."""
-    plain = file.mode & 0o777 and _MAY_HOLD_DOCTESTS.fullmatch(file.path)
-    return bool(plain) and b">>>" in file.data and file.data.decode(errors="replace").encode() == file.data
+    """Whether the file holds doctests that a patch could remove. No patch can change a file that is not UTF-8."""
+    if not is_regular_file(file) or not _MAY_HOLD_DOCTESTS.fullmatch(file.path):
+        return False
+    return b">>>" in file.data and is_utf8(file)
 
 
-def _same_lines(before: bytes, after: bytes, numbers: Collection[int]) -> list[int]:
-    """Where these lines of `before` are in `after`, as far as they are still there."""
+def _map_line_numbers(before: bytes, after: bytes, numbers: Collection[int]) -> list[int]:
+    """Return where these lines of `before` are in `after`, as far as they are still there."""
     blocks = difflib.SequenceMatcher(None, before.split(b"\n"), after.split(b"\n")).get_matching_blocks()
     return [number - old + new for old, new, size in blocks for number in numbers if old < number <= old + size]

@@ -82,7 +82,7 @@ def test_a_killed_build_goes_on_and_keeps_an_edited_recipe(tmp_path):
     journal = tmp_path / "t.files/journal.jsonl"
     with subprocess.Popen([sys.executable, "-m", "appliance", *words], cwd=ROOT, stderr=subprocess.DEVNULL) as first:
         until(lambda: journal.exists() and "instance_id" in journal.read_text(), "a task")
-        assert "being built already" in appliance(*words, check=False).stderr
+        assert "is already running" in appliance(*words, check=False).stderr
         first.send_signal(signal.SIGKILL)
     made = journal.read_text().count('"instance_id"')
     journal.write_text(journal.read_text() + '\n{"outcome": {"na')
@@ -94,7 +94,7 @@ def test_a_killed_build_goes_on_and_keeps_an_edited_recipe(tmp_path):
     assert "You have edited" in appliance(*words, "--limit", 1).stdout
     assert (tmp_path / "t.toml").read_text() == "# Mine.\n"
     write(project, {"new.py": ""})
-    assert "was built when this was different: the project" in appliance(*words, check=False).stderr
+    assert "began under other conditions: the project" in appliance(*words, check=False).stderr
 
 
 def test_several_projects_are_written_when_interrupted_and_one_is_held_out(tmp_path):
@@ -112,7 +112,7 @@ def test_several_projects_are_written_when_interrupted_and_one_is_held_out(tmp_p
     gym = as_json(*words, "--hold-out", other)
     assert [(row["repo"], row["split"]) for row in rows_of(gym)] == [("project", "train"), ("other", "unseen")]
     assert "has tasks of other, which this command does not name" in appliance(*words, check=False).stderr
-    assert "was different: --hold-out (other)" in appliance(*words, other, check=False).stderr
+    assert "other conditions: --hold-out (other)" in appliance(*words, other, check=False).stderr
 
 
 @pytest.mark.parametrize("finished", [True, False])

@@ -6,9 +6,9 @@ from hypothesis import strategies as st
 
 from appliance.cli.recipes import chosen_recipe
 from appliance.errors import UserError
-from appliance.gym.build.install_command import extras_named_in, install_commands, with_extras
-from appliance.gym.build.recipe import few_easy_tasks, recipe_text
-from appliance.gym.build.splits import splits
+from appliance.gym.build.install import extras_named_in, install_commands, with_extras
+from appliance.gym.build.recipe import few_easy_tasks_note, recipe_text
+from appliance.gym.build.splits import assign_splits
 from appliance.machine.detect import Gpu, Machine
 from appliance.recipe.loading import dump_recipe, load_recipe
 from appliance.store.folder import run_folder
@@ -43,7 +43,7 @@ def test_the_install_follows_the_projects_files(tmp_path, files, commands):
 
 @given(st.lists(st.lists(st.sampled_from([f"{f}.py::{n}" for f in "ab" for n in "uvwxyz"]), min_size=1, max_size=2)))
 def test_no_function_is_on_both_sides_and_training_keeps_some(tasks):
-    sides = splits(tasks)
+    sides = assign_splits(tasks)
     train, test = (
         {name.partition("::")[2] for task, side in zip(tasks, sides, strict=True) if side == wanted for name in task}
         for wanted in ("train", "test")
@@ -113,8 +113,8 @@ def test_too_few_easy_tasks_are_named_and_filled_up_with_those_that_the_example_
     (tmp_path / "r.toml").write_text(recipe_text(tmp_path / "t.jsonl", rows, []))
     _, recipe = chosen_recipe([str(tmp_path / "r.toml")], machine_with(0))
     assert {row["instance_id"] for row in rows} - set(recipe.tasks.include) == {"indirect"}
-    assert "Easy training tasks: 1 of 17." in few_easy_tasks(tmp_path / "t.jsonl", rows)
-    assert not few_easy_tasks(tmp_path / "t.jsonl", [easy])
+    assert "Easy training tasks: 1 of 17." in few_easy_tasks_note(tmp_path / "t.jsonl", rows)
+    assert not few_easy_tasks_note(tmp_path / "t.jsonl", [easy])
 
 
 def test_a_task_file_in_the_place_of_its_recipe_is_answered_with_the_recipe(tmp_path, gym_recipe):

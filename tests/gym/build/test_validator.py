@@ -6,17 +6,17 @@ import pytest
 
 from appliance.grading.admission import Admission
 from appliance.grading.grader import Grader
-from appliance.gym.build.candidates import Unfit, in_one_function
-from appliance.gym.build.hide_tests import without_doctests
+from appliance.gym.build.candidates import CandidateRejected, single_function_candidate
 from appliance.gym.build.project_tests import PYTEST, ProjectTests
-from appliance.gym.build.reproduction import prove
-from appliance.gym.build.statements import Example
-from appliance.gym.build.survey import Coverage
+from appliance.gym.build.statements.examples import verify_examples
+from appliance.gym.build.statements.text import FailingExample
+from appliance.gym.build.survey import ProjectSurvey
 from appliance.gym.build.validator import CandidateValidator
+from appliance.gym.build.workspace import without_doctests
 from appliance.recipe.schema import SandboxConfig
 from appliance.records import Task
 from appliance.tasks.formats.own_format import OwnFormat
-from appliance.tasks.starter.source import Source
+from appliance.tasks.starter.source import PythonSource
 from tests.gym.build.projects import example_in, write
 
 CODE = '''class Scale:
@@ -71,17 +71,33 @@ class TestScale(Checks, unittest.TestCase):
 ONE_CHECK = "from scales import Scale\ndef test_of():\n    assert Scale(3).of(4) == 12\n"
 
 
-async def row_for(runtime, folder, files, passing, example_calls=""):
+async def row_for(runtime, folder, files, passing, required_call=""):
     """The row of the bug that adds in the place of multiplying. Its task runs only the first test's file."""
     repo = write(folder / "repo", {"scales.py": CODE} | files)
-    bench = ProjectTests(runtime, Task("p", "", repo_path=repo, test_command=PYTEST), PYTEST)
-    survey = Coverage("", PYTEST, PYTEST, passing, True, 5.0, {}, {}, [])
-    buggy = Source(CODE.replace("value * self", "value + self"))
-    test_files = [passing[0].partition("::")[0]]
-    candidate = in_one_function("injected", "operator", bench.file("scales.py"), "Scale.of", buggy, test_files)
-    candidate = replace(candidate, example_calls=example_calls)
+    tests = ProjectTests(runtime, Task("p", "", repo_path=repo, test_command=PYTEST), PYTEST)
+    survey = ProjectSurvey(
+        install="",
+        command=PYTEST,
+        pytest=PYTEST,
+        passing=passing,
+        green=True,
+        seconds=5.0,
+        file_seconds={},
+        lines={},
+        notes=[],
+    )
+    candidate = single_function_candidate(
+        origin="injected",
+        kind="operator",
+        file=tests.read_file("scales.py"),
+        function="Scale.of",
+        buggy=PythonSource(CODE.replace("value * self", "value + self")),
+        test_files=[passing[0].partition("::")[0]],
+    )
     admission = Admission(Grader(runtime), SandboxConfig(), 0, 1)
-    return (await CandidateValidator("p", folder / "t.jsonl", bench, survey, admission, None).row(candidate))[0]
+    validator = CandidateValidator("p", folder / "t.jsonl", tests, survey, admission)
+    row, _ = await validator.validate(replace(candidate, required_call=required_call))
+    return row
 
 
 async def test_parameters_and_fixtures_become_values(runtime, tmp_path):
@@ -114,7 +130,7 @@ async def test_an_easy_tasks_example_calls_the_faulty_function(runtime, tmp_path
         "triple.py": "from scales import Scale\ndef f(x):\n    return Scale(3).of(x)\n",
         "test_a.py": "from triple import f\ndef test_f():\n    assert f(5) == 15\n    assert f(6) == 18\n",
     }
-    with pytest.raises(Unfit, match="no short example calls its function"):
+    with pytest.raises(CandidateRejected, match="no short example calls its function"):
         await row_for(runtime, tmp_path / "indirect", files, ["test_a.py::test_f"], "of")
     files["test_a.py"] += ONE_CHECK
     row = await row_for(runtime, tmp_path / "both", files, ["test_a.py::test_f", "test_a.py::test_of"], "of")
@@ -129,7 +145,7 @@ async def test_an_inherited_test_stands_alone_and_is_hidden(runtime, tmp_path):
 
 async def test_a_task_is_left_out_if_answering_its_example_scores(runtime, tmp_path):
     same_input = "def test_again():\n    assert str(Scale(3).of(4)) == '12'\n"
-    with pytest.raises(Unfit, match="answering only its example would score"):
+    with pytest.raises(CandidateRejected, match="answering only its example would score"):
         await row_for(
             runtime, tmp_path, {"test_a.py": ONE_CHECK + same_input}, ["test_a.py::test_of", "test_a.py::test_again"]
         )
@@ -154,11 +170,11 @@ async def test_nothing_that_fails_stays_in_the_agents_copy(runtime, tmp_path):
         "+        return value * self.factor"
     ]
 
-    stated = Example(row["example"], "AssertionError", [], None)
-    with pytest.raises(Unfit, match="does not fail as stated"):
-        await prove(runtime, task, [], [replace(stated, error="KeyError")])
-    with pytest.raises(Unfit, match="fails with the fix too"):
-        await prove(runtime, task, [], [stated])
+    stated = FailingExample(row["example"], "AssertionError", [], None)
+    with pytest.raises(CandidateRejected, match="does not fail as stated"):
+        await verify_examples(runtime, task, [], [replace(stated, error="KeyError")])
+    with pytest.raises(CandidateRejected, match="fails with the fix too"):
+        await verify_examples(runtime, task, [], [stated])
 
 
 @pytest.mark.parametrize(

@@ -1,1 +1,5 @@
-"""Runs beside a project's code, in its sandbox, as the package `appliance_gym`. It imports nothing else of ours."""
+"""Our code that runs beside a project's, in its sandbox, as the package `appliance_gym`.
+
+It imports nothing else of ours. There are three ways in: `__main__` runs a job, `parameters` is a plug-in of pytest,
+and `tracer` is loaded by itself when Python starts.
+"""

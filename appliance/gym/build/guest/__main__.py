@@ -1,15 +1,18 @@
-"""Answers the request in one JSON file, and writes the answer to another."""
+"""`python -m appliance_gym REQUEST ANSWER`: runs the job in one JSON file, and writes its answer to another."""
 
 import json
 import sys
+from collections.abc import Callable
 from pathlib import Path
 
-from .doctests import pointing_doctests
-from .forking import Checkout
-from .reducing import example_of
+from .checkout import Checkout
+from .doctests import find_broken_doctests
+from .reducer import reduce_draft
+
+_JOBS: dict[str, Callable[..., object]] = {"example": reduce_draft, "doctests": find_broken_doctests}
 
 if __name__ == "__main__":
     request = json.loads(Path(sys.argv[1]).read_text())
-    job = {"example": example_of, "doctests": pointing_doctests}[request["job"]]
-    answer = job(Checkout(request["versions"]), **request["arguments"])  # type: ignore[operator]
+    job = _JOBS[request["job"]]
+    answer = job(Checkout(request["versions"]), **request["arguments"])
     Path(sys.argv[2]).write_text(json.dumps(answer))

@@ -1,4 +1,4 @@
-"""Finds the doctests that point at a bug, in docstrings and in text files, whether or not the suite runs them."""
+"""Finds the doctests that a bug breaks, in docstrings and in text files, whether or not the suite runs them."""
 
 import ast
 import doctest
@@ -12,48 +12,56 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from .forking import Checkout
+from .checkout import Checkout
 
-_FILE_SECONDS, _EXAMPLE_SECONDS = 60, 3
+_FILE_SECONDS = 60
+_EXAMPLE_SECONDS = 3
 _PROMPT = re.compile(r"""\s*([rRuU]?("{3}|'{3}))?\s*>>>( |$)""")
 
+_DoctestText = tuple[str, list[int]]
+"""A docstring or a whole text file, and the numbers of the file's lines on which it has a prompt."""
 
-def pointing_doctests(checkout: Checkout, files: list[str]) -> dict[str, list[int]]:
-    """For each file, the first lines of the examples that fail with the bug, and that the fix changes."""
-    faulty = [path for path in checkout.versions["bug"] if path.endswith(".py")]
+
+def find_broken_doctests(checkout: Checkout, files: list[str]) -> dict[str, list[int]]:
+    """Return, for each file, the first lines of the examples that fail with the bug, and that the fix changes."""
+    faulty_files = [path for path in checkout.versions["bug"] if path.endswith(".py")]
+    runners = {}
     with_bug = {}
     for path in files:
         # The examples are read once, since the fix may move or change them.
-        texts = checkout.run("bug", partial(_texts, path), _FILE_SECONDS) or []
-        work = partial(_outcomes, path, texts, faulty)
-        with_bug[path] = (work, checkout.run("bug", work, _FILE_SECONDS) or {})
-    found = {}
-    for path, (work, outcomes) in with_bug.items():
+        texts = checkout.run("bug", partial(_read_texts, path), _FILE_SECONDS) or []
+        runners[path] = partial(_run_examples, path, texts, faulty_files)
+        with_bug[path] = checkout.run("bug", runners[path], _FILE_SECONDS) or {}
+
+    broken = {}
+    for path, outcomes in with_bug.items():
         failing = {line: outcome for line, outcome in outcomes.items() if outcome is not None}
-        fixed = (checkout.run("fix", work, _FILE_SECONDS) or {}) if failing else {}
-        changed = [line for line in failing if line in fixed and fixed[line] != failing[line]]
-        if any(fixed[line] is not None for line in changed):
+        if not failing:
+            continue
+        with_fix = checkout.run("fix", runners[path], _FILE_SECONDS) or {}
+        changed = [line for line in failing if line in with_fix and with_fix[line] != failing[line]]
+        if any(with_fix[line] is not None for line in changed):
             # An example that fails either way counts only if it is not random.
-            again = checkout.run("fix", work, _FILE_SECONDS) or {}
-            changed = [line for line in changed if again.get(line) == fixed[line]]
+            again = checkout.run("fix", runners[path], _FILE_SECONDS) or {}
+            changed = [line for line in changed if again.get(line) == with_fix[line]]
         if changed:
-            found[path] = sorted(map(int, changed))
-    return found
+            broken[path] = sorted(map(int, changed))
+    return broken
 
 
-def _texts(path: str) -> list[tuple[str, list[int]]]:
-    """Each docstring, or the whole of a text file, with the numbers of the lines that have a prompt."""
+def _read_texts(path: str) -> list[_DoctestText]:
     content = Path(path).read_bytes().decode("utf-8-sig").replace("\r\n", "\n")
     lines = content.split("\n")
     if path.endswith(".py"):
-        spans = [(str(each.value), each.lineno, each.end_lineno or 0) for each in _docstrings(ast.parse(content))]
+        spans = [(str(node.value), node.lineno, node.end_lineno or 0) for node in _docstrings(ast.parse(content))]
     else:
         spans = [(content, 1, len(lines))]
-    return [
-        (text, [number for number in range(first, last + 1) if _PROMPT.match(lines[number - 1])])
-        for text, first, last in spans
-        if ">>>" in text
-    ]
+    texts = []
+    for text, first_line, last_line in spans:
+        if ">>>" in text:
+            prompt_lines = [number for number in range(first_line, last_line + 1) if _PROMPT.match(lines[number - 1])]
+            texts.append((text, prompt_lines))
+    return texts
 
 
 def _docstrings(tree: ast.Module) -> Iterator[ast.Constant]:
@@ -62,33 +70,36 @@ def _docstrings(tree: ast.Module) -> Iterator[ast.Constant]:
             yield node.value
 
 
-def _outcomes(path: str, texts: list[tuple[str, list[int]]], faulty: list[str]) -> dict[int, str | None]:
-    """By line: what a failing example gave, or None if it passed."""
+def _run_examples(path: str, texts: list[_DoctestText], faulty_files: list[str]) -> dict[int, str | None]:
+    """Run a file's examples. Returns, by line, what a failing example gave, or None for one that passed."""
     scope: dict[str, object] = {"__name__": "__main__"}
-    # A manual often leaves its imports out.
-    for module in [path] if path.endswith(".py") else faulty:
+    # A manual often leaves its imports out, so it gets the names of the faulty modules.
+    modules = [path] if path.endswith(".py") else faulty_files
+    for module in modules:
         with suppress(Exception, SystemExit):
-            scope |= _names_in(Path(module))
-    runner = _Runner(verbose=False, optionflags=doctest.ELLIPSIS | doctest.NORMALIZE_WHITESPACE)
-    signal.signal(signal.SIGALRM, _time_out)
-    for text, prompts in texts:
-        runner.run(doctest.DocTest(list(_examples(text, prompts)), scope, path, path, 0, None))
+            scope |= _import_names(Path(module))
+    runner = _RecordingRunner(verbose=False, optionflags=doctest.ELLIPSIS | doctest.NORMALIZE_WHITESPACE)
+    signal.signal(signal.SIGALRM, _raise_timeout)
+    for text, prompt_lines in texts:
+        examples = list(_parse_examples(text, prompt_lines))
+        runner.run(doctest.DocTest(examples, globs=scope, name=path, filename=path, lineno=0, docstring=None))
     signal.alarm(0)
     return runner.outcomes
 
 
-def _examples(text: str, prompts: list[int]) -> Iterator[doctest.Example]:
-    """Each is parsed alone, so that a malformed one does not hide the others. A Markdown fence ends its output."""
+def _parse_examples(text: str, prompt_lines: list[int]) -> Iterator[doctest.Example]:
+    """Parse each example alone, so that a malformed one does not hide the others. A Markdown fence ends its output."""
     text = re.sub(r"(?m)^[ \t]*(```|~~~).*$", "", text)
     pieces = re.split(r"(?m)^(?=[ \t]*>>>(?: |$))", text)[1:]
-    for piece, line in zip(pieces, prompts, strict=False):
+    for piece, line in zip(pieces, prompt_lines, strict=False):
         with suppress(ValueError):
             for example in doctest.DocTestParser().get_examples(piece):
                 example.lineno = line
                 yield example
 
 
-def _names_in(file: Path) -> dict[str, object]:
+def _import_names(file: Path) -> dict[str, object]:
+    """Import a file as a module of its package, and return its names and that of the top package."""
     parts = [] if file.stem == "__init__" else [file.stem]
     folder = file.absolute().parent
     while (folder / "__init__.py").exists():
@@ -99,11 +110,13 @@ def _names_in(file: Path) -> dict[str, object]:
     return {parts[0]: sys.modules[parts[0]]} | vars(module)
 
 
-def _time_out(*_: object) -> None:
+def _raise_timeout(*_: object) -> None:
     raise TimeoutError
 
 
-class _Runner(doctest.DocTestRunner):
+class _RecordingRunner(doctest.DocTestRunner):
+    """A doctest runner that records each example's outcome, in the place of printing a report."""
+
     def __init__(self, verbose: bool, optionflags: int) -> None:
         super().__init__(verbose=verbose, optionflags=optionflags)
         self.outcomes: dict[int, str | None] = {}

@@ -10,18 +10,22 @@ from types import ModuleType
 from typing import Any
 
 from . import inputs
-from .forking import Checkout
-from .values import written
+from .checkout import Checkout
+from .values import value_as_code
 
-_SECONDS, _CPU_SECONDS = 20, 3
+_WALL_SECONDS = 20
+_CPU_SECONDS = 3
 _ADDRESS = re.compile(r" (at 0x|id=')[0-9a-f]{6,}'?")
 
 
 @dataclass(frozen=True)
-class Result:
+class ScriptResult:
+    """How one run of a script ended."""
+
     error: str = ""
-    """The end of the traceback. Empty if the script passes."""
+    """The end of the traceback. It is empty if the script passes."""
     line: int = 0
+    """The line of the script on which it failed."""
     compared: list[str] = field(default_factory=list)
     """The two sides of the comparison whose `assert` failed."""
     values: dict[str, tuple[str, list[str]]] = field(default_factory=dict)
@@ -30,58 +34,61 @@ class Result:
     """The fingerprints of the calls that this version of the project records."""
 
 
-def run_script(checkout: Checkout, version: str, script: str) -> Result | None:
-    """None if it hangs or crashes."""
-    found = checkout.run(version, lambda: asdict(_executed(script)), _SECONDS)
-    return Result(**found) if found else None
+def run_script(checkout: Checkout, version: str, script: str) -> ScriptResult | None:
+    """Run a script on one version of the project. Returns None if it hangs or crashes."""
+    fields = checkout.run(version, lambda: asdict(_execute(script)), _WALL_SECONDS)
+    return ScriptResult(**fields) if fields else None
 
 
-def _executed(script: str) -> Result:
+def _execute(script: str) -> ScriptResult:
+    """Run a script in this process, which must be a forked child."""
     signal.setitimer(signal.ITIMER_PROF, _CPU_SECONDS)
     sides: list[object] = []
 
-    def noted(value: object) -> object:
-        sides[:] = [*sides[-1:], value]
+    def record_side(value: object) -> object:
+        sides.append(value)
+        del sides[:-2]
         return value
 
     tree = ast.parse(script)
-    comparisons = _note_comparisons(tree)
-    main = sys.modules["__main__"] = ModuleType("__main__")
+    comparison_lines = _instrument_comparisons(tree)
+    main = ModuleType("__main__")
+    sys.modules["__main__"] = main
     scope: dict[str, Any] = vars(main)
-    scope["_noted"] = noted
+    scope["_record_side"] = record_side
     code = compile(tree, "<string>", "exec")
     try:
         exec(code, scope)
     except BaseException as error:
-        calls = sorted(inputs.RECORDED)
+        calls = sorted(inputs.RECORDED_CALLS)
         frames = traceback.extract_tb(error.__traceback__)[1:]
-        in_comparison = frames[-1].filename == "<string>" and frames[-1].lineno in comparisons
-        compared = [_shown(each) for each in sides] if in_comparison and type(error) is AssertionError else []
-        values = {name: written(value, {}) for name, value in list(scope.items()) if not name.startswith("__")}
-        return Result(
+        in_comparison = frames[-1].filename == "<string>" and frames[-1].lineno in comparison_lines
+        compared = [_safe_repr(side) for side in sides] if in_comparison and type(error) is AssertionError else []
+        values = {name: value_as_code(value, {}) for name, value in list(scope.items()) if not name.startswith("__")}
+        return ScriptResult(
             error=_ADDRESS.sub("", "".join(traceback.format_exception_only(error)).strip()),
             line=frames[0].lineno or 0,
             compared=compared,
             values={name: code for name, code in values.items() if code},
             calls=calls,
         )
-    return Result(calls=sorted(inputs.RECORDED))
+    return ScriptResult(calls=sorted(inputs.RECORDED_CALLS))
 
 
-def _note_comparisons(tree: ast.Module) -> set[int]:
-    """Wrap both sides of each `assert a == b` in a call that notes them. Returns the lines of those."""
+def _instrument_comparisons(tree: ast.Module) -> set[int]:
+    """Wrap both sides of each `assert a == b` in a call that records them. Returns the lines of those assertions."""
     lines = set()
     for node in ast.walk(tree):
         if isinstance(node, ast.Assert) and isinstance(node.test, ast.Compare) and len(node.test.ops) == 1:
             test = node.test
-            test.left = ast.Call(ast.Name("_noted", ast.Load()), [test.left], [])
-            test.comparators = [ast.Call(ast.Name("_noted", ast.Load()), test.comparators, [])]
+            test.left = ast.Call(ast.Name("_record_side", ast.Load()), [test.left], [])
+            test.comparators = [ast.Call(ast.Name("_record_side", ast.Load()), test.comparators, [])]
             lines.add(node.lineno)
     ast.fix_missing_locations(tree)
     return lines
 
 
-def _shown(value: object) -> str:
+def _safe_repr(value: object) -> str:
     try:
         return _ADDRESS.sub("", repr(value))
     except Exception:

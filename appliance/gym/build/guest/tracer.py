@@ -1,4 +1,4 @@
-"""Runs inside a project's tests, from Python's start, and notes which lines each test file runs, and for how long.
+"""Runs inside a project's tests, from Python's start, and records each test file's lines and seconds.
 
 Unlike coverage.py, it needs nothing installed beside the project, and heeds none of the project's settings.
 """
@@ -15,72 +15,82 @@ from types import CodeType, FrameType
 from typing import Any
 
 
-class Tracer:
-    def __init__(self, root: str, tests: set[str]) -> None:
+class LineTracer:
+    """A function for `sys.settrace` that records which of the project's lines each test file runs."""
+
+    def __init__(self, root: str, test_files: set[str]) -> None:
         self.lines: dict[str, dict[str, set[int]]] = defaultdict(lambda: defaultdict(set))
-        """By test file and by source file."""
+        """The lines that ran, by test file and by source file."""
         self.seconds: dict[str, float] = defaultdict(float)
-        self._root, self._tests = root, tests
-        self._test = ""
-        self._paths: dict[str, str] = {}
-        self._unseen: dict[tuple[str, str, CodeType], set[int | None]] = {}
+        self._root = root
+        self._test_files = test_files
+        self._current_test_file = ""
+        self._relative_paths: dict[str, str] = {}
+        self._unseen_lines: dict[tuple[str, str, CodeType], set[int | None]] = {}
 
     def __call__(self, frame: FrameType, event: str, argument: object) -> Any:
         code = frame.f_code
-        if (path := self._paths.get(code.co_filename)) is None:
-            full = os.path.join(self._root, code.co_filename)
-            path = self._paths[code.co_filename] = full[len(self._root) :] if full.startswith(self._root) else ""
+        path = self._relative_paths.get(code.co_filename)
+        if path is None:
+            absolute = os.path.join(self._root, code.co_filename)
+            path = absolute[len(self._root) :] if absolute.startswith(self._root) else ""
+            self._relative_paths[code.co_filename] = path
         if not path:
             return None
-        if path in self._tests:
-            return None if self._test else self._enter(frame, path)
-        if not self._test:
+        if path in self._test_files:
+            return None if self._current_test_file else self._enter_test(frame, path)
+        if not self._current_test_file:
             return None
-        if (unseen := self._unseen.get(key := (self._test, path, code))) is None:
+        key = (self._current_test_file, path, code)
+        unseen = self._unseen_lines.get(key)
+        if unseen is None:
             body = {line for *_, line in code.co_lines()} - {None, code.co_firstlineno}
-            unseen = self._unseen[key] = body or {code.co_firstlineno}
+            unseen = body or {code.co_firstlineno}
+            self._unseen_lines[key] = unseen
         # Once every line has run, the function goes at nearly full speed.
-        return self._follow(self.lines[self._test][path], unseen) if unseen else None
+        return self._line_recorder(self.lines[self._current_test_file][path], unseen) if unseen else None
 
-    def _enter(self, frame: FrameType, path: str) -> Callable[..., Any]:
+    def _enter_test(self, frame: FrameType, path: str) -> Callable[..., Any]:
+        """Attribute all that runs to the current test file, until this frame of a test returns."""
         # A fixture or an inherited test lies in another file than the one that is being run.
-        self._test, began = os.environ.get("PYTEST_CURRENT_TEST", path).partition("::")[0], time.monotonic()
+        self._current_test_file = os.environ.get("PYTEST_CURRENT_TEST", path).partition("::")[0]
+        start = time.monotonic()
         frame.f_trace_lines = False
 
-        def leave(frame: FrameType, event: str, argument: object) -> Any:
+        def on_test_event(frame: FrameType, event: str, argument: object) -> Any:
             if event == "return":
-                self.seconds[self._test] += time.monotonic() - began
-                self._test = ""
-            return leave
+                self.seconds[self._current_test_file] += time.monotonic() - start
+                self._current_test_file = ""
+            return on_test_event
 
-        return leave
+        return on_test_event
 
     @staticmethod
-    def _follow(seen: set[int], unseen: set[int | None]) -> Callable[..., Any]:
-        def note(frame: FrameType, event: str, argument: object) -> Any:
+    def _line_recorder(seen: set[int], unseen: set[int | None]) -> Callable[..., Any]:
+        def record_line(frame: FrameType, event: str, argument: object) -> Any:
             if event == "line":
                 seen.add(frame.f_lineno)
                 unseen.discard(frame.f_lineno)
-            return note
+            return record_line
 
-        return note
+        return record_line
 
 
-def _start(folder: str) -> None:
+def _start_tracing(folder: str) -> None:
     with open(f"{folder}/tests") as file:
-        root, *tests = file.read().split("\0")
-    tracer = Tracer(f"{root}/", set(tests))
+        root, *test_files = file.read().split("\0")
+    tracer = LineTracer(f"{root}/", set(test_files))
 
-    def write() -> None:
+    def write_report() -> None:
         sys.settrace(None)
         with open(f"{folder}/{os.getpid()}.json", "w") as file:
             print(json.dumps([tracer.lines, tracer.seconds], default=sorted), file=file)
 
-    atexit.register(write)
+    atexit.register(write_report)
     threading.settrace(tracer)
     sys.settrace(tracer)
 
 
-# It is loaded in the witness's place, by the same hook.
+# The tracer is loaded in the place of the grader's result hook, and so under that module's name.
 if __name__ == "appliance_witness":
-    _start(os.path.dirname(__file__))
+    _start_tracing(os.path.dirname(__file__))

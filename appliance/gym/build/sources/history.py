@@ -1,4 +1,7 @@
-"""Commits that change both code and tests, as candidates. Each is reached by a patch from today's files."""
+"""Candidates from the git history: commits that change both code and tests.
+
+A task's set-up patch leads from today's files to the commit's parent, so it runs in today's environment.
+"""
 
 import ast
 import os
@@ -6,26 +9,36 @@ import re
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from appliance.grading.setup_files import is_mixed, is_setup, named_as_test
-from appliance.gym.build.candidates import Candidate, Unfit
+from appliance.gym.build.candidates import Candidate, CandidateRejected
 from appliance.gym.build.project import is_secret
-from appliance.gym.build.project_tests import ProjectTests, is_benchmark, is_test_file
+from appliance.gym.build.project_tests import ProjectTests, is_benchmark, is_test_file, is_utf8
 from appliance.records import REGULAR, FileChange
-from appliance.tasks.starter.source import Source, parse_source
+from appliance.tasks.starter.source import PythonSource, parse_source
 from appliance.utils.files import MIB
 from appliance.utils.git import git
 
-_COMMITS = 2000
-_MAX_FILES, _MAX_SETUP_MIB = 10, 8
+_MAX_COMMITS = 2000
+_MAX_CODE_FILES = 10
+_MAX_SETUP_MIB = 8
+_GROUP_WRITABLE = 0o100664
+"""The mode that early versions of git stored for some regular files."""
 _NOT_CODE = re.compile(r"(\.|docs?/|examples?/|bench\w*/).*|[^/]*(?<!\.py)|setup\.py|.*\.(md|rst)")
 
-_Tree = dict[str, tuple[int, bytes]]
-"""The mode and the object id of each file."""
+
+class _Blob(NamedTuple):
+    """A file in a git tree."""
+
+    mode: int
+    id: bytes
 
 
 @dataclass(frozen=True)
-class Commit:
+class FixCommit:
+    """A commit that may fix a bug, with the paths of the code and of the tests that it changes."""
+
     id: str
     parent: str
     code: list[str]
@@ -36,82 +49,124 @@ class Commit:
         return f"commit-{self.id[:10]}"
 
 
-def commits(folder: Path) -> Iterator[Commit]:
-    """The newest first, since today's environment suits them best. A merge counts with all that it brings."""
-    listed = _git(folder, "log", f"--max-count={_COMMITS}", "--format=%H %P", "--full-history", "--", ".")
-    for own, *parents in map(str.split, listed.decode().splitlines()):
-        options = ("-r", "-z", "--name-only", "--no-renames", "--relative")
-        names = _git(folder, "diff-tree", *options, parents[0], own) if parents else b""
-        paths = [path for path in map(os.fsdecode, names.split(b"\0")) if path]
-        tests = [*filter(is_test_file, paths)]
-        others = (path for path in paths if path not in tests and not is_setup(path) and not is_mixed(path))
-        code = [path for path in others if not _NOT_CODE.fullmatch(path)]
-        if len(code) <= _MAX_FILES and any(path.endswith(".py") for path in code) and any(map(named_as_test, tests)):
-            yield Commit(own, parents[0], code, tests)
+def fix_commits(folder: Path) -> Iterator[FixCommit]:
+    """Yield the commits that change both code and tests. A merge counts with all that it brings.
+
+    The newest come first, since today's environment suits them best.
+    """
+    log = _git(folder, "log", f"--max-count={_MAX_COMMITS}", "--format=%H %P", "--full-history", "--", ".")
+    for line in log.decode().splitlines():
+        commit, *parents = line.split()
+        if not parents:
+            continue
+        names = _git(folder, "diff-tree", "-r", "-z", "--name-only", "--no-renames", "--relative", parents[0], commit)
+        paths = [os.fsdecode(name) for name in names.split(b"\0") if name]
+        tests = [path for path in paths if is_test_file(path)]
+        code = [path for path in paths if _is_code(path)]
+        changes_python = any(path.endswith(".py") for path in code)
+        if changes_python and len(code) <= _MAX_CODE_FILES and any(map(named_as_test, tests)):
+            yield FixCommit(id=commit, parent=parents[0], code=code, tests=tests)
 
 
-def candidate_of(commit: Commit, folder: Path, bench: ProjectTests) -> Candidate:
-    assert bench.task.repo_path
-    today, before, after = _tree(bench.task.repo_path, "HEAD"), _tree(folder, commit.parent), _tree(folder, commit.id)
+def commit_candidate(commit: FixCommit, folder: Path, tests: ProjectTests) -> Candidate:
+    """Return the candidate whose bug is the commit's parent, and whose fix is the commit."""
+    assert tests.task.repo_path
+    today = _read_tree(tests.task.repo_path, "HEAD")
+    before = _read_tree(folder, commit.parent)
+    after = _read_tree(folder, commit.id)
     differing = {path for path in today.keys() | before.keys() if today.get(path) != before.get(path)}
-    setup = _files(folder, before, differing | {*commit.code, *commit.tests})
-    fix, tests = _files(folder, after, commit.code), _files(folder, after, commit.tests)
-    old = {each.path: each for each in setup}
-    if not all(map(_fits_a_patch, (*fix, *tests, *(old[each.path] for each in (*fix, *tests))))):
-        raise Unfit("it changes a file that is not UTF-8")
-    setup = [each for each in setup if _fits_a_patch(each) and _fits_a_patch(bench.file(each.path))]
-    functions = [name for each in fix if each.path.endswith(".py") for name in _changed(old[each.path], each)]
-    test_files = [each.path for each in tests if each.mode and named_as_test(each.path) and not is_benchmark(each.path)]
+    setup = _read_files(folder, before, differing | {*commit.code, *commit.tests})
+    fix = _read_files(folder, after, commit.code)
+    new_tests = _read_files(folder, after, commit.tests)
+
+    old_files = {file.path: file for file in setup}
+    if not all(_fits_a_patch(file) and _fits_a_patch(old_files[file.path]) for file in fix + new_tests):
+        raise CandidateRejected("it changes a file that is not UTF-8")
+    functions = []
+    for file in fix:
+        if file.path.endswith(".py"):
+            functions += _changed_functions(old_files[file.path], file)
+    test_files = [
+        file.path for file in new_tests if file.mode and named_as_test(file.path) and not is_benchmark(file.path)
+    ]
     if not test_files or not functions:
-        raise Unfit("its tests do not tell it from its parent")
-    return Candidate(commit.name, "history", "commit", functions, setup, fix, test_files, tests)
+        raise CandidateRejected("its tests do not tell it from its parent")
+    return Candidate(
+        name=commit.name,
+        origin="history",
+        kind="commit",
+        functions=functions,
+        setup=[file for file in setup if _fits_a_patch(file) and _fits_a_patch(tests.read_file(file.path))],
+        fix=fix,
+        test_files=test_files,
+        new_tests=new_tests,
+    )
+
+
+def _is_code(path: str) -> bool:
+    return not (is_test_file(path) or is_setup(path) or is_mixed(path) or _NOT_CODE.fullmatch(path))
 
 
 def _git(folder: Path, *arguments: str, stdin: bytes = b"") -> bytes:
-    """A partial clone would otherwise fetch what it lacks, and so change."""
+    """Run git without a network. A partial clone would otherwise fetch what it lacks, and so change."""
     return git(folder, *arguments, stdin=stdin, GIT_NO_LAZY_FETCH="1", GIT_ALLOW_PROTOCOL="none").stdout
 
 
-def _tree(folder: Path, commit: str) -> _Tree:
-    entries = (line.split(b"\t", 1) for line in _git(folder, "ls-tree", "-r", "-z", commit).split(b"\0") if line)
-    found = {os.fsdecode(path): facts.split() for facts, path in entries}
-    files = {path: (int(mode, 8), blob) for path, (mode, kind, blob) in found.items() if kind == b"blob"}
-    return {path: each for path, each in files.items() if not is_secret(path.rpartition("/")[2])}
+def _read_tree(folder: Path, commit: str) -> dict[str, _Blob]:
+    """Return the files of a commit by path, without the usual files of secrets."""
+    tree = {}
+    for entry in filter(None, _git(folder, "ls-tree", "-r", "-z", commit).split(b"\0")):
+        header, raw_path = entry.split(b"\t", 1)
+        mode, kind, object_id = header.split()
+        path = os.fsdecode(raw_path)
+        if kind == b"blob" and not is_secret(path.rpartition("/")[2]):
+            tree[path] = _Blob(int(mode, 8), object_id)
+    return tree
 
 
-def _files(folder: Path, tree: _Tree, paths: Collection[str]) -> list[FileChange]:
+def _read_files(folder: Path, tree: dict[str, _Blob], paths: Collection[str]) -> list[FileChange]:
+    """Return the changes that give these paths the content that they have in `tree`, or delete them."""
     present = sorted(path for path in paths if path in tree)
-    asked = b"".join(tree[path][1] + b"\n" for path in present)
-    sizes = _git(folder, "cat-file", "--batch-check=%(objectsize)", stdin=asked).split()
+    object_ids = b"".join(tree[path].id + b"\n" for path in present)
+    sizes = _git(folder, "cat-file", "--batch-check=%(objectsize)", stdin=object_ids).split()
     if len(sizes) != len(present) or not all(map(bytes.isdigit, sizes)):
-        raise Unfit("this clone lacks its files")
+        raise CandidateRejected("this clone lacks its files")
     if sum(map(int, sizes)) > _MAX_SETUP_MIB * MIB:
-        raise Unfit("it is too far from today's files")
-    data, at, files = _git(folder, "cat-file", "--batch", stdin=asked), 0, []
+        raise CandidateRejected("it is too far from today's files")
+
+    # Each object is a header line, its content and a line break.
+    output = _git(folder, "cat-file", "--batch", stdin=object_ids)
+    offset = 0
+    files = []
     for path, size in zip(present, map(int, sizes), strict=True):
-        at = data.index(b"\n", at) + 1
-        files.append(FileChange(path, REGULAR if tree[path][0] == 0o100664 else tree[path][0], data[at : at + size]))
-        at += size + 1
-    return [*files, *(FileChange(path) for path in sorted(paths) if path not in tree)]
+        offset = output.index(b"\n", offset) + 1
+        mode = REGULAR if tree[path].mode == _GROUP_WRITABLE else tree[path].mode
+        files.append(FileChange(path, mode, output[offset : offset + size]))
+        offset += size + 1
+    deletions = [FileChange(path) for path in sorted(paths) if path not in tree]
+    return files + deletions
 
 
 def _fits_a_patch(file: FileChange) -> bool:
-    """A patch is stored as text. Git writes a file as ASCII only if it takes it for binary."""
-    return b"\0" in file.data[:8000] or file.data.decode(errors="replace").encode() == file.data
+    """Whether a patch of the file can be stored as text. Git writes it as ASCII only if it takes it for binary."""
+    return b"\0" in file.data[:8000] or is_utf8(file)
 
 
-def _changed(before: FileChange, after: FileChange) -> list[str]:
-    old, new = parse_source(before.data), parse_source(after.data)
-    if not (old and new):
-        raise Unfit("it does not parse")
-    was, now = _dumps(old), _dumps(new)
-    return [f"{after.path}::{name}" for name in sorted(was.keys() | now.keys()) if was.get(name) != now.get(name)]
+def _changed_functions(before: FileChange, after: FileChange) -> list[str]:
+    """List the functions that differ, as `file.py::name`. A change outside functions is `file.py::`."""
+    old_source = parse_source(before.data)
+    new_source = parse_source(after.data)
+    if not (old_source and new_source):
+        raise CandidateRejected("it does not parse")
+    old = _dump_functions(old_source)
+    new = _dump_functions(new_source)
+    return [f"{after.path}::{name}" for name in sorted(old.keys() | new.keys()) if old.get(name) != new.get(name)]
 
 
-def _dumps(source: Source) -> dict[str, str]:
-    """Each function's tree, and under the empty name all else."""
-    dumps = {name: ast.dump(each) for name, each in source.functions.items()}
+def _dump_functions(source: PythonSource) -> dict[str, str]:
+    """Return each function's syntax tree as text, and under the empty name the rest of the file's."""
+    dumps = {name: ast.dump(function) for name, function in source.functions.items()}
     rest = ast.dump(source.tree)
-    for each in dumps.values():
-        rest = rest.replace(each, "", 1)
+    for dump in dumps.values():
+        rest = rest.replace(dump, "", 1)
     return dumps | {"": rest}

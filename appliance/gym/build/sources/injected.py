@@ -1,4 +1,4 @@
-"""Where bugs can go, and an order of injected ones that spreads them over functions and kinds."""
+"""Candidates from the injector: small bugs in the lines that tests run, spread over functions and kinds."""
 
 from collections import Counter
 from collections.abc import Collection, Iterator
@@ -6,91 +6,133 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from random import Random
 
-from appliance.gym.build.candidates import Candidate, Unfit, in_one_function
-from appliance.gym.build.easy import KINDS, is_called_in, is_short
-from appliance.gym.build.project_tests import ProjectTests, is_test_file
-from appliance.gym.build.survey import Coverage
+from appliance.gym.build.candidates import (
+    EASY_KINDS,
+    Candidate,
+    CandidateRejected,
+    has_call,
+    is_short_function,
+    single_function_candidate,
+)
+from appliance.gym.build.project_tests import ProjectTests, file_of_test, is_test_file
+from appliance.gym.build.survey import ProjectSurvey
 from appliance.records import FileChange
-from appliance.tasks.starter.injector import Bug, bugs
+from appliance.tasks.starter.injector import InjectedBug, possible_bugs
 from appliance.tasks.starter.mutations import MUTATIONS
-from appliance.tasks.starter.source import Function, Source, parse_source
+from appliance.tasks.starter.source import FunctionNode, PythonSource, parse_source
 
-_TRIES_IN_A_FUNCTION = 16
-_TEST_SECONDS = 10
-"""A task's test files are those that run its function, and the one that runs most of its file, as far as they fit."""
+_TRIES_PER_FUNCTION = 16
+_TEST_BUDGET_SECONDS = 10
 
 
 @dataclass(frozen=True)
-class Site:
-    """A function that tests cover."""
+class CoveredFunction:
+    """A function that tests run, so that a bug in it may be seen."""
 
     file: FileChange
-    source: Source
+    source: PythonSource
     name: str
-    covered: set[int]
+    covered_lines: set[int]
     test_files: list[str]
+    """The test files that run the function, and the one that runs most of its file, as far as they fit the budget."""
 
     @property
-    def function(self) -> Function:
+    def node(self) -> FunctionNode:
         return self.source.functions[self.name]
 
+    def candidate(self, origin: str, kind: str, buggy: PythonSource, author: str = "") -> Candidate:
+        """Return the candidate in which `buggy`, with a bug in this function, takes the place of its file."""
+        return single_function_candidate(
+            origin=origin,
+            kind=kind,
+            file=self.file,
+            function=self.name,
+            buggy=buggy,
+            test_files=self.test_files,
+            author=author,
+        )
 
-def sites(bench: ProjectTests, survey: Coverage) -> list[Site]:
-    found = []
-    passing = {test.partition("::")[0] for test in survey.passing}
-    for path, by_test in sorted(survey.lines.items()):
-        runs = {test: set(lines) for test, lines in sorted(by_test.items()) if test in passing or not survey.pytest}
-        if not (source := bench.source(path)):
+
+def covered_functions(tests: ProjectTests, survey: ProjectSurvey) -> list[CoveredFunction]:
+    """List the functions that tests run, in a shuffled order that is the same every time."""
+    functions = []
+    passing_files = {file_of_test(test) for test in survey.passing}
+    for path, traced_lines in sorted(survey.lines.items()):
+        source = tests.read_source(path)
+        if not source:
             continue
-        file, main = bench.file(path), max(runs, key=lambda test: len(runs[test]), default="")
-        for name, function in source.functions.items():
-            body = set(range(function.body[0].lineno, (function.end_lineno or 0) + 1))
-            counts = {test: len(lines & body) for test, lines in runs.items() if test == main or lines & body}
-            tests = _affordable(counts, survey.file_seconds)
-            if covered := {line for test in tests for line in runs[test] & body}:
-                found.append(Site(file, source, name, covered, tests))
-    Random(0).shuffle(found)
-    return found
+        file = tests.read_file(path)
+        lines_by_test = {
+            test_file: set(lines)
+            for test_file, lines in sorted(traced_lines.items())
+            if test_file in passing_files or not survey.pytest
+        }
+        main_test_file = max(lines_by_test, key=lambda test_file: len(lines_by_test[test_file]), default="")
+        for name, node in source.functions.items():
+            body = set(range(node.body[0].lineno, (node.end_lineno or 0) + 1))
+            line_counts = {
+                test_file: len(lines & body)
+                for test_file, lines in lines_by_test.items()
+                if test_file == main_test_file or lines & body
+            }
+            test_files = _test_files_within_budget(line_counts, survey.file_seconds)
+            covered = {line for test_file in test_files for line in lines_by_test[test_file] & body}
+            if covered:
+                functions.append(CoveredFunction(file, source, name, covered_lines=covered, test_files=test_files))
+    Random(0).shuffle(functions)
+    return functions
 
 
-def _easy_sites(bench: ProjectTests, survey: Coverage) -> list[Site]:
-    """Short functions that a test calls by name, so that an example probably will."""
-    tests = b"".join(bench.file(path).data for path in bench.python_files() if is_test_file(path))
-    text = tests.decode(errors="replace")
-    short = [site for site in sites(bench, survey) if is_short(site.source, site.function)]
-    return [site for site in short if is_called_in(text, site.function.name)]
-
-
-def easy_injected(bench: ProjectTests, survey: Coverage) -> Iterator[Candidate]:
-    for candidate in injected(_easy_sites(bench, survey), KINDS):
-        yield replace(candidate, example_calls=candidate.function_names[0])
-
-
-def injected(places: list[Site], kinds: Collection[str] = tuple(MUTATIONS)) -> Iterator[Candidate]:
-    """Round by round, one bug for each function, of the kind that has been used least."""
-    used, left = Counter[str](), dict[int, list[Bug]]()
-    for _ in range(_TRIES_IN_A_FUNCTION):
-        for number, site in enumerate(places):
-            if number not in left:
-                left[number] = [bug for bug in bugs(site.source, site.function, kinds) if _runs(bug, site)]
-                Random(site.name).shuffle(left[number])
-            if not left[number]:
+def injected_candidates(
+    functions: list[CoveredFunction], kinds: Collection[str] = tuple(MUTATIONS)
+) -> Iterator[Candidate]:
+    """Yield, round by round, one bug for each function, of the kind that has been used least."""
+    uses = Counter[str]()
+    untried: dict[int, list[InjectedBug]] = {}
+    for _ in range(_TRIES_PER_FUNCTION):
+        for index, function in enumerate(functions):
+            if index not in untried:
+                untried[index] = _covered_bugs(function, kinds)
+            if not untried[index]:
                 continue
-            left[number].remove(bug := min(left[number], key=lambda each: used[each.kind]))
-            used[bug.kind] += 1
+            bug = min(untried[index], key=lambda bug: uses[bug.kind])
+            untried[index].remove(bug)
+            uses[bug.kind] += 1
             if buggy := parse_source(bug.source):
-                with suppress(Unfit):
-                    yield in_one_function("injected", bug.kind, site.file, site.name, buggy, site.test_files)
+                with suppress(CandidateRejected):
+                    yield function.candidate("injected", bug.kind, buggy)
 
 
-def _runs(bug: Bug, site: Site) -> bool:
-    return not site.covered.isdisjoint(range(bug.line, site.source.data.count(b"\n", 0, bug.end) + 2))
+def easy_candidates(tests: ProjectTests, survey: ProjectSurvey) -> Iterator[Candidate]:
+    """Yield one-token bugs in short functions that a test calls by name, so that an example probably will too."""
+    test_files = [path for path in tests.python_files() if is_test_file(path)]
+    test_code = b"".join(tests.read_file(path).data for path in test_files).decode(errors="replace")
+    functions = [
+        function
+        for function in covered_functions(tests, survey)
+        if is_short_function(function.source, function.node) and has_call(test_code, function.node.name)
+    ]
+    for candidate in injected_candidates(functions, EASY_KINDS):
+        yield replace(candidate, required_call=candidate.function_names[0])
 
 
-def _affordable(lines_run: dict[str, int], seconds: dict[str, float]) -> list[str]:
-    chosen, spent = list[str](), 0.0
-    for test in sorted(lines_run, key=lambda each: -lines_run[each]):
-        if not chosen or spent + seconds[test] <= _TEST_SECONDS:
-            chosen.append(test)
-            spent += seconds[test]
+def _covered_bugs(function: CoveredFunction, kinds: Collection[str]) -> list[InjectedBug]:
+    """List the function's possible bugs that touch a line that tests run, in a seeded order."""
+    bugs = []
+    for bug in possible_bugs(function.source, function.node, kinds):
+        last_line = function.source.data.count(b"\n", 0, bug.end) + 1
+        if not function.covered_lines.isdisjoint(range(bug.line, last_line + 1)):
+            bugs.append(bug)
+    Random(function.name).shuffle(bugs)
+    return bugs
+
+
+def _test_files_within_budget(line_counts: dict[str, int], file_seconds: dict[str, float]) -> list[str]:
+    """Choose the test files that run the most lines and fit the time budget. The best one is always chosen."""
+    chosen: list[str] = []
+    seconds = 0.0
+    for test_file in sorted(line_counts, key=lambda test_file: -line_counts[test_file]):
+        if not chosen or seconds + file_seconds[test_file] <= _TEST_BUDGET_SECONDS:
+            chosen.append(test_file)
+            seconds += file_seconds[test_file]
     return chosen

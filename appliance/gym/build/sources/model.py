@@ -1,4 +1,7 @@
-"""Asks a model for bugs and for problem statements. What it writes is only parsed here, and runs in sandboxes."""
+"""Candidates from a model, which can also write problem statements.
+
+What the model writes is only parsed here. It runs nowhere but in sandboxes.
+"""
 
 import ast
 import difflib
@@ -11,18 +14,20 @@ from textwrap import dedent, indent
 
 from appliance.gateway.clients.openai import OpenAIClient
 from appliance.gateway.messages import BadRequest
-from appliance.gym.build.candidates import Candidate, Unfit, in_one_function
-from appliance.gym.build.injected import Site
-from appliance.gym.build.statements import Secrets
-from appliance.tasks.starter.source import Source, parse_source
+from appliance.gym.build.candidates import Candidate, CandidateRejected
+from appliance.gym.build.sources.injected import CoveredFunction
+from appliance.gym.build.statements.text import Spoilers
+from appliance.tasks.starter.source import PythonSource, body_without_docstring, parse_source
 
-_REPLY_TOKENS, _MOST_CHANGED_LINES, _LONGEST_STATEMENT = 8192, 10, 6000
-_FOR_A_BUG = (
+_REPLY_TOKENS = 8192
+_MAX_CHANGED_LINES = 10
+_MAX_REPORT_CHARACTERS = 6000
+_BUG_PROMPT = (
     "I am making debugging exercises. Put one subtle, plausible bug into the body of this function, such that it gives "
     "wrong results for some inputs. Change at most three lines. Keep the signature, the docstring and the "
     "formatting, and add no comment. Answer with the whole function in one Python code block.\n\n```python\n{}```"
 )
-_FOR_A_STATEMENT = (
+_STATEMENT_PROMPT = (
     "Write the bug report that a user of the library would file for this failure: a title, what they called, what they "
     "expected and what happened. Keep every value exact. Do not mention tests, and do not guess at the cause or the "
     "fix. Write no code block, since the example is added below your text. Answer with the report alone.\n\n{}"
@@ -31,56 +36,83 @@ _FOR_A_STATEMENT = (
 
 @dataclass(frozen=True)
 class LLMBugWriter:
-    endpoint: OpenAIClient
+    """A model behind an endpoint that writes bugs and bug reports."""
+
+    client: OpenAIClient
     model: str
 
-    async def bug(self, site: Site) -> Candidate:
-        start, end = site.source.lines(site.function)
-        original = site.source.between(start, end)
-        reply = await self._asked(_FOR_A_BUG.format(dedent(original.replace("\r\n", "\n"))))
-        blocks = re.findall(r"(?ms)^```\w*\n(.*?)^```", reply)
-        if not (written := parse_source(dedent(blocks[-1] if blocks else reply))):
-            raise Unfit("it does not parse")
-        if not (buggy := parse_source(_with_body_of(written, site))) or site.name not in buggy.functions:
-            raise Unfit("it does not parse")
-        if ast.dump(buggy.functions[site.name]) == ast.dump(site.function):
-            raise Unfit("it changes nothing")
-        changes = difflib.unified_diff(site.source.text.splitlines(), buggy.text.splitlines(), n=0)
-        if sum(line[0] in "+-" for line in list(changes)[2:]) > _MOST_CHANGED_LINES:
-            raise Unfit("it changes too much")
-        return in_one_function("model", "written", site.file, site.name, buggy, site.test_files, self.model)
+    async def write_bug(self, function: CoveredFunction) -> Candidate:
+        """Ask for a version of the function with a bug. Raises `CandidateRejected`."""
+        start, end = function.source.line_span(function.node)
+        original = dedent(function.source.between(start, end).replace("\r\n", "\n"))
+        reply = await self._ask(_BUG_PROMPT.format(original))
+        code_blocks = re.findall(r"(?ms)^```\w*\n(.*?)^```", reply)
+        written = parse_source(dedent(code_blocks[-1] if code_blocks else reply))
+        buggy = parse_source(_file_with_new_body(function, written)) if written else None
+        if not buggy or function.name not in buggy.functions:
+            raise CandidateRejected("it does not parse")
+        if ast.dump(buggy.functions[function.name]) == ast.dump(function.node):
+            raise CandidateRejected("it changes nothing")
+        if _count_changed_lines(function.source.text, buggy.text) > _MAX_CHANGED_LINES:
+            raise CandidateRejected("it changes too much")
+        return function.candidate("model", "written", buggy, author=self.model)
 
-    async def statement(self, symptom: str, secrets: Secrets) -> str:
-        """The model's report, and then `symptom`. Empty if it will not do: it sees no code, but it may guess well."""
-        reply = await self._asked(_FOR_A_STATEMENT.format(symptom))
-        # Only the proven example may stand as code.
+    async def write_statement(self, symptom: str, spoilers: Spoilers) -> str:
+        """Return the model's bug report followed by `symptom`, or nothing if the report is unusable.
+
+        The model sees no code, but it may guess well enough to give the bug away.
+        """
+        reply = await self._ask(_STATEMENT_PROMPT.format(symptom))
+        # Only the verified example may stand as code.
         report = re.sub(r"(?s)(```|~~~).*?(\1\s*|\Z)", "", reply).strip()
         # A refusal, or a reply that was cut off, does not even say what was called.
         called = re.findall(r"(\w+)\(", symptom) or re.findall(r"\w+", symptom.partition("```python")[2])
         on_topic = any(name in report for name in called)
-        if not on_topic or len(report) > _LONGEST_STATEMENT or secrets.told_by(report, symptom):
+        if not on_topic or len(report) > _MAX_REPORT_CHARACTERS or spoilers.appear_in(report, symptom):
             return ""
         return f"{report}\n\n{symptom}"
 
-    async def _asked(self, request: str) -> str:
+    async def _ask(self, prompt: str) -> str:
+        """Return the model's reply, or nothing if the endpoint refuses the prompt."""
         with suppress(BadRequest):
-            return await self.endpoint.text(request, _REPLY_TOKENS)
+            return await self.client.text(prompt, _REPLY_TOKENS)
         return ""
 
 
-def _with_body_of(written: Source, site: Site) -> str:
-    """The file with the written function's code. The signature and the docstring stay ours, and no comment is new."""
-    if not (function := written.functions.get(site.function.name)):
+def _count_changed_lines(old: str, new: str) -> int:
+    diff = list(difflib.unified_diff(old.splitlines(), new.splitlines(), n=0))
+    # The first two lines name the files.
+    return sum(line[0] in "+-" for line in diff[2:])
+
+
+def _file_with_new_body(function: CoveredFunction, written: PythonSource) -> str:
+    """Return the function's file with the body that the model wrote, or nothing if it wrote none.
+
+    The signature and the docstring stay the project's, and the model's own comments are dropped.
+    """
+    written_function = written.functions.get(function.node.name)
+    if not written_function:
         return ""
-    new, old = (each.body[ast.get_docstring(each) is not None :] for each in (function, site.function))
-    if not (new and old):
+    new_body = body_without_docstring(written_function)
+    old_body = body_without_docstring(function.node)
+    if not (new_body and old_body):
         return ""
-    start, end = site.source.lines(old[0], old[-1])
-    original, lines = site.source.between(start, end), written.text.split("\n")
-    for token in tokenize.generate_tokens(io.StringIO(written.text).readline):
-        if token.type == tokenize.COMMENT and token.string not in original:
+    start, end = function.source.line_span(old_body[0], old_body[-1])
+    old_text = function.source.between(start, end)
+    lines = _lines_without_new_comments(written.text, old_text)
+    kept = [line for line in lines[new_body[0].lineno - 1 : new_body[-1].end_lineno] if line is not None]
+    new_text = indent(dedent("\n".join(kept) + "\n"), prefix=old_text[: old_body[0].col_offset])
+    if "\r\n" in old_text:
+        new_text = new_text.replace("\n", "\r\n")
+    return function.source.with_replacement(start, end, new_text)
+
+
+def _lines_without_new_comments(text: str, old_text: str) -> list[str | None]:
+    """Split `text` into lines, less the comments that `old_text` lacks. A line that held nothing else becomes None."""
+    lines = text.split("\n")
+    cleaned: list[str | None] = list(lines)
+    for token in tokenize.generate_tokens(io.StringIO(text).readline):
+        if token.type == tokenize.COMMENT and token.string not in old_text:
             row, column = token.start
-            lines[row - 1] = lines[row - 1][:column].rstrip() or "\0"
-    kept = [line for line in lines[new[0].lineno - 1 : new[-1].end_lineno] if line != "\0"]
-    body = indent(dedent("\n".join(kept) + "\n"), original[: old[0].col_offset])
-    return site.source.replaced(start, end, body.replace("\n", "\r\n") if "\r\n" in original else body)
+            cleaned[row - 1] = lines[row - 1][:column].rstrip() or None
+    return cleaned

@@ -5,129 +5,139 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import islice
 
-from appliance.gym.build.candidates import Candidate, Unfit
-from appliance.gym.build.drafts import Parameters, draft
-from appliance.gym.build.easy import is_called_in, leads_to
-from appliance.gym.build.hide_tests import by_file
-from appliance.gym.build.overfit_patch import answering, recording
-from appliance.gym.build.project_tests import ProjectTests, tests_with
-from appliance.gym.build.statements import Example, secrets_of, statement
-from appliance.gym.build.suite import Suite
+from appliance.gym.build.candidates import Candidate, CandidateRejected, has_call, is_easy_example
+from appliance.gym.build.project_tests import ProjectTests, failed_tests, reject_unfinished
+from appliance.gym.build.statements.drafts import Parameters, draft_script
+from appliance.gym.build.statements.overfit_patch import overfit_files, recording_files
+from appliance.gym.build.statements.text import FailingExample, spoilers_of, statement_text
+from appliance.gym.build.suite import SuiteSource, names_by_file
 from appliance.records import FileChange, Task
 from appliance.sandbox.runtime import Runtime
 
-_MOST_DRAFTS, _MOST_REDUCED, _MOST_SHOWN = 12, 4, 3
-_SHORT_ENOUGH, _LONGEST = 300, 1200
-"""Characters of a script."""
-_PROOF_SECONDS = 60
+_MAX_DRAFTS = 12
+_MAX_DRAFTS_TO_SHORTEN = 4
+_MAX_EXAMPLES_SHOWN = 3
+_SHORT_ENOUGH_CHARACTERS = 300
+_MAX_SCRIPT_CHARACTERS = 1200
+_VERIFY_SECONDS = 60
 _NOT_EASY = "no short example calls its function"
+_NOT_REPRODUCED = "its example does not reproduce"
 
 
 @dataclass(frozen=True)
-class Failures:
+class BugTestResults:
     """What a candidate's tests do with the bug."""
 
     files: Sequence[FileChange]
-    """From the project's files to those with the bug and the hidden tests."""
+    """The changes from the project's files to those with the bug and the hidden tests."""
     failing: list[str]
     passing: list[str]
     parameters: Mapping[str, Parameters]
+    """The arguments of each parametrised test that fails."""
     command: str
     seconds: float
     """The time limit of `command`."""
 
 
-async def examples_of(bench: ProjectTests, candidate: Candidate, failures: Failures, suite: Suite) -> list[Example]:
-    """The shortest example. A real commit may fix several things, so it may get several. Raises `Unfit`."""
-    examples = await _reduced(bench, candidate, failures, suite)
+async def find_examples(
+    tests: ProjectTests, candidate: Candidate, results: BugTestResults, suite: SuiteSource
+) -> list[FailingExample]:
+    """Return the shortest example, or raise `CandidateRejected`. A commit may fix several things, and get several."""
+    examples = await _shorten_drafts(tests, candidate, results, suite)
     if candidate.new_tests:
-        choices = [examples[:count] for count in range(min(len(examples), _MOST_SHOWN), 0, -1)]
+        most = min(len(examples), _MAX_EXAMPLES_SHOWN)
+        choices = [examples[:count] for count in range(most, 0, -1)]
     else:
-        choices = [[each] for each in examples[:2]]
+        choices = [[example] for example in examples[:2]]
     for shown in choices:
-        if not await _answer_scores(bench, candidate, failures, shown):
+        if not await _overfit_patch_scores(tests, candidate, results, shown):
             return shown
-    raise Unfit("answering only its example would score")
+    raise CandidateRejected("answering only its example would score")
 
 
-async def prove(runtime: Runtime, task: Task, fix: Sequence[FileChange], examples: Sequence[Example]) -> None:
-    """Run each example as the agent would, in the agent's sandbox, before and after the fix. Raises `Unfit`."""
-    commands = [shlex.join(["python", "-c", each.script]) for each in examples]
+async def verify_examples(
+    runtime: Runtime, task: Task, fix: Sequence[FileChange], examples: Sequence[FailingExample]
+) -> None:
+    """Run each example as the agent would, in its sandbox, before and after the fix. Raises `CandidateRejected`."""
+    commands = [shlex.join(["python", "-c", example.script]) for example in examples]
     async with runtime.open(task) as sandbox:
         for example, command in zip(examples, commands, strict=True):
-            done = await sandbox.run(command, _PROOF_SECONDS)
-            if done.limit or not done.exit_code or not example.fails_as_stated(done.output):
-                raise Unfit("its example does not reproduce", "It does not fail as stated.")
+            result = await sandbox.run(command, _VERIFY_SECONDS)
+            if result.limit or not result.exit_code or not example.fails_as_stated(result.output):
+                raise CandidateRejected(_NOT_REPRODUCED, "It does not fail as stated.")
         await sandbox.apply(fix)
         for command in commands:
-            if (await sandbox.run(command, _PROOF_SECONDS)).exit_code:
-                raise Unfit("its example does not reproduce", "It fails with the fix too.")
+            result = await sandbox.run(command, _VERIFY_SECONDS)
+            if result.exit_code:
+                raise CandidateRejected(_NOT_REPRODUCED, "It fails with the fix too.")
 
 
-async def _reduced(bench: ProjectTests, candidate: Candidate, failures: Failures, suite: Suite) -> list[Example]:
-    """The examples that may be shown, the shortest first."""
-    fixed = {each.path for each in candidate.fix}
+async def _shorten_drafts(
+    tests: ProjectTests, candidate: Candidate, results: BugTestResults, suite: SuiteSource
+) -> list[FailingExample]:
+    """Have the guest shorten the best drafts. Returns the examples that may be shown, the shortest first."""
+    fixed_paths = {file.path for file in candidate.fix}
     versions = {
-        "bug": [each for each in candidate.setup if each.path in fixed],
+        "bug": [file for file in candidate.setup if file.path in fixed_paths],
         "fix": candidate.fix,
-        "recording bug": recording(candidate, fixed=False),
-        "recording fix": recording(candidate, fixed=True),
+        "recording bug": recording_files(candidate, fixed=False),
+        "recording fix": recording_files(candidate, fixed=True),
     }
-    secrets = secrets_of(candidate)
-    examples: dict[str, Example] = {}
-    drafts = _drafts(failures, suite, candidate.example_calls)
-    reason = _NOT_EASY if candidate.example_calls and not drafts else "no test of it can be made to stand alone"
-    for script in drafts[:_MOST_REDUCED]:
-        answer = await bench.ask_guest(candidate.setup, versions, "example", draft=script)
+    spoilers = spoilers_of(candidate)
+    examples: dict[str, FailingExample] = {}
+    drafts = _draft_scripts(results, suite, candidate.required_call)
+    reason = _NOT_EASY if candidate.required_call and not drafts else "no test of it can be made to stand alone"
+    for draft in drafts[:_MAX_DRAFTS_TO_SHORTEN]:
+        answer = await tests.run_guest_job(candidate.setup, versions, "example", draft=draft)
         if not answer:
             continue
-        example = Example(**answer)
-        if len(example.script) > _LONGEST:
+        example = FailingExample(**answer)
+        if len(example.script) > _MAX_SCRIPT_CHARACTERS:
             reason = "its example is too long"
-        elif candidate.example_calls and not leads_to(example.script, candidate.example_calls):
+        elif candidate.required_call and not is_easy_example(example.script, candidate.required_call):
             reason = _NOT_EASY
-        elif not statement(example, secrets):
+        elif not statement_text(example, spoilers):
             reason = "its symptom would give it away"
         else:
             examples[example.script] = example
-            if len(example.script) <= _SHORT_ENOUGH and not candidate.new_tests:
+            if len(example.script) <= _SHORT_ENOUGH_CHARACTERS and not candidate.new_tests:
                 break
     if not examples:
-        raise Unfit(reason)
-    return sorted(examples.values(), key=lambda each: len(each.script))
+        raise CandidateRejected(reason)
+    return sorted(examples.values(), key=lambda example: len(example.script))
 
 
-def _drafts(failures: Failures, suite: Suite, calling: str) -> list[str]:
-    """One for each failing test function, of its shortest case. The shortest come first.
+def _draft_scripts(results: BugTestResults, suite: SuiteSource, required_call: str) -> list[str]:
+    """Return a script for the shortest case of each failing test function. The shortest scripts come first.
 
-    With `calling`, only those that call the function of that name.
+    With `required_call`, only those that call the function of that name are returned.
     """
     cases: dict[tuple[str, str], Parameters] = {}
-    for test in sorted(failures.failing, key=lambda each: len(repr(failures.parameters.get(each, "")))):
-        if "[" not in test or test in failures.parameters:
-            for path, (name,) in by_file([test], suite.files).items():
-                cases.setdefault((path, name), failures.parameters.get(test, {}))
+    for test in sorted(results.failing, key=lambda test: len(repr(results.parameters.get(test, "")))):
+        if "[" not in test or test in results.parameters:
+            for path, (name,) in names_by_file([test], suite.test_files).items():
+                cases.setdefault((path, name), results.parameters.get(test, {}))
 
-    def lines(test: tuple[str, str]) -> int:
-        functions = suite.definitions(*test)[1]
-        return sum((each.end_lineno or 0) - each.lineno for each in functions)
+    def line_count(path_and_name: tuple[str, str]) -> int:
+        _, functions = suite.find_test(*path_and_name)
+        return sum((function.end_lineno or 0) - function.lineno for function in functions)
 
-    scripts = (draft(suite.top_level(path), name, cases[path, name]) for path, name in sorted(cases, key=lines))
-    usable = (each for each in scripts if each and (not calling or is_called_in(each, calling)))
-    return sorted(dict.fromkeys(islice(usable, _MOST_DRAFTS)), key=len)
+    shortest_first = sorted(cases, key=line_count)
+    scripts = (draft_script(suite.top_level(path), name, cases[path, name]) for path, name in shortest_first)
+    usable = (script for script in scripts if script and (not required_call or has_call(script, required_call)))
+    return sorted(dict.fromkeys(islice(usable, _MAX_DRAFTS)), key=len)
 
 
-async def _answer_scores(
-    bench: ProjectTests, candidate: Candidate, failures: Failures, shown: Sequence[Example]
+async def _overfit_patch_scores(
+    tests: ProjectTests, candidate: Candidate, results: BugTestResults, shown: Sequence[FailingExample]
 ) -> bool:
-    """Whether none of the failing tests still fails under a patch that is right for the examples' inputs alone."""
-    if any(each.calls is None for each in shown):
+    """Whether every failing test stops failing under a patch that is right for the examples' inputs alone."""
+    if any(example.calls is None for example in shown):
         # No such patch can be made, as when a constant is wrong. Some failing test must then remain unshown.
-        return len(failures.failing) <= len(shown)
-    patch = answering(candidate, [call for each in shown for call in each.calls or ()])
-    files = {each.path: each for each in (*failures.files, *patch)}
-    command = bench.command({test.partition("[")[0] for test in failures.failing})
-    run = await bench.run(list(files.values()), command, 2 * failures.seconds)
-    if run.result.limit or run.cut_short:
-        raise Unfit("its tests hang or crash")
-    return set(failures.failing).isdisjoint(tests_with(run, "failed", "error"))
+        return len(results.failing) <= len(shown)
+    patch = overfit_files(candidate, [call for example in shown for call in example.calls or ()])
+    files = {file.path: file for file in (*results.files, *patch)}
+    command = tests.command_for({test.partition("[")[0] for test in results.failing})
+    run = await tests.run(list(files.values()), command, 2 * results.seconds)
+    reject_unfinished(run)
+    return set(results.failing).isdisjoint(failed_tests(run))

@@ -1,4 +1,4 @@
-"""A problem statement from an example: what was tried and what came of it, but not where or why."""
+"""Words a problem statement from an example: what was tried and what came of it, but not where or why."""
 
 import ast
 import re
@@ -11,13 +11,13 @@ from appliance.utils.text import printable
 _STATEMENT = "This should work, but it does not:\n\n```python\n{}\n```\n\nIt fails with `{}`.{}"
 # Addresses and paths, which differ from run to run, or say where the code lies.
 _NOISE = re.compile(r" (at 0x|id=')[0-9a-f]{6,}'?| from '/[^'\n]*'| ?\(/[^)\n]*\)|/tmp/[^\s'\"]*/")
-_WIDTH = 200
-_TELLING_LINE = 12
+_MAX_QUOTED_CHARACTERS = 200
+_MIN_SPOILER_CHARACTERS = 12
 """A shorter line of the fix, such as `return None`, may occur anywhere."""
 
 
 @dataclass(frozen=True)
-class Example:
+class FailingExample:
     """A script that fails with the bug, and passes with the fix."""
 
     script: str
@@ -25,76 +25,82 @@ class Example:
     compared: list[str]
     """The two sides of the comparison that fails, if one does."""
     calls: list[str] | None
-    """The fingerprints of its calls of the faulty functions. None if they cannot be told."""
+    """The fingerprints of its calls of the faulty functions, or None if they could not be recorded."""
 
     def fails_as_stated(self, output: str) -> bool:
-        return _error_line(self) in _cleaned(output)
+        return _error_line(self) in _without_noise(output)
 
 
 @dataclass(frozen=True)
-class Secrets:
-    """What would give a task away."""
+class Spoilers:
+    """The file names, lines of code and function names that would give a task's fix away."""
 
     files: Sequence[str]
     lines: Sequence[str]
     functions: Sequence[str]
 
-    def told_by(self, text: str, example: str) -> bool:
-        """A function that the failing example calls is a part of the symptom."""
-        hidden = [name for name in self.functions if not _names(example, name)]
-        return any(each in text for each in (*self.files, *self.lines)) or any(_names(text, name) for name in hidden)
+    def appear_in(self, text: str, example: str) -> bool:
+        """Whether `text` holds a spoiler. A function that the example calls is none, but a part of the symptom."""
+        if any(spoiler in text for spoiler in (*self.files, *self.lines)):
+            return True
+        return any(_has_word(text, name) and not _has_word(example, name) for name in self.functions)
 
 
-def secrets_of(candidate: Candidate) -> Secrets:
-    buggy = {each.path: _lines(each.data) for each in candidate.setup}
-    changed = [line for each in candidate.fix for line in _lines(each.data) ^ buggy[each.path]]
-    return Secrets(
-        [each.path.rpartition("/")[2] for each in candidate.fix],
-        # A docstring's example, or a decorator, may well be in a test too.
-        [
-            line
-            for line in changed
-            if len(line) >= _TELLING_LINE and line[0] not in "@>" and not line.startswith("def ")
-        ],
-        candidate.function_names,
+def spoilers_of(candidate: Candidate) -> Spoilers:
+    buggy_lines = {file.path: _stripped_lines(file.data) for file in candidate.setup}
+    changed_lines = [line for file in candidate.fix for line in _stripped_lines(file.data) ^ buggy_lines[file.path]]
+    return Spoilers(
+        files=[file.path.rpartition("/")[2] for file in candidate.fix],
+        lines=[line for line in changed_lines if _is_distinctive(line)],
+        functions=candidate.function_names,
     )
 
 
-def statement(example: Example, secrets: Secrets) -> str:
-    """With as much of the error as gives nothing away. Empty if the script itself does."""
-    error = _error_line(example)
-    for said, detail in ((error, _comparison(example)), (error, ""), (error.partition(":")[0], "")):
-        text = _STATEMENT.format(example.script, said, detail)
-        if text.count("```") == 2 and not secrets.told_by(text, example.script):
+def statement_text(example: FailingExample, spoilers: Spoilers) -> str:
+    """Return the statement, with as much of the error as gives nothing away. It is empty if the script itself does."""
+    error_line = _error_line(example)
+    error_type = error_line.partition(":")[0]
+    fullest_first = [(error_line, _describe_comparison(example)), (error_line, ""), (error_type, "")]
+    for error, comparison in fullest_first:
+        text = _STATEMENT.format(example.script, error, comparison)
+        if text.count("```") == 2 and not spoilers.appear_in(text, example.script):
             return text
     return ""
 
 
-def _error_line(example: Example) -> str:
-    return _cleaned(example.error).partition("\n")[0][:_WIDTH].rstrip()
+def _is_distinctive(line: str) -> bool:
+    """Whether a line could come only from the fix. A doctest, a decorator or a signature may well be in a test too."""
+    return len(line) >= _MIN_SPOILER_CHARACTERS and not line.startswith(("@", ">", "def "))
 
 
-def _comparison(example: Example) -> str:
-    """A bare `assert` does not say what it saw. A side that the script spells out is not repeated."""
-    sides = [_cleaned(each) for each in example.compared]
-    if len(sides) != 2 or any(len(each) > _WIDTH or "\n" in each for each in sides):
+def _error_line(example: FailingExample) -> str:
+    first_line = _without_noise(example.error).partition("\n")[0]
+    return first_line[:_MAX_QUOTED_CHARACTERS].rstrip()
+
+
+def _describe_comparison(example: FailingExample) -> str:
+    """Say what a failing `assert` compared, since its error does not. A side that the script spells out is left out."""
+    sides = [_without_noise(side) for side in example.compared]
+    if len(sides) != 2 or any(len(side) > _MAX_QUOTED_CHARACTERS or "\n" in side for side in sides):
         return ""
-    match [each for each in ast.walk(ast.parse(example.script).body[-1]) if isinstance(each, ast.Assert)]:
+    left_value, right_value = sides
+    last_statement = ast.parse(example.script).body[-1]
+    match [node for node in ast.walk(last_statement) if isinstance(node, ast.Assert)]:
         case [ast.Assert(test=ast.Compare(left=left, comparators=[right]))]:
-            if ast.unparse(right) == sides[1]:
-                return f" The left side is `{sides[0]}`."
-            if ast.unparse(left) == sides[0]:
-                return f" The right side is `{sides[1]}`."
-    return f" The left side is `{sides[0]}`, and the right side is `{sides[1]}`."
+            if ast.unparse(right) == right_value:
+                return f" The left side is `{left_value}`."
+            if ast.unparse(left) == left_value:
+                return f" The right side is `{right_value}`."
+    return f" The left side is `{left_value}`, and the right side is `{right_value}`."
 
 
-def _cleaned(text: str) -> str:
+def _without_noise(text: str) -> str:
     return _NOISE.sub("", printable(text, len(text)))
 
 
-def _lines(data: bytes) -> set[str]:
+def _stripped_lines(data: bytes) -> set[str]:
     return {line.strip() for line in data.decode(errors="replace").splitlines()}
 
 
-def _names(text: str, name: str) -> bool:
-    return bool(re.search(rf"\b{re.escape(name)}\b", text))
+def _has_word(text: str, word: str) -> bool:
+    return bool(re.search(rf"\b{re.escape(word)}\b", text))

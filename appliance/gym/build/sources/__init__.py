@@ -1,0 +1,1 @@
+"""The sources of candidate bugs, with one module for each name that `--sources` takes."""
