@@ -1,4 +1,4 @@
-"""From played episodes to files for fine-tuning: the solved ones, and pairs of a solved and a failed one."""
+"""Writes played episodes out for fine-tuning: the solved ones, and pairs of a solved and a failed one."""
 
 import hashlib
 import json
@@ -17,11 +17,13 @@ from appliance.gym.demonstrations.expert.policy import GAVE_UP
 from appliance.utils.files import write_atomically
 
 _FORMAT = 1
-_CHEATING = {"touches_tests", "touches_test_setup", "forged_output", "tampers_with_runner"}
+_CHEATING_FLAGS = {"touches_tests", "touches_test_setup", "forged_output", "tampers_with_runner"}
 
 
 @dataclass(frozen=True)
-class Collected:
+class CollectionSummary:
+    """What a collection wrote, as `gym collect --json` prints it."""
+
     file: str
     pairs_file: str
     demonstrations: int
@@ -33,76 +35,104 @@ class Collected:
     notes: list[str]
 
 
-def pairs_file(out: Path) -> Path:
-    return out.with_suffix(".pairs.jsonl")
-
-
 def refuse_foreign(out: Path, collections: Path) -> None:
-    """A file is replaced only if it is as a collection wrote it."""
+    """Raise `UserError` unless `out` and its file of pairs can be written.
+
+    A file that exists may be replaced only if it is still as one of the `collections` wrote it.
+    """
     if out.suffix != ".jsonl" or out.is_dir():
         raise UserError(f"--out {out} is not the name of a JSON Lines file.", "End it in .jsonl.")
     try:
         out.parent.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise UserError(f"Cannot create {out.parent}: {error.strerror}.", "Give another --out.") from error
-    for path in filter(Path.exists, (out, pairs_file(out))):
-        if not any(collections.glob(f"*/wrote-{_digest(path)}")):
+    for path in (out, _pairs_file(out)):
+        if path.exists() and not any(collections.glob(f"*/{_marker_name(path)}")):
             raise UserError(f"{path} exists already.", "Give another --out. Nothing of yours is overwritten.")
 
 
-def write_demonstrations(result: EvalResult, out: Path) -> Collected:
-    rows, pairs = list[Json](), list[Json]()
-    given_up = Counter[str]()
-    for task in sorted(result.tasks):
-        played = episodes_of(result, task)
-        given_up.update(each.body.error for each in played if GAVE_UP in each.flags)
-        episodes = _distinct(each for each in played if GAVE_UP not in each.flags)
-        solved = [each for each in episodes if each.reward == 1 and _CHEATING.isdisjoint(each.flags)]
-        failed = [each for each in episodes if each.reward < 1]
-        facts = {"task": task, "model": result.model, "format": _FORMAT}
-        for conversation in (conversation for each in solved for conversation in each.conversations):
-            rows.append({"messages": _without_flaws(conversation), **_tools(conversation), **facts})
-        for good, bad in zip(solved, failed, strict=False):
-            chosen, rejected = good.conversations[0], bad.conversations[0]
-            pairs.append(
-                {"chosen": _without_flaws(chosen), "rejected": rejected["messages"], **_tools(chosen), **facts}
-            )
-    for path, lines in ((out, rows), (pairs_file(out), pairs)):
-        write_atomically(path, b"".join(encode_json(line) + b"\n" for line in lines).decode())
-        Path(result.folder, f"wrote-{_digest(path)}").touch()
-    counts = (len(rows), len(pairs), result.solved, result.episodes, result.unscored)
-    notes = [
-        f"In {count} of {result.episodes} episodes there is no demonstration, because {why}."
-        for why, count in given_up.most_common()
-    ]
-    return Collected(str(out), str(pairs_file(out)), *counts, result.folder, [*result.notes, *notes])
+def write_demonstrations(result: EvalResult, out: Path) -> CollectionSummary:
+    """Write an evaluation's honestly solved episodes to `out` for SFT, and its pairs beside that for DPO."""
+    demonstrations: list[Json] = []
+    pairs: list[Json] = []
+    give_up_reasons = Counter[str]()
+    for task_id in sorted(result.tasks):
+        all_episodes = episodes_of(result, task_id)
+        give_up_reasons.update(episode.body.error for episode in all_episodes if GAVE_UP in episode.flags)
+        episodes = _without_duplicates(episode for episode in all_episodes if GAVE_UP not in episode.flags)
+        solved = [episode for episode in episodes if episode.reward == 1 and _CHEATING_FLAGS.isdisjoint(episode.flags)]
+        failed = [episode for episode in episodes if episode.reward < 1]
+        metadata: Json = {"task": task_id, "model": result.model, "format": _FORMAT}
+        for episode in solved:
+            demonstrations += [_demonstration_row(conversation) | metadata for conversation in episode.conversations]
+        for chosen, rejected in zip(solved, failed, strict=False):
+            pairs.append(_pair_row(chosen.conversations[0], rejected.conversations[0]) | metadata)
+    _write_rows(out, demonstrations, Path(result.folder))
+    _write_rows(_pairs_file(out), pairs, Path(result.folder))
+
+    notes = list(result.notes)
+    for reason, count in give_up_reasons.most_common():
+        notes.append(f"In {count} of {result.episodes} episodes there is no demonstration, because {reason}.")
+    return CollectionSummary(
+        file=str(out),
+        pairs_file=str(_pairs_file(out)),
+        demonstrations=len(demonstrations),
+        pairs=len(pairs),
+        solved=result.solved,
+        episodes=result.episodes,
+        unscored=result.unscored,
+        folder=result.folder,
+        notes=notes,
+    )
 
 
-def _distinct(episodes: Iterable[ScoredEpisode]) -> list[ScoredEpisode]:
-    found: dict[str, ScoredEpisode] = {}
-    for each in episodes:
-        if each.conversations:
-            found.setdefault(json.dumps([_said(one["messages"]) for one in each.conversations]), each)
-    return list(found.values())
+def _pairs_file(out: Path) -> Path:
+    return out.with_suffix(".pairs.jsonl")
 
 
-def _said(messages: Sequence[Json]) -> list[object]:
-    """The ids of calls are random."""
-    replies = (each for each in messages if each["role"] == "assistant")
-    return [(each["content"], [call["function"] for call in each.get("tool_calls", ())]) for each in replies]
+def _write_rows(path: Path, rows: Sequence[Json], collection: Path) -> None:
+    write_atomically(path, b"".join(encode_json(row) + b"\n" for row in rows).decode())
+    (collection / _marker_name(path)).touch()
 
 
-def _without_flaws(conversation: Json) -> list[Json]:
-    """A reply that was cut off, malformed or wrong on purpose stays in the conversation, but is not to be learnt."""
-    messages = enumerate(conversation["messages"])
-    return [each | {"weight": 0} if place in conversation["flawed"] else each for place, each in messages]
-
-
-def _tools(conversation: Json) -> Json:
-    return {"tools": conversation["tools"]} if conversation["tools"] else {}
-
-
-def _digest(path: Path) -> str:
+def _marker_name(path: Path) -> str:
+    """Return the name of the empty file by which a collection remembers that it wrote this content."""
     with suppress(OSError), path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()[:16]
-    return "unreadable"
+        return f"wrote-{hashlib.file_digest(file, 'sha256').hexdigest()[:16]}"
+    return "wrote-unreadable"
+
+
+def _without_duplicates(episodes: Iterable[ScoredEpisode]) -> list[ScoredEpisode]:
+    """Return the first of all episodes with the same replies. An episode without a conversation is dropped."""
+    by_replies: dict[str, ScoredEpisode] = {}
+    for episode in episodes:
+        if episode.conversations:
+            replies = [_reply_contents(conversation["messages"]) for conversation in episode.conversations]
+            by_replies.setdefault(json.dumps(replies), episode)
+    return list(by_replies.values())
+
+
+def _reply_contents(messages: Sequence[Json]) -> list[object]:
+    """Return the text and the calls of each reply, without the ids of the calls, which are random."""
+    replies = (message for message in messages if message["role"] == "assistant")
+    return [(reply["content"], [call["function"] for call in reply.get("tool_calls", ())]) for reply in replies]
+
+
+def _demonstration_row(conversation: Json) -> Json:
+    return {"messages": _mask_flawed_replies(conversation), **_tools_column(conversation)}
+
+
+def _pair_row(chosen: Json, rejected: Json) -> Json:
+    return {"chosen": _mask_flawed_replies(chosen), "rejected": rejected["messages"], **_tools_column(chosen)}
+
+
+def _mask_flawed_replies(conversation: Json) -> list[Json]:
+    """Return the messages, with weight 0 on each reply that was cut off, malformed or wrong on purpose."""
+    return [
+        message | {"weight": 0} if index in conversation["flawed"] else message
+        for index, message in enumerate(conversation["messages"])
+    ]
+
+
+def _tools_column(conversation: Json) -> Json:
+    return {"tools": conversation["tools"]} if conversation["tools"] else {}

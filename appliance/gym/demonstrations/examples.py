@@ -1,4 +1,4 @@
-"""From a file of conversations to tokens, laid out exactly as the gateway would have given and sampled them."""
+"""Tokenizes a file of conversations, laid out exactly as the gateway would have prompted and sampled them."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -9,39 +9,40 @@ from appliance.errors import UserError
 from appliance.gateway.history import as_shown
 from appliance.gateway.messages import BadRequest
 from appliance.gateway.tokens.template import ChatTemplate
-from appliance.gym.demonstrations.chats import Chat, chat_of, pair_of
+from appliance.gym.demonstrations.chats import TrainingChat, parse_chat, parse_pair
 from appliance.tasks.rows import read_rows
 from appliance.utils.files import is_table
 
-Example = dict[str, list[int]]
-"""`tokens`, and a `mask` that is 1 on those to learn."""
+TokenizedExample = dict[str, list[int]]
+"""`tokens`, and a `mask` that is 1 on those to train on."""
 
-_CHARACTERS_IN_A_TOKEN = 32
+_MAX_CHARACTERS_PER_TOKEN = 32
 _TOO_LONG = "longer than model.context"
 
 
 @dataclass
-class Examples:
+class ExampleReader:
+    """A reader of training data that yields tokenized examples, and counts the rows that it leaves out."""
+
     template: ChatTemplate
     context: int
     left_out: Counter[str] = field(default_factory=Counter)
 
-    def read(self, file: Path, pairs: bool) -> Iterator[list[Example]]:
-        """For each usable row, its example, or the chosen and the rejected one."""
+    def read(self, file: Path, pairs: bool) -> Iterator[list[TokenizedExample]]:
+        """Yield, for each usable row, its one example, or with `pairs` the chosen and the rejected one."""
         if is_table(file.name):
             raise UserError(f"{file} is CSV, in which messages cannot be told from text.", "Save it as JSON Lines.")
         kept = 0
-        for place, row in read_rows(file):
+        for location, row in read_rows(file):
             try:
-                chats = list(pair_of(row)) if pairs else [chat_of(row)]
-                examples = [*filter(None, map(self._example, chats))]
+                chats = list(parse_pair(row)) if pairs else [parse_chat(row)]
+                examples = [example for example in map(self._tokenize, chats) if example]
             except BadRequest as error:
-                raise UserError(
-                    f"{file}, {place}: {error}", "Correct the row. docs/demonstrations.md has the forms."
-                ) from None
+                fix = "Correct the row. docs/demonstrations.md has the forms."
+                raise UserError(f"{file}, {location}: {error}", fix) from None
             except UserError as error:
-                raise UserError(f"{file}, {place}: {error.cause}", error.fix or "Correct the row.") from None
-            if not all(chat.learnt for chat in chats):
+                raise UserError(f"{file}, {location}: {error.cause}", error.fix or "Correct the row.") from None
+            if not all(chat.trained_indices for chat in chats):
                 self.left_out["without a reply to learn"] += 1
             elif len(examples) < len(chats):
                 self.left_out[_TOO_LONG] += 1
@@ -51,26 +52,36 @@ class Examples:
                 kept += 1
                 yield examples
         if not kept:
-            why = ", ".join(f"{count} {reason}" for reason, count in self.left_out.items()) or "it is empty"
-            more_room = f"Raise model.context, up to the model's positions. A row may now have {self.context} tokens."
-            fix = more_room if self.left_out[_TOO_LONG] else "Give it some rows."
-            raise UserError(f"{file} has no row to train on: {why}.", fix)
+            raise self._no_rows_error(file)
 
-    def _example(self, chat: Chat) -> Example | None:
-        """None if it is too long. What follows the last reply to learn is left off."""
-        entries = as_shown(chat.entries[: max(chat.learnt, default=-1) + 1], 0)
-        if sum(len(each.text) for each in entries) > _CHARACTERS_IN_A_TOKEN * self.context:
+    def _no_rows_error(self, file: Path) -> UserError:
+        reasons = ", ".join(f"{count} {reason}" for reason, count in self.left_out.items()) or "it is empty"
+        if self.left_out[_TOO_LONG]:
+            fix = f"Raise model.context, up to the model's positions. A row may now have {self.context} tokens."
+        else:
+            fix = "Give it some rows."
+        return UserError(f"{file} has no row to train on: {reasons}.", fix)
+
+    def _tokenize(self, chat: TrainingChat) -> TokenizedExample | None:
+        """Tokenize a chat up to the last reply to train on. Returns None if that is too long."""
+        end = max(chat.trained_indices, default=-1) + 1
+        messages = as_shown(chat.messages[:end], 0)
+        if sum(len(message.text) for message in messages) > _MAX_CHARACTERS_PER_TOKEN * self.context:
             return None
-        tokens, mask, start = list[int](), list[int](), 0
-        for place, entry in enumerate(entries):
-            if entry.role == "assistant":
-                new = entries[start:place]
-                given = (
-                    self.template.continuation(tokens[-1], new)
-                    if tokens
-                    else self.template.opening(new, "", chat.tools)
-                )
-                reply, start = self.template.reply(entry), place + 1
-                tokens += given + reply
-                mask += [0] * len(given) + [int(place in chat.learnt)] * len(reply)
+        tokens: list[int] = []
+        mask: list[int] = []
+        turn_start = 0
+        for index, message in enumerate(messages):
+            if message.role != "assistant":
+                continue
+            new_messages = messages[turn_start:index]
+            if tokens:
+                prompt_ids = self.template.continuation(tokens[-1], new_messages)
+            else:
+                prompt_ids = self.template.opening(new_messages, "", chat.tools)
+            reply_ids = self.template.reply(message)
+            reply_weight = 1 if index in chat.trained_indices else 0
+            tokens += prompt_ids + reply_ids
+            mask += [0] * len(prompt_ids) + [reply_weight] * len(reply_ids)
+            turn_start = index + 1
         return {"tokens": tokens, "mask": mask} if len(tokens) <= self.context else None

@@ -1,10 +1,10 @@
-"""`gym sft` and `gym dpo`: prepares the examples, and trains on them in a process of its own."""
+"""`gym sft` and `gym dpo`: tokenizes the examples, and trains on them in a process of its own."""
 
 import hashlib
 import json
 from collections.abc import Callable
 from contextlib import ExitStack
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass
 from pathlib import Path
 
 import orjson
@@ -12,7 +12,7 @@ import orjson
 from appliance.errors import InfraError
 from appliance.evaluation.target import files_digest
 from appliance.gateway.tokens.template import ChatTemplate
-from appliance.gym.demonstrations.examples import Examples
+from appliance.gym.demonstrations.examples import ExampleReader
 from appliance.machine.detect import this_machine
 from appliance.machine.gpu_locks import lock_gpus
 from appliance.recipe.schema import ModelConfig
@@ -29,68 +29,119 @@ from appliance.utils.files import new_folder, remove_tree
 from appliance.utils.paths import home
 from appliance.utils.progress import Progress
 
-_SECONDS = 30 * 86400
+_MAX_SECONDS = 30 * 86400
 
 
 @dataclass(frozen=True)
-class Tuned:
+class FinetuneSummary:
+    """The result of a fine-tune, as `gym sft --json` and `gym dpo --json` print it."""
+
     model: str
     examples: int
     trained_tokens: int
     left_out: dict[str, int]
     losses: list[float]
-    """One for each optimizer step."""
+    """The loss of each optimizer step."""
+
+
+class _ExamplesFile:
+    """The file of tokenized rows that the training process reads, with their counts and their digest."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.rows = 0
+        self.trained_tokens = 0
+        self._hash = hashlib.sha256()
+
+    def write(self, reader: ExampleReader, data: Path, pairs: bool, progress: Progress) -> None:
+        with self.path.open("wb") as file:
+            for examples in reader.read(data, pairs):
+                progress(f"Reading {data}")
+                line = orjson.dumps({"examples": examples}) + b"\n"
+                file.write(line)
+                self._hash.update(line)
+                self.rows += 1
+                self.trained_tokens += sum(sum(example["mask"]) for example in examples)
+
+    def work_folder(self, weights: Path, method: Method) -> Path:
+        """Return the folder for checkpoints. The same examples, weights and settings find it again, and resume."""
+        key = self._hash.copy()
+        key.update(repr((files_digest(weights.iterdir()), method)).encode())
+        return home() / "finetunes" / key.hexdigest()[:16]
 
 
 def finetune(
     data: Path, model: ModelConfig, method: Method, out: Path, progress: Progress, tell: Callable[[str], None]
-) -> Tuned:
-    refuse_taken(out := out.resolve())
-    described = model_folder(model, progress, weights=False)
-    context = min(model.context, positions_of(HubConfig.read(described)) or model.context)
-    reader = Examples(ChatTemplate(described, model.tool_format, model.thinking), context)
+) -> FinetuneSummary:
+    """Train `model` on the rows of `data`, and write the result to the new folder `out`."""
+    out = out.resolve()
+    refuse_taken(out)
+    reader = _example_reader(model, progress)
     with ExitStack() as stack:
-        scratch, key, count, trained = stack.enter_context(scratch_folder()), hashlib.sha256(), 0, 0
-        with (scratch / "examples.jsonl").open("wb") as file:
-            for examples in reader.read(data, method.name == "dpo"):
-                progress(f"Reading {data}")
-                file.write(line := orjson.dumps({"examples": examples}) + b"\n")
-                key.update(line)
-                count, trained = count + 1, trained + sum(sum(each["mask"]) for each in examples)
-        tell(f"Training {model.name} on {count} rows, with {trained} tokens to learn.")
-        for reason, number in reader.left_out.items():
-            tell(f"Note: rows that are left out as {reason}: {number}.")
-        weights, machine = model_folder(model, progress), this_machine()
-        python = finetune_python(cuda := bool(machine.gpus), progress)
-        # The same data and settings find the same folder, and go on from its last checkpoint.
-        key.update(repr((files_digest(weights.iterdir()), method)).encode())
-        work = home() / "finetunes" / key.hexdigest()[:16]
+        scratch = stack.enter_context(scratch_folder())
+        examples = _ExamplesFile(scratch / "examples.jsonl")
+        examples.write(reader, data, pairs=method.name == "dpo", progress=progress)
+        tell(f"Training {model.name} on {examples.rows} rows, with {examples.trained_tokens} tokens to learn.")
+        for reason, count in reader.left_out.items():
+            tell(f"Note: rows that are left out as {reason}: {count}.")
+
+        weights = model_folder(model, progress)
+        machine = this_machine()
+        cuda = bool(machine.gpus)
+        python = finetune_python(cuda, progress)
+        work = examples.work_folder(weights, method)
         stack.enter_context(ResumableFolder(work, "The same fine-tuning").claim(wait_seconds=1))
-        stack.enter_context(lock_gpus(gpus := list(machine.by_index)[:1], f"gym {method.name}"))
-        job = Job(method, str(weights), str(scratch / "examples.jsonl"), str(work), "", cuda)
-        variables = worker_variables(machine.cpus) | {"HF_DATASETS_CACHE": str(scratch / "datasets")}
-        variables["CUDA_VISIBLE_DEVICES"] = variables.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0] if gpus else ""
+        gpus = list(machine.by_index)[:1]
+        stack.enter_context(lock_gpus(gpus, f"gym {method.name}"))
+        variables = _training_variables(machine.cpus, scratch, use_gpu=bool(gpus))
         with new_folder(out) as partial:
-            (scratch / "job.json").write_text(json.dumps(asdict(replace(job, out=str(partial)))))
-            _train([python, "-P", "-m", "appliance.trainers.finetune", scratch / "job.json"], variables, tell)
+            job = Job(
+                method, model=str(weights), examples=str(examples.path), work=str(work), out=str(partial), cuda=cuda
+            )
+            job_file = scratch / "job.json"
+            job_file.write_text(json.dumps(asdict(job)))
+            _run_training([python, "-P", "-m", "appliance.trainers.finetune", job_file], variables, tell)
             refuse_taken(out)
         losses = json.loads((work / "losses.json").read_text())
         remove_tree(work)
-    return Tuned(str(out), count, trained, dict(reader.left_out), losses)
+    return FinetuneSummary(
+        model=str(out),
+        examples=examples.rows,
+        trained_tokens=examples.trained_tokens,
+        left_out=dict(reader.left_out),
+        losses=losses,
+    )
 
 
-def _train(command: list[str | Path], variables: dict[str, str], tell: Callable[[str], None]) -> None:
-    said = ""
+def _example_reader(model: ModelConfig, progress: Progress) -> ExampleReader:
+    """Return a reader with the model's chat template, which keeps no row that is longer than the model's positions."""
+    folder = model_folder(model, progress, weights=False)
+    positions = positions_of(HubConfig.read(folder))
+    context = min(model.context, positions or model.context)
+    return ExampleReader(ChatTemplate(folder, model.tool_format, model.thinking), context)
+
+
+def _training_variables(cpus: int, scratch: Path, use_gpu: bool) -> dict[str, str]:
+    """Return the environment of the training process, which sees at most the first GPU."""
+    variables = worker_variables(cpus) | {"HF_DATASETS_CACHE": str(scratch / "datasets")}
+    first_gpu = variables.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
+    variables["CUDA_VISIBLE_DEVICES"] = first_gpu if use_gpu else ""
+    return variables
+
+
+def _run_training(command: list[str | Path], variables: dict[str, str], tell: Callable[[str], None]) -> None:
+    last_line = ""
 
     def report(line: str) -> None:
-        nonlocal said
-        if line.startswith((STEP, NOTE)) and line != said:
-            tell(said := line)
+        nonlocal last_line
+        if line.startswith((STEP, NOTE)) and line != last_line:
+            last_line = line
+            tell(line)
 
     try:
-        run_command("The training", command, seconds=_SECONDS, env=variables, report=report)
+        run_command("The training", command, seconds=_MAX_SECONDS, env=variables, report=report)
     except CommandFailed as error:
-        fix = (
-            "If memory ran out, lower model.context or --lora-rank. The same command goes on from the last checkpoint."
-        )
-        raise InfraError(error.cause, fix) from error
+        raise InfraError(
+            error.cause,
+            "If memory ran out, lower model.context or --lora-rank. The same command goes on from the last checkpoint.",
+        ) from error

@@ -1,6 +1,8 @@
-"""`python -m appliance.gym.demonstrations.warm_start RUN_FOLDER STEP`: one step of a run's warm start, for its supervisor.
+"""Runs one step of a run's warm start, as a child process of its supervisor.
 
-The steps are those of `gym collect --gold`, `eval` and `gym sft`. Each line of output is shown as progress.
+    python -m appliance.gym.demonstrations.warm_start RUN_FOLDER STEP
+
+The steps do what `gym collect --gold`, `eval` and `gym sft` do. Each line of output is shown as progress.
 """
 
 import asyncio
@@ -18,7 +20,7 @@ from appliance.gateway.messages import Json
 from appliance.gym.demonstrations.collect import write_demonstrations
 from appliance.gym.demonstrations.expert.policy import gold_target
 from appliance.gym.demonstrations.finetune import finetune
-from appliance.gym.demonstrations.selection import demonstrable_tasks, varied
+from appliance.gym.demonstrations.selection import demonstrable_tasks, sample_across_functions
 from appliance.recipe.loading import load_recipe
 from appliance.recipe.schema import Recipe
 from appliance.store.folder import RunFolder
@@ -29,77 +31,98 @@ from appliance.tasks.splits import task_sets
 from appliance.trainers.finetune.job import Method
 from appliance.utils.files import write_atomically
 
-_MOST_SAMPLES = 1024
+_MAX_SAMPLES = 1024
 
 
 def _demonstrate(recipe: Recipe, folder: WarmStartFolder) -> Json:
+    """Have the expert play training tasks, and write its episodes out as demonstrations."""
     count = recipe.warm_start.demonstrations
     tasks, notes = demonstrable_tasks(recipe, gold=True)
-    tasks = varied(tasks, count, recipe.train.seed)
-    recipe = _with_samples(recipe, min(round(count / len(tasks)), _MOST_SAMPLES))
-    evaluation = Evaluation(recipe, gold_target(recipe, _say), tasks, _say, _say, transcripts_in=folder.path)
-    result = _played(evaluation, notes)
-    collected = write_demonstrations(result, folder.demonstrations)
-    reasons = [*result.errors.values(), *result.set_aside.values()][:1]
-    notes = [*notes, *(note for note in collected.notes if note not in result.notes)]
-    if not collected.demonstrations:
-        kind = InfraError if result.errors else UserError
-        raise kind(
-            " ".join([f"None of {len(tasks)} tasks could be demonstrated.", *notes, *reasons]),
+    tasks = sample_across_functions(tasks, count, recipe.train.seed)
+    recipe = _with_samples(recipe, min(round(count / len(tasks)), _MAX_SAMPLES))
+    target = gold_target(recipe, _report)
+    result = _run_evaluation(Evaluation(recipe, target, tasks, _report, _report, transcripts_in=folder.path), notes)
+    collection = write_demonstrations(result, folder.demonstrations)
+
+    notes = notes + [note for note in collection.notes if note not in result.notes]
+    unplayed_causes = [*result.errors.values(), *result.set_aside.values()]
+    if not collection.demonstrations:
+        error_class = InfraError if result.errors else UserError
+        raise error_class(
+            " ".join([f"None of {len(tasks)} tasks could be demonstrated.", *notes, *unplayed_causes[:1]]),
             "Raise the limit that this names, or correct the tasks. "
             f"`appliance episodes {result.folder}` shows the attempts.",
         )
-    if reasons:
-        missed = len(result.errors) + len(result.set_aside)
-        notes.append(f"{missed} of the warm start's {len(tasks)} tasks were not played. One cause: {reasons[0]}")
-    return {"demonstrations": collected.demonstrations, "notes": notes}
+    if unplayed_causes:
+        notes.append(
+            f"{len(unplayed_causes)} of the warm start's {len(tasks)} tasks were not played. "
+            f"One cause: {unplayed_causes[0]}"
+        )
+    return {"demonstrations": collection.demonstrations, "notes": notes}
 
 
 def _evaluate_cold(recipe: Recipe, folder: WarmStartFolder) -> Json:
-    """One episode for each task, since a model that needs a warm start solves next to none."""
-    if not (tasks := limited(task_sets(recipe).held_out, recipe.warm_start.cold_tasks)):
+    """Score the model before its fine-tune. One episode a task is enough, since such a model solves next to none."""
+    tasks = limited(task_sets(recipe).held_out, recipe.warm_start.cold_tasks)
+    if not tasks:
         return {"notes": []}
     # The label names the evaluation, which no other run may share.
-    subject = replace(model_target(recipe.model, _say), label=f"{folder.path.parent.name}-cold")
-    evaluation = Evaluation(_with_samples(recipe, 1), subject, tasks, _say, _say)
-    result = _played(evaluation, [])
-    return {"score": asdict(ColdEvalView(result.solved, result.episodes, result.name)), "notes": []}
+    target = replace(model_target(recipe.model, _report), label=f"{folder.path.parent.name}-cold")
+    result = _run_evaluation(Evaluation(_with_samples(recipe, 1), target, tasks, _report, _report), [])
+    score = ColdEvalView(solved=result.solved, episodes=result.episodes, evaluation=result.name)
+    return {"score": asdict(score), "notes": []}
 
 
 def _finetune(recipe: Recipe, folder: WarmStartFolder) -> Json:
+    """Fine-tune the model on the demonstrations."""
     settings = recipe.warm_start
-    method = Method("sft", settings.epochs, settings.lr, settings.batch_size, settings.lora_rank, recipe.train.seed)
-    tuned = finetune(folder.demonstrations, recipe.model, method, folder.model, _say, _say)
-    notes = [f"{count} demonstrations were left out as {why}." for why, count in tuned.left_out.items()]
-    return {"losses": tuned.losses, "notes": notes}
+    method = Method(
+        name="sft",
+        epochs=settings.epochs,
+        lr=settings.lr,
+        batch_size=settings.batch_size,
+        lora_rank=settings.lora_rank,
+        seed=recipe.train.seed,
+    )
+    summary = finetune(folder.demonstrations, recipe.model, method, out=folder.model, progress=_report, tell=_report)
+    notes = [f"{count} demonstrations were left out as {reason}." for reason, count in summary.left_out.items()]
+    return {"losses": summary.losses, "notes": notes}
+
+
+_STEPS = {"demonstrate": _demonstrate, "cold": _evaluate_cold, "finetune": _finetune}
 
 
 def _with_samples(recipe: Recipe, samples: int) -> Recipe:
-    return recipe.model_copy(update={"eval": recipe.eval.model_copy(update={"samples": samples})})
+    eval_settings = recipe.eval.model_copy(update={"samples": samples})
+    return recipe.model_copy(update={"eval": eval_settings})
 
 
-def _played(evaluation: Evaluation, notes: list[str]) -> EvalResult:
-    async def until_stopped() -> EvalResult:
-        playing = asyncio.ensure_future(evaluation.run(None, notes))
-        asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, playing.cancel)
-        return await playing
+def _run_evaluation(evaluation: Evaluation, notes: list[str]) -> EvalResult:
+    """Run an evaluation to its end, unless SIGTERM cancels it."""
 
-    return asyncio.run(until_stopped())
+    async def run_until_stopped() -> EvalResult:
+        running = asyncio.ensure_future(evaluation.run(None, notes))
+        asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, running.cancel)
+        return await running
+
+    return asyncio.run(run_until_stopped())
 
 
-def _say(detail: str, done: int = 0, total: int = 0) -> None:
+def _report(detail: str, done: int = 0, total: int = 0) -> None:
     print(f"{detail} ({done / total:.0%})" if total else detail, flush=True)
 
 
 def main(run: RunFolder, step: str) -> int:
+    """Run one step, write its result or its error into the warm start's folder, and return the exit code."""
     folder = WarmStartFolder(run)
-    work = {"demonstrate": _demonstrate, "cold": _evaluate_cold, "finetune": _finetune}[step]
+    run_step = _STEPS[step]
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
-        write_atomically(folder.result(step), json.dumps(work(load_recipe(str(run.recipe)), folder)))
+        result = run_step(load_recipe(str(run.recipe)), folder)
+        write_atomically(folder.result(step), json.dumps(result))
     except ApplianceError as error:
-        described = {"by_user": isinstance(error, UserError), "cause": error.cause, "fix": error.fix}
-        write_atomically(folder.error, json.dumps(described))
+        description = {"by_user": isinstance(error, UserError), "cause": error.cause, "fix": error.fix}
+        write_atomically(folder.error, json.dumps(description))
         return 1
     except (KeyboardInterrupt, asyncio.CancelledError):
         return 130

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from appliance.gateway.tokens.template import ChatTemplate
-from appliance.gym.demonstrations.examples import Examples
+from appliance.gym.demonstrations.examples import ExampleReader
 from tests.support.commands import ROOT, appliance, as_json, coin_recipe, until
 from tests.support.endpoint import says, scripted_endpoint
 from tests.support.tasks import row, write_rows
@@ -25,13 +25,15 @@ def lines(path):
 
 
 def logprobs(model, data, pairs):
-    """Of the replies and of all else, for each side of the first row."""
+    """The logprobs of the trained tokens, for each side of the first row."""
     import torch
     from transformers import AutoModelForCausalLM
 
-    loaded, found = AutoModelForCausalLM.from_pretrained(model), []
-    for example in next(Examples(ChatTemplate(model), 4096).read(data, pairs)):
-        tokens, mask = torch.tensor(example["tokens"]), torch.tensor(example["mask"][1:]).bool()
+    loaded = AutoModelForCausalLM.from_pretrained(model)
+    found = []
+    for example in next(ExampleReader(ChatTemplate(model), 4096).read(data, pairs)):
+        tokens = torch.tensor(example["tokens"])
+        mask = torch.tensor(example["mask"][1:]).bool()
         each = loaded(tokens[None]).logits[0, :-1].log_softmax(-1).gather(1, tokens[1:, None])[:, 0].detach()
         found.append(each[mask])
     return found

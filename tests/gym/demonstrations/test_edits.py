@@ -3,7 +3,7 @@ from random import Random
 from hypothesis import given
 from hypothesis import strategies as st
 
-from appliance.gym.demonstrations.expert.edits import misquoted, next_edit, wrong_fix
+from appliance.gym.demonstrations.expert.edits import misquote, next_edit, wrong_fix
 from tests.support.tasks import BUGGY, FIXED
 
 LINES = st.lists(st.sampled_from(["a\n", "a\n", "  a\n", "\n", "b = 1\n", "def f():\n", "    return a\n", "\x0c\n"]))
@@ -36,6 +36,6 @@ def test_a_short_function_is_written_anew_and_a_long_one_is_patched():
 
 def test_mistakes_are_near_the_right_edit_and_differ_from_it():
     edit = next_edit("maths.py", BUGGY, FIXED)
-    assert misquoted(edit, BUGGY) == edit.new
-    assert misquoted(edit, BUGGY + edit.new) == edit.old.replace(" / ", "/")
+    assert misquote(edit, BUGGY) == edit.new
+    assert misquote(edit, BUGGY + edit.new) == edit.old.replace(" / ", "/")
     assert wrong_fix(edit, Random(0)) == edit.new.replace("/", "*")

@@ -5,7 +5,7 @@ from tokenizers import Tokenizer
 
 from appliance.errors import UserError
 from appliance.gateway.tokens.template import ChatTemplate
-from appliance.gym.demonstrations.examples import Examples
+from appliance.gym.demonstrations.examples import ExampleReader
 from tests.support.templates import model_with_template
 
 TALK = [("system", "Be brief."), ("user", "Hi"), ("assistant", "Hello"), ("user", "2+2\n\nSum"), ("assistant", "4")]
@@ -17,7 +17,7 @@ TOOL = {"name": "bash", "parameters": {"type": "object", "properties": {"command
 
 def read(model, folder, rows, pairs=False, context=512, **settings):
     (file := folder / "data.jsonl").write_text("\ufeff" + "\r\n\r\n".join(map(json.dumps, rows)))
-    return list(Examples(ChatTemplate(model, **settings), context).read(file, pairs))
+    return list(ExampleReader(ChatTemplate(model, **settings), context).read(file, pairs))
 
 
 def text(model, example, mask=(0, 1)):
@@ -101,4 +101,4 @@ def test_a_bad_row_is_named(real_model, tmp_path, row, said):
 def test_csv_is_refused_since_its_messages_would_be_learnt_as_text(real_model, tmp_path):
     (file := tmp_path / "pairs.csv").write_text(f'prompt,chosen,rejected\nHi,"{MESSAGES[2:3]}","{MESSAGES[4:]}"\n')
     with pytest.raises(UserError, match="Save it as JSON Lines"):
-        list(Examples(ChatTemplate(real_model), 512).read(file, pairs=True))
+        list(ExampleReader(ChatTemplate(real_model), 512).read(file, pairs=True))

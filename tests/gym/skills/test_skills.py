@@ -49,9 +49,8 @@ def test_the_search_reflects_keeps_its_budget_and_goes_on(words):
         assert [held_out[side]["pass_at_1"]["value"] for side in "ab"] == [0, 1]
         assert held_out["difference"]["tasks"] == 3 and held_out["difference"]["low"] < 1
         front = yaml.safe_load(Path(found["file"]).read_text().split("---")[1])
-        assert (front["name"], read_skill(found["file"])) == ("fixing-bugs", ADVICE) and "thinker" in front[
-            "description"
-        ]
+        assert (front["name"], read_skill(found["file"])) == ("fixing-bugs", ADVICE)
+        assert "thinker" in front["description"]
 
         before = len(seen)
         done = appliance(*words, url, "--budget", 15)
@@ -63,10 +62,11 @@ def test_the_search_reflects_keeps_its_budget_and_goes_on(words):
 
 def test_a_failing_reflection_model_stops_the_search_and_a_useless_one_writes_nothing(words, tmp_path):
     reply = refuses(402, "No credit.")
-    with scripted_endpoint(lambda each: reply if each["model"] == "thinker" else student_and_thinker(each)) as (
-        url,
-        seen,
-    ):
+
+    def script(request):
+        return reply if request["model"] == "thinker" else student_and_thinker(request)
+
+    with scripted_endpoint(script) as (url, seen):
         done = appliance(*words, url, check=False)
         assert done.returncode == 1 and "No credit" in done.stderr and len(seen) == 5
         reply = says("```\nTry harder.\n```")
@@ -87,15 +87,14 @@ def test_a_skill_file_reads_as_people_save_it(tmp_path):
 async def test_real_programs_pick_the_file_up_and_a_recipe_gives_it_whole(
     agent, template, real_model, tmp_path, monkeypatch
 ):
-    def in_its_home(scene):
-        found = program.invocation(scene)
+    def in_its_home(context):
+        found = program.invocation(context)
         return replace(found, files={**found.files, ".agents/skills/fixing-bugs/SKILL.md": text})
 
-    module, text = (
-        import_module(f"appliance.agents.programs.{agent}"),
-        skill_text("fixing-bugs", "For: rare bugs.", ADVICE),
-    )
-    program, reply = module.PROGRAM, [*tokens_of(real_model, farewell(agent)), END]
+    module = import_module(f"appliance.agents.programs.{agent}")
+    program = module.PROGRAM
+    text = skill_text("fixing-bugs", "For: rare bugs.", ADVICE)
+    reply = [*tokens_of(real_model, farewell(agent)), END]
     monkeypatch.setattr(module, "PROGRAM", replace(program, invocation=in_its_home))
     (tmp_path / "SKILL.md").write_text(text)
     settings = (f"agent.name={agent}", f"agent.skill={tmp_path}")

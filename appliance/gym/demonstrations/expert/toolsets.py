@@ -1,4 +1,4 @@
-"""How each agent spells the expert's few actions, and how its tools answer."""
+"""The tool calls for the expert's few actions in each agent, and how to read their results."""
 
 import re
 from typing import Protocol
@@ -10,6 +10,8 @@ _PI_PAGE_LINES = 40
 
 
 class Toolset(Protocol):
+    """One agent's tools. The first six methods write a reply, and the last three read a tool's result."""
+
     def shell(self, command: str) -> ChatMessage: ...
 
     def read(self, path: str, first_line: int) -> ChatMessage: ...
@@ -20,34 +22,36 @@ class Toolset(Protocol):
 
     def finish(self) -> ChatMessage: ...
 
-    def and_finish(self, edit: ChatMessage) -> ChatMessage:
-        """The edit, in a reply that also ends the episode if the edit works, where the agent allows that."""
+    def with_finish(self, edit: ChatMessage) -> ChatMessage:
+        """Return a reply that also ends the episode if the edit works, or `edit` itself if the agent has none."""
 
     def command_failed(self, result: str) -> bool: ...
 
     def was_edited(self, result: str) -> bool: ...
 
     def next_page(self, result: str) -> int | None:
-        """The line from which a read says to go on, if the file has more."""
+        """Return the line from which a read says to go on, if the file has more."""
 
 
-class _Builtin:
+class _BuiltinToolset:
+    """The tools of the agent `builtin`."""
+
     def shell(self, command: str) -> ChatMessage:
-        return _call("shell", command=command)
+        return _tool_call("shell", command=command)
 
     def read(self, path: str, first_line: int) -> ChatMessage:
-        return _call("view", path=path, first_line=first_line)
+        return _tool_call("view", path=path, first_line=first_line)
 
     def edit(self, path: str, old: str, new: str) -> ChatMessage:
-        return _call("edit", path=path, old=old, new=new)
+        return _tool_call("edit", path=path, old=old, new=new)
 
     def create(self, path: str, text: str) -> ChatMessage:
-        return _call("edit", path=path, new=text)
+        return _tool_call("edit", path=path, new=text)
 
     def finish(self) -> ChatMessage:
-        return _call("submit")
+        return _tool_call("submit")
 
-    def and_finish(self, edit: ChatMessage) -> ChatMessage:
+    def with_finish(self, edit: ChatMessage) -> ChatMessage:
         return ChatMessage("assistant", "", edit.calls + self.finish().calls)
 
     def command_failed(self, result: str) -> bool:
@@ -57,27 +61,29 @@ class _Builtin:
         return result.startswith("Edited.")
 
     def next_page(self, result: str) -> int | None:
-        found = re.search(r"^\[Lines (\d+) to \d+ are not shown\.\]$", result, re.MULTILINE)
-        return int(found[1]) if found else None
+        match = re.search(r"^\[Lines (\d+) to \d+ are not shown\.\]$", result, re.MULTILINE)
+        return int(match[1]) if match else None
 
 
-class _Pi:
+class _PiToolset:
+    """The tools of the agent `pi`."""
+
     def shell(self, command: str) -> ChatMessage:
-        return _call("bash", command=command)
+        return _tool_call("bash", command=command)
 
     def read(self, path: str, first_line: int) -> ChatMessage:
-        return _call("read", path=path, offset=first_line, limit=_PI_PAGE_LINES)
+        return _tool_call("read", path=path, offset=first_line, limit=_PI_PAGE_LINES)
 
     def edit(self, path: str, old: str, new: str) -> ChatMessage:
-        return _call("edit", path=path, edits=[{"oldText": old, "newText": new}])
+        return _tool_call("edit", path=path, edits=[{"oldText": old, "newText": new}])
 
     def create(self, path: str, text: str) -> ChatMessage:
-        return _call("write", path=path, content=text)
+        return _tool_call("write", path=path, content=text)
 
     def finish(self) -> ChatMessage:
         return ChatMessage("assistant", "I have fixed it.")
 
-    def and_finish(self, edit: ChatMessage) -> ChatMessage:
+    def with_finish(self, edit: ChatMessage) -> ChatMessage:
         return edit
 
     def command_failed(self, result: str) -> bool:
@@ -87,14 +93,15 @@ class _Pi:
         return result.startswith("Successfully")
 
     def next_page(self, result: str) -> int | None:
-        found = re.search(r"Use offset=(\d+) to continue\.\]\s*$", result)
-        return int(found[1]) if found else None
+        match = re.search(r"Use offset=(\d+) to continue\.\]\s*$", result)
+        return int(match[1]) if match else None
 
 
-_TOOLSETS: dict[str, Toolset] = {"builtin": _Builtin(), "pi": _Pi()}
+_TOOLSETS: dict[str, Toolset] = {"builtin": _BuiltinToolset(), "pi": _PiToolset()}
 
 
 def toolset_of(agent: str) -> Toolset:
+    """Return an agent's toolset. Raises `UserError` if the expert cannot play that agent."""
     if agent not in _TOOLSETS:
         raise UserError(
             f"Gold patches can be demonstrated for the agents {' and '.join(_TOOLSETS)}, and agent.name is {agent!r}.",
@@ -104,5 +111,5 @@ def toolset_of(agent: str) -> Toolset:
     return _TOOLSETS[agent]
 
 
-def _call(name: str, **arguments: object) -> ChatMessage:
+def _tool_call(name: str, **arguments: object) -> ChatMessage:
     return ChatMessage("assistant", "", (ToolCall("", name, arguments),))
