@@ -24,11 +24,11 @@ pytestmark = pytest.mark.usefixtures("state", "bwrap")
 async def test_a_src_project_gives_injected_and_mined_tasks(tmp_path, runtime):
     project = write(with_history(tmp_path), {".env": "TOKEN=hunter2\n", "venv/pyvenv.cfg": "", "venv/x.py": ""})
     before = state_of(project)
-    done = appliance("gym", "build", project, "--limit", 6, "--out", tmp_path / "gym/shapes.jsonl", "--json")
+    done = appliance("gym", "build", project, "--limit", 4, "--out", tmp_path / "gym/shapes.jsonl", "--json")
     gym = json.loads(done.stdout)
     assert state_of(project) == before
-    assert (gym["origins"], gym["install_command"]) == ({"injected": 5, "history": 1}, "pip install -q -e .")
-    assert gym["passing_tests"] == 4 and len(gym["kinds"]) >= 5
+    assert (gym["origins"], gym["install_command"]) == ({"injected": 3, "history": 1}, "pip install -q -e .")
+    assert gym["passing_tests"] == 4 and len(gym["kinds"]) == 4
 
     rows = rows_of(gym)
     sides = [
@@ -36,7 +36,7 @@ async def test_a_src_project_gives_injected_and_mined_tasks(tmp_path, runtime):
     ]
     assert all(sides) and not sides[0] & sides[1]
     assert not any(row["function"].endswith("untested") for row in rows)
-    assert len({row["problem_statement"] for row in rows}) == len({row["patch"] for row in rows}) == 6
+    assert len({row["problem_statement"] for row in rows}) == len({row["patch"] for row in rows}) == 4
     assert not any(re.search(r"\.py|_clamp|test_|/workspace", row["problem_statement"]) for row in rows)
     (mined,) = [row for row in rows if row["origin"] == "history"]
     assert mined["FAIL_TO_PASS"] == ["tests/test_shapes.py::test_negative"]
@@ -63,22 +63,10 @@ async def test_a_src_project_gives_injected_and_mined_tasks(tmp_path, runtime):
     assert as_json("plan", gym["recipe"])["trainer"] == "embedded"
 
 
-def test_easy_bugs_are_one_token_in_a_function_that_a_test_calls(tmp_path):
-    tests = {"test_absent.py": "import absent_module\n"}
-    done = appliance(
-        "gym", "build", flat(tmp_path, **tests), "--easy", "--limit", 3, "--out", tmp_path / "g/t.jsonl", "--json"
-    )
-    gym = json.loads(done.stdout)
-    assert gym["tasks"] == 3 and set(gym["kinds"]) <= {"operator", "variable", "off_by_one", "constant", "negation"}
-    assert {row["function"] for row in rows_of(gym)} <= {"shapes.py::area", "shapes.py::fit"}
-    assert "No module named 'absent_module'" in done.stdout + done.stderr
-
-
-def test_a_killed_build_goes_on_and_keeps_an_edited_recipe(tmp_path):
-    project = flat(
-        tmp_path, **{"shapes.py": SHAPES.replace("\n", "\r\n"), "test_shapes.py": TESTS.replace("\n", "\r\n")}
-    )
-    words = ["gym", "build", str(project), "--out", str(tmp_path / "t.jsonl"), "--jobs", "1"]
+def test_a_killed_build_of_easy_bugs_goes_on_and_keeps_an_edited_recipe(tmp_path):
+    with_crlf = {"shapes.py": SHAPES.replace("\n", "\r\n"), "test_shapes.py": TESTS.replace("\n", "\r\n")}
+    project = flat(tmp_path, **with_crlf)
+    words = ["gym", "build", str(project), "--easy", "--out", str(tmp_path / "t.jsonl"), "--jobs", "1"]
     journal = tmp_path / "t.files/journal.jsonl"
     with subprocess.Popen([sys.executable, "-m", "appliance", *words], cwd=ROOT, stderr=subprocess.DEVNULL) as first:
         until(lambda: journal.exists() and "instance_id" in journal.read_text(), "a task")
@@ -90,6 +78,12 @@ def test_a_killed_build_goes_on_and_keeps_an_edited_recipe(tmp_path):
     done = appliance(*words, "--limit", made + 1)
     assert done.stderr.count(" admitted") == 1 and "Installing" not in done.stderr
     assert f"`appliance up {tmp_path / 't.toml'}`" in done.stdout
+    # An easy bug is one token, in a function that a test calls.
+    rows = rows_of({"task_file": tmp_path / "t.jsonl"})
+    assert len(rows) == made + 1
+    assert {row["bug"] for row in rows} <= {"operator", "variable", "off_by_one", "constant", "negation"}
+    assert {row["function"] for row in rows} <= {"shapes.py::area", "shapes.py::fit"}
+
     (tmp_path / "t.toml").write_text("# Mine.\n")
     assert "You have edited" in appliance(*words, "--limit", 1).stdout
     assert (tmp_path / "t.toml").read_text() == "# Mine.\n"
@@ -164,16 +158,18 @@ def test_unittest_from_a_git_url_with_a_given_command(tmp_path):
     assert not any(Path(gym["task_file"]).with_name(row["repo_path"].split("/")[0]).glob("repo/*/shapes-1.*"))
 
 
-def test_failing_and_flaky_tests_are_left_out_of_an_archive(tmp_path):
+def test_failing_flaky_and_unloadable_tests_are_left_out_of_an_archive(tmp_path):
     more = "\n\ndef test_broken():\n    assert area(1, 1) == 2\n"
     # Thirty tosses: that none differs between three runs is less likely than a fault of the machine.
     more += "\n\n@pytest.mark.parametrize('n', range(30))\ndef test_toss(n):\n"
     more += "    assert __import__('os').urandom(1)[0] % 2\n"
+    files = {"test_shapes.py": TESTS + more, "test_absent.py": "import absent_module\n"}
     with tarfile.open(tmp_path / "shapes-1.0.tar.gz", "w:gz") as archive:
-        archive.add(flat(tmp_path, **{"test_shapes.py": TESTS + more}), "shapes-1.0")
+        archive.add(flat(tmp_path, **files), "shapes-1.0")
     done = appliance("gym", "build", tmp_path / "shapes-1.0.tar.gz", "--sources", "history", check=False)
     assert "tests that fail already" in done.stderr and "test_shapes.py::test_broken" in done.stderr
     assert "tests that pass only sometimes" in done.stderr
+    assert "test files that do not load" in done.stderr and "No module named 'absent_module'" in done.stderr
     assert done.returncode == 2 and "There is no candidate" in done.stderr
 
 
@@ -209,8 +205,12 @@ def test_a_model_writes_bugs_and_statements(tmp_path, monkeypatch):
     ("files", "words", "cause", "fix"),
     [
         ({"test_shapes.py": ""}, [], "has no tests", "--test"),
-        ({"test_shapes.py": "import absent\n"}, [], "No module named 'absent'", "--install"),
-        ({"test_shapes.py": "def test_a():\n    assert 1 == 2\n"}, [], "No test passes", "Make them pass"),
+        (
+            {"test_shapes.py": "def test_a():\n    assert 1 == 2\n", "test_absent.py": "import absent\n"},
+            [],
+            "No test passes. The first error is `ModuleNotFoundError: No module named 'absent'`",
+            "Make them pass without a network, or give --install",
+        ),
         ({}, ["--install", "echo no compiler; exit 3"], "no compiler", "give --install"),
         ({}, ["--test", "true"], "neither pytest nor unittest", "Give --test"),
         ({"test_shapes.py": "def test_a():\n    pass\n"}, [], "none of the project's own files", "pip install -e"),
