@@ -1,4 +1,7 @@
-"""Advantages, computed once: within one task's group, and for each episode however many segments it has."""
+"""Advantages, and the batch that carries them to the trainer.
+
+An advantage is computed once, within one task's group, and belongs to the episode however many segments it has.
+"""
 
 from collections.abc import Sequence
 from statistics import fmean, stdev
@@ -7,51 +10,74 @@ from appliance.recipe.schema import Recipe, TrainConfig
 from appliance.records import Ending, Episode, Group, packed_segments
 from appliance.trainers.protocol import Command, TrainSample
 
-_LIMITS = (Ending.TURN_LIMIT, Ending.CONTEXT_LIMIT, Ending.TIME_LIMIT)
+_LIMIT_ENDINGS = (Ending.TURN_LIMIT, Ending.CONTEXT_LIMIT, Ending.TIME_LIMIT)
+_EPSILON = 1e-6
 
 
 def advantages(rewards: Sequence[float], method: str, scale_by_std: bool) -> list[float]:
+    """Return the advantage of each reward of one group. `method` is `grpo` or `leave_one_out`."""
     if len(set(rewards)) < 2:
         return [0.0] * len(rewards)
     # Measuring against the mean of the others is measuring against the mean of all, times n / (n - 1).
     factor = len(rewards) / (len(rewards) - 1) if method == "leave_one_out" else 1.0
-    spread = stdev(rewards) + 1e-6 if scale_by_std else 1.0
+    scale = stdev(rewards) + _EPSILON if scale_by_std else 1.0
     mean = fmean(rewards)
-    return [(reward - mean) * factor / spread for reward in rewards]
+    return [(reward - mean) * factor / scale for reward in rewards]
 
 
 def assign_advantages(group: Group, train: TrainConfig) -> None:
-    """Episodes without a reward get no advantage, and enter no baseline."""
+    """Set the advantage of each scored episode. An episode without a reward gets none, and enters no baseline."""
     rewards = [episode.reward for episode in group.episodes if episode.reward is not None]
     for episode, advantage in zip(group.scored, advantages(rewards, train.advantage, train.scale_by_std), strict=True):
         episode.advantage = advantage
 
 
 def build_batch(step: int, groups: Sequence[Group], recipe: Recipe) -> Command | None:
-    """The order to train `step`, or None if no episode did better or worse than its group."""
-    kept = [
+    """Return the command that trains `step`, or None if no unmasked episode did better or worse than its group."""
+    unmasked = [
         (group, episode)
         for group in groups
         for episode in group.scored
-        if not (recipe.train.mask_unfinished and _unfinished(episode))
+        if not (recipe.train.mask_unfinished and _is_unfinished(episode))
     ]
-    segments = tuple(
-        TrainSample(group.id, episode.id, episode.advantage, *segment)
-        for group, episode in kept
+    samples = tuple(
+        TrainSample(
+            group=group.id,
+            episode=episode.id,
+            advantage=episode.advantage,
+            tokens=tokens,
+            loss_mask=loss_mask,
+            logprobs=logprobs,
+        )
+        for group, episode in unmasked
         if episode.advantage
-        for segment in packed_segments(episode.turns)
+        for tokens, loss_mask, logprobs in packed_segments(episode.turns)
     )
-    if not segments:
+    if not samples:
         return None
-    episodes, mean = sum(len(group.scored) for group in groups), recipe.train.loss_mean
-    denominator = {
-        "episode": episodes,
-        "token": sum(len(turn.completion_ids) for _, episode in kept for turn in episode.turns),
-        "constant": episodes * min(recipe.model.context, recipe.agent.max_turns * recipe.agent.max_turn_tokens),
-    }[mean]
-    return Command("train", step, segments, denominator, sum_tokens=mean != "episode")
+    return Command(
+        kind="train",
+        step=step,
+        segments=samples,
+        denominator=_loss_denominator(groups, [episode for _, episode in unmasked], recipe),
+        sum_tokens=recipe.train.loss_mean != "episode",
+    )
 
 
-def _unfinished(episode: Episode) -> bool:
-    """An agent that stops after a reply was cut off seems to have finished. One that went on has recovered."""
-    return episode.ending in _LIMITS or any(turn.finish == "turn_tokens" for turn in episode.turns[-1:])
+def _loss_denominator(groups: Sequence[Group], unmasked: Sequence[Episode], recipe: Recipe) -> int:
+    """Return what the summed loss is divided by. Episodes whose advantage is 0 count, though they are not sent."""
+    if recipe.train.loss_mean == "token":
+        return sum(len(turn.completion_ids) for episode in unmasked for turn in episode.turns)
+    scored = sum(len(group.scored) for group in groups)
+    if recipe.train.loss_mean == "constant":
+        return scored * min(recipe.model.context, recipe.agent.max_turns * recipe.agent.max_turn_tokens)
+    return scored
+
+
+def _is_unfinished(episode: Episode) -> bool:
+    """Whether the episode met a limit, or its last reply was cut off.
+
+    An agent that stops after a cut-off reply only seems to have finished. One that went on has recovered.
+    """
+    last_reply_cut_off = bool(episode.turns) and episode.turns[-1].finish == "turn_tokens"
+    return episode.ending in _LIMIT_ENDINGS or last_reply_cut_off

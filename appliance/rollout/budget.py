@@ -1,4 +1,7 @@
-"""Fits an agent's budget to the model, and refuses a context in which no episode could work."""
+"""An agent's budget of context, turns and reply tokens, fitted to the model.
+
+A context in which no episode could work is refused here, before anything is downloaded or started.
+"""
 
 from collections.abc import Mapping
 from contextlib import suppress
@@ -27,63 +30,68 @@ InitialSettings = Mapping[str, object]
 
 
 def initial_settings(recipe: Recipe) -> InitialSettings:
+    """Return the settings of `recipe` that decide whether a resume keeps its budget."""
     return {key: attrgetter(key)(recipe) for key in ("agent.name", "model.name", *BUDGET_KEYS)}
 
 
-def fit_budget(recipe: Recipe, began: InitialSettings, model: Path | None = None) -> Recipe:
-    """The recipe with its final budget, for local weights. Without their folder `model`, this fetches config.json."""
-    kept = _as_begun(recipe, began)
+def fit_budget(recipe: Recipe, initial: InitialSettings, model: Path | None = None) -> Recipe:
+    """Return the recipe with its final budget, for local weights. Without their folder, this fetches config.json."""
+    resumed = _with_initial_budget(recipe, initial)
     # Work that is under way goes on in its context, even in one that would be refused today.
-    unchanged = kept is not None and kept.model.context == began[CONTEXT]
-    positions = 0 if unchanged else _positions(recipe, model)
-    recipe = kept or with_agent_budget(recipe, positions)
+    keeps_context = resumed is not None and resumed.model.context == initial[CONTEXT]
+    positions = 0 if keeps_context else _model_positions(recipe, model)
+    recipe = resumed or with_agent_budget(recipe, positions)
     check_positions(recipe.model.context, positions)
     _check_first_prompt(recipe, _first_prompt_tokens(recipe, model), positions)
     return recipe
 
 
-def fit_endpoint_budget(recipe: Recipe, began: InitialSettings) -> Recipe:
-    """The same for an endpoint, whose positions and tokenizer are not known."""
-    recipe = _as_begun(recipe, began) or recipe
+def fit_endpoint_budget(recipe: Recipe, initial: InitialSettings) -> Recipe:
+    """Return the recipe with its final budget, for an endpoint, whose positions and tokenizer are not known."""
+    recipe = _with_initial_budget(recipe, initial) or recipe
     _check_first_prompt(recipe, MEASURED_TOKENS.get(recipe.agent.name, 0), positions=0)
     return recipe
 
 
-def _as_begun(recipe: Recipe, began: InitialSettings) -> Recipe | None:
-    """The recipe with the budget that it began with, unless the agent or the model is another."""
-    same_model = began.get("model.name", recipe.model.name) == recipe.model.name
-    if not same_model or began.get("agent.name") != recipe.agent.name:
+def _with_initial_budget(recipe: Recipe, initial: InitialSettings) -> Recipe | None:
+    """Return the recipe with the budget that the work began with, or None if the agent or the model has changed."""
+    same_model = initial.get("model.name", recipe.model.name) == recipe.model.name
+    if not same_model or initial.get("agent.name") != recipe.agent.name:
         return None
-    return with_defaults(recipe, {key: began[key] for key in BUDGET_KEYS})
+    return with_defaults(recipe, {key: initial[key] for key in BUDGET_KEYS})
 
 
-def _positions(recipe: Recipe, model: Path | None) -> int:
+def _model_positions(recipe: Recipe, model: Path | None) -> int:
+    """Return the longest context that the model supports, or 0 if that is not known."""
     try:
         return positions_of(HubConfig.read(model or config_folder(recipe.model)))
     except ApplianceError:
         if agent_budget(recipe.agent.name) and is_left_to_agent(recipe, CONTEXT):
             raise
-        # The plan can be made without them, and the run's own download will say what is wrong.
+        # The plan can be made without the positions, and the run's own download will say what is wrong.
         return 0
 
 
 def _first_prompt_tokens(recipe: Recipe, model: Path | None) -> int:
+    """Return the length of the agent's first prompt without the task, or 0 if that is not known."""
     agent = recipe.agent.name
     measured = MEASURED_TOKENS.get(agent, 0)
-    # Tokenizers differ by far less than this, so a roomy context is not worth the download of one.
+    # Tokenizers differ by far less than a factor of 2, so a roomy context is not worth the download of one.
     if agent in COUNTABLE and recipe.model.context < 2 * measured:
         with suppress(ApplianceError):
-            return counted_tokens(agent, _template(recipe.model, model))
+            return counted_tokens(agent, _load_template(recipe.model, model))
     return measured
 
 
-def _template(settings: ModelConfig, model: Path | None) -> ChatTemplate:
+def _load_template(settings: ModelConfig, model: Path | None) -> ChatTemplate:
     folder = model or model_folder(settings, lambda *_: None, weights=False)
     return ChatTemplate(folder, settings.tool_format, settings.thinking)
 
 
 def _check_first_prompt(recipe: Recipe, tokens: int, positions: int) -> None:
-    agent, context = recipe.agent.name, recipe.model.context
+    """Raise if a first prompt of `tokens` leaves no room for a reply."""
+    agent = recipe.agent.name
+    context = recipe.model.context
     if context > tokens + PROMPT_MARGIN:
         return
     prompt = f"The first prompt of {agent} takes about {tokens} tokens before the task"

@@ -1,6 +1,7 @@
 """One episode, from a fresh sandbox to a stored reward.
 
-A failure of the machine has no reward, and is tried again. Whatever the policy causes is graded like anything else.
+An episode that an infrastructure error ends has no reward, and is played again. Whatever the policy causes, such as a
+limit, an endless loop or a crash of the agent, is graded like anything else.
 """
 
 import asyncio
@@ -26,18 +27,27 @@ from appliance.utils.clock import Clock
 _TRIES = 3
 
 
+class Killed(SandboxError):
+    """The error of an episode whose process was killed from outside its sandbox. Stores hold this class's name."""
+
+
+class _AgentNeverBegan(Exception):
+    """The agent crashed before the model had said anything, so the policy is not to blame."""
+
+
 @dataclass
 class RunningEpisode:
-    """An episode as an operator sees it, while it lasts."""
+    """A handle on an episode while it is played, by which an operator can watch or cancel it."""
 
     task: asyncio.Task[object]
     session: Session
     sandbox: Sandbox | None = None
     cancelled: bool = False
     kills_itself: bool = False
+    """Whether a killed process is blamed on the policy, so that the episode is graded."""
 
     def cancel(self) -> None:
-        """Ends this episode alone. Its group goes on without it."""
+        """End this episode alone. Its group goes on without it."""
         if not self.cancelled:
             self.cancelled = self.task.cancel()
 
@@ -53,6 +63,7 @@ class EpisodeRunner:
     policy: Policy
     store: Writer
     running: dict[int, RunningEpisode] = field(default_factory=dict)
+    """The episodes that are being played, by their ids."""
     clock: Clock | None = None
     """The clock that a run stops while it is paused. Without one, each episode has its own."""
     transcripts: Path | None = None
@@ -75,16 +86,16 @@ class EpisodeRunner:
             session = self._new_session(episode, group.task, rollout, temperature)
             session.clock = clock
             running = self._register(episode, session)
-            # What is killed on every try, with memory to spare, does it to itself.
+            # If every try was killed while memory never ran out, the policy's own commands are the cause.
             running.kills_itself = kills == _TRIES - 1 and kernel_kills() == oom_kills_before
-            if await self._try(episode, group.task, running):
+            if await self._play_once(episode, group.task, running):
                 return
             if episode.ending == Ending.INFRA_ERROR:
                 failures += 1
             if episode.error_class == Killed.__name__:
                 kills += 1
 
-    async def _try(self, episode: Episode, task: Task, running: RunningEpisode) -> bool:
+    async def _play_once(self, episode: Episode, task: Task, running: RunningEpisode) -> bool:
         """Play and store one episode. Returns whether its place is settled, by a reward or by an operator."""
         session = running.session
         verdict = None
@@ -110,7 +121,7 @@ class EpisodeRunner:
             episode.ending = Ending.INFRA_ERROR
             episode.error_class = type(error).__name__
             episode.error = str(error)
-        except _NeverBegan:
+        except _AgentNeverBegan:
             episode.ending = Ending.INFRA_ERROR
         finally:
             del self.running[episode.id]
@@ -154,32 +165,34 @@ class EpisodeRunner:
         session = running.session
         async with self.sandboxes.open(task) as sandbox:
             await sandbox.watch_signals()
-            self.store.episode_phase(episode, "acting")
+            self.store.set_episode_phase(episode, "acting")
             try:
                 await self._run_agent(episode, task, session, sandbox)
-            except (ApplianceError, _NeverBegan):
+            except (ApplianceError, _AgentNeverBegan):
                 if not session.abandoned:
                     raise
-            _refuse_if_disturbed(episode, session, sandbox.killed_from_outside and not running.kills_itself)
-            self.store.episode_phase(episode, "grading")
+            _refuse_if_disturbed(episode, session, killed=sandbox.killed_from_outside and not running.kills_itself)
+            self.store.set_episode_phase(episode, "grading")
             try:
                 work = await self.grader.capture(task, sandbox)
             except OSError as error:
                 return Verdict(0.0, ("changes_unreadable", *session.flags), output=str(error))
-        verdict = note_left_out(await self.grader.grade(task, work.changes), work.left_out)
+        verdict = await self.grader.grade(task, work.changes)
+        verdict = note_left_out(verdict, work.left_out)
         return replace(verdict, flags=(*verdict.flags, *session.flags))
 
     async def _run_agent(self, episode: Episode, task: Task, session: Session, sandbox: Sandbox) -> None:
-        with_advice = replace(task, problem=with_skill(task.problem, self._skill))
-        outcome = await self.agent.run(with_advice, session, sandbox)
+        task_with_skill = replace(task, problem=with_skill(task.problem, self._skill))
+        outcome = await self.agent.run(task_with_skill, session, sandbox)
         episode.error_class = outcome.error_class
         episode.error = outcome.error
         if outcome.ending == Ending.INFRA_ERROR:
-            raise _NeverBegan
+            raise _AgentNeverBegan
         episode.ending = outcome.ending
 
 
 def _refuse_if_disturbed(episode: Episode, session: Session, killed: bool) -> None:
+    """Raise if a pause, the engine or a kill from outside has spoilt the episode, which must then not be graded."""
     if session.abandoned and not session.ending and episode.ending != Ending.TIME_LIMIT:
         raise Interrupted("The agent stopped waiting for the model during a pause.")
     # An agent may have caught the engine's error, and ended as if the model had nothing to say.
@@ -189,20 +202,14 @@ def _refuse_if_disturbed(episode: Episode, session: Session, killed: bool) -> No
         raise Killed("A process of the agent was killed from outside. The kernel does this when memory runs out.")
 
 
-class Killed(SandboxError):
-    pass
-
-
-class _NeverBegan(Exception):
-    """The agent crashed before the model had said anything, so the policy is not to blame."""
-
-
 def group_failure(group: Group) -> str:
-    """Why no episode of `group` worked, or nothing if one did, or if all were cancelled."""
+    """Return why no episode of `group` worked. It is empty if one did, or if all were cancelled."""
     if any(episode.turns and episode.ending != Ending.AGENT_ERROR for episode in group.scored):
         return ""
-    if not (last := next((each for each in group.episodes[::-1] if each.ending != Ending.CANCELLED), None)):
+    failed = [episode for episode in group.episodes if episode.ending != Ending.CANCELLED]
+    if not failed:
         return ""
+    last = failed[-1]
     if last.error:
         # Of a traceback, the last line says what happened.
         return last.error.strip().splitlines()[-1] if last.error.startswith("Traceback") else last.error

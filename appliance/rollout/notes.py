@@ -11,7 +11,7 @@ _FEW_TURNS = 4
 
 
 def recipe_notes(recipe: Recipe) -> list[str]:
-    """What to tell the user about these settings, whichever trainer or evaluation plays the episodes."""
+    """Return the warnings about these settings, whichever trainer or evaluation plays the episodes."""
     notes = []
     if recipe.agent.name in ("builtin", *AGENT_PROGRAMS) and recipe.agent.max_turns <= 2:
         notes.append(
@@ -36,7 +36,7 @@ def recipe_notes(recipe: Recipe) -> list[str]:
         notes.append(
             'sandbox.runtime = "proot": model-written code can reach the network, and can get out if it tries.'
         )
-    if any(each.startswith("modal") for each in recipe.sandbox.swerex):
+    if any(deployment.startswith("modal") for deployment in recipe.sandbox.swerex):
         notes.append("sandbox.swerex rents machines from Modal, which bills them until the run ends.")
     if recipe.sandbox.swerex and recipe.cluster.address:
         notes.append("With sandbox.swerex set, no sandbox runs on Ray's workers.")

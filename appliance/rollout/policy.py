@@ -52,7 +52,7 @@ class EnginePolicy(Policy):
 
 
 def load_template(recipe: Recipe, model: Path) -> ChatTemplate:
-    """The model's chat template, proven to carry tool calls if the agent makes them. This blocks."""
+    """Load the model's chat template, and check that it carries tool calls if the agent makes them. This blocks."""
     template = ChatTemplate(model, recipe.model.tool_format, recipe.model.thinking)
     if uses_tools(recipe.agent.name):
         template.prove_tools()

@@ -1,34 +1,58 @@
-"""Lets a task into a run once its image is there and it has been admitted. It works ahead, so nothing waits for it."""
+"""The task queue: it lets a task into a run once its image is there and admission has accepted it.
+
+It works ahead of the scheduler, so that no episode waits for an admission check.
+"""
 
 import asyncio
 import itertools
 import time
 from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator, Sequence
 from contextlib import suppress
+from typing import NamedTuple
 
 from appliance.errors import InfraError, SandboxError, UserError
 from appliance.grading.admission import NO_GOLD, Decision
 from appliance.records import Task
 
 _PATIENCE_SECONDS = 5
-"""How long a task that is ready waits for its turn. Within this, the order is the seed's."""
-_TRIES, _RETRY_SECONDS = 3, 600
-_HOPELESS = 50
-"""So many tasks fail from the start only for a cause that they share."""
+"""How long an admitted task waits for an earlier one that is being checked. Until then the order is the seed's."""
+_TRIES = 3
+_RETRY_SECONDS = 600
+"""How long a task is passed over after an infrastructure error."""
+_REFUSALS_TO_GIVE_UP = 50
+"""If so many tasks are refused before one is admitted, they share a cause."""
 
-_Key = tuple[str, int]
+
+class _TaskKey(NamedTuple):
+    """Identifies a task. A held-out task may have the id of another, and the task itself is too large to keep."""
+
+    id: str
+    content_hash: int
 
 
-def _key(task: Task) -> _Key:
-    """A held-out task may have the id of another. The task itself is too large to keep."""
-    return task.id, hash(task)
+def _key_of(task: Task) -> _TaskKey:
+    return _TaskKey(task.id, hash(task))
+
+
+class _Pending(NamedTuple):
+    """A drawn task that waits for its admission check."""
+
+    epoch: int
+    task: Task
+    check: asyncio.Task[bool]
 
 
 class NoUsableTask(UserError):
-    """Admission has refused all the tasks that it tried."""
+    """The error that ends a run when admission has refused every task that it tried."""
 
 
 class AdmissionQueue:
+    """Checks tasks for admission in the background, each once, and passes on those that can be trained on.
+
+    `decide` makes the check. `alert` takes a rule and a message. `set_aside` takes a task's id and the reason why it
+    is not used, which is empty if it is.
+    """
+
     def __init__(
         self,
         decide: Callable[[Task], Awaitable[Decision]],
@@ -37,75 +61,86 @@ class AdmissionQueue:
     ) -> None:
         self.excluded: set[str] = set()
         """The ids of tasks that an operator has taken out of training."""
-        self._set_aside = set_aside
         self._decide = decide
         self._alert = alert
-        self._answers: dict[_Key, asyncio.Task[bool]] = {}
-        self._reasons: dict[_Key, str] = {}
-        self._failed_at: dict[_Key, float] = {}
+        self._set_aside = set_aside
+        self._checks: dict[_TaskKey, asyncio.Task[bool]] = {}
+        self._reasons: dict[_TaskKey, str] = {}
+        self._failed_at: dict[_TaskKey, float] = {}
 
     def close(self) -> None:
-        for answer in self._answers.values():
-            answer.cancel()
+        for check in self._checks.values():
+            check.cancel()
 
     def may_pass(self, task: Task) -> bool:
-        answer = self._answers.get(_key(task))
-        return task.id not in self.excluded and not (answer and answer.done() and not answer.result())
+        """Whether the task is neither excluded nor known to be refused."""
+        check = self._checks.get(_key_of(task))
+        refused = check is not None and check.done() and not check.result()
+        return task.id not in self.excluded and not refused
 
-    def expect(self, tasks: Sequence[Task]) -> None:
+    def check_ahead(self, tasks: Sequence[Task]) -> None:
+        """Start the checks of these tasks, without waiting for them."""
         for task in tasks:
-            self._answer(task)
+            self._start_check(task)
 
-    async def usable(self, tasks: Sequence[Task]) -> list[Task]:
-        answers = await asyncio.gather(*(asyncio.shield(self._answer(task)) for task in tasks))
-        return list(itertools.compress(tasks, answers))
+    async def admitted_among(self, tasks: Sequence[Task]) -> list[Task]:
+        """Wait for the checks of these tasks, and return those that pass."""
+        passed = await asyncio.gather(*(asyncio.shield(self._start_check(task)) for task in tasks))
+        return list(itertools.compress(tasks, passed))
 
-    async def feed(self, order: Iterator[tuple[int, Task]], tasks: int, ahead: int) -> AsyncGenerator[tuple[int, Task]]:
-        """`order` is endless, and goes through `tasks` tasks in each epoch."""
-        window: list[tuple[int, Task, asyncio.Task[bool]]] = []
-        refused: dict[_Key, None] = {}
-        one_passed, dry = False, 0
+    async def feed(
+        self, order: Iterator[tuple[int, Task]], epoch_size: int, ahead: int
+    ) -> AsyncGenerator[tuple[int, Task]]:
+        """Yield the admitted tasks of the endless `order` with their epochs, while checking `ahead` tasks at once."""
+        window: list[_Pending] = []
+        refused: dict[_TaskKey, None] = {}
+        any_admitted = False
+        refused_in_a_row = 0
         while True:
-            window += [
-                (epoch, task, self._answer(task)) for epoch, task in itertools.islice(order, ahead - len(window))
-            ]
-            await asyncio.wait([window[0][2]], timeout=_PATIENCE_SECONDS)
-            await asyncio.wait([entry[2] for entry in window], return_when=asyncio.FIRST_COMPLETED)
-            for epoch, task, answer in [entry for entry in window if entry[2].done()][
-                : 1 if window[0][2].done() else None
-            ]:
-                window.remove((epoch, task, answer))
-                dry += 1
+            for epoch, task in itertools.islice(order, ahead - len(window)):
+                window.append(_Pending(epoch, task, self._start_check(task)))
+            for pending in await _next_checked(window):
+                window.remove(pending)
+                task = pending.task
+                refused_in_a_row += 1
                 if task.id in self.excluded:
-                    self._reasons[_key(task)], refused[_key(task)] = "An operator excluded it.", None
-                elif answer.result():
-                    one_passed, dry = True, 0
-                    yield epoch, task
+                    self._reasons[_key_of(task)] = "An operator excluded it."
+                    refused[_key_of(task)] = None
+                elif pending.check.result():
+                    any_admitted = True
+                    refused_in_a_row = 0
+                    yield pending.epoch, task
                 else:
-                    refused[_key(task)] = None
-            if not one_passed and len(refused) >= min(tasks, _HOPELESS):
-                raise self._hopeless(list(refused))
-            if dry >= 2 * tasks + ahead and all(answer.done() for answer in self._answers.values()):
+                    refused[_key_of(task)] = None
+            if not any_admitted and len(refused) >= min(epoch_size, _REFUSALS_TO_GIVE_UP):
+                raise self._all_refused_error(list(refused))
+            if refused_in_a_row >= 2 * epoch_size + ahead and all(check.done() for check in self._checks.values()):
                 self._alert("admission", "Every task is now excluded or set aside, so the run waits for one.")
                 await asyncio.sleep(_PATIENCE_SECONDS)
-                dry = 0
+                refused_in_a_row = 0
 
-    def _answer(self, task: Task) -> asyncio.Task[bool]:
-        if time.monotonic() - self._failed_at.get(_key(task), float("inf")) > _RETRY_SECONDS:
-            del self._failed_at[_key(task)], self._answers[_key(task)]
-        if _key(task) not in self._answers:
-            self._answers[_key(task)] = asyncio.create_task(self._ask(task))
-        return self._answers[_key(task)]
+    def _start_check(self, task: Task) -> asyncio.Task[bool]:
+        """Return the task's check. It is started if there is none, or if the last met an error long enough ago."""
+        key = _key_of(task)
+        if key in self._failed_at and time.monotonic() - self._failed_at[key] > _RETRY_SECONDS:
+            del self._failed_at[key]
+            del self._checks[key]
+        if key not in self._checks:
+            self._checks[key] = asyncio.create_task(self._check(task))
+        return self._checks[key]
 
-    async def _ask(self, task: Task) -> bool:
+    async def _check(self, task: Task) -> bool:
+        """Decide whether a task is admitted, and tell the user why not."""
+        key = _key_of(task)
         try:
-            decision = await self._decided(task)
+            decision = await self._decide_with_retries(task)
         except (InfraError, OSError) as error:
-            self._reasons[_key(task)], self._failed_at[_key(task)] = str(error), time.monotonic()
+            self._reasons[key] = str(error)
+            self._failed_at[key] = time.monotonic()
             self._alert("admission", f"{task.id} is passed over for now: {error}")
             self._set_aside(task.id, f"Passed over for now: {error}")
             return False
-        self._reasons[_key(task)] = decision.reason
+        self._reasons[key] = decision.reason
         self._set_aside(task.id, "" if decision.usable else decision.reason)
         if decision.reason == NO_GOLD:
             self._alert("admission", "Some tasks have no gold patch, so nothing shows that they can be solved.")
@@ -115,16 +150,26 @@ class AdmissionQueue:
             self._alert("admission", f"{task.id}: {decision.note}")
         return decision.usable
 
-    async def _decided(self, task: Task) -> Decision:
-        """One lost sandbox must not cost a task its place in the epoch."""
+    async def _decide_with_retries(self, task: Task) -> Decision:
+        """Try again after a sandbox error, so that one lost sandbox does not cost a task its place in the epoch."""
         for _ in range(_TRIES - 1):
             with suppress(SandboxError):
                 return await self._decide(task)
         return await self._decide(task)
 
-    def _hopeless(self, refused: list[_Key]) -> Exception:
-        reasons = "".join(f"\n  {key[0]}: {self._reasons[key]}" for key in refused[:3])
+    def _all_refused_error(self, refused: list[_TaskKey]) -> Exception:
+        reasons = "".join(f"\n  {key.id}: {self._reasons[key]}" for key in refused[:3])
         cause = f"None of the first {len(refused)} tasks can be trained on.{reasons}"
         if any(key in self._failed_at for key in refused):
             return SandboxError(cause)
         return NoUsableTask(cause, "Correct the tasks. `appliance tasks check` gives the reason for each.")
+
+
+async def _next_checked(window: Sequence[_Pending]) -> list[_Pending]:
+    """Wait for the first task's check, and return that task. If it is slow, return the others that are done."""
+    first = window[0]
+    await asyncio.wait([first.check], timeout=_PATIENCE_SECONDS)
+    await asyncio.wait([pending.check for pending in window], return_when=asyncio.FIRST_COMPLETED)
+    if first.check.done():
+        return [first]
+    return [pending for pending in window if pending.check.done()]

@@ -1,4 +1,4 @@
-"""The order of tasks. Each comes once in each epoch, in the seed's order, and may be drawn again on its merits."""
+"""The order of training tasks. Each comes once in each epoch, and may be drawn again for its pass rate."""
 
 import itertools
 from collections.abc import Container, Iterator, Mapping, Sequence
@@ -8,14 +8,18 @@ from statistics import pvariance
 from appliance.records import Group, Task
 
 REDRAWN = -1
-"""In the place of an epoch, for a task that was drawn by its pass rate."""
+"""The epoch number of a task that was drawn for its pass rate."""
 
 
 def epoch_order(tasks: Mapping[str, Task], seed: int, used: Container[tuple[int, str]]) -> Iterator[tuple[int, Task]]:
-    """Epochs and tasks, without those in `used`. A cursor would skip the tasks that were in flight at a stop."""
+    """Yield each epoch's tasks in the seed's order, with their epoch, for ever. Those in `used` are left out.
+
+    A resume gives the used tasks and not a cursor, which would skip the tasks that were in flight at the stop.
+    """
     for epoch in itertools.count():
-        order = Random(f"{seed}/{epoch}").sample(list(tasks), len(tasks))
-        yield from ((epoch, tasks[name]) for name in order if (epoch, name) not in used)
+        for task_id in Random(f"{seed}/{epoch}").sample(list(tasks), len(tasks)):
+            if (epoch, task_id) not in used:
+                yield epoch, tasks[task_id]
 
 
 class PassRateSampler:
@@ -23,22 +27,24 @@ class PassRateSampler:
 
     def __init__(self, seed: str) -> None:
         self._random = Random(seed)
-        self._promise: dict[str, float] = {}
+        self._weights: dict[str, float] = {}
 
-    def measured(self, task: str, rewards: Sequence[float]) -> None:
-        self._promise.pop(task, None)
+    def record_rewards(self, task_id: str, rewards: Sequence[float]) -> None:
+        """Weight a task by the variance of its newest group's rewards."""
+        self._weights.pop(task_id, None)
         # For a pass rate p this is p(1 - p), which is greatest where half of the episodes pass.
         if weight := pvariance(rewards):
-            self._promise[task] = weight
+            self._weights[task_id] = weight
 
-    def finished(self, group: Group) -> None:
-        self.measured(group.task.id, [episode.reward or 0.0 for episode in group.scored])
+    def record_group(self, group: Group) -> None:
+        self.record_rewards(group.task.id, [episode.reward or 0.0 for episode in group.scored])
 
-    def mixed_into(self, order: Iterator[tuple[int, Task]], tasks: Mapping[str, Task]) -> Iterator[tuple[int, Task]]:
-        for entry in order:
-            yield entry
-            if self._promise:
-                (name,) = self._random.choices(list(self._promise), list(self._promise.values()))
-                # It is not drawn again until it has been measured again.
-                del self._promise[name]
-                yield REDRAWN, tasks[name]
+    def interleave(self, order: Iterator[tuple[int, Task]], tasks: Mapping[str, Task]) -> Iterator[tuple[int, Task]]:
+        """Yield `order`, with a redrawn task after each of its tasks while there is one to draw."""
+        for epoch, task in order:
+            yield epoch, task
+            if self._weights:
+                (task_id,) = self._random.choices(list(self._weights), list(self._weights.values()))
+                # It is not drawn again until it has new rewards.
+                del self._weights[task_id]
+                yield REDRAWN, tasks[task_id]

@@ -31,9 +31,9 @@ def test_tasks_are_never_compared_with_each_other():
 
 
 def test_an_episode_counts_once_however_many_segments_it_has():
-    order = build_batch(1, [group([1, 0], segments=[3, 1]), group([1, 1])], recipe())
-    assert [(each.episode, each.advantage) for each in order.segments] == [(0, 0.5)] * 3 + [(1, -0.5)]
-    assert order.denominator == 4
+    batch = build_batch(1, [group([1, 0], segments=[3, 1]), group([1, 1])], recipe())
+    assert [(each.episode, each.advantage) for each in batch.segments] == [(0, 0.5)] * 3 + [(1, -0.5)]
+    assert batch.denominator == 4
 
 
 def test_a_broken_machine_enters_no_baseline():
@@ -53,9 +53,9 @@ def test_scaling_uses_the_sample_deviation():
 def test_an_unfinished_episode_can_stay_in_the_baseline_and_out_of_the_loss():
     played = group([1, 0, 0, 0])
     played.episodes[1].ending = Ending.CONTEXT_LIMIT
-    order = build_batch(1, [played], recipe(mask_unfinished=True))
-    assert [(each.episode, each.advantage) for each in order.segments] == [(0, 0.75), (2, -0.25), (3, -0.25)]
-    assert order.denominator == 4 and len(build_batch(1, [played], recipe()).segments) == 4
+    batch = build_batch(1, [played], recipe(mask_unfinished=True))
+    assert [(each.episode, each.advantage) for each in batch.segments] == [(0, 0.75), (2, -0.25), (3, -0.25)]
+    assert batch.denominator == 4 and len(build_batch(1, [played], recipe()).segments) == 4
 
 
 def test_an_episode_is_unfinished_if_its_last_reply_was_cut_off_but_not_if_it_recovered():
@@ -77,5 +77,5 @@ def test_an_episode_is_unfinished_if_its_last_reply_was_cut_off_but_not_if_it_re
 def test_what_has_no_advantage_is_counted_and_what_has_no_reward_is_not(settings, denominator):
     groups = [group([1, 0, 0, None], segments=[3, 1, 2, 9]), group([1, 1], segments=[4, 1])]
     groups[0].episodes[2].ending = Ending.TURN_LIMIT
-    order = build_batch(1, groups, recipe(**settings))
-    assert (order.denominator, order.sum_tokens) == (denominator, True)
+    batch = build_batch(1, groups, recipe(**settings))
+    assert (batch.denominator, batch.sum_tokens) == (denominator, True)

@@ -56,8 +56,9 @@ def play(runtime, template, real_model, tmp_path):
         store = Writer(RunFolder(tmp_path).store)
         group = store.begin_group("train", task_with(tmp_path), 0, 0)
         async with scripted_engine(lambda _: answer([*tokens_of(real_model, reply), END])) as (engine, _):
-            parts = (Agent, grader or Grader(runtime), engine, template, store)
-            await episode_runner(load_recipe("starter", settings), *parts, clock=clock or Clock()).run(group, 0, 1.0)
+            recipe = load_recipe("starter", settings)
+            runner = episode_runner(recipe, Agent, grader or Grader(runtime), engine, template, store, clock=clock)
+            await runner.run(group, rollout=0, temperature=1.0)
         return [(episode.ending, episode.reward) for episode in group.episodes]
 
     return played
@@ -149,8 +150,8 @@ async def test_a_patch_that_kills_its_tests_scores_zero(runtime, tmp_path):
 
 
 async def test_an_episode_that_met_a_full_disk_is_played_again(play, runtime, tmp_path, monkeypatch):
-    disk, found = DiskMonitor(RunFolder(tmp_path), 0), []
-    disk.on_low = found.append
+    findings = []
+    disk = DiskMonitor(RunFolder(tmp_path), min_free_gib=0, on_low=findings.append)
 
     async def fill(_attempt):
         with monkeypatch.context() as patch:
@@ -159,4 +160,4 @@ async def test_an_episode_that_met_a_full_disk_is_played_again(play, runtime, tm
         return "gave up"
 
     assert await play(fill, grader=Grader(runtime, disk.guard)) == [(Ending.CANCELLED, None), (Ending.FINISHED, 1)]
-    assert [each.rule for each in found] == ["disk_full"]
+    assert [finding.rule for finding in findings] == ["disk_full"]

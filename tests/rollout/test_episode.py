@@ -31,9 +31,8 @@ def play(runtime, template, tmp_path):
         store = Writer(RunFolder(tmp_path).store)
         group = store.begin_group("train", task or make_task(tmp_path), 0, 0)
         async with scripted_engine(script) as (engine, _):
-            await episode_runner(load_recipe("starter", settings), agent, Grader(runtime), engine, template, store).run(
-                group, 0, 1.0
-            )
+            runner = episode_runner(load_recipe("starter", settings), agent, Grader(runtime), engine, template, store)
+            await runner.run(group, rollout=0, temperature=1.0)
         return group
 
     return played
@@ -139,7 +138,7 @@ async def test_an_ended_episode_is_freed_without_a_collection(play):
     sessions = []
 
     async def note(attempt):
-        sessions.append(weakref.ref(attempt.chat._session))
+        sessions.append(weakref.ref(attempt.chat.session))
 
     gc.disable()
     try:

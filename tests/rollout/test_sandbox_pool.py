@@ -15,15 +15,18 @@ TASK = Task("t", "")
 
 
 async def test_waiting_episodes_get_sandboxes_that_were_opened_ahead_and_none_is_left(runtime):
-    stock, turn, opened, pids = SandboxPool(runtime, most=2), asyncio.Event(), [], []
-    plain = runtime.open
-    runtime.open = lambda task: opened.append(task) or plain(task)
+    pool = SandboxPool(runtime, most=2)
+    slot_is_free = asyncio.Event()
+    opened = []
+    sandboxes = []
+    real_open = runtime.open
+    runtime.open = lambda task: opened.append(task) or real_open(task)
 
     async def episode():
-        with stock.reserve(TASK):
-            await turn.wait()
-            on_open.set(pids.append)
-            async with stock.open(TASK) as sandbox:
+        with pool.reserve(TASK):
+            await slot_is_free.wait()
+            on_open.set(sandboxes.append)
+            async with pool.open(TASK) as sandbox:
                 assert not (await sandbox.run("test ! -e mine && touch mine")).exit_code
 
     episodes = [asyncio.create_task(episode()) for _ in range(4)]
@@ -32,9 +35,9 @@ async def test_waiting_episodes_get_sandboxes_that_were_opened_ahead_and_none_is
     episodes.pop(0).cancel()
     await asyncio.sleep(0.1)
     assert len(opened) == 3
-    turn.set()
+    slot_is_free.set()
     await asyncio.gather(*episodes)
-    assert len(opened) == 4 and [each._channel.pid for each in pids] == [None] * 3
+    assert len(opened) == 4 and [sandbox.channel.pid for sandbox in sandboxes] == [None] * 3
 
 
 @pytest.mark.parametrize(("short_of", "value"), [("free_memory_share", 0.01), ("runnable", 10**6)])

@@ -5,7 +5,7 @@ import pytest
 from appliance.errors import InfraError, UserError
 from appliance.grading.admission import NO_GOLD, Decision
 from appliance.records import Task
-from appliance.rollout import task_queue as module
+from appliance.rollout import task_queue
 from appliance.rollout.task_queue import AdmissionQueue
 from appliance.rollout.task_sampler import epoch_order
 
@@ -14,12 +14,12 @@ BY_ID = {task.id: task for task in TASKS}
 
 
 async def taken(decide, count, alerts=None):
-    gate = AdmissionQueue(decide, lambda _, message: alerts is None or alerts.append(message))
-    feed = gate.feed(epoch_order(BY_ID, 0, ()), len(TASKS), ahead=4)
+    queue = AdmissionQueue(decide, lambda _, message: alerts is None or alerts.append(message))
+    feed = queue.feed(epoch_order(BY_ID, 0, ()), len(TASKS), ahead=4)
     try:
         return [(await anext(feed))[1].id for _ in range(count)]
     finally:
-        gate.close()
+        queue.close()
 
 
 async def test_the_order_is_the_seeds_and_each_task_is_asked_about_once():
@@ -41,18 +41,18 @@ async def test_expected_tasks_are_decided_before_anyone_waits_for_them_and_only_
 
     async def decide(task):
         asked.append(task)
-        return Decision("It is broken." * (task.id == "t1"))
+        return Decision("It is broken." if task.id == "t1" else "")
 
-    gate = AdmissionQueue(decide, lambda *_: None)
-    gate.expect(TASKS[:2])
+    queue = AdmissionQueue(decide, lambda *_: None)
+    queue.check_ahead(TASKS[:2])
     await asyncio.sleep(0)
     assert asked == TASKS[:2]
-    assert await gate.usable(TASKS[:3]) == [TASKS[0], TASKS[2]]
+    assert await queue.admitted_among(TASKS[:3]) == [TASKS[0], TASKS[2]]
     assert asked == TASKS[:3]
 
 
 async def test_a_task_whose_image_is_slow_does_not_hold_up_the_others(monkeypatch):
-    monkeypatch.setattr(module, "_PATIENCE_SECONDS", 0.01)
+    monkeypatch.setattr(task_queue, "_PATIENCE_SECONDS", 0.01)
     first = next(epoch_order(BY_ID, 0, ()))[1]
 
     async def decide(task):
@@ -63,7 +63,7 @@ async def test_a_task_whose_image_is_slow_does_not_hold_up_the_others(monkeypatc
 
 
 async def test_a_failure_of_the_network_is_tried_again_later(monkeypatch):
-    monkeypatch.setattr(module, "_RETRY_SECONDS", 0)
+    monkeypatch.setattr(task_queue, "_RETRY_SECONDS", 0)
     failures = ["rate limit"]
 
     async def decide(task):
@@ -89,14 +89,14 @@ async def test_with_every_task_excluded_the_feed_says_so_and_waits(monkeypatch):
     async def admit(_task):
         return Decision()
 
-    monkeypatch.setattr(module, "_PATIENCE_SECONDS", 0.01)
+    monkeypatch.setattr(task_queue, "_PATIENCE_SECONDS", 0.01)
     said = asyncio.Event()
-    gate = AdmissionQueue(admit, lambda *_: said.set())
-    feed = gate.feed(epoch_order(BY_ID, 0, ()), len(TASKS), ahead=2)
+    queue = AdmissionQueue(admit, lambda *_: said.set())
+    feed = queue.feed(epoch_order(BY_ID, 0, ()), len(TASKS), ahead=2)
     await anext(feed)
-    gate.excluded.update(task.id for task in TASKS)
+    queue.excluded.update(task.id for task in TASKS)
     waiting = asyncio.ensure_future(anext(feed))
     await asyncio.wait_for(said.wait(), 30)
     assert not waiting.done()
-    gate.excluded.remove("t3")
+    queue.excluded.remove("t3")
     assert (await waiting)[1].id == "t3"
