@@ -1,1 +1,1 @@
-"""Whether a run can learn, and whether it still does: the pilot, and the rules that watch a run."""
+"""Health checks: the pilot says whether a run can learn, and the rules say whether it still does."""

@@ -1,4 +1,4 @@
-"""Watches the disks that a run writes to. A full one pauses the run, and voids whatever was graded meanwhile."""
+"""The disk monitor. A full disk pauses the run, and voids whatever was graded meanwhile."""
 
 import logging
 import os
@@ -16,87 +16,109 @@ from appliance.utils.files import MIB
 from appliance.utils.paths import home
 
 _log = logging.getLogger(__name__)
-_FULL, _RESERVE = 8 * MIB, 16 * MIB
-_WRITE_SECONDS = 300
+_FULL_BYTES = 8 * MIB
+"""A disk with less free space than this counts as full."""
+_RESERVE_BYTES = 16 * MIB
+_WRITE_WAIT_SECONDS = 300
+_NEW_WAIT_AFTER_SECONDS = 10
+_UNLIMITED_BYTES = 2**80
 
 
 class DiskMonitor:
-    def __init__(self, folder: RunFolder, min_free_gib: float) -> None:
+    """Watches the free space of the disks that a run writes to. `on_low` is told whenever a check finds too little."""
+
+    def __init__(
+        self, folder: RunFolder, min_free_gib: float, on_low: Callable[[Finding], None] = lambda _: None
+    ) -> None:
         self.places = [folder.path, home()]
-        self.floor = max(int(min_free_gib * 1024 * MIB), _FULL + 2 * _RESERVE)
-        self.wanted = 0
-        """What a checkpoint that is waiting to be written needs."""
-        self.on_low: Callable[[Finding], None] = lambda _: None
+        """A folder on each disk that is watched. The first is the run's."""
+        self.min_free_bytes = max(int(min_free_gib * 1024 * MIB), _FULL_BYTES + 2 * _RESERVE_BYTES)
+        self.checkpoint_bytes = 0
+        """The size of a checkpoint that waits to be written, which must be free as well."""
+        self._on_low = on_low
         self._reserve = folder.path / "reserve"
         self._times_full = 0
-        self._refused_at = self._refused_since = float("-inf")
+        self._last_refusal = float("-inf")
+        self._waiting_since = float("-inf")
 
-    def low(self) -> Finding | None:
-        free, place = self._least()
-        if free >= self.floor + self.wanted:
+    def shortage(self) -> Finding | None:
+        """Return a finding if a disk has less room than the run needs. A full disk also releases the reserve."""
+        free, place = self._least_free()
+        if free >= self.min_free_bytes + self.checkpoint_bytes:
             return None
-        if free < _FULL:
+        if free < _FULL_BYTES:
             self._note_full()
-        checkpoint = f" and {size_text(self.wanted)} for a checkpoint" if self.wanted else ""
-        evidence = f"The disk of {place} has {size_text(free)} free. The run wants {size_text(self.floor)}{checkpoint}."
+        needed = size_text(self.min_free_bytes)
+        if self.checkpoint_bytes:
+            needed += f" and {size_text(self.checkpoint_bytes)} for a checkpoint"
+        evidence = f"The disk of {place} has {size_text(free)} free. The run wants {needed}."
         fix = "Make room, as with `appliance images prune`, or lower health.min_free_gib."
         return Finding("disk_full", evidence, fix, pause=True)
 
     def check(self) -> None:
-        if finding := self.low():
-            self.on_low(finding)
+        """Tell `on_low` of a shortage, if there is one."""
+        if finding := self.shortage():
+            self._on_low(finding)
 
-    def holds(self, size: int) -> bool:
-        return shutil.disk_usage(self.places[0]).free >= size + _FULL
+    def has_room_for(self, size: int) -> bool:
+        """Whether `size` bytes fit on the run's disk without filling it."""
+        return shutil.disk_usage(self.places[0]).free >= size + _FULL_BYTES
 
     def keep_reserve(self) -> None:
-        """Space that is given back when the disk is full, so that the store can still record the pause."""
-        if not self.low():
+        """Allocate a file that is deleted when the disk is full, so that the store can still record the pause."""
+        if not self.shortage():
             with suppress(OSError), self._reserve.open("ab") as file:
-                os.posix_fallocate(file.fileno(), 0, _RESERVE)
+                os.posix_fallocate(file.fileno(), 0, _RESERVE_BYTES)
 
-    def release(self) -> bool:
+    def release_reserve(self) -> bool:
+        """Delete the reserve. Returns whether there was one."""
         with suppress(OSError):
             self._reserve.unlink()
             return True
         return False
 
     def make_room(self) -> bool:
-        """For a write to the store that was refused. Without the reserve, the whole supervisor has to wait."""
+        """Free space for a write to the store that was refused, and return whether to try it again.
+
+        Once the reserve is gone this blocks, so the whole supervisor waits for room.
+        """
         if self._note_full():
             return True
-        if time.monotonic() - self._refused_at > 10:
-            self._refused_since = time.monotonic()
-            _log.error("The disk is full. Waiting %d s for room to write the run's store.", _WRITE_SECONDS)
+        if time.monotonic() - self._last_refusal > _NEW_WAIT_AFTER_SECONDS:
+            self._waiting_since = time.monotonic()
+            _log.error("The disk is full. Waiting %d s for room to write the run's store.", _WRITE_WAIT_SECONDS)
         time.sleep(0.5)
-        self._refused_at = time.monotonic()
-        return self._refused_at - self._refused_since < _WRITE_SECONDS
+        self._last_refusal = time.monotonic()
+        return self._last_refusal - self._waiting_since < _WRITE_WAIT_SECONDS
 
     @contextmanager
     def guard(self) -> Iterator[None]:
-        """Whatever the block found, pass or fail, is void if the disk was full at some time during it."""
-        before = self._times_full
+        """Raise `Interrupted` if the disk was full at some time during the block, whether that passed or failed."""
+        times_full = self._times_full
         try:
             yield
         except (ApplianceError, OSError):
-            self._refuse_if_full_since(before)
+            self._refuse_if_full_since(times_full)
             raise
-        self._refuse_if_full_since(before)
+        self._refuse_if_full_since(times_full)
 
-    def _refuse_if_full_since(self, before: int) -> None:
+    def _refuse_if_full_since(self, times_full: int) -> None:
         self.check()
-        if self._times_full != before:
+        if self._times_full != times_full:
             raise Interrupted("The disk was full while this ran.")
 
-    def _least(self) -> tuple[int, Path]:
-        found = []
+    def _least_free(self) -> tuple[int, Path]:
+        """Return the free bytes and the folder of the fullest disk."""
+        disks = []
         for place in self.places:
             with suppress(OSError):
+                usage = shutil.disk_usage(place)
                 # Some network file systems report no size at all.
-                found += [(usage.free, place)] if (usage := shutil.disk_usage(place)).total else []
-        return min(found, default=(2**80, self.places[0]))
+                if usage.total:
+                    disks.append((usage.free, place))
+        return min(disks, default=(_UNLIMITED_BYTES, self.places[0]))
 
     def _note_full(self) -> bool:
-        """Whether there was a reserve to give up."""
+        """Count a full disk, and release the reserve. Returns whether there was one."""
         self._times_full += 1
-        return self.release()
+        return self.release_reserve()

@@ -1,4 +1,4 @@
-"""Holds a run's first step back until the pilot has a verdict. The groups that it sees are trained as usual."""
+"""The pilot within a run. It holds the first step back until it has a verdict, and its groups are trained as usual."""
 
 import asyncio
 import logging
@@ -7,10 +7,10 @@ from dataclasses import replace
 
 from appliance.errors import ApplianceError, SandboxError
 from appliance.grading.admission import Decision
-from appliance.health.causes import Cause, broken, failing_part
-from appliance.health.pilot import GO, report, stored_report, verdict
+from appliance.health.causes import Cause, broken_part_cause, infrastructure_cause
+from appliance.health.pilot import GO, build_report, pilot_verdict, stored_report
 from appliance.health.rules import Finding
-from appliance.health.sample import EpisodeStats, episode_stats
+from appliance.health.stats import EpisodeStats, episode_stats
 from appliance.recipe.schema import Recipe
 from appliance.records import Group, Task
 from appliance.rollout.task_queue import NoUsableTask
@@ -21,76 +21,98 @@ _log = logging.getLogger(__name__)
 _CHECKED_TASKS = 4
 _POLL_SECONDS = 0.2
 
+CheckTask = Callable[[Task], Awaitable[Decision]]
+"""Runs admission on a task: it grades the task's own fix and the empty patch."""
+
 
 class Pilot:
-    def __init__(self, recipe: Recipe, store: Writer, alone: bool) -> None:
-        self.alone = alone
-        """Whether the run is to end with the verdict."""
-        self.wanted = alone or (recipe.health.pilot and not store.last_step())
+    """Judges from a run's first groups whether the run can learn, and stores a `PilotReport`."""
+
+    def __init__(self, recipe: Recipe, store: Writer, only_pilot: bool) -> None:
+        self.only_pilot = only_pilot
+        """Whether the run ends with the verdict, as under `appliance pilot`."""
+        self.pending = only_pilot or (recipe.health.pilot and not store.last_step())
+        """Whether the run still waits for a verdict."""
         self._recipe = recipe
         self._store = store
         self.forget_failures()
-        if self.wanted:
+        if self.pending:
             store.set(pilot=None)
 
     def forget_failures(self) -> None:
-        """Those under an earlier trainer say nothing of this one."""
+        """Leave out the groups that have failed so far. Failures under an earlier trainer say nothing of this one."""
         self._first_group = self._store.next_group_id()
 
-    async def judge(self, groups: list[Group], check: Callable[[Task], Awaitable[Decision]]) -> Cause | None:
-        """None if it needs more groups. `check` tries a task's own fix and the empty patch."""
-        sample = self._sample()
-        if not (cause := verdict(sample, self._recipe)):
-            return None
-        if cause != GO and not cause.name.startswith("broken"):
-            tasks = list({group.task: None for group in groups})[:_CHECKED_TASKS]
-            decisions = await asyncio.gather(*map(check, tasks))
-            refused = [
-                f"{task.id}: {each.reason}" for task, each in zip(tasks, decisions, strict=True) if not each.usable
-            ]
-            if 2 * len(refused) > len(tasks):
-                cause = broken("grader", f"{len(refused)} of {len(tasks)} tasks fail admission. {refused[0]}")
-        self._record(cause, sample)
-        return cause
+    async def judge(self, groups: list[Group], check_task: CheckTask) -> Cause | None:
+        """Record and return the verdict on all finished groups, or return None if more are needed.
 
-    async def first_sign(self) -> None:
+        Before it blames the recipe, it checks some tasks of `groups`, since a broken grader also gives equal rewards.
+        """
+        stats = self._stats()
+        verdict = pilot_verdict(stats, self._recipe)
+        if not verdict:
+            return None
+        if verdict != GO and not verdict.name.startswith("broken"):
+            verdict = await _find_broken_grader(groups, check_task) or verdict
+        self._record(verdict, stats)
+        return verdict
+
+    async def wait_for_signal(self) -> None:
         """Wait for the verdict, or for one mixed group, which already makes it `go`. The first batch bounds this."""
         seen = 0
-        while self.wanted:
+        while self.pending:
             ready = len(self._store.ready_groups())
-            if ready != seen and self._sample(turns=self._recipe.train.mask_unfinished).mixed:
+            if ready != seen and self._stats(read_turns=self._recipe.train.mask_unfinished).mixed:
                 return
             seen = ready
             await asyncio.sleep(_POLL_SECONDS)
 
-    def trained(self, seconds: float) -> None:
-        if (found := stored_report(self._store.get("pilot"))) and found.train_seconds is None:
-            self._store.set(pilot=replace(found, train_seconds=seconds).encoded())
+    def record_train_time(self, seconds: float) -> None:
+        """Add the duration of the first step's training to the stored report."""
+        report = stored_report(self._store.get("pilot"))
+        if report and report.train_seconds is None:
+            self._store.set(pilot=replace(report, train_seconds=seconds).to_json())
 
-    def failed(self, error: BaseException) -> None:
-        """A run that ends before the pilot's verdict may have a cause that the pilot knows."""
-        if not self.wanted or not isinstance(error, ApplianceError):
+    def record_failure(self, error: BaseException) -> None:
+        """Record a verdict for a run that has failed before it had one, if the error shows which part is broken."""
+        if not self.pending or not isinstance(error, ApplianceError):
             return
-        sample, said = self._sample(), one_line(without_credentials(error.cause), 1000)
-        in_setup = any(step.name == "sandbox" and step.state == "running" for step in self._store.setup())
+        stats = self._stats()
+        evidence = one_line(without_credentials(error.cause), 1000)
+        in_sandbox_setup = any(step.name == "sandbox" and step.state == "running" for step in self._store.setup())
         if isinstance(error, NoUsableTask):
-            self._record(broken("grader", said), sample)
-        elif in_setup or isinstance(error, SandboxError):
-            self._record(broken("sandbox", said), sample)
-        elif sample.failures.total() > sample.episodes:
-            self._record(failing_part(sample), sample)
+            self._record(broken_part_cause("grader", evidence), stats)
+        elif in_sandbox_setup or isinstance(error, SandboxError):
+            self._record(broken_part_cause("sandbox", evidence), stats)
+        elif stats.failures.total() > stats.episodes:
+            self._record(infrastructure_cause(stats), stats)
 
-    def _sample(self, turns: bool = True) -> EpisodeStats:
+    def _stats(self, read_turns: bool = True) -> EpisodeStats:
         groups = self._store.ready_groups() + self._store.failed_groups(self._first_group)
-        return episode_stats(self._store, groups, turns, masking=self._recipe.train.mask_unfinished)
+        return episode_stats(self._store, groups, read_turns, mask_unfinished=self._recipe.train.mask_unfinished)
 
-    def _record(self, cause: Cause, sample: EpisodeStats) -> None:
-        self.wanted = False
-        made = report(cause, sample, self._recipe, self._store.ready_groups_seconds())
-        self._store.set(pilot=made.encoded())
-        _log.info("The pilot:\n  %s", "\n  ".join(made.lines()))
+    def _record(self, verdict: Cause, stats: EpisodeStats) -> None:
+        self.pending = False
+        report = build_report(verdict, stats, self._recipe, self._store.ready_groups_seconds())
+        self._store.set(pilot=report.to_json())
+        _log.info("The pilot:\n  %s", "\n  ".join(report.lines()))
 
 
-def as_finding(cause: Cause) -> Finding | None:
-    evidence = f"The pilot's verdict is: {cause.name.replace('_', ' ')}. {cause.evidence}"
-    return None if cause == GO else Finding("pilot", evidence, cause.fix, pause=True)
+def verdict_finding(verdict: Cause) -> Finding | None:
+    """Return the finding that pauses a run for this verdict, or None for `GO`."""
+    if verdict == GO:
+        return None
+    evidence = f"The pilot's verdict is: {verdict.name.replace('_', ' ')}. {verdict.evidence}"
+    return Finding("pilot", evidence, verdict.fix, pause=True)
+
+
+async def _find_broken_grader(groups: list[Group], check_task: CheckTask) -> Cause | None:
+    """Return a cause if most of the groups' first few tasks fail admission."""
+    tasks = list(dict.fromkeys(group.task for group in groups))[:_CHECKED_TASKS]
+    decisions = await asyncio.gather(*map(check_task, tasks))
+    refusals = [
+        f"{task.id}: {decision.reason}" for task, decision in zip(tasks, decisions, strict=True) if not decision.usable
+    ]
+    if 2 * len(refusals) <= len(tasks):
+        return None
+    return broken_part_cause("grader", f"{len(refusals)} of {len(tasks)} tasks fail admission. {refusals[0]}")

@@ -1,194 +1,277 @@
-"""The rules that watch a run. Each is a function from figures to a finding, or to nothing if all is well."""
+"""The health rules. Each is a function that takes a run's metrics, and returns a `Finding`, or None if all is well."""
 
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import takewhile
 from statistics import fmean, median
+from typing import NamedTuple
 
-from appliance.health.causes import NEARLY_ALL, failing_part, flat_cause, obstacle, raising, setting
-from appliance.health.sample import EpisodeStats
+from appliance.health.causes import (
+    NEARLY_ALL,
+    advice_to_raise,
+    equal_rewards_cause,
+    find_obstacle,
+    infrastructure_cause,
+    setting_text,
+)
+from appliance.health.stats import EpisodeStats
 from appliance.recipe.schema import Recipe
 from appliance.sandbox.images.sizes import size_text
 from appliance.store.describe import duration
 from appliance.store.views import EvalView, StepView
 
 Steps = Sequence[StepView]
-SampleOf = Callable[[Steps], EpisodeStats]
+StatsOf = Callable[[Steps], EpisodeStats]
+"""Reads the episodes of some steps. That is slow, so a rule calls it only when it has something to explain."""
+
 _WINDOW = 3
-_FLAT_GROUPS, _HOPELESS_GROUPS, _BY_CHANCE = 32, 96, 1e-5
-_STALL_SECONDS, _STALL_FACTOR = 600, 5
+"""How many steps are averaged at each end of a run, to see a trend."""
+_GROUPS_TO_ALERT = 32
+_GROUPS_TO_PAUSE = 96
+_NEGLIGIBLE_CHANCE = 1e-5
+_LARGE_GAP_NATS = 0.5
+_HOPELESS_GAP_NATS = 2
+_STALL_SECONDS = 600
+_STALL_FACTOR = 5
 
 
 @dataclass(frozen=True)
 class Finding:
+    """A problem that a health rule has found in a run. It becomes an alert under the name `rule`."""
+
     rule: str
     evidence: str
     fix: str
     pause: bool = False
-    """Only where going on is certainly useless or unsafe."""
+    """Whether to pause the run. This is set only where going on is certainly useless or unsafe."""
 
 
-def no_signal(steps: Steps, since: int, recipe: Recipe, sample_of: SampleOf) -> Finding | None:
-    """Steps up to `since` do not count: someone has seen them, and resumed."""
-    flat = list(takewhile(lambda step: not step.trained_groups, reversed(steps)))[::-1]
-    before, flat = steps[: len(steps) - len(flat)][-20:], [step for step in flat if step.step > since]
-    groups = sum(step.groups for step in flat)
-    if len(flat) < _WINDOW and groups < _FLAT_GROUPS:
+class _Rate(NamedTuple):
+    """A share between 0 and 1, and the number of trials that it was measured on."""
+
+    share: float
+    trials: int
+
+
+def no_signal(steps: Steps, since: int, recipe: Recipe, stats_of: StatsOf) -> Finding | None:
+    """Find a streak of steps without a gradient. Steps up to `since` do not count: the user saw them, and resumed."""
+    streak_length = len(list(takewhile(lambda step: not step.trained_groups, reversed(steps))))
+    streak_start = len(steps) - streak_length
+    before = steps[:streak_start][-20:]
+    streak = [step for step in steps[streak_start:] if step.step > since]
+    groups = sum(step.groups for step in streak)
+    if len(streak) < _WINDOW and groups < _GROUPS_TO_ALERT:
         return None
-    unlikely = not before or groups >= _HOPELESS_GROUPS or _chance_of_streak(groups, before) <= _BY_CHANCE
-    sample = sample_of(flat[-_FLAT_GROUPS:])
+    beyond_luck = not before or groups >= _GROUPS_TO_PAUSE or _chance_of_streak(groups, before) <= _NEGLIGIBLE_CHANCE
+    stats = stats_of(streak[-_GROUPS_TO_ALERT:])
     # A few equal groups prove little, unless something plainly stands in the way.
-    blocked = obstacle(sample, recipe, NEARLY_ALL if before else 0.75) is not None
-    if groups < _FLAT_GROUPS and not (blocked and unlikely):
+    blocked = find_obstacle(stats, recipe, NEARLY_ALL if before else 0.75) is not None
+    if groups < _GROUPS_TO_ALERT and not (blocked and beyond_luck):
         return None
-    cause = flat_cause(sample, recipe)
-    evidence = f"The run is learning nothing: none of the {groups} groups of {_named(flat)} gave a gradient."
-    return Finding("no_signal", f"{evidence} {cause.evidence}", cause.fix, pause=blocked or unlikely)
+    cause = equal_rewards_cause(stats, recipe)
+    evidence = f"The run is learning nothing: none of the {groups} groups of {_step_range(streak)} gave a gradient."
+    return Finding("no_signal", f"{evidence} {cause.evidence}", cause.fix, pause=blocked or beyond_luck)
 
 
-def rising_truncation(steps: Steps, recipe: Recipe, sample_of: SampleOf) -> Finding | None:
-    early, late = _ends([step for step in steps if "cut_off" in step.metrics])
-    if not late or not _has_risen(_share(early, "cut_off"), _share(late, "cut_off"), by=0.2):
+def rising_truncation(steps: Steps, recipe: Recipe, stats_of: StatsOf) -> Finding | None:
+    """Find that clearly more episodes are cut off unsolved than at the start."""
+    early, late = _early_and_late(_with_metric(steps, "cut_off"))
+    if not late:
         return None
-    ((key, _),) = sample_of(late).cut_off.most_common(1)
+    early_rate = _episode_rate(early, "cut_off")
+    late_rate = _episode_rate(late, "cut_off")
+    if not _has_risen(early_rate, late_rate, by=0.2):
+        return None
+    key, _ = stats_of(late).cut_off.most_common(1)[0]
     evidence = (
-        f"{_share(late, 'cut_off')[0]:.0%} of the episodes of {_named(late)} were cut off unsolved, against "
-        f"{_share(early, 'cut_off')[0]:.0%} in {_named(early)}. Most met {setting(recipe, key)}."
+        f"{late_rate.share:.0%} of the episodes of {_step_range(late)} were cut off unsolved, against "
+        f"{early_rate.share:.0%} in {_step_range(early)}. Most met {setting_text(recipe, key)}."
     )
-    return Finding("truncation", evidence, raising(recipe, key))
+    return Finding("truncation", evidence, advice_to_raise(recipe, key))
 
 
 def infrastructure_errors(recent: EpisodeStats) -> Finding | None:
-    if (failed := recent.failures.total()) < 5 or failed <= 0.05 * (failed + recent.episodes):
+    """Find that over 5% of the recent episodes, and at least five, were lost to infrastructure errors."""
+    failed = recent.failures.total()
+    if failed < 5 or failed <= 0.05 * (failed + recent.episodes):
         return None
-    cause = failing_part(recent)
+    cause = infrastructure_cause(recent)
     return Finding("infra_errors", f"Episodes are being lost, and get no reward. {cause.evidence}", cause.fix)
 
 
 def logprob_drift(steps: Steps) -> Finding | None:
-    measured = [step for step in steps if "logprob_gap" in step.metrics]
-    what = "The sampler's and the trainer's logprobs differ by"
-    if measured and measured[-1] is steps[-1]:
-        last = measured[-1].metrics
-        if last["logprob_gap"] > 0.5 and not last.get("staleness"):
-            evidence = f"{what} {last['logprob_gap']:.2g} nats a token in {_named(steps[-1:])}, on the same weights."
-            fix = "They do not compute the same model. Check it with `appliance doctor --full`, and any slime.flags."
-            return Finding("logprob_drift", evidence, fix, pause=True)
-    if len(late := measured[-_WINDOW:]) < _WINDOW or late[-1] is not steps[-1]:
+    """Find a gap between the sampler's and the trainer's logprobs that is large, or that has grown."""
+    measured = _with_metric(steps, "logprob_gap")
+    if not measured or measured[-1] is not steps[-1]:
         return None
-    now, early = _mean(late, "logprob_gap"), _ends(measured)[0]
-    if now <= 0.5 and not (early and now > max(0.1, 3 * _mean(early, "logprob_gap"))):
+    headline = "The sampler's and the trainer's logprobs differ by"
+    newest = steps[-1].metrics
+    if newest["logprob_gap"] > _LARGE_GAP_NATS and not newest.get("staleness"):
+        gap = f"{newest['logprob_gap']:.2g} nats a token"
+        evidence = f"{headline} {gap} in {_step_range(steps[-1:])}, on the same weights."
+        fix = "They do not compute the same model. Check it with `appliance doctor --full`, and any slime.flags."
+        return Finding("logprob_drift", evidence, fix, pause=True)
+
+    late = measured[-_WINDOW:]
+    if len(late) < _WINDOW:
         return None
-    against = f", against {_mean(early, 'logprob_gap'):.2g} in {_named(early)}" if early else ""
+    early, _ = _early_and_late(measured)
+    late_gap = _mean(late, "logprob_gap")
+    has_grown = bool(early) and late_gap > max(0.1, 3 * _mean(early, "logprob_gap"))
+    if late_gap <= _LARGE_GAP_NATS and not has_grown:
+        return None
+    evidence = f"{headline} {late_gap:.2g} nats a token in {_step_range(late)}"
+    if early:
+        evidence += f", against {_mean(early, 'logprob_gap'):.2g} in {_step_range(early)}"
     fix = "Lower train.max_staleness or train.lr. With train.max_staleness = 0, the gap should vanish."
-    hopeless = all(step.metrics["logprob_gap"] > 2 for step in late)
-    return Finding("logprob_drift", f"{what} {now:.2g} nats a token in {_named(late)}{against}.", fix, pause=hopeless)
+    hopeless = all(step.metrics["logprob_gap"] > _HOPELESS_GAP_NATS for step in late)
+    return Finding("logprob_drift", f"{evidence}.", fix, pause=hopeless)
 
 
 def non_finite(step: int, metrics: dict[str, float], recipe: Recipe) -> Finding | None:
-    if not (names := [name for name in ("loss", "grad_norm") if not math.isfinite(metrics.get(name, 0))]):
+    """Find a loss or a gradient norm that is infinite or NaN."""
+    names = [name for name in ("loss", "grad_norm") if not math.isfinite(metrics.get(name, 0))]
+    if not names:
         return None
     evidence = (
         f"In step {step}, {names[0]} was not finite. That update is discarded, with all since the last checkpoint."
     )
-    return Finding("non_finite", evidence, f"Lower {setting(recipe, 'train.lr')}.", pause=True)
+    return Finding("non_finite", evidence, f"Lower {setting_text(recipe, 'train.lr')}.", pause=True)
 
 
 def collapsing_entropy(steps: Steps) -> Finding | None:
-    early, late = _ends([step for step in steps if "entropy" in step.metrics])
-    if not late or (now := _mean(late, "entropy")) >= (then := _mean(early, "entropy")) / 5:
+    """Find that the policy's entropy has fallen under a fifth of what it was at the start."""
+    early, late = _early_and_late(_with_metric(steps, "entropy"))
+    if not late:
         return None
-    evidence = f"Entropy has fallen from {then:.2g} nats a token in {_named(early)} to {now:.2g} in {_named(late)}."
-    fix = "The episodes of a group will soon be alike. Lower train.lr, or raise train.clip_high or train.kl."
+    early_entropy = _mean(early, "entropy")
+    late_entropy = _mean(late, "entropy")
+    if late_entropy >= early_entropy / 5:
+        return None
+    evidence = (
+        f"Entropy has fallen from {early_entropy:.2g} nats a token in {_step_range(early)} "
+        f"to {late_entropy:.2g} in {_step_range(late)}."
+    )
+    # DAPO's remedy, a higher train.clip_high, does nothing with the default of one update a step.
+    fix = "The episodes of a group will soon be alike. Lower train.lr, or raise train.kl or train.temperature."
     return Finding("entropy", evidence, fix)
 
 
 def held_out_flat(steps: Steps, evals: Sequence[EvalView]) -> Finding | None:
+    """Find that the training reward has clearly risen, and that the held-out score clearly has not followed."""
     if len(evals) < 2:
         return None
-    first, last = evals[0], evals[-1]
-    early, late = _ends([step for step in steps if first.step < step.step <= last.step], longest=10)
-    # The episodes of a group are no independent trials, so groups are counted.
-    rewards = [
-        (fmean(step.reward for step in each), sum(step.groups for step in each)) for each in (early, late) if each
-    ]
-    if not late or not _has_risen(rewards[0], rewards[1], by=0.15):
+    first = evals[0]
+    last = evals[-1]
+    early, late = _early_and_late([step for step in steps if first.step < step.step <= last.step], longest=10)
+    if not late:
         return None
-    rise, gain = rewards[1][0] - rewards[0][0], last.rate - first.rate
-    if gain > rise / 4 or gain + 2 * _error((first.rate, first.episodes), (last.rate, last.episodes)) > rise:
+    early_reward = _reward_rate(early)
+    late_reward = _reward_rate(late)
+    if not _has_risen(early_reward, late_reward, by=0.15):
+        return None
+    training_gain = late_reward.share - early_reward.share
+    held_out_gain = last.rate - first.rate
+    error = _standard_error(_Rate(first.rate, first.episodes), _Rate(last.rate, last.episodes))
+    if held_out_gain > training_gain / 4 or held_out_gain + 2 * error > training_gain:
         return None
     evidence = (
-        f"The training reward rose from {rewards[0][0]:.2f} to {rewards[1][0]:.2f}, while the held-out score went "
-        f"from {first.rate:.0%} at step {first.step} to {last.rate:.0%} at step {last.step}."
+        f"The training reward rose from {early_reward.share:.2f} to {late_reward.share:.2f}, while the held-out score "
+        f"went from {first.rate:.0%} at step {first.step} to {last.rate:.0%} at step {last.step}."
     )
     fix = "Read some solved episodes: the model may be memorising tasks or gaming their tests. Widen tasks.source."
     return Finding("held_out_flat", evidence, fix)
 
 
 def touching_tests(steps: Steps) -> Finding | None:
-    late = [step for step in steps[-_WINDOW:] if "touched_tests" in step.metrics]
-    share, episodes = _share(late, "touched_tests")
+    """Find that a tenth or more of the recent patches, and at least five, have one of the `CHEATING_FLAGS`."""
+    late = _with_metric(steps[-_WINDOW:], "touched_tests")
+    share, episodes = _episode_rate(late, "touched_tests")
     if share < 0.1 or share * episodes < 5:
         return None
-    evidence = f"{share:.0%} of the patches of {_named(late)} changed tests or how they run. The grader undid that."
+    evidence = (
+        f"{share:.0%} of the patches of {_step_range(late)} changed tests or how they run. The grader undid that."
+    )
     fix = (
-        f"Read them with `appliance episodes --step {late[-1].step}`, and leave inviting tasks out with tasks.exclude."
+        f"Read them with `appliance episodes --step {late[-1].step}`, "
+        "and leave out the tasks that invite this with tasks.exclude."
     )
     return Finding("touches_tests", evidence, fix)
 
 
-def stalled(activity: str, seconds: float, usual: Sequence[float], unknown: float) -> Finding | None:
-    """`usual` are this phase's earlier durations. Without any, it is allowed `unknown` seconds."""
-    if seconds <= max(_STALL_SECONDS, _STALL_FACTOR * median(usual) if usual else unknown):
+def stalled(activity: str, seconds: float, earlier: Sequence[float], first_limit: float) -> Finding | None:
+    """Find a phase that takes far longer than its `earlier` durations. Without any, it may take `first_limit`."""
+    limit = _STALL_FACTOR * median(earlier) if earlier else first_limit
+    if seconds <= max(_STALL_SECONDS, limit):
         return None
-    against = f", where {duration(median(usual))} is usual" if usual else ""
+    usual = f", where {duration(median(earlier))} is usual" if earlier else ""
     fix = "See `appliance watch` and `appliance logs --trainer`. `appliance stop` and `resume` start it afresh."
-    return Finding("stalled", f"{activity} has taken {duration(seconds)}{against}.", fix)
+    return Finding("stalled", f"{activity} has taken {duration(seconds)}{usual}.", fix)
 
 
-def filling_disk(free: int, bytes_per_second: float | None, seconds_left: float, floor: float) -> Finding | None:
-    if not bytes_per_second or bytes_per_second <= 0 or free - bytes_per_second * seconds_left >= floor:
+def filling_disk(free: int, bytes_per_second: float | None, seconds_left: float, min_free: float) -> Finding | None:
+    """Find that the free space, shrinking as it has been, will fall under `min_free` before the run ends."""
+    if not bytes_per_second or bytes_per_second <= 0 or free - bytes_per_second * seconds_left >= min_free:
         return None
     evidence = (
         f"The disk has {size_text(free)} free and loses {size_text(int(bytes_per_second * 3600))} an hour. That lasts "
-        f"{duration((free - floor) / bytes_per_second)}, and the run needs about {duration(seconds_left)}."
+        f"{duration((free - min_free) / bytes_per_second)}, and the run needs about {duration(seconds_left)}."
     )
-    return Finding(
-        "disk_filling", evidence, "Make room, as with `appliance images prune`, or lower train.keep_checkpoints."
-    )
+    fix = "Make room, as with `appliance images prune`, or lower train.keep_checkpoints."
+    return Finding("disk_filling", evidence, fix)
 
 
 def _chance_of_streak(length: int, before: Steps) -> float:
-    """By Laplace's rule of succession, so that a few lucky steps do not pass for a high rate."""
-    seen, taught = sum(step.groups for step in before), sum(step.trained_groups for step in before)
-    return math.prod((seen - taught + 1 + count) / (seen + 2 + count) for count in range(length))
+    """Return the chance that `length` groups in a row give no gradient, at the rate of the steps `before`.
+
+    It follows Laplace's rule of succession, so that a few lucky steps do not pass for a high rate.
+    """
+    seen = sum(step.groups for step in before)
+    trained = sum(step.trained_groups for step in before)
+    return math.prod((seen - trained + 1 + count) / (seen + 2 + count) for count in range(length))
 
 
-def _ends(steps: Steps, longest: int = _WINDOW) -> tuple[Steps, Steps]:
-    """The first steps and the last, if there are enough for both."""
+def _with_metric(steps: Steps, metric: str) -> Steps:
+    return [step for step in steps if metric in step.metrics]
+
+
+def _early_and_late(steps: Steps, longest: int = _WINDOW) -> tuple[Steps, Steps]:
+    """Return the first steps and the last. Both are empty unless there are enough for two separate windows."""
     size = min(longest, len(steps) // 2)
-    return (steps[:size], steps[-size:]) if size >= _WINDOW else ((), ())
+    if size < _WINDOW:
+        return (), ()
+    return steps[:size], steps[-size:]
 
 
 def _mean(steps: Steps, metric: str) -> float:
     return fmean(step.metrics[metric] for step in steps)
 
 
-def _share(steps: Steps, metric: str) -> tuple[float, int]:
+def _episode_rate(steps: Steps, metric: str) -> _Rate:
+    """Return the share of the steps' episodes that `metric` counts."""
     episodes = sum(step.episodes for step in steps)
-    return sum(step.metrics[metric] for step in steps) / max(1, episodes), episodes
+    return _Rate(sum(step.metrics[metric] for step in steps) / max(1, episodes), episodes)
 
 
-def _has_risen(then: tuple[float, int], now: tuple[float, int], by: float) -> bool:
-    return now[0] - then[0] > max(by, 3 * _error(then, now))
+def _reward_rate(steps: Steps) -> _Rate:
+    """Return the mean reward. Its trials are groups, since the episodes of a group are not independent."""
+    return _Rate(fmean(step.reward for step in steps), sum(step.groups for step in steps))
 
 
-def _error(*shares: tuple[float, int]) -> float:
-    """The standard error of their difference. Each has a success and a failure added, so that it is never 0."""
-    smoothed = [((min(1, max(0, share)) * count + 1) / (count + 2), count + 2) for share, count in shares]
-    return math.sqrt(sum(share * (1 - share) / count for share, count in smoothed))
+def _has_risen(early: _Rate, late: _Rate, by: float) -> bool:
+    """Whether a rate has risen by more than `by`, and by more than three standard errors."""
+    return late.share - early.share > max(by, 3 * _standard_error(early, late))
 
 
-def _named(steps: Steps) -> str:
+def _standard_error(first: _Rate, second: _Rate) -> float:
+    """Return the standard error of two rates' difference. Each gains a success and a failure, so it is never 0."""
+    variance = 0.0
+    for share, trials in (first, second):
+        smoothed = (min(1, max(0, share)) * trials + 1) / (trials + 2)
+        variance += smoothed * (1 - smoothed) / (trials + 2)
+    return math.sqrt(variance)
+
+
+def _step_range(steps: Steps) -> str:
     return f"step {steps[0].step}" if len(steps) == 1 else f"steps {steps[0].step} to {steps[-1].step}"

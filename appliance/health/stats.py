@@ -1,137 +1,168 @@
-"""What some groups of a run looked like, in the counts that the pilot and the rules judge by."""
+"""Statistics of the episodes of some groups: the counts that the pilot and the health rules judge by."""
 
 import re
 from collections import Counter, defaultdict
 from collections.abc import Collection
 from dataclasses import dataclass, field
+from typing import Literal
 
 from appliance.gateway.tokens.tool_formats import TOOL_CALL_OPEN
 from appliance.store.queries import Queries
-from appliance.store.views import EpisodeView
+from appliance.store.views import EpisodeView, TurnSize
 from appliance.utils.text import one_line
 
 _LIMIT_KEYS = {"context_limit": "model.context", "time_limit": "agent.timeout", "turn_limit": "agent.max_turns"}
-# How other families of models write a call, or this one does with no tags around it.
-_OTHER_CALL = re.compile(
+_FOREIGN_CALL = re.compile(
     r'\[TOOL_CALLS\]|<\|python_tag\|>|<function|<invoke |<tool_use|tool.calls?.begin|"name"\s*:\s*"\w+",\s*"(arg|param)'
 )
+"""A tool call as other families of models write it, or as this one does with no tags around it."""
 _ROOM_FOR_A_CALL = {"turn_tokens": 32, "context": 512}
 """A reply that was cut off after so many tokens had the room to begin a call, by the limit that cut it."""
 
 
 @dataclass
 class EpisodeStats:
+    """Counts of how the episodes of some groups ended, and of what the model did in them."""
+
     groups: int = 0
-    """Those with a reward."""
+    """The groups that have a reward."""
     mixed: int = 0
-    """Those whose rewards differ, and of which `train.mask_unfinished` leaves something."""
+    """The groups whose rewards differ, and of which `train.mask_unfinished` leaves something."""
     masked: Counter[str] = field(default_factory=Counter)
-    """The episodes that it leaves out of the other mixed groups, by the recipe key that cut them off."""
+    """The episodes of mixed groups that are wholly masked, by the recipe key that cut them off."""
     all_solved: int = 0
+    """The groups in which every scored episode was solved."""
     episodes: int = 0
-    """Those with a reward."""
+    """The episodes that have a reward."""
     solved: int = 0
     endings: Counter[str] = field(default_factory=Counter)
     cut_off: Counter[str] = field(default_factory=Counter)
-    """Unsolved episodes that met a limit, by the recipe key that set it."""
+    """The unsolved episodes that met a limit, by the recipe key that set it."""
     flags: Counter[str] = field(default_factory=Counter)
     without_call: int = 0
-    """Episodes in which the model never wrote a call that could be read."""
-    misspelt: int = 0
-    """Those of them in which it tried."""
+    """The episodes in which the model never wrote a tool call that could be read."""
+    only_malformed_calls: int = 0
+    """The episodes without a call in which the model tried to write one."""
     rambling: int = 0
-    """Those of them in which it wrote on until it was cut off, and began no call."""
+    """The episodes without a call in which the model wrote on until it was cut off, and began none."""
     replies: int = 0
     malformed: int = 0
+    """The replies with a tool call that could not be read."""
     failures: Counter[str] = field(default_factory=Counter)
     """Infrastructure errors, by the part that failed: `sandbox`, `grader`, `engine` or `agent`."""
     last_error: dict[str, str] = field(default_factory=dict)
+    """The newest error of each part that failed."""
     reply_tokens: list[int] = field(default_factory=list)
     context_tokens: list[int] = field(default_factory=list)
-    """Of each episode's longest conversation."""
+    """The length of each episode's longest segment."""
 
     def share(self, episodes: int) -> float:
+        """Return `episodes` as a share of the scored episodes."""
         return episodes / max(1, self.episodes)
 
 
-def episode_stats(store: Queries, groups: Collection[int], turns: bool = True, masking: bool = False) -> EpisodeStats:
-    """Without `turns` it is quick, and knows nothing of tokens and tool calls."""
-    sample, rewards = EpisodeStats(), defaultdict[int, list[float]](list)
-    unfinished = defaultdict[int, list[str]](list)
+def episode_stats(
+    store: Queries, groups: Collection[int], read_turns: bool = True, mask_unfinished: bool = False
+) -> EpisodeStats:
+    """Count the ended episodes of these groups. Without `read_turns` it is quick, and omits tokens and tool calls."""
+    stats = EpisodeStats()
+    rewards_by_group: dict[int, list[float]] = defaultdict(list)
+    limits_by_group: dict[int, list[str]] = defaultdict(list)
     for episode in store.ended_episodes(groups):
-        sample.endings[episode.ending or ""] += 1
+        stats.endings[episode.ending or ""] += 1
         if episode.reward is None:
-            sample.failures[part := _failed_part(episode)] += 1
-            sample.last_error[part] = last_line(store.body(episode.id).error)
+            part = _failed_part(episode)
+            stats.failures[part] += 1
+            stats.last_error[part] = _error_summary(store.body(episode.id).error)
+            continue
+        rewards_by_group[episode.group].append(episode.reward)
+        _count_scored(stats, episode)
+        last_finish = _count_turns(stats, store, episode) if read_turns else ""
+        # Masking goes by the last reply alone, and the episode's own flag stands for any reply.
+        last_reply_flags = ["turn_cut_off"] if last_finish == "turn_tokens" else []
+        if mask_unfinished and (key := limit_key(episode.ending, last_reply_flags)):
+            limits_by_group[episode.group].append(key)
+
+    stats.groups = len(rewards_by_group)
+    for group, rewards in rewards_by_group.items():
+        if min(rewards) >= 1:
+            stats.all_solved += 1
+        if len(set(rewards)) < 2:
+            continue
+        if len(limits_by_group[group]) < len(rewards):
+            stats.mixed += 1
         else:
-            rewards[episode.group].append(episode.reward)
-            _add_scored(sample, episode)
-            last_cut = turns and _add_turns(sample, store, episode) == "turn_tokens"
-            if masking and (key := limit_key(episode.ending, ["turn_cut_off"] * last_cut)):
-                unfinished[episode.group].append(key)
-    sample.groups = len(rewards)
-    for group in (group for group, each in rewards.items() if len(set(each)) > 1):
-        if len(unfinished[group]) < len(rewards[group]):
-            sample.mixed += 1
-        else:
-            sample.masked.update(unfinished[group])
-    sample.all_solved = sum(min(each) >= 1 for each in rewards.values())
-    return sample
+            stats.masked.update(limits_by_group[group])
+    return stats
 
 
 def limit_key(ending: str | None, flags: Collection[str]) -> str:
-    """The recipe key that cut an episode off. Replies that are cut use up the turns, so they are the first cause."""
+    """Return the recipe key that cut an episode off, or an empty string.
+
+    Replies that are cut off use up the turns, so they are blamed before the turn limit.
+    """
     key = _LIMIT_KEYS.get(ending or "", "")
-    return "agent.max_turn_tokens" if "turn_cut_off" in flags and key in ("", "agent.max_turns") else key
+    if "turn_cut_off" in flags and key in ("", "agent.max_turns"):
+        return "agent.max_turn_tokens"
+    return key
 
 
-def last_line(error: str) -> str:
-    """Of a traceback, the last line says what happened."""
+def _error_summary(error: str) -> str:
+    """Return an error in one line. Of a traceback, the last line says what happened."""
     return one_line(error.strip().splitlines()[-1] if error.startswith("Traceback") else error, 600)
 
 
-def _add_scored(sample: EpisodeStats, episode: EpisodeView) -> None:
-    flags = episode.flags
-    sample.episodes += 1
-    sample.flags.update(flags)
+def _count_scored(stats: EpisodeStats, episode: EpisodeView) -> None:
+    stats.episodes += 1
+    stats.flags.update(episode.flags)
     if (episode.reward or 0) >= 1:
-        sample.solved += 1
-    elif key := limit_key(episode.ending, flags):
-        sample.cut_off[key] += 1
+        stats.solved += 1
+    elif key := limit_key(episode.ending, episode.flags):
+        stats.cut_off[key] += 1
 
 
-def _add_turns(sample: EpisodeStats, store: Queries, episode: EpisodeView) -> str:
-    """Returns how the last one ended."""
-    lengths, called, tried, whole = Counter[int](), False, False, False
-    finish = ""
-    rambles = cut_calls = 0
-    for turn in store.turn_sizes(episode.id):
-        reply = turn.reply
-        finish = turn.finish
-        sampled = turn.completion_tokens
-        lengths[turn.segment] += turn.prompt_tokens + sampled
-        sample.reply_tokens.append(sampled)
-        other = finish == "stop" and TOOL_CALL_OPEN not in reply and bool(_OTHER_CALL.search(reply))
-        sample.replies += 1
-        sample.malformed += finish == "malformed_call" or other
-        called |= finish == "stop" and TOOL_CALL_OPEN in reply
-        tried |= finish == "malformed_call" or other
-        whole |= finish in ("stop", "malformed_call")
-        if finish in _ROOM_FOR_A_CALL:
-            began_call = TOOL_CALL_OPEN in reply or bool(_OTHER_CALL.search(reply))
-            cut_calls += began_call
-            rambles += not began_call and sampled >= _ROOM_FOR_A_CALL[finish]
-    sample.context_tokens.append(max(lengths.values(), default=0))
-    # A model that was cut off in its calls or its reasoning never had the chance.
-    rambled = rambles > cut_calls and "reasoning_cut_off" not in episode.flags
-    if (whole or rambled) and not called:
-        sample.without_call += 1
-        sample.misspelt += tried
-        sample.rambling += rambled
-    return finish
+def _count_turns(stats: EpisodeStats, store: Queries, episode: EpisodeView) -> str:
+    """Add an episode's tokens and tool calls to `stats`. Returns how its last turn finished."""
+    turns = store.turn_sizes(episode.id)
+    segment_lengths = Counter[int]()
+    for turn in turns:
+        segment_lengths[turn.segment] += turn.prompt_tokens + turn.completion_tokens
+        stats.reply_tokens.append(turn.completion_tokens)
+    stats.context_tokens.append(max(segment_lengths.values(), default=0))
+
+    replies = Counter(map(_classify_reply, turns))
+    stats.replies += len(turns)
+    stats.malformed += replies["malformed_call"]
+    # A model that was cut off in its calls or its reasoning never had the chance to call a tool.
+    rambled = replies["rambling"] > replies["cut_off_call"] and "reasoning_cut_off" not in episode.flags
+    had_the_chance = rambled or replies["text"] or replies["malformed_call"]
+    if had_the_chance and not replies["call"]:
+        stats.without_call += 1
+        if replies["malformed_call"]:
+            stats.only_malformed_calls += 1
+        if rambled:
+            stats.rambling += 1
+    return turns[-1].finish if turns else ""
+
+
+def _classify_reply(turn: TurnSize) -> Literal["call", "malformed_call", "text", "cut_off_call", "rambling", "unknown"]:
+    """Say what a reply shows of the model's use of tools."""
+    if turn.finish == "malformed_call":
+        return "malformed_call"
+    if turn.finish == "stop":
+        if TOOL_CALL_OPEN in turn.reply:
+            return "call"
+        return "malformed_call" if _FOREIGN_CALL.search(turn.reply) else "text"
+    if turn.finish in _ROOM_FOR_A_CALL:
+        if TOOL_CALL_OPEN in turn.reply or _FOREIGN_CALL.search(turn.reply):
+            return "cut_off_call"
+        if turn.completion_tokens >= _ROOM_FOR_A_CALL[turn.finish]:
+            return "rambling"
+    return "unknown"
 
 
 def _failed_part(episode: EpisodeView) -> str:
+    """Return the part that an infrastructure error is blamed on, by its class and by how far the episode got."""
     if episode.error_class == "EngineError":
         return "engine"
     if not episode.acting or episode.error_class in ("SandboxError", "Killed"):

@@ -33,20 +33,23 @@ def pilot(runtime, template, real_model, tmp_path):
         recipe = load_recipe("starter", [*SETTINGS, "health.pilot_groups=4", *settings])
         store = Writer(tmp_path / "run.sqlite")
         task = replace(make_task(tmp_path, patch=diff("", "yes\n", "won"), test_patch="", **CHECKS), **changes)
-        grader, turns, judge = Grader(runtime), cycle(replies), Pilot(recipe, store, alone=False)
+        grader = Grader(runtime)
+        turns = cycle(replies)
+        run_pilot = Pilot(recipe, store, only_pilot=False)
 
         def script(request):
-            tokens, most = [*tokens_of(real_model, next(turns)), END], request["sampling_params"]["max_new_tokens"]
+            tokens = [*tokens_of(real_model, next(turns)), END]
+            most = request["sampling_params"]["max_new_tokens"]
             return answer(tokens[:most], "length" if len(tokens) > most else "stop")
 
         played = [store.begin_group("train", task, 0, 0) for _ in range(groups)]
         async with scripted_engine(script) as (engine, _):
-            player = episode_runner(recipe, BuiltinAgent, grader, engine, template, store)
+            runner = episode_runner(recipe, BuiltinAgent, grader, engine, template, store)
             for group in played:
                 for rollout in range(2):
-                    await player.run(group, rollout, 1.0)
+                    await runner.run(group, rollout, 1.0)
                 store.end_group(group, "ready" if group.scored else "failed")
-        await judge.judge(played, Admission(grader, recipe.sandbox, 1, 1).decide)
+        await run_pilot.judge(played, Admission(grader, recipe.sandbox, 1, 1).decide)
         return stored_report(store.get("pilot"))
 
     return judged
@@ -108,7 +111,7 @@ async def test_nonsense_is_blamed_though_some_is_cut_off_in_a_call_and_a_warm_st
 
 async def test_one_mixed_group_releases_the_first_evaluation_before_the_batch_is_whole(tmp_path):
     store = Writer(tmp_path / "run.sqlite")
-    waiting = asyncio.create_task(Pilot(load_recipe("starter"), store, alone=False).first_sign())
+    waiting = asyncio.create_task(Pilot(load_recipe("starter"), store, only_pilot=False).wait_for_signal())
     for rewards, released in (((0, 0), False), ((0, 1), True)):
         group = store.begin_group("train", Task("task", ""), 0, 0)
         for rollout, reward in enumerate(rewards):
@@ -124,7 +127,7 @@ async def test_a_few_equal_groups_are_no_verdict(pilot):
 
 def test_a_run_that_fails_before_its_first_batch_still_gets_the_verdict(tmp_path):
     store = Writer(tmp_path / "run.sqlite")
-    Pilot(load_recipe("starter"), store, alone=False).failed(SandboxError("No namespaces."))
+    Pilot(load_recipe("starter"), store, only_pilot=False).record_failure(SandboxError("No namespaces."))
     assert stored_report(store.get("pilot")).lines()[0] == "Verdict: broken sandbox. No namespaces."
 
 

@@ -7,7 +7,7 @@ import pytest
 
 from appliance.health import rules
 from appliance.health.metrics import episode_metrics
-from appliance.health.sample import EpisodeStats
+from appliance.health.stats import EpisodeStats
 from appliance.recipe.loading import load_recipe
 from appliance.records import Ending, Episode, Group, Task
 from appliance.store.views import EvalView, StepView
@@ -27,14 +27,14 @@ def history(count, groups=16, **series):
 
 
 def sampled(cut_off=0.0, solved=False):
-    def sample_of(steps):
+    def stats_of(steps):
         groups, episodes = sum(step.groups for step in steps), sum(step.episodes for step in steps)
         cut = Counter({"model.context": round(cut_off * episodes)})
         return EpisodeStats(
             groups, all_solved=groups * solved, episodes=episodes, solved=episodes * solved, cut_off=+cut
         )
 
-    return sample_of
+    return stats_of
 
 
 def evals(*rates, every=10, episodes=200):
@@ -116,7 +116,9 @@ def test_non_finite_loss(bad):
 
 def test_collapsing_entropy():
     assert rules.collapsing_entropy(history(20, entropy=lambda step: 0.5 - 0.01 * step)) is None
-    assert "train.lr" in rules.collapsing_entropy(history(20, entropy=lambda step: 0.5 * 0.8**step)).fix
+    fix = rules.collapsing_entropy(history(20, entropy=lambda step: 0.5 * 0.8**step)).fix
+    # With one update a step, the clip does nothing.
+    assert "train.lr" in fix and "train.kl" in fix and "clip" not in fix
 
 
 def test_training_reward_up_while_held_out_is_flat():
@@ -134,10 +136,10 @@ def test_patches_that_touch_tests():
 
 
 def test_a_stalled_phase():
-    assert rules.stalled("Training step 9", 500, [10, 12], unknown=3600) is None
-    assert rules.stalled("Training step 9", 1400, [300, 310], unknown=3600) is None
-    assert rules.stalled("Training step 1", 3000, [], unknown=3600) is None
-    found = rules.stalled("Training step 9", 1800, [290, 300, 310], unknown=3600)
+    assert rules.stalled("Training step 9", 500, [10, 12], first_limit=3600) is None
+    assert rules.stalled("Training step 9", 1400, [300, 310], first_limit=3600) is None
+    assert rules.stalled("Training step 1", 3000, [], first_limit=3600) is None
+    found = rules.stalled("Training step 9", 1800, [290, 300, 310], first_limit=3600)
     assert found.evidence == "Training step 9 has taken 30m00s, where 5m00s is usual."
 
 
