@@ -23,20 +23,20 @@ _FILES = (f"*{_WEIGHTS}", "config.json", "tokenizer.json", "tokenizer_config.jso
 
 
 def model_digests(model: Path) -> ModelDigests:
-    """Read the weights, and the files that say how they are used."""
+    """Return the digests of a model's weights, and of the files that say how they are used."""
     files = sorted(path for pattern in _FILES for path in model.glob(pattern) if path.is_file())
     with ThreadPoolExecutor(max_workers=8) as pool:
         return dict(zip((path.name for path in files), pool.map(content_digest, files), strict=True))
 
 
 def base_model_folder(reader: Reader) -> Path:
-    """Where the run's base model lies. A warm model moves with the run's folder."""
+    """Return the folder of the run's base model. A warm model moves with the run's folder."""
     warm = WarmStartFolder(reader.folder).model
     return warm if warm.exists() else Path(str(reader.get("model_folder")))
 
 
 def recorded_digests(folder: RunFolder) -> ModelDigests:
-    """The digests of the run's base model. There are none if an older release stored the run, or in a damaged store."""
+    """Return the digests of the run's base model. An older release's store has none, and nor has a damaged one."""
     with suppress(UserError), Reader(folder) as reader:
         return dict(stored_json(str(reader.get(_FACT) or "{}")))
     return {}
@@ -45,7 +45,7 @@ def recorded_digests(folder: RunFolder) -> ModelDigests:
 def refuse_other_weights(folder: RunFolder, model: Path) -> None:
     """Raise if `model` holds other weights than the run recorded."""
     if recorded := recorded_digests(folder):
-        _refuse_changed_weights(folder, model, _changed(recorded, model_digests(model)))
+        _refuse_changed_weights(folder, model, _changed_files(recorded, model_digests(model)))
 
 
 def record_base_model(store: Writer, folder: RunFolder, model: Path, digests: ModelDigests) -> list[str]:
@@ -54,7 +54,7 @@ def record_base_model(store: Writer, folder: RunFolder, model: Path, digests: Mo
     Its weights may change only while no step, score or checkpoint rests on them.
     """
     recorded = store.get(_FACT)
-    changed = _changed(stored_json(str(recorded)), digests) if recorded else []
+    changed = _changed_files(stored_json(str(recorded)), digests) if recorded else []
     with Reader(folder) as reader:
         has_results = bool(folder.checkpoints() or reader.run().step or reader.evals())
     if has_results:
@@ -67,7 +67,7 @@ def record_base_model(store: Writer, folder: RunFolder, model: Path, digests: Mo
     return [f"The model in {model} has changed since the run last started: {', '.join(changed)}."]
 
 
-def _changed(old: ModelDigests, new: ModelDigests) -> list[str]:
+def _changed_files(old: ModelDigests, new: ModelDigests) -> list[str]:
     return sorted(name for name in old.keys() | new.keys() if old.get(name) != new.get(name))
 
 
@@ -80,10 +80,15 @@ def _refuse_changed_weights(folder: RunFolder, model: Path, changed: list[str]) 
 
 
 def known_model(recipe: Recipe, folder: RunFolder) -> Path | None:
-    """A resumed run keeps the files that it began with, even if the hub has newer ones."""
+    """Return the folder in which the run last found the recipe's model, if it is still there.
+
+    A resumed run thus keeps the files that it began with, even if the hub has newer ones.
+    """
     if not folder.store.exists():
         return None
     with Reader(folder) as reader:
-        name, known = reader.get("model_name"), reader.get("model_folder")
-    usable = name == recipe.model.name and isinstance(known, str) and Path(known, "config.json").exists()
-    return Path(str(known)) if usable else None
+        name = reader.get("model_name")
+        path = reader.get("model_folder")
+    if name == recipe.model.name and isinstance(path, str) and Path(path, "config.json").exists():
+        return Path(path)
+    return None

@@ -1,4 +1,4 @@
-"""The questions that the TUI asks of a store. All but `task_histories` take the same time however long the run is."""
+"""The queries that the TUI makes of a store. All but `task_histories` take the same time however long the run is."""
 
 import json
 import sqlite3
@@ -17,14 +17,21 @@ from appliance.store.views import EpisodeView, StepView
 
 OUTCOMES = ("solved", "tests failed", "no patch", "bad tool call", "hit a limit", "agent error", "infra error")
 LIMITS = ("turn_limit", "context_limit", "time_limit")
-_OUTCOME = f"""CASE WHEN ending = 'infra_error' THEN 6 WHEN reward >= 1 THEN 0 WHEN ending IN {LIMITS} THEN 4
-    WHEN ending = 'agent_error' THEN 5 WHEN flags LIKE '%malformed_call%' THEN 3 WHEN flags LIKE '%empty_patch%' THEN 2
-    ELSE 1 END"""
-_USED = "FROM groups g JOIN episodes e ON g.id = group_id WHERE NOT voided"
+_OUTCOME_INDEX = f"""CASE
+    WHEN ending = 'infra_error' THEN {OUTCOMES.index("infra error")}
+    WHEN reward >= 1 THEN {OUTCOMES.index("solved")}
+    WHEN ending IN {LIMITS} THEN {OUTCOMES.index("hit a limit")}
+    WHEN ending = 'agent_error' THEN {OUTCOMES.index("agent error")}
+    WHEN flags LIKE '%malformed_call%' THEN {OUTCOMES.index("bad tool call")}
+    WHEN flags LIKE '%empty_patch%' THEN {OUTCOMES.index("no patch")}
+    ELSE {OUTCOMES.index("tests failed")} END"""
+_FROM_EPISODES = "FROM groups g JOIN episodes e ON g.id = group_id WHERE NOT voided"
 
 
 @dataclass(frozen=True)
 class GroupView:
+    """A group with its episodes. `step` is None until a step or an evaluation has used it."""
+
     id: int
     task: str
     kind: str
@@ -33,21 +40,23 @@ class GroupView:
 
     @property
     def rewards(self) -> list[float]:
-        return [each.reward for each in self.episodes if each.reward is not None]
+        return [episode.reward for episode in self.episodes if episode.reward is not None]
 
     @property
     def mean(self) -> float | None:
-        return fmean(rewards) if (rewards := self.rewards) else None
+        rewards = self.rewards
+        return fmean(rewards) if rewards else None
 
 
 @dataclass(frozen=True)
-class Tally:
-    """Of a step's episodes, leaving out those that were cancelled."""
+class StepTally:
+    """The counts of a step's episodes by their outcome, leaving out those that were cancelled."""
 
     outcomes: Counter[str]
     limited: int
-    """Those that a limit ended, solved or not."""
+    """The episodes that a limit ended, solved or not."""
     tokens: int
+    """The sampled tokens of all episodes."""
 
     def share(self, count: int) -> float:
         return count / max(1, self.outcomes.total())
@@ -55,6 +64,8 @@ class Tally:
 
 @dataclass(frozen=True)
 class TurnSummary:
+    """One line's worth of a turn: its sampled tokens, its duration, how it finished, and the start of its reply."""
+
     number: int
     tokens: int
     seconds: float
@@ -64,60 +75,73 @@ class TurnSummary:
 
 @dataclass
 class TaskHistory:
+    """What a run has seen of one task: its groups' mean rewards, and why it is set aside, if it is."""
+
     id: str
     held_out: bool = False
     visits: list[tuple[int, int, float]] = field(default_factory=list)
-    """The step, the group and its mean reward."""
+    """The step, the id and the mean reward of each of its groups."""
     reason: str = ""
     excluded: bool = False
 
 
 @dataclass(frozen=True)
-class Event:
+class RunEvent:
+    """An entry in a run's log of events, such as a start, a checkpoint or an operator's action."""
+
     time: float
     kind: str
     message: str
 
 
 class Browser(Reader):
-    _known: tuple[object, ...] = ()
+    """A reader for views that refresh often, such as the TUI. It caches what it knows of finished steps."""
+
+    _cache_key: tuple[object, ...] = ()
     _steps: Sequence[StepView] = ()
-    _tallies: dict[int, Tally]
+    _tallies: dict[int, StepTally]
 
     def history(self) -> Sequence[StepView]:
-        """The steps, without their tasks. The same object for as long as they are the same."""
-        known = tuple(self.db.execute("SELECT count(*), max(id) FROM steps WHERE NOT voided").fetchone())
-        if known != self._known:
+        """The steps, without their tasks. It returns the same object for as long as they are the same."""
+        cache_key = tuple(self.db.execute("SELECT count(*), max(id) FROM steps WHERE NOT voided").fetchone())
+        if cache_key != self._cache_key:
             rows = self.db.execute("SELECT * FROM steps WHERE NOT voided ORDER BY step")
-            self._known, self._tallies = known, {}
+            self._cache_key = cache_key
+            self._tallies = {}
             self._steps = [view_of(StepView, row, tasks=[]) for row in rows]
         return self._steps
 
-    def tally(self, step: int) -> Tally:
+    def tally(self, step: int) -> StepTally:
+        """The counts of one of the steps that `history` has returned."""
         if step not in self._tallies:
             rows = self.db.execute(
-                f"SELECT {_OUTCOME}, count(*), sum(ending IN {LIMITS}), sum(sampled_tokens) {_USED} "
+                f"SELECT {_OUTCOME_INDEX} AS outcome, count(*) AS episodes, sum(ending IN {LIMITS}) AS limited, "
+                f"sum(sampled_tokens) AS tokens {_FROM_EPISODES} "
                 "AND step = ? AND kind = 'train' AND ending != 'cancelled' GROUP BY 1",
                 (step,),
             ).fetchall()
-            outcomes = Counter({OUTCOMES[row[0]]: row[1] for row in rows})
-            self._tallies[step] = Tally(outcomes, sum(row[2] for row in rows), sum(row[3] for row in rows))
+            self._tallies[step] = StepTally(
+                outcomes=Counter({OUTCOMES[row["outcome"]]: row["episodes"] for row in rows}),
+                limited=sum(row["limited"] for row in rows),
+                tokens=sum(row["tokens"] for row in rows),
+            )
         return self._tallies[step]
 
     def groups_of(self, step: int, kind: str = "train") -> list[GroupView]:
         return self._groups("step = ? AND kind = ? AND NOT voided", step, kind)
 
     def open_groups(self) -> list[GroupView]:
-        """Those that are being played, or that wait for a step."""
+        """The groups that are being played, or that wait for a step."""
         return self._groups("state IN ('running', 'ready') AND NOT voided")
 
     def group(self, group_id: int) -> GroupView:
         return self._groups("g.id = ?", group_id)[0]
 
     def usual_rewards(self, tasks: Sequence[str], before: int) -> dict[str, float]:
-        """Each task's mean reward in the steps before one."""
+        """Each task's mean reward in the steps before the step `before`."""
+        # The unary plus keeps SQLite from using the index on `step`.
         chosen = "SELECT id FROM groups WHERE task IN (SELECT value FROM json_each(?)) AND +step < ? AND kind = 'train'"
-        query = f"SELECT task, avg(reward) {_USED} AND g.id IN ({chosen}) AND reward IS NOT NULL GROUP BY task"
+        query = f"SELECT task, avg(reward) {_FROM_EPISODES} AND g.id IN ({chosen}) AND reward IS NOT NULL GROUP BY task"
         return dict(self.db.execute(query, (json.dumps(tasks), before)).fetchall())
 
     def turn_summaries(self, episode: int) -> list[TurnSummary]:
@@ -131,7 +155,7 @@ class Browser(Reader):
     def prompt(self, episode: int) -> list[Message]:
         """The first prompt of an episode that has no turn. It is empty until the agent has sent one."""
         row = self._prompt_row("messages", episode)
-        return [Message(**each) for each in stored_json(row[0])] if row else []
+        return [Message(**message) for message in stored_json(row[0])] if row else []
 
     def _prompt_row(self, column: str, episode: int) -> sqlite3.Row | None:
         if not has_table(self.db, "prompts"):
@@ -141,25 +165,28 @@ class Browser(Reader):
         return row
 
     def task_histories(self) -> list[TaskHistory]:
-        found: dict[str, TaskHistory] = {}
-        query = f"SELECT task, kind, step, g.id, avg(reward) {_USED} AND +step >= 0 GROUP BY g.id"
+        """The history of every task that was played or set aside, in the order of their ids."""
+        histories: dict[str, TaskHistory] = {}
+        query = f"SELECT task, kind, step, g.id, avg(reward) {_FROM_EPISODES} AND +step >= 0 GROUP BY g.id"
         for task, kind, step, group, mean in self.db.execute(query):
-            if task not in found:
-                found[task] = TaskHistory(task, kind == "eval")
+            if task not in histories:
+                histories[task] = TaskHistory(task, held_out=kind == "eval")
             if mean is not None:
-                found[task].visits.append((step, group, mean))
+                histories[task].visits.append((step, group, mean))
         for task, reason, by_operator in self.db.execute("SELECT * FROM set_aside"):
-            history = found.setdefault(task, TaskHistory(task))
-            history.reason, history.excluded = reason, bool(by_operator)
-        for each in found.values():
-            each.visits.sort()
-        return [found[task] for task in sorted(found)]
+            history = histories.setdefault(task, TaskHistory(task))
+            history.reason = reason
+            history.excluded = bool(by_operator)
+        for history in histories.values():
+            history.visits.sort()
+        return [histories[task] for task in sorted(histories)]
 
     def excluded(self, task: str) -> bool:
-        return bool(self.db.execute("SELECT 1 FROM set_aside WHERE task = ? AND by_operator", (task,)).fetchone())
+        """Whether an operator has taken the task out of training."""
+        return bool(self._value("SELECT 1 FROM set_aside WHERE task = ? AND by_operator", task))
 
-    def events(self) -> list[Event]:
-        return [Event(*row) for row in self.db.execute("SELECT time, kind, message FROM events ORDER BY id")]
+    def events(self) -> list[RunEvent]:
+        return [RunEvent(*row) for row in self.db.execute("SELECT time, kind, message FROM events ORDER BY id")]
 
     def newest_event_id(self) -> int | None:
         event_id: int | None = self._value("SELECT max(id) FROM events")
@@ -175,11 +202,16 @@ class Browser(Reader):
         return total, int(by_operator)
 
     def alert_count(self) -> tuple[int, str]:
-        """With the newest one's message."""
-        row = self.db.execute("SELECT count(*), message, max(id) FROM alerts").fetchone()
-        return row[0], row[1] or ""
+        """The number of alerts, and the newest one's message."""
+        # With max() among the columns, SQLite takes `message` from the row that has the maximum.
+        count, newest, _ = self.db.execute("SELECT count(*), message, max(id) FROM alerts").fetchone()
+        return count, newest or ""
 
     def _groups(self, condition: str, *values: object) -> list[GroupView]:
-        episodes = self._episodes(f"WHERE {condition} ORDER BY g.id, rollout, e.id", *values)
-        lists = (list(each) for _, each in groupby(episodes, lambda episode: episode.group))
-        return [GroupView(each[0].group, each[0].task, each[0].kind, each[0].step, each) for each in lists]
+        rows = self._episodes(f"WHERE {condition} ORDER BY g.id, rollout, e.id", *values)
+        groups = []
+        for group_id, members in groupby(rows, lambda episode: episode.group):
+            episodes = list(members)
+            first = episodes[0]
+            groups.append(GroupView(id=group_id, task=first.task, kind=first.kind, step=first.step, episodes=episodes))
+        return groups

@@ -1,4 +1,4 @@
-"""Asking a live run to do something, over the socket in its folder. Only the run's owner can."""
+"""The client of a run's control socket, by which the run's owner asks a live supervisor to do something."""
 
 import json
 import os
@@ -9,12 +9,12 @@ from contextlib import contextmanager
 from appliance.errors import InfraError, UserError
 from appliance.store.folder import RunFolder
 
-_SECONDS = 30
+_ANSWER_SECONDS = 30
 
 
 @contextmanager
 def control_address(folder: RunFolder) -> Iterator[str]:
-    """A socket's path may have 107 bytes, and the folder's may be longer."""
+    """Yield a short path to the run's control socket. A socket's path holds 107 bytes, and the folder's may not fit."""
     descriptor = os.open(folder.path, os.O_PATH)
     try:
         yield f"/proc/self/fd/{descriptor}/control.sock"
@@ -23,17 +23,17 @@ def control_address(folder: RunFolder) -> Iterator[str]:
 
 
 def send_action(folder: RunFolder, action: str, target: str = "") -> str:
-    """Returns the supervisor's answer, as a sentence."""
+    """Ask the supervisor to carry out an action, and return its answer as a sentence. A refusal raises `UserError`."""
     try:
         with control_address(folder) as address, socket.socket(socket.AF_UNIX) as connection:
-            connection.settimeout(_SECONDS)
+            connection.settimeout(_ANSWER_SECONDS)
             connection.connect(address)
             connection.sendall(json.dumps({"action": action, "target": target}).encode() + b"\n")
             answer = json.loads(connection.makefile().readline())
     except PermissionError as error:
         raise UserError(f"The run {folder.name} belongs to another user.") from error
     except TimeoutError as error:
-        raise InfraError(f"Waited {_SECONDS} s for the run {folder.name} to answer.") from error
+        raise InfraError(f"Waited {_ANSWER_SECONDS} s for the run {folder.name} to answer.") from error
     except (OSError, ValueError) as error:
         raise UserError(f"The run {folder.name} is not running.", f"`appliance resume {folder.name}`") from error
     if not answer["done"]:

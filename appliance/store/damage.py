@@ -12,7 +12,7 @@ from appliance.store.schema import STORE_FIX, connect
 from appliance.utils.text import one_line
 
 _DAMAGE_CODES = (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB)
-_PRIMARY_CODE = 0xFF
+_PRIMARY_CODE_MASK = 0xFF
 
 
 StoreError = sqlite3.Error
@@ -20,11 +20,11 @@ StoreError = sqlite3.Error
 
 
 class DamagedValue(sqlite3.DatabaseError):
-    """A stored value that does not decode. SQLite has no checksums, so it does not notice."""
+    """The error for a stored value that does not decode. SQLite has no checksums, so it does not notice."""
 
 
 def stored_json(text: str) -> Any:
-    """The value of a column that holds JSON."""
+    """Decode a column that holds JSON."""
     try:
         return json.loads(text)
     except (ValueError, TypeError) as error:
@@ -32,18 +32,19 @@ def stored_json(text: str) -> Any:
 
 
 def damage_error(error: BaseException | None, store: Path) -> UserError | None:
-    """The error to show in place of `error`, if that says that the store is damaged."""
+    """Return the error to show in place of `error`, or None if `error` does not mean that the store is damaged."""
     if not isinstance(error, sqlite3.DatabaseError):
         return None
-    if isinstance(error, DamagedValue) or getattr(error, "sqlite_errorcode", 0) & _PRIMARY_CODE in _DAMAGE_CODES:
-        return _damaged(store, str(error))
+    code = getattr(error, "sqlite_errorcode", 0) & _PRIMARY_CODE_MASK
+    if isinstance(error, DamagedValue) or code in _DAMAGE_CODES:
+        return _damaged_store_error(store, str(error))
     if str(error).startswith("Could not decode to UTF-8"):
-        return _damaged(store, "a stored text is not UTF-8")
+        return _damaged_store_error(store, "a stored text is not UTF-8")
     return None
 
 
 @contextmanager
-def explaining_damage(store: Path) -> Iterator[None]:
+def explain_damage(store: Path) -> Iterator[None]:
     """Turn the damage that the block meets into an error that names the store."""
     try:
         yield
@@ -57,11 +58,11 @@ def refuse_damaged(store: Path) -> None:
     """Check every page of a store, if it exists. Writing to a damaged store would spread the damage."""
     if not store.exists():
         return
-    with explaining_damage(store), closing(connect(store, "ro")) as db:
+    with explain_damage(store), closing(connect(store, "ro")) as db:
         (finding,) = db.execute("PRAGMA quick_check(1)").fetchone()
     if finding != "ok":
-        raise _damaged(store, finding.splitlines()[-1])
+        raise _damaged_store_error(store, finding.splitlines()[-1])
 
 
-def _damaged(store: Path, finding: str) -> UserError:
+def _damaged_store_error(store: Path, finding: str) -> UserError:
     return UserError(f"The run store {store} is damaged: {one_line(finding)}.", STORE_FIX)

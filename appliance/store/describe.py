@@ -1,4 +1,4 @@
-"""A run in words, the same for the command line and the TUI."""
+"""The lines of text that describe a run, which the command line and the TUI share."""
 
 from collections.abc import Sequence
 
@@ -6,31 +6,40 @@ from appliance.records import RunState
 from appliance.store.views import EvalView, LossesView, RunView, SetupView, StepView
 from appliance.utils.files import MIB
 
-_BAR = 24
+_BAR_WIDTH = 24
 
 
 def duration(seconds: float) -> str:
+    """Return a time as text, such as `2h05m`, `3m20s` or `45s`."""
     minutes, seconds = divmod(max(0, round(seconds)), 60)
     hours, minutes = divmod(minutes, 60)
-    return f"{hours}h{minutes:02d}m" if hours else f"{minutes}m{seconds:02d}s" if minutes else f"{seconds}s"
+    if hours:
+        return f"{hours}h{minutes:02d}m"
+    if minutes:
+        return f"{minutes}m{seconds:02d}s"
+    return f"{seconds}s"
 
 
 def setup_detail(step: SetupView) -> str:
+    """Return what a set-up step is doing, after a progress bar if its size is known."""
     if not step.total:
         return step.detail
-    bar = "#" * (_BAR * step.done // step.total)
-    return f"[{bar:<{_BAR}}] {step.done / MIB:.0f}/{step.total / MIB:.0f} MiB  {step.detail}"
+    bar = "#" * (_BAR_WIDTH * step.done // step.total)
+    return f"[{bar:<{_BAR_WIDTH}}] {step.done / MIB:.0f}/{step.total / MIB:.0f} MiB  {step.detail}"
 
 
 def step_line(step: StepView, total: int) -> str:
-    taught = f"{step.mixed_groups} of {step.groups} groups had mixed rewards"
+    details = f"{step.mixed_groups} of {step.groups} groups had mixed rewards"
     if not step.trained_groups:
-        taught += f"{' and were masked as unfinished' if step.mixed_groups else ''}, so nothing was learned"
+        if step.mixed_groups:
+            details += " and were masked as unfinished"
+        details += ", so nothing was learned"
     if malformed := step.metrics.get("malformed_calls"):
-        taught += f", {malformed / step.metrics['turns']:.0%} of replies had a malformed tool call"
-    if (segments := step.metrics.get("segments", 0)) > step.episodes:
-        taught += f", {segments / step.episodes:.1f} segments in an episode"
-    return f"Step {step.step}/{total}: reward {step.reward:.2f}, {taught}, {duration(step.ended - step.began)}"
+        details += f", {malformed / step.metrics['turns']:.0%} of replies had a malformed tool call"
+    segments = step.metrics.get("segments", 0)
+    if segments > step.episodes:
+        details += f", {segments / step.episodes:.1f} segments in an episode"
+    return f"Step {step.step}/{total}: reward {step.reward:.2f}, {details}, {duration(step.ended - step.began)}"
 
 
 def eval_line(result: EvalView) -> str:
@@ -43,14 +52,19 @@ def eval_line(result: EvalView) -> str:
 
 
 def cold_line(run: RunView) -> str:
-    if not (cold := run.cold_eval) or not cold.episodes:
+    """Return the line on the held-out score before the warm start, or an empty string if there is none."""
+    cold = run.cold_eval
+    if not cold or not cold.episodes:
         return ""
     counts = f"{cold.solved} of {cold.episodes} episodes"
     return f"Held-out before the warm start: {cold.solved / cold.episodes:.1%} solved ({counts})"
 
 
 def losses_line(losses: LossesView) -> str:
-    """A long episode is exposed for longer, so whatever loses episodes tilts training towards short ones."""
+    """Return the line that compares the length of lost episodes with that of trained ones, or an empty string.
+
+    A long episode is exposed for longer, so whatever loses episodes tilts training towards short ones.
+    """
     if not (losses.lost_episodes and losses.kept_episodes):
         return ""
     share = losses.lost_episodes / (losses.lost_episodes + losses.kept_episodes)
@@ -62,9 +76,12 @@ def losses_line(losses: LossesView) -> str:
 
 
 def outcome(run: RunView, evals: Sequence[EvalView]) -> list[str]:
+    """Return the lines that sum a run up: its state, its scores, its model, and how to go on with it."""
     verb = run.state if run.state.ended else f"is {run.state}"
     lines = [f"The run {run.name} {verb} at step {run.step} of {run.total_steps}."]
-    lines += filter(None, [cold_line(run), *map(eval_line, evals)])
+    if cold := cold_line(run):
+        lines.append(cold)
+    lines += [eval_line(result) for result in evals]
     if run.dropped_groups:
         lines.append(f"Groups dropped as too slow: {run.dropped_groups}")
     if run.failed_groups:
@@ -74,10 +91,11 @@ def outcome(run: RunView, evals: Sequence[EvalView]) -> list[str]:
     if run.best_step and evals and run.best_step != evals[-1].step:
         lines.append(f"Step {run.best_step} scored best. `appliance export {run.name} --best` writes its model.")
     if run.state == RunState.PAUSED:
-        changed = f", and `appliance resume {run.name} KEY=VALUE` changes its recipe first" if run.paused_for else ""
-        lines += filter(
-            None, [run.paused_for, run.pause_means, f"`appliance resume {run.name}` lets it go on{changed}."]
-        )
+        lines += [text for text in (run.paused_for, run.pause_means) if text]
+        advice = f"`appliance resume {run.name}` lets it go on"
+        if run.paused_for:
+            advice += f", and `appliance resume {run.name} KEY=VALUE` changes its recipe first"
+        lines.append(f"{advice}.")
     if run.state == RunState.STOPPED:
         lines.append(f"`appliance resume {run.name}` goes on from step {run.checkpoint_step or 0}.")
     return lines

@@ -4,13 +4,15 @@ from typing import TypedDict
 
 
 class RunFacts(TypedDict, total=False):
-    """What `Writer.set` accepts. The names are keys in stored runs, so they never change."""
+    """The facts that `Writer.set` accepts. The names are keys in stored runs, so they never change."""
 
     state: str
     activity: str
     """What the supervisor is doing, in words."""
     paused_for: str
+    """The alert for which the run has paused itself."""
     pause_means: str
+    """What the pause does and what it keeps held, in words."""
     pulse: str | None
     """The latest `Heartbeat`, as JSON."""
     seconds_used: float
@@ -21,6 +23,7 @@ class RunFacts(TypedDict, total=False):
     secrets_given: str
     """The names of the secret variables that the supervisor was started with."""
     gpus: str
+    """The numbers of the GPUs that `train` and that `serve`, as JSON."""
     versions: str
     stack: str
     model_name: str

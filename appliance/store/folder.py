@@ -1,4 +1,4 @@
-"""Where a run's files lie."""
+"""A run's folder: where its files lie, and how a run is found by its name."""
 
 import re
 from contextlib import suppress
@@ -14,6 +14,8 @@ from appliance.utils.text import nearest, one_line
 
 @dataclass(frozen=True)
 class RunFolder:
+    """The folder of a run or an evaluation, with the paths of the files in it."""
+
     path: Path
 
     @property
@@ -33,7 +35,7 @@ class RunFolder:
         return self.path / "scratch"
 
     def create(self) -> bool:
-        """Whether the folder is new."""
+        """Create the folder unless it exists, and return whether it is new."""
         try:
             self.path.parent.mkdir(parents=True, exist_ok=True)
             with suppress(FileExistsError):
@@ -45,24 +47,27 @@ class RunFolder:
         return False
 
     def checkpoints(self) -> list[Path]:
-        """The oldest first."""
+        """Return the folders in `checkpoints/` that a resume can go on from, the oldest first."""
         return step_folders(self.path / "checkpoints")
 
     def checkpoint(self, step: int) -> Path:
-        """Where the checkpoint of `step` lies, if it is kept."""
+        """Return the path of the checkpoint of `step`, which need not exist."""
         return self.path / "checkpoints" / step_name(step)
 
     def best(self) -> Path | None:
-        """The checkpoint that scored highest on the held-out tasks."""
+        """Return the checkpoint that scored highest on the held-out tasks."""
         return max(step_folders(self.path / "best"), default=None)
 
     def earlier_best(self) -> list[Path]:
-        """The checkpoints that were the best until the conditions of the evaluation changed."""
+        """Return the checkpoints that were the best until the conditions of the evaluation changed."""
         return sorted((self.path / "checkpoints").glob(f"earlier-best-{STEP_PATTERN}"))
 
     def kept_checkpoints(self) -> dict[int, Path]:
-        """Every checkpoint that belongs to the run's history, by its step."""
-        paths = [*self.earlier_best(), *filter(None, [self.best()]), *self.checkpoints()]
+        """Return every checkpoint that belongs to the run's history, by its step."""
+        paths = self.earlier_best()
+        if best := self.best():
+            paths.append(best)
+        paths += self.checkpoints()
         return {step_of(path): path for path in sorted(paths, key=step_of)}
 
     def log(self, process: str) -> Path:
@@ -74,25 +79,29 @@ def run_folder(name: str) -> RunFolder:
 
 
 def run_around(path: Path) -> RunFolder | None:
-    """The run in whose folder `path` lies, such as its model or an export."""
+    """Return the run in whose folder `path` lies, such as its model or an export."""
     runs = (RunFolder(parent) for parent in path.resolve().parents)
     return next((run for run in runs if run.store.exists() and run.recipe.exists()), None)
 
 
 def all_runs() -> list[RunFolder]:
-    """The most recently started first. Each start writes the recipe anew."""
+    """Return all runs, the most recently started first. Each start writes the recipe anew, so its time shows that."""
     runs = [RunFolder(store.parent) for store in (home() / "runs").glob("*/run.sqlite")]
     return sorted(runs, key=lambda run: run.recipe.stat().st_mtime_ns if run.recipe.exists() else 0, reverse=True)
 
 
 def find_run(name: str | None) -> RunFolder:
-    """The run with this name or in this folder, or else the latest."""
-    if name and re.fullmatch(RUN_NAME, name) and run_folder(name).store.exists():
-        return run_folder(name)
-    if name and "/" in name and (elsewhere := RunFolder(Path(name).absolute())).store.exists():
-        return elsewhere
-    if name and re.fullmatch(RUN_NAME, name) and run_folder(name).kept_checkpoints():
-        raise UserError(f"The run {name} has lost its store, {run_folder(name).store}.", "Restore it from a copy.")
+    """Return the run with this name or in this folder. Without a name, return the latest."""
+    if name and re.fullmatch(RUN_NAME, name):
+        folder = run_folder(name)
+        if folder.store.exists():
+            return folder
+        if folder.kept_checkpoints():
+            raise UserError(f"The run {name} has lost its store, {folder.store}.", "Restore it from a copy.")
+    elif name and "/" in name:
+        folder = RunFolder(Path(name).absolute())
+        if folder.store.exists():
+            return folder
     runs = all_runs()
     if not runs:
         raise UserError(f"There is no run in {home() / 'runs'}.", "Start one with `appliance up`.")

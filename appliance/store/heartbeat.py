@@ -1,4 +1,4 @@
-"""What a live supervisor says of itself each second. It is overwritten, and is no part of a run's history."""
+"""The heartbeat: what a live supervisor stores each second. It is overwritten, and is no part of a run's history."""
 
 import json
 from dataclasses import asdict, dataclass, field
@@ -6,6 +6,8 @@ from dataclasses import asdict, dataclass, field
 
 @dataclass(frozen=True)
 class EpisodeStatus:
+    """What a running episode is doing: running a command in its sandbox, or waiting for the model to sample."""
+
     pid: int | None
     """The process that holds the episode's sandbox."""
     command: str
@@ -14,8 +16,11 @@ class EpisodeStatus:
 
 @dataclass(frozen=True)
 class Heartbeat:
+    """A snapshot of a live run: its engine, its disk and its running episodes."""
+
     time: float
     requests: int = 0
+    """How many requests the engine is working on."""
     updating: bool = False
     """Whether new requests are held back for a weight update."""
     free_bytes: int = 0
@@ -28,10 +33,10 @@ class Heartbeat:
 
 
 def decode_heartbeat(text: object) -> Heartbeat | None:
+    """Decode the store's `pulse` fact. Returns None if there is none, or if it cannot be read."""
     try:
         values = json.loads(str(text))
-        return Heartbeat(
-            **values | {"episodes": {int(key): EpisodeStatus(**each) for key, each in values["episodes"].items()}}
-        )
+        episodes = {int(episode_id): EpisodeStatus(**status) for episode_id, status in values["episodes"].items()}
+        return Heartbeat(**values | {"episodes": episodes})
     except (ValueError, TypeError, LookupError):
         return None

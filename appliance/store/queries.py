@@ -1,4 +1,4 @@
-"""The questions that can be asked of a store, by its writer and its readers alike."""
+"""The read queries of a store, which its writer and its readers share."""
 
 import json
 import sqlite3
@@ -31,7 +31,7 @@ class Queries:
     # The run
 
     def get(self, key: str) -> str | float | None:
-        """One of the `RunFacts`, or None if it was never set."""
+        """Return one of the `RunFacts`, or None if it was never set."""
         value: str | float | None = self._value("SELECT value FROM run WHERE key = ?", key)
         return value
 
@@ -130,6 +130,7 @@ class Queries:
         return self._column(query, count)
 
     def trained_groups(self, first_step: int, last_step: int) -> list[int]:
+        """The training groups that these steps used, with those that were filtered out."""
         query = "SELECT id FROM groups WHERE step BETWEEN ? AND ? AND kind = 'train' AND NOT voided"
         return self._column(query, first_step, last_step)
 
@@ -145,7 +146,8 @@ class Queries:
     def episodes(self, limit: int, step: int | None = None, task: str | None = None) -> list[EpisodeView]:
         """The newest `limit` episodes, voided or not, the oldest first. A limit of 0 gives all."""
         where = "(?1 IS NULL OR step = ?1) AND (?2 IS NULL OR task = ?2)"
-        return self._episodes(f"WHERE {where} ORDER BY e.id DESC LIMIT ?3", step, task, limit or -1)[::-1]
+        newest_first = self._episodes(f"WHERE {where} ORDER BY e.id DESC LIMIT ?3", step, task, limit or -1)
+        return newest_first[::-1]
 
     def episode_count(self) -> int:
         return int(self._value("SELECT count(*) FROM episodes"))
@@ -186,8 +188,9 @@ class Queries:
         return dict(self.db.execute(query).fetchall())
 
     def body(self, episode_id: int) -> BodyView:
+        """The long texts of an episode. They are empty until it has ended."""
         row = self.db.execute("SELECT * FROM bodies WHERE episode = ?", (episode_id,)).fetchone()
-        return view_of(BodyView, row) if row else BodyView("", "", "", {})
+        return view_of(BodyView, row) if row else BodyView(error="", patch="", test_output="", not_passed={})
 
     # Turns
 
@@ -216,7 +219,7 @@ class Queries:
 
 
 def view_of(kind: type[_View], row: sqlite3.Row, **given: Any) -> _View:
-    """A view whose fields are the row's columns of the same names, but for those that are `given`."""
+    """Return a view whose fields are the row's columns of the same names, but for those that are `given`."""
     names = [field.name for field in fields(kind) if field.name not in given]
     values: dict[str, Any] = {name: stored_json(row[name]) if name in _JSON_COLUMNS else row[name] for name in names}
     return kind(**values | given)

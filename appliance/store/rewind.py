@@ -8,7 +8,10 @@ from appliance.store.writer import Writer
 
 
 def rewind(store: Writer, step: int, tasks: Mapping[str, Task]) -> list[Group]:
-    """Returns the finished groups that are still to be trained, with no token from discarded weights."""
+    """Void all that came after `step`, and return the finished groups that are still to be trained.
+
+    A group with a token from discarded weights is voided too, and so is one whose task is no longer in `tasks`.
+    """
     with store.db:
         for table in ("steps", "evals"):
             store.db.execute(f"UPDATE {table} SET voided = 1 WHERE step > ?", (step,))
@@ -16,14 +19,20 @@ def rewind(store: Writer, step: int, tasks: Mapping[str, Task]) -> list[Group]:
     waiting = store.db.execute("SELECT * FROM groups WHERE state = 'ready' AND NOT voided").fetchall()
     store.void_groups([row["id"] for row in waiting if row["task"] not in tasks])
     return [
-        Group(row["id"], tasks[row["task"]], row["epoch"], row["version"], _episodes(store, row["id"]))
+        Group(
+            id=row["id"],
+            task=tasks[row["task"]],
+            epoch=row["epoch"],
+            version=row["version"],
+            episodes=_load_episodes(store, row["id"]),
+        )
         for row in waiting
         if row["task"] in tasks
     ]
 
 
 def used_tasks(store: Writer) -> set[tuple[int, str]]:
-    """The epochs and tasks that need no new group. Those that failed or were cancelled come again."""
+    """Return the pairs of epoch and task id that need no new group. Those that failed or were cancelled come again."""
     query = (
         "SELECT epoch, task FROM groups WHERE kind = 'train' AND state IN ('ready', 'used', 'dropped') AND NOT voided"
     )
@@ -31,23 +40,23 @@ def used_tasks(store: Writer) -> set[tuple[int, str]]:
 
 
 def latest_rewards(store: Writer) -> dict[str, list[float]]:
-    """Those of each task's newest training group."""
+    """Return the rewards of each task's newest training group, by the task's id."""
     newest = (
         "SELECT max(id) FROM groups WHERE kind = 'train' AND state IN ('ready', 'used') AND NOT voided GROUP BY task"
     )
     query = "SELECT task, reward FROM groups g JOIN episodes ON g.id = group_id WHERE reward IS NOT NULL AND g.id IN"
-    found: dict[str, list[float]] = {}
+    rewards: dict[str, list[float]] = {}
     for task, reward in store.db.execute(f"{query} ({newest})"):
-        found.setdefault(task, []).append(reward)
-    return found
+        rewards.setdefault(task, []).append(reward)
+    return rewards
 
 
-def _episodes(store: Writer, group_id: int) -> list[Episode]:
+def _load_episodes(store: Writer, group_id: int) -> list[Episode]:
     return [
         Episode(
-            row["id"],
-            store.turns(row["id"]),
-            Ending(row["ending"]),
+            id=row["id"],
+            turns=store.turns(row["id"]),
+            ending=Ending(row["ending"]),
             reward=row["reward"],
             advantage=row["advantage"],
             flags=tuple(stored_json(row["flags"])),

@@ -1,4 +1,7 @@
-"""The tables of a run store, and the version of their format. Summaries lie apart from bodies, so lists stay fast."""
+"""The tables of a run store, and the version of their format.
+
+An episode's long texts lie in `bodies`, apart from its summary in `episodes`, so that listing episodes stays fast.
+"""
 
 import re
 import sqlite3
@@ -82,18 +85,17 @@ def connect(path: Path, mode: str) -> sqlite3.Connection:
     """Open an existing store. `mode` is `ro`, `rw` or `ro&immutable=1`."""
     try:
         connection = sqlite3.connect(f"{path.absolute().as_uri()}?mode={mode}", uri=True, timeout=30)
-        found = connection.execute("PRAGMA user_version").fetchone()[0]
+        version = connection.execute("PRAGMA user_version").fetchone()[0]
         tables = {name for (name,) in connection.execute("SELECT name FROM sqlite_master")}
     except sqlite3.DatabaseError as error:
         # On a read-only disk SQLite cannot make its lock files, and nobody can be writing.
         if mode == "ro" and isinstance(error, sqlite3.OperationalError):
             return connect(path, "ro&immutable=1")
         raise UserError(f"The run store {path} does not open: {error}.", STORE_FIX) from error
-    if found > FORMAT:
-        raise UserError(
-            f"The run store {path} has format {found}; this release reads {FORMAT}.", "Upgrade the appliance."
-        )
-    if found < FORMAT:
+    if version > FORMAT:
+        cause = f"The run store {path} has format {version}; this release reads {FORMAT}."
+        raise UserError(cause, "Upgrade the appliance.")
+    if version < FORMAT:
         raise UserError(f"{path} is not a run store.", STORE_FIX)
     if lost := [name for name in re.findall(r"CREATE TABLE (\w+)", TABLES) if name not in tables]:
         raise UserError(f"The run store {path} has lost its table {lost[0]}.", STORE_FIX)
@@ -107,7 +109,7 @@ def has_table(db: sqlite3.Connection, name: str) -> bool:
 
 
 def create(path: Path) -> None:
-    """Readers never see a store without its tables."""
+    """Create an empty store. It gets its name last, so that readers never see a store without its tables."""
     partial = path.with_suffix(".partial")
     partial.unlink(missing_ok=True)
     connection = sqlite3.connect(partial)

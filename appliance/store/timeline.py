@@ -10,7 +10,7 @@ from appliance.store.views import AlertView, EvalView, StepView
 
 @dataclass(frozen=True)
 class StoreRow:
-    """Names one row of the table `steps`, `evals` or `alerts`."""
+    """A reference to one row of the table `steps`, `evals` or `alerts`."""
 
     table: str
     id: int
@@ -19,7 +19,7 @@ class StoreRow:
 
 
 def timeline(reader: Reader, without_rule: str) -> list[StoreRow]:
-    """All rows but the alerts of one rule. Voided rows stay, so that each row keeps its position for good."""
+    """Return all rows but the alerts of one rule. Voided rows stay, so that each row keeps its position for good."""
     db = reader.db
     with db:
         # One transaction, so that all three tables are seen at the same moment.
@@ -42,6 +42,6 @@ def read_row(reader: Reader, row: StoreRow) -> StepView | EvalView | AlertView:
 
 
 def step_at(reader: Reader, time: float) -> int:
-    """The step that the run had reached at `time`."""
+    """Return the step that the run had reached at `time`."""
     (step,) = reader.db.execute("SELECT max(step) FROM steps WHERE NOT voided AND ended <= ?", (time,)).fetchone()
     return step or 0

@@ -1,4 +1,4 @@
-"""What readers of a store get. The fields are also the keys of the commands' JSON."""
+"""The dataclasses that a store's queries return. Their fields are also the keys of the commands' JSON."""
 
 from dataclasses import dataclass
 
@@ -12,11 +12,13 @@ class ColdEvalView:
     solved: int
     episodes: int
     evaluation: str
-    """Its name, as `compare` takes it."""
+    """The evaluation's name, as `compare` takes it."""
 
 
 @dataclass(frozen=True)
 class RunView:
+    """The summary of a run: its state, how far it has got, and where its results are."""
+
     name: str
     folder: str
     state: RunState
@@ -38,13 +40,17 @@ class RunView:
     paused_for: str = ""
     """The alert for which the run has paused itself."""
     pause_means: str = ""
+    """What the pause does and what it keeps held, in words."""
     best_step: int | None = None
     cold_eval: ColdEvalView | None = None
 
 
 @dataclass(frozen=True)
 class LossesView:
-    """Training episodes that had begun and will never be trained, beside those that were. Tokens are sampled ones."""
+    """Counts of the training episodes that began and will never be trained, and of those that were trained.
+
+    The tokens are sampled ones. This has nothing to do with the trainer's loss.
+    """
 
     lost_episodes: int
     lost_tokens: int
@@ -54,6 +60,8 @@ class LossesView:
 
 @dataclass(frozen=True)
 class SetupView:
+    """One set-up step of a run, with its progress. `done` and `total` are in bytes."""
+
     name: str
     title: str
     state: str
@@ -66,6 +74,8 @@ class SetupView:
 
 @dataclass(frozen=True)
 class StepView:
+    """One training step. It waited for its batch from `began` to `batched`, and `reward` is the batch's mean."""
+
     id: int
     step: int
     reward: float
@@ -86,6 +96,8 @@ class StepView:
 
 @dataclass(frozen=True)
 class EvalView:
+    """One held-out evaluation within a run. `episodes` counts those that have a score."""
+
     id: int
     step: int
     solved: int
@@ -100,6 +112,8 @@ class EvalView:
 
 @dataclass(frozen=True)
 class AlertView:
+    """A warning or a note for the user, with the name of the rule that raised it."""
+
     id: int
     rule: str
     message: str
@@ -108,6 +122,8 @@ class AlertView:
 
 @dataclass(frozen=True)
 class EpisodeView:
+    """The summary of an episode. `began`, `acting` and `grading` are the times at which its phases began."""
+
     id: int
     kind: str
     task: str
@@ -133,6 +149,8 @@ class EpisodeView:
 
 @dataclass(frozen=True)
 class BodyView:
+    """The long texts of an episode: its error, its patch, and what became of its tests."""
+
     error: str
     patch: str
     test_output: str

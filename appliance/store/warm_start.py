@@ -6,15 +6,17 @@ from appliance.store.folder import RunFolder
 
 
 class WarmStartFolder:
+    """The paths of a run's warm start: its demonstrations, its fine-tuned model, and the result of each step."""
+
     def __init__(self, run: RunFolder) -> None:
         self.path = run.path / "warm_start"
         self.settings = self.path / "settings.json"
-        """What the rest was made with."""
+        """The recipe's settings under which the other files were made."""
         self.demonstrations = self.path / "demonstrations.jsonl"
         self.model = self.path / "model"
-        """It exists only once it is whole."""
+        """The fine-tuned model. The folder exists only once it is whole."""
         self.error = self.path / "error.json"
 
     def result(self, step: str) -> Path:
-        """A set-up step is done once this JSON file exists."""
+        """Return the path of a set-up step's JSON result. The step is done once that file exists."""
         return self.path / f"{step}.json"
