@@ -1,4 +1,7 @@
-"""`python -m appliance.supervisor RUN_FOLDER`, started by `launching.start`, which hands over the run's lock."""
+"""The supervisor's command line: `python -m appliance.supervisor RUN_FOLDER LOCK_DESCRIPTOR [pilot]`.
+
+`launch.start_run` starts it, and hands over the run's lock.
+"""
 
 import sys
 from pathlib import Path

@@ -1,15 +1,14 @@
-"""What a run keeps from one trainer to the next."""
+"""The context of a run: the objects that outlive each of its trainer processes."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from appliance.evaluation.conditions import Conditions
 from appliance.evaluation.task_digests import TaskDigests
-from appliance.grading.admission import Decision
 from appliance.health.disk import DiskMonitor
 from appliance.health.monitor import HealthMonitor
-from appliance.health.pilot_check import Pilot
+from appliance.health.pilot_check import CheckTask, Pilot
 from appliance.recipe.schema import Recipe
 from appliance.records import Task
 from appliance.rollout.task_queue import AdmissionQueue
@@ -21,19 +20,21 @@ from appliance.supervisor.time_limit import TimeLimit
 
 @dataclass(frozen=True)
 class RunContext:
+    """The parts of a run that its train loop, its evaluations and its restarts share."""
+
     recipe: Recipe
     folder: RunFolder
     store: Writer
     stop: asyncio.Event
+    """Set once the user has asked the run to stop."""
     tasks: Mapping[str, Task]
+    """The training tasks, by their ids."""
     held_out: list[Task]
-    task_digests: TaskDigests
-    """Those of the held-out tasks."""
-    conditions: Conditions
-    """Those of each evaluation."""
+    held_out_digests: TaskDigests
+    eval_conditions: Conditions
     task_queue: AdmissionQueue
-    check: Callable[[Task], Awaitable[Decision]]
-    """Admission, even in a run that has turned it off."""
+    check_task: CheckTask
+    """Runs admission for the pilot, even in a run that has turned it off."""
     controller: RunController
     health: HealthMonitor
     disk: DiskMonitor

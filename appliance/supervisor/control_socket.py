@@ -1,4 +1,4 @@
-"""The supervisor's side of the control socket: one line of JSON each way."""
+"""The server of a run's control socket, which takes one line of JSON each way. `store.control` is its client."""
 
 import asyncio
 import json
@@ -15,20 +15,21 @@ from appliance.store.writer import Writer
 from appliance.utils.text import one_line
 
 _log = logging.getLogger(__name__)
-_SECONDS = 30
+_REQUEST_SECONDS = 30
 
 Action = Callable[[str], str]
-"""Takes its target, and says what it did. It raises `UserError` to refuse."""
+"""An operator's action. It takes its target, such as a task's id, and says what it did or raises `UserError`."""
 
 
 @asynccontextmanager
 async def serve_control_socket(folder: RunFolder, actions: Mapping[str, Action], store: Writer) -> AsyncIterator[None]:
-    """`actions` may gain entries as the run gets further. Each that is carried out is recorded."""
+    """Serve `actions` by name, and record each that is carried out. More may be added as the run gets further."""
 
-    async def answer(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+    async def serve_connection(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         with closing(writer), suppress(OSError, ValueError, LookupError, TypeError):
-            request = json.loads(await asyncio.wait_for(reader.readline(), _SECONDS))
-            writer.write(json.dumps(carry_out(str(request["action"]), str(request["target"]))).encode() + b"\n")
+            request = json.loads(await asyncio.wait_for(reader.readline(), _REQUEST_SECONDS))
+            answer = carry_out(str(request["action"]), str(request["target"]))
+            writer.write(json.dumps(answer).encode() + b"\n")
             await writer.drain()
 
     def carry_out(action: str, target: str) -> dict[str, object]:
@@ -39,17 +40,21 @@ async def serve_control_socket(folder: RunFolder, actions: Mapping[str, Action],
         except UserError as error:
             return {"done": False, "message": str(error)}
         _log.info("Asked to %s: %s", action, one_line(message, 400))
-        store.event("operator", message)
+        store.add_event("operator", message)
         return {"done": True, "message": message}
 
     with control_address(folder) as address, ExitStack() as stack:
         try:
-            server = await asyncio.start_unix_server(answer, address, start_serving=False)
+            server = await asyncio.start_unix_server(serve_connection, address, start_serving=False)
             stack.callback(server.close)
             stack.callback(Path(address).unlink, missing_ok=True)
             os.chmod(address, 0o600)
             await server.start_serving()
         except OSError as error:
             # Some file systems hold no sockets, and the run can train without one.
-            store.alert("control", f"The run's folder takes no socket ({error.strerror}), so only `stop` can steer it.")
+            store.alert(
+                "control",
+                f"No control socket can be made in the run's folder ({error.strerror}). "
+                "`appliance stop` still works, but `pause` and the other controls do not.",
+            )
         yield

@@ -1,4 +1,4 @@
-"""Writes the pulse, by which viewers know that the supervisor is alive and what each episode is doing."""
+"""The supervisor's heartbeat, by which viewers know that it is alive and what each episode is doing."""
 
 import asyncio
 import shutil
@@ -15,52 +15,68 @@ from appliance.store.heartbeat import EpisodeStatus, Heartbeat
 from appliance.store.writer import Writer
 from appliance.supervisor.time_limit import TimeLimit
 
-_SHORTEST_HISTORY, _LONGEST_HISTORY = 600, 3 * 3600
+_SHORTEST_HISTORY_SECONDS = 600
+_LONGEST_HISTORY_SECONDS = 3 * 3600
 _COMMAND_LENGTH = 300
 
 
 class HeartbeatWriter:
-    def __init__(self, folder: RunFolder) -> None:
+    """Writes a `Heartbeat` to the store each second, along with the time that the run has used."""
+
+    def __init__(self, folder: RunFolder, store: Writer, time_limit: TimeLimit) -> None:
+        self._folder = folder
+        self._store = store
+        self._time_limit = time_limit
         self._engine: EngineClient | None = None
         self._running: Mapping[int, RunningEpisode] = {}
-        self._folder = folder
-        self._free: deque[tuple[float, int]] = deque(maxlen=_LONGEST_HISTORY)
+        self._free_space: deque[tuple[float, int]] = deque(maxlen=_LONGEST_HISTORY_SECONDS)
+        """The time and the disk's free bytes at each heartbeat."""
 
     def watch(self, engine: EngineClient, running: Mapping[int, RunningEpisode]) -> None:
         """Report on this engine and these episodes from now on."""
         self._engine = engine
         self._running = running
 
-    def pulse(self) -> Heartbeat:
-        now, free = time.time(), shutil.disk_usage(self._folder.path).free
+    async def run(self) -> None:
+        while True:
+            # A full disk is for the disk monitor to report.
+            with suppress(OSError, StoreError):
+                self._store.set(pulse=self._measure().encoded(), seconds_used=self._time_limit.seconds_used)
+            await asyncio.sleep(1)
+
+    def _measure(self) -> Heartbeat:
+        now = time.time()
+        free = shutil.disk_usage(self._folder.path).free
         if not self._engine:
             return Heartbeat(now, free_bytes=free)
-        # Set-up's downloads say nothing of what training will take.
-        self._free.append((now, free))
-        then, before = self._free[0]
-        rate = (before - free) / (now - then) if now - then >= _SHORTEST_HISTORY else None
-        episodes = {key: _doing(running) for key, running in self._running.items()}
-        return Heartbeat(now, self._engine.requests, self._engine.held, free, rate, episodes)
+        # The history begins only with training, since set-up's downloads say nothing of what that will take.
+        self._free_space.append((now, free))
+        oldest_time, oldest_free = self._free_space[0]
+        seconds = now - oldest_time
+        return Heartbeat(
+            time=now,
+            requests=self._engine.requests,
+            updating=self._engine.held,
+            free_bytes=free,
+            bytes_per_second=(oldest_free - free) / seconds if seconds >= _SHORTEST_HISTORY_SECONDS else None,
+            episodes={episode_id: _status_of(episode) for episode_id, episode in self._running.items()},
+        )
 
 
 @asynccontextmanager
 async def write_heartbeats(folder: RunFolder, store: Writer, time_limit: TimeLimit) -> AsyncIterator[HeartbeatWriter]:
-    async def beat() -> None:
-        while True:
-            # A full disk is for the run itself to report.
-            with suppress(OSError, StoreError):
-                store.set(pulse=heart.pulse().encoded(), seconds_used=time_limit.used)
-            await asyncio.sleep(1)
-
-    heart, work = HeartbeatWriter(folder), asyncio.create_task(beat())
+    """Run a `HeartbeatWriter` in the background for the length of the block."""
+    writer = HeartbeatWriter(folder, store, time_limit)
+    writing = asyncio.create_task(writer.run())
     try:
-        yield heart
+        yield writer
     finally:
-        work.cancel()
+        writing.cancel()
 
 
-def _doing(running: RunningEpisode) -> EpisodeStatus:
-    sandbox, sampling = running.sandbox, running.session.under_way > 0
+def _status_of(episode: RunningEpisode) -> EpisodeStatus:
+    sandbox = episode.sandbox
+    sampling = episode.session.under_way > 0
     if not sandbox:
-        return EpisodeStatus(None, "", sampling)
-    return EpisodeStatus(sandbox.channel.pid, sandbox.current_command[:_COMMAND_LENGTH], sampling)
+        return EpisodeStatus(pid=None, command="", sampling=sampling)
+    return EpisodeStatus(pid=sandbox.channel.pid, command=sandbox.current_command[:_COMMAND_LENGTH], sampling=sampling)

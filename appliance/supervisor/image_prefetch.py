@@ -1,4 +1,4 @@
-"""Getting a run's images in the order that it needs them, while it trains on the first."""
+"""Prefetching a run's images in the order in which it needs them, while it trains on the first ones."""
 
 import asyncio
 import itertools
@@ -14,69 +14,80 @@ from appliance.store.writer import Writer
 from appliance.tasks.disk_index import RunTasks
 from appliance.utils.text import one_line, without_credentials
 
-_STEP = "images"
+_SETUP_STEP = "images"
 
 
 @asynccontextmanager
 async def prefetch_images(
     recipe: Recipe, tasks: RunTasks, runtime: Runtime, store: Writer
 ) -> AsyncIterator[asyncio.Event]:
-    """The event is set once the first pull has ended."""
-    first = asyncio.Event()
-    if not runtime.pulls_images or not (images := needed_images(recipe, tasks)):
-        first.set()
-        yield first
+    """Pull the run's images in the background. Yields an event that is set once the first pull has ended."""
+    first_pulled = asyncio.Event()
+    images = needed_images(recipe, tasks) if runtime.pulls_images else []
+    if not images:
+        first_pulled.set()
+        yield first_pulled
         return
-    store.add_setup(_STEP, f"Get the images ({len(images)})")
-    store.setup_state(_STEP, "running")
-    if note := (await runtime.estimate_pulls(images)).note:
-        store.alert(_STEP, note)
-    work = asyncio.create_task(_Pulls(runtime, images, store, first).run(recipe.sandbox.parallel_pulls))
+    store.add_setup(_SETUP_STEP, f"Get the images ({len(images)})")
+    store.setup_state(_SETUP_STEP, "running")
+    estimate = await runtime.estimate_pulls(images)
+    if estimate.note:
+        store.alert(_SETUP_STEP, estimate.note)
+    puller = _ImagePuller(runtime, images, store, first_pulled)
+    pulling = asyncio.create_task(puller.run(recipe.sandbox.parallel_pulls))
     try:
-        yield first
+        yield first_pulled
     finally:
-        work.cancel()
+        pulling.cancel()
 
 
 def needed_images(recipe: Recipe, tasks: RunTasks) -> list[str]:
-    """A short run reaches few of its tasks. The evaluation needs all of its own by the end of the first step."""
+    """Return the images that the run will use, in the order in which it needs them.
+
+    A short run reaches only some of its training tasks. The held-out tasks' images follow those of the first step,
+    since the first evaluation must be over by the end of that step.
+    """
     train = recipe.train
     reached = min(train.steps * train.groups, len(tasks.train))
-    order = [task.image for _, task in itertools.islice(epoch_order(tasks.train, train.seed, ()), reached)]
-    order[train.groups : train.groups] = [task.image for task in tasks.held_out]
-    return list(dict.fromkeys(filter(None, order)))
+    order = itertools.islice(epoch_order(tasks.train, train.seed, used=()), reached)
+    training = [task.image for _, task in order]
+    held_out = [task.image for task in tasks.held_out]
+    images = training[: train.groups] + held_out + training[train.groups :]
+    return list(dict.fromkeys(image for image in images if image))
 
 
-class _Pulls:
-    def __init__(self, runtime: Runtime, images: Sequence[str], store: Writer, first: asyncio.Event) -> None:
+class _ImagePuller:
+    """Pulls images in their order, a few at once, and shows the progress as a set-up step."""
+
+    def __init__(self, runtime: Runtime, images: Sequence[str], store: Writer, first_pulled: asyncio.Event) -> None:
         self._runtime = runtime
         self._images = images
         self._store = store
-        self._first = first
-        self._ended = 0
-        self._shown = 0.0
+        self._first_pulled = first_pulled
+        self._pulls_ended = 0
+        self._last_shown = 0.0
 
     async def run(self, parallel: int) -> None:
-        self._runtime.pull_progress = self._progress
+        self._runtime.pull_progress = self._show_progress
         waiting = iter(self._images)
         try:
-            await asyncio.gather(*(self._work(waiting) for _ in range(parallel)))
+            await asyncio.gather(*(self._pull_from(waiting) for _ in range(parallel)))
         finally:
-            self._first.set()
-        self._store.setup_state(_STEP, "done")
+            self._first_pulled.set()
+        self._store.setup_state(_SETUP_STEP, "done")
 
-    async def _work(self, waiting: Iterator[str]) -> None:
+    async def _pull_from(self, waiting: Iterator[str]) -> None:
         for image in waiting:
             # Admission asks for the image again, and reports a failure with the task's name.
             with suppress(ApplianceError):
                 await self._runtime.pull_image(image)
-            self._ended += 1
-            if not self._first.is_set():
-                self._first.set()
-                self._store.setup_state(_STEP, "background")
+            self._pulls_ended += 1
+            if not self._first_pulled.is_set():
+                self._first_pulled.set()
+                self._store.setup_state(_SETUP_STEP, "background")
 
-    def _progress(self, detail: str, done: int = 0, total: int = 0) -> None:
-        if time.monotonic() - self._shown > 0.5:
-            self._shown = time.monotonic()
-            text = f"{self._ended} of {len(self._images)} images. {one_line(without_credentials(detail))}"
-            self._store.setup_progress(_STEP, text, done, total)
+    def _show_progress(self, detail: str, done: int = 0, total: int = 0) -> None:
+        if time.monotonic() - self._last_shown > 0.5:
+            self._last_shown = time.monotonic()
+            text = f"{self._pulls_ended} of {len(self._images)} images. {one_line(without_credentials(detail))}"
+            self._store.setup_progress(_SETUP_STEP, text, done, total)

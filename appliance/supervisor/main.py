@@ -1,4 +1,4 @@
-"""A run from set-up to its ending, which is always recorded with its cause."""
+"""The supervisor's process: it takes a run from set-up to its ending, which is always recorded with its cause."""
 
 import asyncio
 import json
@@ -7,6 +7,7 @@ import os
 import signal
 from contextlib import AsyncExitStack, suppress
 from functools import partial
+from typing import NamedTuple
 
 from appliance.errors import ApplianceError, Interrupted, UserError, first_cause
 from appliance.evaluation.run_migration import complete_settings
@@ -15,6 +16,7 @@ from appliance.grading.admission import Admission, Decision
 from appliance.health.disk import DiskMonitor
 from appliance.health.monitor import HealthMonitor
 from appliance.health.pilot_check import Pilot
+from appliance.health.rules import Finding
 from appliance.machine.detect import this_machine
 from appliance.planning import make_plan
 from appliance.recipe.loading import load_recipe
@@ -35,9 +37,9 @@ from appliance.supervisor.controller import RunController
 from appliance.supervisor.heartbeat import HeartbeatWriter, write_heartbeats
 from appliance.supervisor.image_prefetch import prefetch_images
 from appliance.supervisor.launch import secrets_given
-from appliance.supervisor.orphans import reap, run_tag_of
+from appliance.supervisor.orphans import kill_orphans, run_tag_of
 from appliance.supervisor.restarts import TrainerRestarter
-from appliance.supervisor.setup import RunSetup, note, setup_titles
+from appliance.supervisor.setup import RunSetup, add_notes, setup_titles
 from appliance.supervisor.stop import Stopped, unless_stopped
 from appliance.supervisor.time_limit import TimeLimit
 from appliance.trainers.base import Plan
@@ -52,89 +54,91 @@ _log = logging.getLogger(__name__)
 
 
 def main(folder: RunFolder, lock: int, only_pilot: bool = False) -> None:
-    # The lock must end with us, and not live on in a child.
+    """Supervise the run in `folder`, and exit with its status. `lock` is the descriptor of the run's lock file."""
+    # The lock must end with this process, and not live on in a child.
     os.set_inheritable(lock, False)
     os.environ[run_tag.VARIABLE] = run_tag_of(folder)
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", datefmt="%Y-%m-%d %H:%M:%S")
     logging.getLogger("appliance").setLevel(logging.INFO)
     raise_open_file_limit()
     status = asyncio.new_event_loop().run_until_complete(_Supervisor(folder, only_pilot).supervise())
-    # A download that was stopped may still be busy in its thread.
+    # A normal exit would wait for a stopped download that is still busy in its thread.
     os._exit(status)
 
 
+class _RunEnding(NamedTuple):
+    state: RunState
+    message: str = ""
+    exit_code: int = 0
+
+
 class _Supervisor:
+    """Builds the parts of a run, and records how the run ends."""
+
     def __init__(self, folder: RunFolder, only_pilot: bool) -> None:
         self._folder = folder
         self._plan: Plan = make_plan(load_recipe(str(folder.recipe)), this_machine(), folder)
         self._recipe = self._plan.recipe
-        self._store = Writer(folder.store)
         self._stop = asyncio.Event()
-        self._actions: dict[str, Action] = {"stop": self._ask_to_stop}
-        self._disk = DiskMonitor(folder, self._recipe.health.min_free_gib)
-        self._store.make_room = self._disk.make_room
+        self._actions: dict[str, Action] = {"stop": lambda _target: self._request_stop()}
+        self._health: HealthMonitor | None = None
+        self._disk = DiskMonitor(folder, self._recipe.health.min_free_gib, on_low=self._report_low_disk)
+        self._store = Writer(folder.store, make_room=self._disk.make_room)
+        # This comes first, since the webhook takes its secret out of the environment.
         self._store.set(secrets_given=" ".join(secrets_given()))
         self._webhook = Webhook(folder.name, self._store)
         self._time_limit = TimeLimit(self._plan, self._store)
         self._pilot = Pilot(self._recipe, self._store, only_pilot)
 
     async def supervise(self) -> int:
-        folder, store = self._folder, self._store
-        for number in (signal.SIGTERM, signal.SIGINT):
-            asyncio.get_running_loop().add_signal_handler(
-                number, lambda: store.event("operator", self._ask_to_stop(""))
-            )
+        """Carry the run to its ending, and return the exit status."""
+        folder = self._folder
+        store = self._store
+        for signal_number in (signal.SIGTERM, signal.SIGINT):
+            asyncio.get_running_loop().add_signal_handler(signal_number, self._stop_on_signal)
         complete_settings(store)
         store.set(recipe=folder.recipe.read_text(), paused_for="")
         store.begin_run(setup_titles(self._plan), self._recipe.train.steps)
-        state, message, status = RunState.FINISHED, "", 0
-        async with AsyncExitStack() as last:
+        ending = _RunEnding(RunState.FINISHED)
+        # The reporters close after the ending is stored, so that they can send it.
+        async with AsyncExitStack() as reporters:
             try:
-                self._reaped(await asyncio.to_thread(reap, run_tag_of(folder)), "processes")
-                await last.enter_async_context(run_reporters(self._recipe, folder, store))
+                self._note_orphans(await asyncio.to_thread(kill_orphans, run_tag_of(folder)), "processes")
+                await reporters.enter_async_context(run_reporters(self._recipe, folder, store))
                 remove_tree(folder.scratch)
                 folder.scratch.mkdir()
                 make_private(folder.scratch)
-                await self._run()
+                await self._set_up_and_train()
             except Exception as error:
                 cause = damage_error(first_cause(error), folder.store) or first_cause(error)
-                self._pilot.failed(cause)
-                state, message, status = _ending(cause)
-            remove_tree(folder.scratch)
-            self._disk.release()
-            _log.log(logging.ERROR if status else logging.INFO, "The run %s. %s", state, message)
-            if state != RunState.STOPPED:
-                self._webhook.tell(state, "", message)
-            await self._webhook.close()
-            store.set(seconds_used=self._time_limit.used, paused_for="")
-            store.end_run(state, message, status)
+                self._pilot.record_failure(cause)
+                ending = _ending_for(cause)
+            await self._end(ending)
         store.close()
-        return status
+        return ending.exit_code
 
-    async def _run(self) -> None:
-        plan, folder, store = self._plan, self._folder, self._store
-        note(store, "plan", plan.notes)
-        # Ray decides what this node does in a cluster.
-        roles = ((), ()) if plan.recipe.cluster.train_nodes else (plan.train_gpus, plan.serve_gpus)
-        store.set(gpus=json.dumps({"train": roles[0], "serve": roles[1]}), versions="\n".join(versions()))
+    async def _set_up_and_train(self) -> None:
+        folder = self._folder
+        store = self._store
+        self._record_plan()
         async with (
             serve_control_socket(folder, self._actions, store),
-            write_heartbeats(folder, store, self._time_limit) as heart,
+            write_heartbeats(folder, store, self._time_limit) as heartbeat,
             AsyncExitStack() as stack,
         ):
-            setup = RunSetup(plan, folder, store, self._disk.guard, stack)
+            setup = RunSetup(plan=self._plan, folder=folder, store=store, disk_guard=self._disk.guard, stack=stack)
             await unless_stopped(setup.run(), self._stop)
-            note(store, "tasks", setup.tasks.notes)
+            add_notes(store, "tasks", setup.tasks.notes)
             store.set(model_folder=str(setup.model), model_name=self._recipe.model.name)
             runtime = setup.harness.runtime
-            self._reaped(await runtime.remove_leftovers(), "containers")
+            self._note_orphans(await runtime.remove_leftovers(), "containers")
             if storage := await runtime.outside_storage():
                 self._disk.places.append(storage)
-            images = prefetch_images(self._recipe, setup.tasks, runtime, store)
-            first_image = await unless_stopped(stack.enter_async_context(images), self._stop)
-            await self._train(setup, heart, first_image)
-        if not plan.worker_exports:
-            await unless_stopped(_export(folder, store), self._stop)
+            prefetching = prefetch_images(self._recipe, setup.tasks, runtime, store)
+            first_image = await unless_stopped(stack.enter_async_context(prefetching), self._stop)
+            await self._train(setup, heartbeat, first_image)
+        if not self._plan.worker_exports:
+            await unless_stopped(_export_model(folder, store), self._stop)
 
     async def _train(self, setup: RunSetup, heartbeat: HeartbeatWriter, first_image: asyncio.Event) -> None:
         recipe = self._recipe
@@ -142,6 +146,7 @@ class _Supervisor:
         disk = self._disk
 
         async def decide(admission: Admission, task: Task) -> Decision:
+            """Run admission once the run is not paused, and again if a full disk has spoilt it."""
             while True:
                 await controller.clock.going()
                 with suppress(Interrupted), disk.guard():
@@ -152,16 +157,18 @@ class _Supervisor:
             policy = EnginePolicy(engine, setup.template)
             return setup.harness.dispatcher(policy, store, running=controller.running, clock=controller.clock)
 
-        runs = recipe.tasks.admission_runs
+        admission_runs = recipe.tasks.admission_runs
         task_queue = AdmissionQueue(
-            decide=partial(decide, setup.harness.admission(runs)),
-            alert=lambda rule, text: note(store, rule, [text]),
+            decide=partial(decide, setup.harness.admission(admission_runs)),
+            alert=lambda rule, text: add_notes(store, rule, [text]),
             set_aside=store.set_aside,
         )
         controller = RunController(setup.tasks.train, task_queue, store, disk, holds_gpus=bool(self._plan.train_gpus))
         disk.keep_reserve()
-        with Browser(self._folder) as history, controller.offered(self._actions):
-            health = HealthMonitor(recipe, store, history, controller, disk, self._webhook)
+        with Browser(self._folder) as history, controller.register_actions(self._actions):
+            self._health = HealthMonitor(
+                recipe=recipe, store=store, history=history, controller=controller, disk=disk, webhook=self._webhook
+            )
             context = RunContext(
                 recipe=recipe,
                 folder=self._folder,
@@ -169,47 +176,77 @@ class _Supervisor:
                 stop=self._stop,
                 tasks=setup.tasks.train,
                 held_out=setup.tasks.held_out,
-                task_digests=setup.task_digests,
-                conditions=setup.conditions,
+                held_out_digests=setup.held_out_digests,
+                eval_conditions=setup.eval_conditions,
                 task_queue=task_queue,
-                check=partial(decide, setup.harness.admission(runs or 1)),
+                check_task=partial(decide, setup.harness.admission(admission_runs or 1)),
                 controller=controller,
-                health=health,
+                health=self._health,
                 disk=disk,
                 pilot=self._pilot,
                 time_limit=self._time_limit,
             )
             try:
-                async with asyncio.TaskGroup() as tasks:
-                    monitoring = tasks.create_task(health.run())
-                    collecting = tasks.create_task(collect_rarely())
+                async with asyncio.TaskGroup() as background:
+                    monitoring = background.create_task(self._health.run())
+                    collecting_garbage = background.create_task(collect_rarely())
                     await TrainerRestarter(context, self._plan, setup.model, dispatcher_for).run(first_image)
                     monitoring.cancel()
-                    collecting.cancel()
+                    collecting_garbage.cancel()
             finally:
                 task_queue.close()
 
-    def _reaped(self, count: int, what: str) -> None:
-        if count:
-            _log.info("Ended %d %s that the last supervisor left", count, what)
-            self._store.event("run", f"Ended {count} {what} that the last supervisor left.")
+    async def _end(self, ending: _RunEnding) -> None:
+        """Give back the run's disk space, tell the webhook, and store the ending."""
+        remove_tree(self._folder.scratch)
+        self._disk.release_reserve()
+        _log.log(logging.ERROR if ending.exit_code else logging.INFO, "The run %s. %s", ending.state, ending.message)
+        if ending.state != RunState.STOPPED:
+            self._webhook.send(ending.state, rule="", message=ending.message)
+        await self._webhook.close()
+        self._store.set(seconds_used=self._time_limit.seconds_used, paused_for="")
+        self._store.end_run(ending.state, ending.message, ending.exit_code)
 
-    def _ask_to_stop(self, _target: str) -> str:
+    def _record_plan(self) -> None:
+        add_notes(self._store, "plan", self._plan.notes)
+        gpus = {"train": self._plan.train_gpus, "serve": self._plan.serve_gpus}
+        if self._recipe.cluster.train_nodes:
+            # Ray decides what this node does in a cluster.
+            gpus = {"train": (), "serve": ()}
+        self._store.set(gpus=json.dumps(gpus), versions="\n".join(versions()))
+
+    def _note_orphans(self, count: int, kind: str) -> None:
+        if count:
+            _log.info("Ended %d %s that the last supervisor left", count, kind)
+            self._store.add_event("run", f"Ended {count} {kind} that the last supervisor left.")
+
+    def _report_low_disk(self, finding: Finding) -> None:
+        """Pass a shortage on to the health monitor. During set-up there is none, and nothing can be paused."""
+        if self._health:
+            self._health.report(finding)
+
+    def _request_stop(self) -> str:
         self._stop.set()
         return "Stopping: the step being trained is finished and saved."
 
+    def _stop_on_signal(self) -> None:
+        self._store.add_event("operator", self._request_stop())
 
-async def _export(folder: RunFolder, store: Writer) -> None:
+
+async def _export_model(folder: RunFolder, store: Writer) -> None:
     """Write the final model for a trainer whose worker does not. The GPUs are free by now."""
     store.set(activity="Writing the model")
     await asyncio.to_thread(export_checkpoint, folder, None, folder.path / "model", lambda *_: None)
     store.set(exported_step=int(store.get("checkpoint_step") or 0) or None)
 
 
-def _ending(error: BaseException) -> tuple[RunState, str, int]:
+def _ending_for(error: BaseException) -> _RunEnding:
+    """Return how an exception ends the run. The traceback of an unexpected one is logged."""
     if isinstance(error, Stopped):
-        return RunState.STOPPED, "", 0
+        return _RunEnding(RunState.STOPPED)
     if isinstance(error, ApplianceError):
-        return RunState.FAILED, without_credentials(str(error)), 2 if isinstance(error, UserError) else 1
+        exit_code = 2 if isinstance(error, UserError) else 1
+        return _RunEnding(RunState.FAILED, without_credentials(str(error)), exit_code)
     _log.error("Unexpected error", exc_info=error)
-    return RunState.FAILED, f"{type(error).__name__}: {error}\n`appliance logs` has the traceback.", 1
+    message = f"{type(error).__name__}: {error}\n`appliance logs` has the traceback."
+    return _RunEnding(RunState.FAILED, message, exit_code=1)

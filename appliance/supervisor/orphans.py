@@ -1,4 +1,4 @@
-"""Ends what an earlier supervisor of this run left behind. Only what carries the run's mark is touched."""
+"""Cleaning up after an earlier supervisor of this run that was killed. Only what has the run's tag is touched."""
 
 import hashlib
 import os
@@ -14,47 +14,58 @@ from appliance.store.folder import RunFolder
 from appliance.utils.files import remove_tree
 from appliance.utils.run_tag import FOLDER_PREFIX, MARK_FILE, VARIABLE
 
-# Giving back many GiB of GPU memory takes a while.
-_SECONDS = 120
+_KILL_WAIT_SECONDS = 120
+"""Giving back many GiB of GPU memory takes a while."""
 
 
 def run_tag_of(folder: RunFolder) -> str:
-    """A copy of the folder has another. Whoever holds the run's lock knows that all who bear it are orphans."""
-    return hashlib.sha256(os.fsencode(f"{folder.path.resolve()}/{folder.path.stat().st_ino}")).hexdigest()[:24]
+    """Return the tag that marks this run's processes.
+
+    It depends on the folder's identity, so a copied run never kills the original's. Whoever has just taken the run's
+    lock knows that every other process with the tag is an orphan.
+    """
+    identity = f"{folder.path.resolve()}/{folder.path.stat().st_ino}"
+    return hashlib.sha256(os.fsencode(identity)).hexdigest()[:24]
 
 
-def reap(mark: str) -> int:
-    """Returns how many processes it ended."""
-    ended, deadline = set[psutil.Process](), time.monotonic() + _SECONDS
-    while alive := [each for each in ended | _marked(mark) if _lives(each)]:
+def kill_orphans(tag: str) -> int:
+    """Kill the processes that have `tag`, and remove their socket folders. Returns how many processes there were."""
+    killed: set[psutil.Process] = set()
+    deadline = time.monotonic() + _KILL_WAIT_SECONDS
+    while alive := [process for process in killed | _tagged_processes(tag) if _is_alive(process)]:
         if time.monotonic() > deadline:
-            cause = f"Waited {_SECONDS} s for process {alive[0].pid}, left by this run's last supervisor, to end."
+            orphan = f"process {alive[0].pid}, left by this run's last supervisor"
+            cause = f"Waited {_KILL_WAIT_SECONDS} s for {orphan}, to end."
             raise InfraError(cause, "It is stuck in the kernel or a driver. Restart the machine.")
         for process in alive:
             with suppress(psutil.NoSuchProcess, psutil.AccessDenied):
                 process.kill()
-        ended.update(alive)
+        killed.update(alive)
         time.sleep(0.05)
-    for place in {tempfile.gettempdir(), "/tmp"}:
-        for link in Path(place).glob(f"{FOLDER_PREFIX}*"):
+    _remove_socket_folders(tag)
+    return len(killed)
+
+
+def _remove_socket_folders(tag: str) -> None:
+    for parent in {tempfile.gettempdir(), "/tmp"}:
+        for folder in Path(parent).glob(f"{FOLDER_PREFIX}*"):
             with suppress(OSError):
-                if os.readlink(link / MARK_FILE) == mark and link.lstat().st_uid == os.getuid():
-                    remove_tree(link)
-    return len(ended)
+                if os.readlink(folder / MARK_FILE) == tag and folder.lstat().st_uid == os.getuid():
+                    remove_tree(folder)
 
 
-def _marked(mark: str) -> set[psutil.Process]:
-    """With their descendants, which may have environments of their own."""
-    found = set()
+def _tagged_processes(tag: str) -> set[psutil.Process]:
+    """Return the processes that have `tag`, with their descendants, which may have environments of their own."""
+    tagged = set()
     for process in psutil.process_iter():
         with suppress(psutil.Error, OSError):
-            if process.environ().get(VARIABLE) == mark and process.pid != os.getpid():
-                found.update([process, *process.children(recursive=True)])
-    ourselves = psutil.Process()
-    return found - {ourselves, *ourselves.parents(), *ourselves.children(recursive=True)}
+            if process.environ().get(VARIABLE) == tag and process.pid != os.getpid():
+                tagged.update([process, *process.children(recursive=True)])
+    supervisor = psutil.Process()
+    return tagged - {supervisor, *supervisor.parents(), *supervisor.children(recursive=True)}
 
 
-def _lives(process: psutil.Process) -> bool:
+def _is_alive(process: psutil.Process) -> bool:
     with suppress(psutil.Error):
         return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
     return False

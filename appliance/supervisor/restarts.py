@@ -1,4 +1,4 @@
-"""Keeps a trainer under a run: when one dies, the next goes on from the last checkpoint."""
+"""Starting a run's trainer, and starting it again from the last checkpoint when it dies."""
 
 import asyncio
 import logging
@@ -14,9 +14,9 @@ from appliance.records import RunState
 from appliance.rollout.dispatcher import Dispatcher
 from appliance.store.base_model import refuse_other_weights
 from appliance.supervisor.context import RunContext
-from appliance.supervisor.recovery import lost_steps, recover_checkpoint, set_aside_voided
-from appliance.supervisor.scheduled_eval import is_scheduled
-from appliance.supervisor.setup import TRAINER_STEP, TRAINER_TITLE, note, setup_step
+from appliance.supervisor.recovery import lost_step_notes, recover_checkpoint, set_aside_voided
+from appliance.supervisor.scheduled_eval import is_evaluation_due
+from appliance.supervisor.setup import TRAINER_STEP, TRAINER_TITLE, add_notes, setup_step
 from appliance.supervisor.stop import Stopped, unless_stopped
 from appliance.supervisor.train_loop import TrainLoop
 from appliance.trainers.base import Plan
@@ -29,86 +29,115 @@ _log = logging.getLogger(__name__)
 
 
 class TrainerRestarter:
+    """Runs a `TrainLoop` on one trainer process after another, until the run ends or `train.restarts` is spent.
+
+    Each trainer brings a new engine, and `dispatcher_for` returns a dispatcher that plays episodes on it.
+    """
+
     def __init__(
         self, context: RunContext, plan: Plan, model: Path, dispatcher_for: Callable[[EngineClient], Dispatcher]
     ) -> None:
-        self._context, self._store = context, context.store
+        self._context = context
+        self._store = context.store
         self._plan = plan
         self._model = model
         self._dispatcher_for = dispatcher_for
-        self._training: TrainLoop | None = None
-        self._deaths = 0
-        self._died_with: list[Path] = []
+        self._loop: TrainLoop | None = None
+        """The newest train loop. It is None until a trainer has started."""
+        self._restarts = 0
+        self._restart_checkpoint: Path | None = None
+        """The checkpoint that those restarts went on from. A newer one starts the count again."""
 
     async def run(self, first_image: asyncio.Event) -> None:
+        """Train to the run's end. No episode is played before `first_image` is set."""
         while True:
             try:
-                return await self._with_one_trainer(first_image)
+                return await self._run_one_trainer(first_image)
             except Exception as error:
-                # A trainer that could not even start will not start next time either.
-                known = (TrainerFailure, EngineError) if self._training else TrainerKilled
-                if not isinstance(cause := first_cause(error), known):
+                cause = first_cause(error)
+                # A trainer that could not even start will not start next time either, unless it was killed.
+                recoverable = (TrainerFailure, EngineError) if self._loop else TrainerKilled
+                if not isinstance(cause, recoverable):
                     raise
                 self._store.cancel_unfinished()
-                self._died(cause)
+                self._prepare_restart(cause)
 
-    async def _with_one_trainer(self, first_image: asyncio.Event) -> None:
-        context, store = self._context, self._store
-        context.disk.check()
-        if context.disk.low():
-            await unless_stopped(context.controller.clock.going(), context.stop)
-        note(store, "checkpoint", set_aside_damaged(context.folder))
-        note(store, "checkpoint", recover_checkpoint(context.folder))
-        # Each trainer reads the model's folder anew.
-        await unless_stopped(asyncio.to_thread(refuse_other_weights, context.folder, self._model), context.stop)
+    async def _run_one_trainer(self, first_image: asyncio.Event) -> None:
+        context = self._context
+        store = self._store
+        is_first = self._loop is None
+        await self._check_disk_and_weights()
         async with AsyncExitStack() as stack:
             with setup_step(store, TRAINER_STEP, TRAINER_TITLE):
-                link = await stack.enter_async_context(running_trainer(self._plan, self._model, context.folder))
-                # A trainer takes long to start, and leaves cores idle meanwhile. Images come in their own order.
-                if is_scheduled(context, 0) and not context.folder.checkpoints():
-                    context.task_queue.expect([task for task in context.held_out if not task.image])
-                hello = await unless_stopped(link.hello(), context.stop)
-            note(store, "trainer", hello.notes)
+                trainer = await stack.enter_async_context(running_trainer(self._plan, self._model, context.folder))
+                # A trainer takes long to start, and leaves cores idle for admission meanwhile. Tasks with an image
+                # are left out, so that images are pulled in their own order.
+                if is_evaluation_due(context, 0) and not context.folder.checkpoints():
+                    context.task_queue.check_ahead([task for task in context.held_out if not task.image])
+                hello = await unless_stopped(trainer.hello(), context.stop)
+            add_notes(store, "trainer", hello.notes)
             _log.info("The trainer is ready at step %d", hello.step)
-            note(store, "resume", set_aside_voided(context.folder, store, hello.step))
-            if not self._training:
-                # After a trainer's death, the alert of the restart has said so.
-                note(store, "resume", lost_steps(store, hello.step))
+            add_notes(store, "resume", set_aside_voided(context.folder, store, hello.step))
+            # After a trainer's death, the restart's own alert has said where the run goes on.
+            if is_first:
+                add_notes(store, "resume", lost_step_notes(store, hello.step))
+
             await unless_stopped(first_image.wait(), context.stop)
             store.set(state=RunState.PAUSED if context.controller.clock.frozen else RunState.RUNNING)
             engine = connect_engine(self._plan.engine, hello.engine)
             stack.push_async_callback(engine.close)
-            if not self._training:
+            if is_first:
                 context.controller.resumed_at = hello.step
-            self._training = TrainLoop(
+            self._loop = TrainLoop(
                 context=context,
                 engine=engine,
                 dispatcher=self._dispatcher_for(engine),
-                link=link,
+                trainer=trainer,
                 hello=hello,
                 worker_exports=self._plan.worker_exports,
             )
-            await self._training.run()
+            await self._loop.run()
 
-    def _died(self, error: ApplianceError) -> None:
-        context, allowed = self._context, self._context.recipe.train.restarts
+    async def _check_disk_and_weights(self) -> None:
+        """Wait for room on the disk, and make sure that the trainer will find a whole checkpoint and the base model."""
+        context = self._context
+        context.disk.check()
+        if context.disk.shortage():
+            await unless_stopped(context.controller.clock.going(), context.stop)
+        add_notes(self._store, "checkpoint", set_aside_damaged(context.folder))
+        add_notes(self._store, "checkpoint", recover_checkpoint(context.folder))
+        # Each trainer reads the model's folder anew, and the folder may have changed.
+        await unless_stopped(asyncio.to_thread(refuse_other_weights, context.folder, self._model), context.stop)
+
+    def _prepare_restart(self, error: ApplianceError) -> None:
+        """Count and announce a restart after `error`, or raise if there is to be none.
+
+        A death that pauses the run, for a gradient that is not finite or for a full disk, is not counted.
+        """
+        context = self._context
         if context.stop.is_set():
             raise Stopped
-        if (newest := context.folder.checkpoints()[-1:]) != self._died_with:
-            self._deaths, self._died_with = 0, newest
+        checkpoint = max(context.folder.checkpoints(), default=None)
+        if checkpoint != self._restart_checkpoint:
+            self._restarts = 0
+            self._restart_checkpoint = checkpoint
         self._store.set(activity="Starting the trainer again")
-        if error.cause == NOT_FINITE and self._training:
-            context.health.found(non_finite(self._training.step + 1, {"grad_norm": math.nan}, context.recipe))
+        if error.cause == NOT_FINITE and self._loop:
+            context.health.report(non_finite(self._loop.step + 1, {"grad_norm": math.nan}, context.recipe))
             if context.recipe.health.pause:
                 return
-        if context.disk.low():
+        if context.disk.shortage():
             return
-        if (deaths := self._deaths + 1) > allowed:
-            again = f" It had been started again {allowed} times, which is train.restarts." if allowed else ""
+
+        allowed = context.recipe.train.restarts
+        if self._restarts >= allowed:
+            cause = error.cause
+            if allowed:
+                cause += f" It had been started again {allowed} times, which is train.restarts."
             resume = f"`appliance resume {context.folder.name}` goes on from the last checkpoint."
-            raise InfraError(error.cause + again, f"{error.fix} {resume}".strip())
-        self._deaths = deaths
-        origin = f"the checkpoint {newest[0].name}" if newest else "the beginning"
-        evidence = f"{error.cause} It starts again from {origin} (restart {deaths} of {allowed})."
+            raise InfraError(cause, f"{error.fix} {resume}".strip())
+        self._restarts += 1
+        origin = f"the checkpoint {checkpoint.name}" if checkpoint else "the beginning"
+        evidence = f"{error.cause} It starts again from {origin} (restart {self._restarts} of {allowed})."
         _log.warning("%s", evidence)
         self._store.alert("restart", f"{evidence}\nFix: {error.fix or 'See `appliance logs --trainer`.'}")

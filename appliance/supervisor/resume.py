@@ -1,10 +1,11 @@
-"""A scheduler that goes on from the step that a trainer restored, with no task lost and none used twice."""
+"""Building the scheduler for the step that a trainer has restored, with no task lost and none used twice."""
 
 import json
 from typing import Any
 
 from appliance.recipe.keys import Affects
 from appliance.recipe.schema import keys, settings_affecting
+from appliance.records import Group
 from appliance.rollout.dispatcher import Dispatcher
 from appliance.rollout.scheduler import Scheduler, meets_deadlines, split_filtered
 from appliance.rollout.task_sampler import PassRateSampler, epoch_order
@@ -14,34 +15,55 @@ from appliance.supervisor.context import RunContext
 
 
 def resume_scheduler(context: RunContext, dispatcher: Dispatcher, step: int) -> Scheduler:
-    train, store = context.recipe.train, context.store
-    tasks = context.tasks
-    ready = rewind(store, step, tasks)
-    # Groups that were played under other settings, or that no longer have a place, are played again.
+    """Rewind the store to `step`, and return a scheduler that goes on from there. A new run is at step 0."""
+    train = context.recipe.train
+    store = context.store
+    ready = _restore_ready_groups(context, step)
+    order = epoch_order(context.tasks, train.seed, used_tasks(store))
+    sampler = PassRateSampler(f"{train.seed}/{step}")
+    if train.draw == "pass_rate":
+        order = sampler.interleave(order, context.tasks)
+        for task_id, rewards in latest_rewards(store).items():
+            if task_id in context.tasks:
+                sampler.record_rewards(task_id, rewards)
+    if context.pilot.only_pilot:
+        train = train.model_copy(update={"steps": 1})
+    return Scheduler(
+        train=train,
+        tasks=context.task_queue.feed(order, epoch_size=len(context.tasks), ahead=2 * train.groups),
+        dispatcher=dispatcher,
+        store=store,
+        step=step,
+        ready=ready,
+        on_scored=sampler.record_group,
+    )
+
+
+def _restore_ready_groups(context: RunContext, step: int) -> list[Group]:
+    """Rewind the store to `step`, and return the finished groups that can still be trained.
+
+    If they were played under other settings, or do not all have a place in a step, they are voided and played again.
+    """
+    train = context.recipe.train
+    store = context.store
+    ready = rewind(store, step, context.tasks)
     settings = settings_affecting(context.recipe, Affects.EPISODES)
-    if not _were_sampled_with(store, settings) or not meets_deadlines(
-        split_filtered(ready, step, train)[0], step, train
-    ):
+    unfiltered, _ = split_filtered(ready, step, train)
+    if not _were_sampled_with(store, settings) or not meets_deadlines(unfiltered, step, train):
         store.void_groups([group.id for group in ready])
         ready = []
     store.set(sampled_with=json.dumps(settings), checkpoint_step=step or None)
-    order, rates = epoch_order(tasks, train.seed, used_tasks(store)), PassRateSampler(f"{train.seed}/{step}")
-    if train.draw == "pass_rate":
-        order = rates.mixed_into(order, tasks)
-        for name, rewards in latest_rewards(store).items():
-            if name in tasks:
-                rates.measured(name, rewards)
-    if context.pilot.alone:
-        train = train.model_copy(update={"steps": 1})
-    feed = context.task_queue.feed(order, len(tasks), ahead=2 * train.groups)
-    return Scheduler(train, feed, dispatcher, store, step, ready, rates.finished)
+    return ready
 
 
 def _were_sampled_with(store: Writer, settings: dict[str, dict[str, Any]]) -> bool:
-    """Whether the waiting groups were played under these settings. A key that is newer than they had its default."""
+    """Whether the waiting groups were played under these settings. A key that their release lacked had its default."""
     stored = json.loads(str(store.get("sampled_with") or "{}"))
-    return bool(stored) and all(
-        stored.get(table, {}).get(name, keys()[f"{table}.{name}"].default) == value
+    if not stored:
+        return False
+    fields = keys()
+    return all(
+        stored.get(table, {}).get(name, fields[f"{table}.{name}"].default) == value
         for table, values in settings.items()
         for name, value in values.items()
     )

@@ -1,4 +1,4 @@
-"""A run's held-out evaluations. The caller keeps the weights still meanwhile."""
+"""The held-out evaluations within a run. The train loop does not change the engine's weights while one is played."""
 
 import asyncio
 import logging
@@ -6,6 +6,7 @@ import time
 
 from appliance.evaluation.best import best_candidates, keep_best
 from appliance.evaluation.conditions import TASKS, incomparable, record_conditions, recorded_conditions
+from appliance.records import Group, Task
 from appliance.rollout.dispatcher import Dispatcher
 from appliance.rollout.episode import group_failure
 from appliance.rollout.scheduler import all_failed_error
@@ -14,63 +15,85 @@ from appliance.supervisor.context import RunContext
 _log = logging.getLogger(__name__)
 
 
-def is_scheduled(context: RunContext, step: int) -> bool:
+def is_evaluation_due(context: RunContext, step: int) -> bool:
+    """Whether `step` is 0 or a multiple of `eval.every`, in a run that evaluates. The last step is not asked about."""
+    if not context.held_out or context.pilot.only_pilot:
+        return False
     every = context.recipe.eval.every
-    return bool(context.held_out) and not context.pilot.alone and (not step or bool(every and not step % every))
+    return step == 0 or (every > 0 and step % every == 0)
 
 
 def evaluation_activity(step: int) -> str:
+    """Return the words that show this evaluation as the run's activity."""
     return f"Evaluating step {step}" if step else "Evaluating the starting model"
 
 
 async def evaluate(context: RunContext, dispatcher: Dispatcher, step: int) -> None:
-    store, settings, began = context.store, context.recipe.eval, time.time()
+    """Score the engine's weights on the held-out tasks, unless `step` has a score. Then keep the best checkpoint."""
+    store = context.store
+    began = time.time()
     if not context.held_out:
         return
     if step not in store.evaluated_steps():
-        if not (tasks := await context.task_queue.usable(context.held_out)):
+        tasks = await context.task_queue.admitted_among(context.held_out)
+        if not tasks:
             store.alert("eval", "No held-out task was admitted, so nothing is evaluated.")
             return
-        groups = [store.begin_group("eval", task, 0, step) for task in tasks]
-        with context.health.evaluating(evaluation_activity(step)):
-            async with asyncio.TaskGroup() as playing:
-                for group in groups:
-                    playing.create_task(dispatcher.play_group(group, range(settings.samples), settings.temperature))
-        if not any(group.scored for group in groups) or all(map(group_failure, groups)):
-            for group in groups:
-                store.end_group(group, "failed" if group_failure(group) else "cancelled")
-            if all(map(group_failure, groups)):
-                raise all_failed_error("Every episode of the evaluation failed.", groups[-1])
+        groups = await _play(context, dispatcher, tasks, step)
+        if not groups:
             store.alert("eval", f"The evaluation at step {step} was cancelled.")
             return
-        _note_conditions(context, step)
-        store.add_eval(step, groups, len(groups) * settings.samples, began)
+        _record_conditions(context, step)
+        store.add_eval(step, groups, wanted=len(groups) * context.recipe.eval.samples, began=began)
         _log.info("Evaluated step %d", step)
-        _judge(context, step)
+        _check_score(context, step)
     await _keep_best(context)
 
 
-def _note_conditions(context: RunContext, step: int) -> None:
-    store, changed = context.store, ""
-    if steps := store.evaluated_steps():
+async def _play(context: RunContext, dispatcher: Dispatcher, tasks: list[Task], step: int) -> list[Group]:
+    """Play a group on each task, and return the groups. Returns none if an operator left no episode with a score."""
+    settings = context.recipe.eval
+    groups = [context.store.begin_group("eval", task, epoch=0, version=step) for task in tasks]
+    with context.health.show_evaluation(evaluation_activity(step)):
+        async with asyncio.TaskGroup() as playing:
+            for group in groups:
+                playing.create_task(dispatcher.play_group(group, range(settings.samples), settings.temperature))
+    all_failed = all(group_failure(group) for group in groups)
+    if not all_failed and any(group.scored for group in groups):
+        return groups
+    for group in groups:
+        context.store.end_group(group, "failed" if group_failure(group) else "cancelled")
+    if all_failed:
+        raise all_failed_error("Every episode of the evaluation failed.", groups[-1])
+    return []
+
+
+def _record_conditions(context: RunContext, step: int) -> None:
+    """Store the evaluation's conditions, with an alert if it does not compare with the one before."""
+    store = context.store
+    changed = ""
+    if earlier_steps := store.evaluated_steps():
         # An older release's evaluation has no digest of the tasks if they were other ones.
-        before = {TASKS: ""} | recorded_conditions(store, max(steps))
-        if changed := ", ".join(incomparable(before, context.conditions)):
-            message = f"differs from the one before in {changed}, so they do not compare."
-            store.alert("eval", f"The evaluation after step {step} {message}")
+        before = {TASKS: ""} | recorded_conditions(store, max(earlier_steps))
+        changed = ", ".join(incomparable(before, context.eval_conditions))
+    if changed:
+        message = f"The evaluation after step {step} differs from the one before in {changed}, so they do not compare."
+        store.alert("eval", message)
     store.set_eval_differences(step, changed)
-    record_conditions(store, step, context.conditions, context.task_digests)
+    record_conditions(store, step, context.eval_conditions, context.held_out_digests)
 
 
-def _judge(context: RunContext, step: int) -> None:
-    entries = best_candidates(context.store)
-    if not entries[-1].may_win:
+def _check_score(context: RunContext, step: int) -> None:
+    """Warn if the new evaluation lacks too many scores, and let the health rules judge it."""
+    candidates = best_candidates(context.store)
+    newest = candidates[-1]
+    if not newest.may_win:
         context.store.alert(
             "eval",
-            f"{entries[-1].unscored_share:.0%} of the held-out episodes after step {step} have no score, so that step "
+            f"{newest.unscored_share:.0%} of the held-out episodes after step {step} have no score, so that step "
             "cannot be the best.\nFix: `appliance episodes` shows why. `appliance eval` scores the step again.",
         )
-    context.health.after_evaluation([entry.step for entry in entries if entry.may_win])
+    context.health.check_evaluations([candidate.step for candidate in candidates if candidate.may_win])
 
 
 async def _keep_best(context: RunContext) -> None:
@@ -78,5 +101,5 @@ async def _keep_best(context: RunContext) -> None:
         notes = await asyncio.to_thread(keep_best, context.folder, best_candidates(context.store))
     except OSError as error:
         notes = [f"The best checkpoint could not be kept: {error}"]
-    for text in notes:
-        context.store.alert("eval", text)
+    for note in notes:
+        context.store.alert("eval", note)

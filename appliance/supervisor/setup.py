@@ -50,8 +50,8 @@ class RunSetup:
 
     harness: Harness = field(init=False)
     tasks: RunTasks = field(init=False)
-    task_digests: TaskDigests = field(init=False)
-    conditions: Conditions = field(init=False)
+    held_out_digests: TaskDigests = field(init=False)
+    eval_conditions: Conditions = field(init=False)
     model: Path = field(init=False)
     template: ChatTemplate = field(init=False)
 
@@ -68,7 +68,7 @@ class RunSetup:
 
     async def start_sandbox(self, progress: Progress) -> None:
         def on_news(text: str) -> None:
-            note(self.store, "machines", [text])
+            add_notes(self.store, "machines", [text])
 
         opening = open_harness(self.plan.recipe, self.folder.scratch, self.disk_guard, progress, on_news)
         self.harness = await self.stack.enter_async_context(opening)
@@ -77,9 +77,9 @@ class RunSetup:
 
     async def read_tasks(self, _progress: Progress) -> None:
         self.tasks = await asyncio.to_thread(run_tasks, self.plan.recipe, self.folder)
-        self.task_digests = await asyncio.to_thread(task_digests, self.tasks.held_out)
-        self.conditions = await asyncio.to_thread(score_conditions, self.plan.recipe, self.task_digests)
-        note(self.store, "eval", complete_tasks(self.store, self.conditions, self.task_digests))
+        self.held_out_digests = await asyncio.to_thread(task_digests, self.tasks.held_out)
+        self.eval_conditions = await asyncio.to_thread(score_conditions, self.plan.recipe, self.held_out_digests)
+        add_notes(self.store, "eval", complete_tasks(self.store, self.eval_conditions, self.held_out_digests))
         complete_trained(self.store, self.tasks.train)
 
     async def get_model(self, progress: Progress) -> None:
@@ -91,8 +91,8 @@ class RunSetup:
         await self.harness.start_agent(progress)
 
     async def run_warm_start_step(self, progress: Progress, name: str) -> None:
-        await asyncio.to_thread(warm_start.carry_out, name, self.folder, progress)
-        note(self.store, "warm_start", warm_start.notes(name, self.folder))
+        await asyncio.to_thread(warm_start.run_step, name, self.folder, progress)
+        add_notes(self.store, "warm_start", warm_start.step_notes(name, self.folder))
         self.store.set(cold_eval=warm_start.cold_score(self.folder))
 
     async def run_trainer_step(self, progress: Progress, step: TrainerStep, has_model: bool) -> None:
@@ -103,7 +103,7 @@ class RunSetup:
             estimate_pulls=self._estimate_pulls,
             model=self.model if has_model else None,
         )
-        note(self.store, step.name, await step.run(context) or ())
+        add_notes(self.store, step.name, await step.run(context) or ())
 
     async def _estimate_pulls(self) -> ImagePulls:
         return await self.harness.runtime.estimate_pulls(needed_images(self.plan.recipe, self.tasks))
@@ -113,25 +113,27 @@ class RunSetup:
             self.model = WarmStartFolder(self.folder).model
         self.store.set(activity="Reading the model's weights")
         digests = await asyncio.to_thread(model_digests, self.model)
-        note(self.store, "model", record_base_model(self.store, self.folder, self.model, digests))
+        add_notes(self.store, "model", record_base_model(self.store, self.folder, self.model, digests))
         self.store.set(activity="Setting up")
 
 
 @dataclass(frozen=True)
 class _Step:
+    """A set-up step. `name` is its key in the store, and `title` is what the user sees."""
+
     name: str
     title: str
     run: Callable[[RunSetup, Progress], Awaitable[None]]
 
 
 def setup_titles(plan: Plan) -> dict[str, str]:
-    """The title of each set-up step, by its name and in order."""
+    """Return the title of each set-up step, by its name and in order."""
     steps = [*_steps_to_model(plan), *_steps_from_model(plan)]
     return {step.name: step.title for step in steps} | {TRAINER_STEP: TRAINER_TITLE}
 
 
 def _steps_to_model(plan: Plan) -> list[_Step]:
-    """The steps that end with the weights to train. What is cheap to check comes before any large download."""
+    """Return the steps that end with the weights to train. What is cheap to check comes before any large download."""
     recipe = plan.recipe
     steps = [
         _Step("sandbox", _sandbox_title(recipe), RunSetup.start_sandbox),
@@ -141,12 +143,13 @@ def _steps_to_model(plan: Plan) -> list[_Step]:
     ]
     if needs_install(recipe.agent.name):
         steps.append(_Step("agent", f"Get the agent ({recipe.agent.name})", RunSetup.get_agent))
-    for name, title in warm_start.warm_start_steps(recipe).items():
+    for name, title in warm_start.step_titles(recipe).items():
         steps.append(_Step(name, title, partial(RunSetup.run_warm_start_step, name=name)))
     return steps
 
 
 def _steps_from_model(plan: Plan) -> list[_Step]:
+    """Return the steps that need the weights to train."""
     return _trainer_steps(plan.steps_after_download(), has_model=True)
 
 
@@ -167,15 +170,16 @@ def _sandbox_title(recipe: Recipe) -> str:
 
 
 def _starting_model(recipe: Recipe, folder: RunFolder, progress: Progress) -> Path:
-    """The warm model once there is one, and otherwise the recipe's own."""
+    """Return the folder of the warm model once there is one. Otherwise get the recipe's own model."""
     warm = WarmStartFolder(folder)
-    warm_start.prepare(recipe, folder)
+    warm_start.prepare_folder(recipe, folder)
     if warm.model.exists():
         return warm.model
     return known_model(recipe, folder) or model_folder(recipe.model, progress)
 
 
-def note(store: Writer, rule: str, notes: Iterable[str]) -> None:
+def add_notes(store: Writer, rule: str, notes: Iterable[str]) -> None:
+    """Log each note as a warning, and store it as an alert under `rule`."""
     for text in notes:
         _log.warning("%s", text)
         store.alert(rule, text)
@@ -183,16 +187,23 @@ def note(store: Writer, rule: str, notes: Iterable[str]) -> None:
 
 @contextmanager
 def setup_step(store: Writer, name: str, title: str) -> Iterator[Progress]:
-    """The progress function may be called from any thread. Once the step is left, it raises, to end that thread."""
-    loop, left, last = asyncio.get_running_loop(), threading.Event(), 0.0
+    """Show a set-up step as running during the block, and yield its progress function.
+
+    Any thread may call that function. Once the block is left it raises, which ends a thread that is still at work.
+    """
+    loop = asyncio.get_running_loop()
+    left = threading.Event()
+    last_shown = 0.0
 
     def progress(detail: str, done: int = 0, total: int = 0) -> None:
-        nonlocal last
+        nonlocal last_shown
         if left.is_set():
             raise InterruptedError
-        if time.monotonic() - last > 0.2 or done == total > 0:
-            last = time.monotonic()
-            loop.call_soon_threadsafe(store.setup_progress, name, one_line(without_credentials(detail)), done, total)
+        is_complete = total > 0 and done == total
+        if is_complete or time.monotonic() - last_shown > 0.2:
+            last_shown = time.monotonic()
+            text = one_line(without_credentials(detail))
+            loop.call_soon_threadsafe(store.setup_progress, name, text, done, total)
 
     _log.info("%s", title)
     store.setup_state(name, "running")

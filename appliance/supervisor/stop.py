@@ -1,4 +1,4 @@
-"""Waiting for work, unless the user stops the run first."""
+"""Waiting for work in a way that the user's request to stop can interrupt."""
 
 import asyncio
 from collections.abc import Awaitable
@@ -8,17 +8,19 @@ _T = TypeVar("_T")
 
 
 class Stopped(Exception):
-    """The user asked the run to stop."""
+    """The exception that ends a run in good order, as when the user has asked it to stop."""
 
 
 async def unless_stopped(work: Awaitable[_T], stop: asyncio.Event) -> _T:
-    task, asked = asyncio.ensure_future(work), asyncio.ensure_future(stop.wait())
+    """Return the result of `work`. If `stop` is set first, cancel the work and raise `Stopped`."""
+    working = asyncio.ensure_future(work)
+    stopping = asyncio.ensure_future(stop.wait())
     try:
-        await asyncio.wait([task, asked], return_when=asyncio.FIRST_COMPLETED)
+        await asyncio.wait([working, stopping], return_when=asyncio.FIRST_COMPLETED)
     finally:
-        asked.cancel()
-        if task.cancel():
-            await asyncio.wait([task])
-    if task.cancelled():
+        stopping.cancel()
+        if working.cancel():
+            await asyncio.wait([working])
+    if working.cancelled():
         raise Stopped
-    return task.result()
+    return working.result()

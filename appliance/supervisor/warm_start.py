@@ -14,14 +14,26 @@ from appliance.utils.files import remove_tree, write_atomically
 from appliance.utils.progress import Progress
 
 _FORMAT = 1
-_SECONDS = 30 * 86400
+_STEP_LIMIT_SECONDS = 30 * 86400
 
 
-def prepare(recipe: Recipe, run_folder: RunFolder) -> None:
-    """Discard a warm start that the recipe no longer describes, unless a score or a checkpoint rests on it."""
-    folder = WarmStartFolder(run_folder)
-    with Reader(run_folder) as reader:
-        has_results = bool(run_folder.checkpoints() or reader.evals())
+def step_titles(recipe: Recipe) -> dict[str, str]:
+    """Return the titles of the warm start's set-up steps, by name and in order."""
+    count = recipe.warm_start.demonstrations
+    if not count:
+        return {}
+    titles = {"demonstrate": f"Demonstrate the gold patches (about {count} episodes)"}
+    if recipe.eval.enabled:
+        titles["cold"] = "Evaluate the model before its warm start"
+    titles["finetune"] = "Fine-tune on the demonstrations"
+    return titles
+
+
+def prepare_folder(recipe: Recipe, run: RunFolder) -> None:
+    """Make the warm start's folder. One made under other settings is discarded, unless a result rests on it."""
+    folder = WarmStartFolder(run)
+    with Reader(run) as reader:
+        has_results = bool(run.checkpoints() or reader.evals())
     if has_results:
         if recipe.warm_start.demonstrations and not folder.model.exists():
             raise UserError(
@@ -29,48 +41,40 @@ def prepare(recipe: Recipe, run_folder: RunFolder) -> None:
                 "Put it back there, or start a new run.",
             )
         return
-    wanted = {"format": _FORMAT, **settings_affecting(recipe, Affects.WARM_START)}
-    if not folder.settings.exists() or json.loads(folder.settings.read_bytes()) != wanted:
+    settings = {"format": _FORMAT, **settings_affecting(recipe, Affects.WARM_START)}
+    if not folder.settings.exists() or json.loads(folder.settings.read_bytes()) != settings:
         remove_tree(folder.path)
     if recipe.warm_start.demonstrations:
         folder.path.mkdir(exist_ok=True)
-        write_atomically(folder.settings, json.dumps(wanted))
+        write_atomically(folder.settings, json.dumps(settings))
 
 
-def carry_out(step: str, run_folder: RunFolder, progress: Progress) -> None:
-    """Blocks until the step is done. One that was interrupted goes on where it stopped."""
-    folder = WarmStartFolder(run_folder)
+def run_step(step: str, run: RunFolder, progress: Progress) -> None:
+    """Run one step, unless it is done. One that was interrupted goes on where it stopped. This blocks."""
+    folder = WarmStartFolder(run)
     if folder.model.exists() or (step != "finetune" and folder.result(step).exists()):
         return
     folder.error.unlink(missing_ok=True)
-    command = [sys.executable, "-P", "-m", "appliance.gym.demonstrations.warm_start", str(run_folder.path), step]
+    command = [sys.executable, "-P", "-m", "appliance.gym.demonstrations.warm_start", str(run.path), step]
     try:
-        run_command("The warm start", command, seconds=_SECONDS, report=progress)
+        run_command("The warm start", command, seconds=_STEP_LIMIT_SECONDS, report=progress)
     except CommandFailed as failure:
-        again = f"`appliance resume {run_folder.name}` goes on with it."
+        resume = f"`appliance resume {run.name}` goes on with it."
         if not folder.error.exists():
-            raise InfraError(failure.cause, again) from failure
+            raise InfraError(failure.cause, resume) from failure
         error = json.loads(folder.error.read_bytes())
-        raise (UserError if error["by_user"] else InfraError)(error["cause"], error["fix"] or again) from failure
+        kind = UserError if error["by_user"] else InfraError
+        raise kind(error["cause"], error["fix"] or resume) from failure
 
 
-def notes(step: str, run_folder: RunFolder) -> list[str]:
-    result = WarmStartFolder(run_folder).result(step)
+def step_notes(step: str, run: RunFolder) -> list[str]:
+    """Return the notes for the user that a finished step has left."""
+    result = WarmStartFolder(run).result(step)
     return list(json.loads(result.read_bytes())["notes"]) if result.exists() else []
 
 
-def cold_score(run_folder: RunFolder) -> str | None:
-    """The fields of a `ColdEvalView` as JSON, once the cold model has been evaluated."""
-    result = WarmStartFolder(run_folder).result("cold")
+def cold_score(run: RunFolder) -> str | None:
+    """Return the score before the warm start as the JSON of a `ColdEvalView`, or None if there is none yet."""
+    result = WarmStartFolder(run).result("cold")
     score = json.loads(result.read_bytes()).get("score") if result.exists() else None
     return json.dumps(score) if score else None
-
-
-def warm_start_steps(recipe: Recipe) -> dict[str, str]:
-    """The titles of the warm start's set-up steps, by name and in order."""
-    if not (count := recipe.warm_start.demonstrations):
-        return {}
-    steps = {"demonstrate": f"Demonstrate the gold patches (about {count} episodes)"}
-    if recipe.eval.enabled:
-        steps["cold"] = "Evaluate the model before its warm start"
-    return steps | {"finetune": "Fine-tune on the demonstrations"}

@@ -24,4 +24,4 @@ async def test_a_run_goes_on_where_no_socket_can_be_made(tmp_path):
     (tmp_path / "control.sock").mkdir()
     async with serve_control_socket(folder := RunFolder(tmp_path), {}, Writer(folder.store)):
         with Reader(folder) as reader:
-            assert "only `stop` can steer it" in reader.alerts()[0].message
+            assert "`appliance stop` still works" in reader.alerts()[0].message

@@ -25,7 +25,7 @@ count = itertools.count()
 class Coin:
     async def run(self, attempt):
         await attempt.chat.reply(Message("user", "Heads or tails?"))
-        if attempt.chat._session.budget.turn_tokens > 2 and next(count) % 3:
+        if attempt.chat.session.budget.turn_tokens > 2 and next(count) % 3:
             await attempt.sandbox.write_text("won", "yes\\n")
 """
 # It never wins. After the pilot's 16 episodes, one waits for as long as the file `hold` is beside it.
@@ -105,9 +105,10 @@ def test_the_first_evaluation_waits_for_the_pilot_and_is_named_while_it_runs(rec
 
 def test_an_evaluation_is_named_beside_the_step_that_is_played_meanwhile(tmp_path):
     store = Writer(tmp_path / "run.sqlite")
-    warden = HealthMonitor(None, store, None, SimpleNamespace(clock=Clock()), SimpleNamespace(), None)
-    with warden.phase("play", "Playing episodes for step 1"):
-        with warden.evaluating("Evaluating the starting model"):
+    controller = SimpleNamespace(clock=Clock())
+    monitor = HealthMonitor(recipe=None, store=store, history=None, controller=controller, disk=None, webhook=None)
+    with monitor.phase("play", "Playing episodes for step 1"):
+        with monitor.show_evaluation("Evaluating the starting model"):
             assert store.get("activity") == "Evaluating the starting model, and playing episodes for step 1"
         assert store.get("activity") == "Playing episodes for step 1"
 

@@ -11,7 +11,7 @@ from appliance.recipe.loading import load_recipe
 from appliance.records import Task
 from appliance.store.reader import Reader
 from appliance.supervisor.launch import start_run
-from appliance.supervisor.recovery import lost_steps, recover_checkpoint, set_aside_voided
+from appliance.supervisor.recovery import lost_step_notes, recover_checkpoint, set_aside_voided
 from appliance.trainers.checkpoints import find_checkpoint, link_checkpoint, set_aside_damaged
 from tests.support.evaluations import saved, weights_in
 from tests.support.stores import add_trained, stored_run
@@ -67,7 +67,9 @@ def test_the_best_checkpoint_stands_in_for_the_newest_if_it_is_that_step(run):
     shutil.rmtree(folder.path / "checkpoints")
     (note,) = recover_checkpoint(folder)
     assert "goes on from" in note and list(map(weights_in, folder.checkpoints())) == [b"step 5"]
-    assert set_aside_voided(folder, store, 5) == lost_steps(store, 5) == [] and weights_in(folder.best()) == b"step 5"
+    assert (
+        set_aside_voided(folder, store, 5) == lost_step_notes(store, 5) == [] and weights_in(folder.best()) == b"step 5"
+    )
 
 
 def test_weights_of_voided_steps_leave_their_places_and_are_kept(run):
@@ -81,14 +83,14 @@ def test_weights_of_voided_steps_leave_their_places_and_are_kept(run):
     assert [weights_in(folder.path / name) for name in kept] == [b"step 5"] * 3
     with Reader(folder) as reader:
         assert (reader.run().best_step, reader.run().model, find_checkpoint(folder, None).step) == (None, None, 4)
-    assert "reached step 5, but its newest checkpoint is of step 4" in lost_steps(store, 4)[0]
+    assert "reached step 5, but its newest checkpoint is of step 4" in lost_step_notes(store, 4)[0]
 
 
 def test_a_run_that_never_saved_begins_again_and_says_so(state):
     folder, store = stored_run()
     add_trained(store, 1, Task("t", ""))
     assert recover_checkpoint(folder) == []
-    assert lost_steps(store, 0) == [
+    assert lost_step_notes(store, 0) == [
         "The run had reached step 1, but it has no checkpoint. It trains again from step 1."
     ]
 
@@ -117,4 +119,4 @@ def test_if_only_the_best_is_whole_the_refusal_has_a_command_that_puts_it_back(r
 
 
 def test_an_older_copy_of_the_store_is_named_as_one(run):
-    assert lost_steps(run[1], 8) == ["The store is older than the checkpoint, so the history lacks steps 6 to 8."]
+    assert lost_step_notes(run[1], 8) == ["The store is older than the checkpoint, so the history lacks steps 6 to 8."]

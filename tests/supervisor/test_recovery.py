@@ -36,7 +36,7 @@ def test_resume_reaps_exactly_our_orphans_and_passes_over_half_a_checkpoint(reci
         supervisor = psutil.Process(reader.run().pid)
         until(lambda: len(named(supervisor, "sleep")) == 4, "four sandboxes")
     sandboxes = named(supervisor, "sleep")
-    # It has a run's mark too, but another's.
+    # It has a run's tag too, but another's.
     bystander = subprocess.Popen(["sleep", "600"], env={"APPLIANCE_OWNER": run_tag_of(RunFolder(tmp_path))})
     trainer = named(supervisor, TRAINER)[0]
     try:
