@@ -13,11 +13,12 @@ from appliance.trainers.checkpoints import link_checkpoint, set_aside
 from appliance.utils.step_folders import step_folders, step_of
 
 _MOST_UNSCORED = 0.2
+"""An evaluation that lacks a greater share of its scores cannot be the best."""
 
 
 @dataclass(frozen=True)
-class Candidate:
-    """An evaluation in the contest for the best checkpoint."""
+class CheckpointScore:
+    """The held-out score of one step, as it counts in the choice of the best checkpoint."""
 
     step: int
     solved_tasks: float
@@ -29,53 +30,60 @@ class Candidate:
         return self.unscored_share <= _MOST_UNSCORED
 
 
-def best_candidates(store: Queries) -> list[Candidate]:
-    """The newest evaluation and those that compare with it, the oldest first."""
+def best_candidates(store: Queries) -> list[CheckpointScore]:
+    """Return the scores of the newest evaluation and of those that compare with it, the oldest first."""
     evals = store.evals()
     newest = recorded_conditions(store, evals[-1].step) if evals else {}
-    entries = []
+    scores = []
     # A task that could not be checked is not played at all. Only an earlier evaluation shows that it is missing.
-    expected: set[str] = set()
+    expected_tasks: set[str] = set()
     for result in evals:
         conditions = recorded_conditions(store, result.step)
         if TASKS not in conditions or incomparable(conditions, newest):
             continue
-        played = store.evaluated_tasks(result.step)
-        expected |= played
-        samples = (result.episodes + result.unscored) // len(played)
-        wanted = samples * len(expected)
-        entries.append(Candidate(result.step, result.solved / samples, (wanted - result.episodes) / wanted))
-    return entries
+        played_tasks = store.evaluated_tasks(result.step)
+        expected_tasks |= played_tasks
+        samples = (result.episodes + result.unscored) // len(played_tasks)
+        expected_episodes = samples * len(expected_tasks)
+        unscored_share = (expected_episodes - result.episodes) / expected_episodes
+        scores.append(CheckpointScore(result.step, solved_tasks=result.solved / samples, unscored_share=unscored_share))
+    return scores
 
 
-def keep_best(folder: RunFolder, entries: Sequence[Candidate]) -> list[str]:
-    """Make `best/` hold the winner, and return notes. Of equal scores the later wins. If step 0 does, it is empty."""
+def keep_best(folder: RunFolder, scores: Sequence[CheckpointScore]) -> list[str]:
+    """Make `best/` hold the checkpoint with the highest score, and return notes for the user.
+
+    Of equal scores the later wins. If step 0 wins, `best/` is left empty.
+    """
     checkpoints = folder.kept_checkpoints()
-    candidates = [entry for entry in entries if entry.may_win and entry.step in (0, *checkpoints)]
-    if not candidates:
+    eligible = [score for score in scores if score.may_win and (score.step == 0 or score.step in checkpoints)]
+    if not eligible:
         return []
-    winner = max(candidates, key=lambda entry: (entry.solved_tasks, entry.step)).step
-    kept = folder.path / "best" / folder.checkpoint(winner).name
-    if winner and not _same_files(checkpoints[winner], kept):
-        link_checkpoint(checkpoints[winner], kept)
-    for again_best in [path for path in folder.earlier_best() if step_of(path) == winner]:
-        _remove(again_best)
+    winner = max(eligible, key=lambda score: (score.solved_tasks, score.step)).step
+    best = folder.path / "best" / folder.checkpoint(winner).name
+    if winner and not _same_files(checkpoints[winner], best):
+        link_checkpoint(checkpoints[winner], best)
+    for earlier in folder.earlier_best():
+        if step_of(earlier) == winner:
+            _remove_checkpoint(earlier)
     notes = []
-    for other in [path for path in step_folders(kept.parent) if path != kept]:
-        if any(entry.step == step_of(other) for entry in entries):
-            _remove(other)
+    for previous in step_folders(best.parent):
+        if previous == best:
+            continue
+        if any(score.step == step_of(previous) for score in scores):
+            _remove_checkpoint(previous)
         else:
             # It was never beaten, so it may still be the run's best.
-            place = set_aside(other, folder.path / "checkpoints" / f"earlier-best-{other.name}")
+            place = set_aside(previous, folder.path / "checkpoints" / f"earlier-best-{previous.name}")
             notes.append(
-                f"Step {step_of(other)} has no score that compares with the newest, so step {winner} is now the best. "
-                f"Its checkpoint is kept in {place}."
+                f"Step {step_of(previous)} has no score that compares with the newest, "
+                f"so step {winner} is now the best. Its checkpoint is kept in {place}."
             )
     return notes
 
 
-def _remove(checkpoint: Path) -> None:
-    """It loses its name first, so that half a checkpoint is never found."""
+def _remove_checkpoint(checkpoint: Path) -> None:
+    """Delete a checkpoint. It loses its name first, so that half a checkpoint is never found."""
     shutil.rmtree(checkpoint.with_name(".old"), ignore_errors=True)
     shutil.rmtree(checkpoint.rename(checkpoint.with_name(".old")))
 

@@ -1,4 +1,4 @@
-"""Whether one score is really above another, task by task."""
+"""Comparing two scores task by task, to see whether one is really above the other."""
 
 import re
 from dataclasses import dataclass
@@ -13,20 +13,22 @@ from appliance.evaluation.conditions import (
     incomparable,
     recorded_conditions,
 )
-from appliance.evaluation.folder import FACT, all_evaluations, description_in, evaluation_folder
+from appliance.evaluation.folder import FACT, all_evaluations, decode_description, evaluation_folder
 from appliance.evaluation.migration import without_older_digests
-from appliance.evaluation.results import missing_samples, task_counts
+from appliance.evaluation.results import count_samples, missing_samples, task_counts
 from appliance.evaluation.statistics import Count, Estimate, gain, pass_at
 from appliance.evaluation.task_digests import TaskDigests
 from appliance.store.folder import RunFolder, all_runs, find_run
 from appliance.store.reader import Reader
 from appliance.utils.text import did_you_mean, one_line
 
-_BUDGET = ("agent.max_turns", "agent.max_turn_tokens", "agent.timeout", "model.context")
+_BUDGET_KEYS = ("agent.max_turns", "agent.max_turn_tokens", "agent.timeout", "model.context")
 
 
 @dataclass(frozen=True)
-class Scores:
+class TaskScores:
+    """The counts of each task in one evaluation, with the conditions under which they were made."""
+
     name: str
     counts: dict[str, Count]
     unscored: int
@@ -36,18 +38,21 @@ class Scores:
 
 
 @dataclass(frozen=True)
-class Side:
+class ComparisonSide:
+    """One of the two evaluations in a comparison, with its pass@1 on the tasks that they share."""
+
     name: str
     pass_at_1: Estimate | None
-    """On the shared tasks."""
 
 
 @dataclass(frozen=True)
 class Comparison:
-    a: Side
-    b: Side
+    """The paired comparison of evaluation B with evaluation A. The fields are the keys of `compare --json`."""
+
+    a: ComparisonSide
+    b: ComparisonSide
     difference: Estimate
-    """B less A."""
+    """B's pass@1 less A's."""
     verdict: str
     """`better`, `worse` or `unclear`, said of B."""
     better_on: list[str]
@@ -55,22 +60,24 @@ class Comparison:
     warnings: list[str]
 
 
-def load_scores(first: str, second: str | None) -> tuple[Scores, Scores]:
+def load_scores(first: str, second: str | None) -> tuple[TaskScores, TaskScores]:
+    """Read the scores of two evaluations, runs or `RUN:STEP`s. One run alone gives its first and last evaluation."""
     if second is not None:
-        return _scores(*_found(first)), _scores(*_found(second))
-    folder, step = _found(first)
+        return _read_scores(*_locate(first)), _read_scores(*_locate(second))
+    folder, step = _locate(first)
     with Reader(folder) as reader:
-        steps = [each.step for each in reader.evals()]
+        steps = [result.step for result in reader.evals()]
     if step is not None or len(steps) < 2:
         raise UserError(f"{one_line(first)} is not a run with two evaluations.", "Name two things to compare.")
-    return _scores(folder, steps[0]), _scores(folder, steps[-1])
+    return _read_scores(folder, steps[0]), _read_scores(folder, steps[-1])
 
 
-def compare_scores(a: Scores, b: Scores) -> Comparison:
-    """B against A, on the tasks that both have scored with the same content."""
+def compare_scores(a: TaskScores, b: TaskScores) -> Comparison:
+    """Compare B with A, on the tasks that both have scored with the same content."""
     same_ids = a.counts.keys() & b.counts.keys()
     edited = sorted(task for task in same_ids if a.digests and b.digests and a.digests[task] != b.digests[task])
-    if not (shared := sorted(same_ids.difference(edited))):
+    shared = sorted(same_ids.difference(edited))
+    if not shared:
         cause = f"{a.name} and {b.name} have no scored task in common."
         if edited:
             cause += f" The {len(edited)} with the same id differ in content, so their scores do not compare."
@@ -79,49 +86,77 @@ def compare_scores(a: Scores, b: Scores) -> Comparison:
     difference = gain(pairs.values())
     changes = {task: gain([pair]).value for task, pair in pairs.items()}
     return Comparison(
-        Side(a.name, pass_at(1, (a.counts[task] for task in shared))),
-        Side(b.name, pass_at(1, (b.counts[task] for task in shared))),
-        difference,
-        "better" if difference.low > 0 else "worse" if difference.high < 0 else "unclear",
-        [task for task, change in changes.items() if change > 0],
-        [task for task, change in changes.items() if change < 0],
-        _warnings(a, b, len(shared), edited),
+        a=ComparisonSide(a.name, pass_at(1, (a.counts[task] for task in shared))),
+        b=ComparisonSide(b.name, pass_at(1, (b.counts[task] for task in shared))),
+        difference=difference,
+        verdict=_verdict(difference),
+        better_on=[task for task, change in changes.items() if change > 0],
+        worse_on=[task for task, change in changes.items() if change < 0],
+        warnings=_warnings(a, b, len(shared), edited),
     )
 
 
-def _warnings(a: Scores, b: Scores, shared: int, edited: list[str]) -> list[str]:
-    found = []
+def _verdict(difference: Estimate) -> str:
+    if difference.low > 0:
+        return "better"
+    if difference.high < 0:
+        return "worse"
+    return "unclear"
+
+
+def _warnings(a: TaskScores, b: TaskScores, shared: int, edited: list[str]) -> list[str]:
+    """Return a sentence for each thing besides the model in which the two evaluations differ."""
     if bool(a.digests) == bool(b.digests):
         keys = incomparable(a.conditions, b.conditions)
     else:
         keys = incomparable(without_older_digests(a.conditions), without_older_digests(b.conditions))
+    warnings = []
     if edited:
-        found.append(
+        warnings.append(
             f"The tasks differ: {len(edited)} have the same id and other content, such as {one_line(edited[0])}. "
             f"Only the {shared} that are the same count."
         )
     elif shared < max(len(a.counts), len(b.counts)):
-        found.append(
+        warnings.append(
             f"The tasks differ: {a.name} has {len(a.counts)} and {b.name} has {len(b.counts)}. "
             f"Only the {shared} that they share count."
         )
     elif TASKS in keys and not a.digests:
-        found.append("The tasks differ: those with scores have the same ids, but their sources were not the same.")
+        warnings.append("The tasks differ: those with scores have the same ids, but their sources were not the same.")
     if AGENT_CODE in keys and "agent.name" not in keys:
-        found.append("The agent differs: its code has changed.")
+        warnings.append("The agent differs: its code has changed.")
     if SKILL in keys and "agent.skill" not in keys:
-        found.append("The agent differs: its skill file has changed.")
-    for key in (each for each in keys if "." in each):
-        kind = "budget" if key in _BUDGET else "temperature" if key == "eval.temperature" else key.partition(".")[0]
-        old, new = (one_line(repr(each.conditions[key])) for each in (a, b))
-        found.append(f"The {'set-up' if kind == 'model' else kind} differs: {key} is {old} against {new}.")
-    return found + [f"{each.name} lacks a score for {each.unscored} episodes." for each in (a, b) if each.unscored]
+        warnings.append("The agent differs: its skill file has changed.")
+    for key in keys:
+        if "." in key:
+            in_a = one_line(repr(a.conditions[key]))
+            in_b = one_line(repr(b.conditions[key]))
+            warnings.append(f"The {_topic_of(key)} differs: {key} is {in_a} against {in_b}.")
+    for scores in (a, b):
+        if scores.unscored:
+            warnings.append(f"{scores.name} lacks a score for {scores.unscored} episodes.")
+    return warnings
 
 
-def _found(word: str) -> tuple[RunFolder, int | None]:
-    stepped = re.fullmatch(r"(.+):([0-9]{1,9})", word)
-    name, step = (stepped[1], int(stepped[2])) if stepped else (word, None)
-    evaluations, runs = all_evaluations(), [run.name for run in all_runs()]
+def _topic_of(key: str) -> str:
+    """Return the word by which a warning names what a recipe key belongs to."""
+    if key in _BUDGET_KEYS:
+        return "budget"
+    if key == "eval.temperature":
+        return "temperature"
+    table = key.partition(".")[0]
+    return "set-up" if table == "model" else table
+
+
+def _locate(word: str) -> tuple[RunFolder, int | None]:
+    """Return the folder of the evaluation or run that `word` names, and the step if it is written `RUN:STEP`."""
+    name = word
+    step = None
+    if with_step := re.fullmatch(r"(.+):([0-9]{1,9})", word):
+        name = with_step[1]
+        step = int(with_step[2])
+    evaluations = all_evaluations()
+    runs = [run.name for run in all_runs()]
     if name in evaluations and step is None:
         if name in runs:
             raise UserError(f"{name} is both an evaluation and a run.", "Give its folder, or write RUN:STEP.")
@@ -134,19 +169,38 @@ def _found(word: str) -> tuple[RunFolder, int | None]:
     )
 
 
-def _scores(folder: RunFolder, step: int | None) -> Scores:
+def _read_scores(folder: RunFolder, step: int | None) -> TaskScores:
     with Reader(folder) as reader:
-        if (fact := reader.get(FACT)) and step is None:
-            description = description_in(fact, folder)
-            unscored = sum(map(len, missing_samples(reader, description).values()))
-            return Scores(folder.name, task_counts(reader), unscored, description.conditions, reader.task_digests(0))
-        if not (evals := {each.step: each for each in reader.evals()}):
-            raise UserError(f"The run {folder.name} has no evaluation.", f"Make one: `appliance eval {folder.name}`.")
-        if (step := max(evals) if step is None else step) not in evals:
-            raise UserError(
-                f"The run {folder.name} has no evaluation of step {step}.",
-                f"Choose one of {', '.join(map(str, evals))}, or use `appliance eval {folder.name} --step {step}`.",
-            )
-        conditions = recorded_conditions(reader, step)
-        counts = task_counts(reader, step)
-        return Scores(f"{folder.name}:{step}", counts, evals[step].unscored, conditions, reader.task_digests(step))
+        fact = reader.get(FACT)
+        if not fact or step is not None:
+            return _read_run_scores(reader, step)
+        description = decode_description(fact, folder)
+        return TaskScores(
+            name=folder.name,
+            counts=task_counts(reader),
+            unscored=count_samples(missing_samples(reader, description)),
+            conditions=description.conditions,
+            digests=reader.task_digests(0),
+        )
+
+
+def _read_run_scores(reader: Reader, step: int | None) -> TaskScores:
+    """Read a run's evaluation of `step`, or its newest."""
+    name = reader.folder.name
+    evals = {result.step: result for result in reader.evals()}
+    if not evals:
+        raise UserError(f"The run {name} has no evaluation.", f"Make one: `appliance eval {name}`.")
+    if step is None:
+        step = max(evals)
+    if step not in evals:
+        raise UserError(
+            f"The run {name} has no evaluation of step {step}.",
+            f"Choose one of {', '.join(map(str, evals))}, or use `appliance eval {name} --step {step}`.",
+        )
+    return TaskScores(
+        name=f"{name}:{step}",
+        counts=task_counts(reader, step),
+        unscored=evals[step].unscored,
+        conditions=recorded_conditions(reader, step),
+        digests=reader.task_digests(step),
+    )

@@ -28,7 +28,7 @@ class EndpointTarget(EvalTarget):
         agent = context.recipe.agent
         client = OpenAIClient(self.url, self.label, context.key)
         context.stack.push_async_callback(client.close)
-        # What `command` runs may have no use for tools.
+        # The probe offers one tool, to see that calls work. What the agent `command` runs may have no use for tools.
         tools = TOOLS[-1:] if uses_tools(agent.name) and agent.name != "command" else ()
         await client.probe(tools, context.recipe.eval.temperature)
         conversations = context.folder.path / "conversations"
@@ -37,7 +37,7 @@ class EndpointTarget(EvalTarget):
 
 
 def endpoint_target(url: str, model: str, run: RunFolder | None) -> EvalTarget:
-    return EndpointTarget(model, f"{model} at {url}", run=run, url=url)
+    return EndpointTarget(label=model, identity=f"{model} at {url}", run=run, url=url)
 
 
 class EndpointPolicy(Policy):

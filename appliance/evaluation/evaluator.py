@@ -1,4 +1,4 @@
-"""An evaluation from its recipe to its result. The same call again plays only what is missing."""
+"""Running an evaluation, from its recipe to its result. The same call again plays only what is missing."""
 
 import asyncio
 import json
@@ -13,16 +13,15 @@ from appliance.evaluation.conditions import MODEL, score_conditions
 from appliance.evaluation.folder import (
     EvalDescription,
     default_folder,
-    described,
     evaluation_folder,
     evaluations_home,
     open_evaluation,
 )
-from appliance.evaluation.migration import upgraded
-from appliance.evaluation.results import EvalResult, missing_samples, result_of
+from appliance.evaluation.migration import upgrade_conditions
+from appliance.evaluation.results import EvalResult, build_result, count_samples, missing_samples
 from appliance.evaluation.target import EvalTarget, PolicyContext
 from appliance.evaluation.task_digests import task_digests
-from appliance.evaluation.task_loop import TaskLoop, admit
+from appliance.evaluation.task_loop import EvalTaskLoop, admit
 from appliance.evaluation.trained import TrainingOverlap, leave_out, trained_among
 from appliance.health.disk import DiskMonitor
 from appliance.recipe.schema import Recipe
@@ -39,36 +38,46 @@ from appliance.utils.progress import Progress
 
 @dataclass
 class Evaluation:
+    """Scores a target on some tasks, in a folder of its own that can be resumed."""
+
     recipe: Recipe
-    subject: EvalTarget
+    target: EvalTarget
     tasks: Sequence[Task]
     progress: Progress
     tell: Callable[[str], None]
+    """Shows the user a line that stays, such as each task's outcome."""
     key: str = field(default="", repr=False)
+    """The API key of an endpoint."""
     transcripts_in: Path | None = None
-    """Where its folder is to lie, if it is to keep each episode's transcript."""
-    _unchecked: dict[str, str] = field(default_factory=dict)
+    """If this is set, the evaluation's folder is made in it, and keeps each episode's transcript."""
+    _admission_errors: dict[str, str] = field(default_factory=dict)
 
     async def run(self, name: str | None, notes: Sequence[str]) -> EvalResult:
-        run = None if self.transcripts_in else self.subject.run
+        """Play what is missing, and return the result. Without a `name`, the conditions decide the folder."""
+        run = None if self.transcripts_in else self.target.run
         trained = trained_among(self.tasks, self.recipe, run) if run else TrainingOverlap()
         digests = task_digests(self.tasks)
-        conditions = score_conditions(self.recipe, digests) | {MODEL: self.subject.identity}
-        description = described(self.subject, conditions, self.tasks, self.recipe.eval.samples)
-        upgrade = partial(upgraded, conditions, self.recipe, self.subject, self.tasks)
-        place = self.transcripts_in or evaluations_home()
+        conditions = score_conditions(self.recipe, digests) | {MODEL: self.target.identity}
+        description = EvalDescription(
+            model=self.target.label,
+            conditions=conditions,
+            tasks=[task.id for task in self.tasks],
+            samples=self.recipe.eval.samples,
+        )
+        upgrade = partial(upgrade_conditions, conditions, self.recipe, self.target, self.tasks)
+        parent = self.transcripts_in or evaluations_home()
         if name is None:
-            folder = default_folder(place, description, upgrade)
+            folder = default_folder(parent, description, upgrade)
         else:
-            folder = RunFolder(place / evaluation_folder(name).name)
+            folder = RunFolder(parent / evaluation_folder(name).name)
         with open_evaluation(folder, description, digests, upgrade) as store:
             leave_out(store, trained.left_out)
             tasks = [task for task in self.tasks if task.id not in trained.left_out]
             notes = [*recipe_notes(self.recipe), *notes, *trained.notes]
-            store.begin_run({}, 0)
-            lacking = sum(map(len, missing_samples(store, description).values()))
+            store.begin_run(setup={}, steps=0)
+            to_play = count_samples(missing_samples(store, description))
             self.tell(
-                f"Scoring {self.subject.label} on {len(tasks)} tasks as {folder.name}: {lacking} episodes to play."
+                f"Scoring {self.target.label} on {len(tasks)} tasks as {folder.name}: {to_play} episodes to play."
             )
             try:
                 await self._play(tasks, folder, store, description)
@@ -81,7 +90,14 @@ class Evaluation:
                 raise cause from cause.__cause__
             finally:
                 # Whatever the ending, what has a score can be used.
-                result = result_of(store, folder, description, self._unchecked, trained.overlap, notes)
+                result = build_result(
+                    store,
+                    folder,
+                    description,
+                    admission_errors=self._admission_errors,
+                    overlap=trained.overlap,
+                    notes=notes,
+                )
                 write_atomically(folder.path / "result.json", json.dumps(asdict(result), indent=2))
             store.end_run(RunState.FINISHED)
             return result
@@ -96,10 +112,12 @@ class Evaluation:
             context = PolicyContext(
                 recipe=self.recipe, folder=folder, store=store, stack=stack, progress=self.progress, key=self.key
             )
-            policy = await self.subject.start_policy(context) if missing and self.subject.starts_quickly else None
+            policy = None
+            if missing and self.target.starts_quickly:
+                policy = await self.target.start_policy(context)
             harness = await self._open_harness(open_tasks, folder, stack)
             admission = harness.admission(self.recipe.tasks.admission_runs)
-            # Lasting decisions are cached, and the others may be different today.
+            # Tasks that were set aside are checked again. A lasting decision is cached, and another may differ today.
             for task in open_tasks:
                 if task.id in set_aside:
                     await admit(task, admission, store)
@@ -107,18 +125,18 @@ class Evaluation:
             if not missing:
                 return
             await harness.start_agent(self.progress)
-            policy = policy or await self.subject.start_policy(context)
+            policy = policy or await self.target.start_policy(context)
             store.set(state=RunState.RUNNING, activity="Evaluating")
-            self.progress(f"Playing {sum(map(len, missing.values()))} episodes")
+            self.progress(f"Playing {count_samples(missing)} episodes")
             transcripts = folder.path / "transcripts" if self.transcripts_in else None
-            loop = TaskLoop(
+            loop = EvalTaskLoop(
                 recipe=self.recipe,
-                step=self.subject.step,
+                step=self.target.step,
                 admission=admission,
                 dispatcher=harness.dispatcher(policy, store, transcripts=transcripts),
                 store=store,
                 tell=self.tell,
-                errors=self._unchecked,
+                admission_errors=self._admission_errors,
             )
             async with asyncio.TaskGroup() as work:
                 watching = work.create_task(policy.watch())
@@ -127,7 +145,7 @@ class Evaluation:
 
     async def _open_harness(self, tasks: Sequence[Task], folder: RunFolder, stack: AsyncExitStack) -> Harness:
         scratch = stack.enter_context(scratch_folder())
-        guard = partial(_with_room, DiskMonitor(folder, min_free_gib=0))
+        guard = partial(_require_room, DiskMonitor(folder, min_free_gib=0))
         opening = open_harness(self.recipe, scratch, guard, self.progress, on_news=self.progress)
         harness = await stack.enter_async_context(opening)
         await report_pulls(harness.runtime, tasks, self.progress)
@@ -135,11 +153,11 @@ class Evaluation:
 
 
 @contextmanager
-def _with_room(disk: DiskMonitor) -> Iterator[None]:
-    """On a full disk, tests fail for no fault of the patch."""
+def _require_room(disk: DiskMonitor) -> Iterator[None]:
+    """Raise if the disk is full before or after the block, since tests then fail for no fault of the patch."""
 
     def check() -> None:
-        if disk.low():
+        if disk.shortage():
             raise InfraError(f"The disk of {disk.places[0]} is full.", "Make room, as with `appliance images prune`.")
 
     check()

@@ -8,12 +8,10 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from appliance.errors import UserError
-from appliance.evaluation.conditions import Conditions, differing
-from appliance.evaluation.target import EvalTarget
+from appliance.evaluation.conditions import Conditions, differing_conditions
 from appliance.evaluation.task_digests import TaskDigests
 from appliance.recipe.schema import RUN_NAME
-from appliance.records import Task
-from appliance.store.damage import explaining_damage, refuse_damaged, stored_json
+from appliance.store.damage import explain_damage, refuse_damaged, stored_json
 from appliance.store.folder import RunFolder
 from appliance.store.reader import Reader
 from appliance.store.resumable import ResumableFolder
@@ -24,6 +22,7 @@ from appliance.utils.text import one_line
 
 FORMAT = 1
 FACT = "evaluation"
+"""The key of the `EvalDescription` in the store's `run` table. A run's own store does not have it."""
 
 Upgrade = Callable[[Conditions, Sequence[str]], Conditions]
 """Puts an older release's conditions into today's terms, given the ids of their tasks."""
@@ -31,7 +30,7 @@ Upgrade = Callable[[Conditions, Sequence[str]], Conditions]
 
 @dataclass(frozen=True)
 class EvalDescription:
-    """What the store's `run` table says of an evaluation."""
+    """What an evaluation is to play, as its store records it: the model's label, the conditions and the task ids."""
 
     model: str
     conditions: Conditions
@@ -40,15 +39,12 @@ class EvalDescription:
     format: int = FORMAT
 
 
-def described(subject: EvalTarget, conditions: Conditions, tasks: Sequence[Task], samples: int) -> EvalDescription:
-    return EvalDescription(subject.label, conditions, [task.id for task in tasks], samples)
-
-
-def description_in(fact: object, folder: RunFolder) -> EvalDescription:
-    found = stored_json(str(fact))
-    if found["format"] > FORMAT:
+def decode_description(fact: object, folder: RunFolder) -> EvalDescription:
+    """Decode the `FACT` of the evaluation in `folder`."""
+    values = stored_json(str(fact))
+    if values["format"] > FORMAT:
         raise UserError(f"The evaluation {folder.path} comes from a newer release.", "Upgrade the appliance.")
-    return EvalDescription(**found)
+    return EvalDescription(**values)
 
 
 def evaluations_home() -> Path:
@@ -65,34 +61,35 @@ def all_evaluations() -> list[str]:
     return sorted(store.parent.name for store in evaluations_home().glob("*/run.sqlite"))
 
 
-def default_folder(place: Path, description: EvalDescription, upgrade: Upgrade) -> RunFolder:
-    """The folder in `place` of an evaluation without a name. It is that of earlier work under the same conditions."""
+def default_folder(parent: Path, description: EvalDescription, upgrade: Upgrade) -> RunFolder:
+    """Return the folder for an evaluation without a name. It is that of any earlier work under the same conditions."""
     stem = re.sub(r"[^A-Za-z0-9._-]+", "-", Path(description.model).name)[-60:].strip("._-") or "model"
-    own = RunFolder(place / f"{stem}-{digest(sorted(description.conditions.items()))[:8]}")
-    if own.store.exists():
-        return own
+    folder = RunFolder(parent / f"{stem}-{digest(sorted(description.conditions.items()))[:8]}")
+    if folder.store.exists():
+        return folder
     # An earlier release gave the same conditions another digest.
-    for store in sorted(place.glob(f"{stem}-{'[0-9a-f]' * 8}/run.sqlite")):
+    for store in sorted(parent.glob(f"{stem}-{'[0-9a-f]' * 8}/run.sqlite")):
         with suppress(UserError), Reader(RunFolder(store.parent)) as reader:
             if _changed_conditions(reader, description, upgrade) == []:
                 return reader.folder
-    return own
+    return folder
 
 
 @contextmanager
 def open_evaluation(
     folder: RunFolder, description: EvalDescription, tasks: TaskDigests, upgrade: Upgrade
 ) -> Iterator[Writer]:
-    """The evaluation's store, locked. It is refused if it has episodes from other conditions."""
+    """Lock the evaluation's folder, and yield its store. Raises if that has episodes from other conditions."""
     folder.create()
     resumable = ResumableFolder(folder.path, f"The evaluation {folder.name}")
     with resumable.claim():
         refuse_damaged(folder.store)
-        with explaining_damage(folder.store), closing(Writer(folder.store)) as store:
+        with explain_damage(folder.store), closing(Writer(folder.store)) as store:
             with Reader(folder) as reader:
                 changed = _changed_conditions(reader, description, upgrade)
             resumable.refuse_changes(changed or [], "Give the same command as before, or another --name.")
             if changed is None:
+                # Nothing was played, so the conditions may be new, and earlier refusals may no longer hold.
                 for task in store.set_aside_reasons():
                     store.set_aside(task, "")
             store.set(evaluation=json.dumps(asdict(description)))
@@ -101,11 +98,12 @@ def open_evaluation(
 
 
 def _changed_conditions(reader: Reader, description: EvalDescription, upgrade: Upgrade) -> list[str] | None:
-    """The conditions in which a stored evaluation differs from `description`, or None if it has played nothing."""
-    if not ((fact := reader.get(FACT)) and reader.episodes(limit=1)):
+    """Return the conditions in which a stored evaluation differs from `description`, or None if it played nothing."""
+    fact = reader.get(FACT)
+    if not fact or not reader.episodes(limit=1):
         return None
-    stored = description_in(fact, reader.folder)
-    changed = differing(stored.conditions, description.conditions)
+    stored = decode_description(fact, reader.folder)
+    changed = differing_conditions(stored.conditions, description.conditions)
     if changed and not reader.task_digests(0):
-        return differing(upgrade(stored.conditions, stored.tasks), description.conditions)
+        return differing_conditions(upgrade(stored.conditions, stored.tasks), description.conditions)
     return changed

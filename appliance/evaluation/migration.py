@@ -1,4 +1,4 @@
-"""Recognises the evaluations of an older release, so that they go on and compare.
+"""Recognising the evaluations that the first release (commit 9a425a3) stored, so that they go on and compare.
 
 That release knew a model, tasks and an agent's folder by paths and file times, and stored no digest for each task.
 """
@@ -21,34 +21,39 @@ from appliance.utils.hashing import digest
 
 _SANDBOX_KEYS = ("runtime", "command_timeout", "memory_mib", "output_kib", "processes")
 _TASK_FIELDS = (
-    *("id", "problem", "patch", "test_patch", "fail_to_pass", "pass_to_pass", "test_command", "image", "repo_path"),
-    *("base_commit", "install_command", "keep_install", "function", "visible_test_command", "split", "file", "format"),
-    *("repo", "workdir", "activate", "setup_patch", "setup_command", "hidden_paths", "rebuild_command", "judge"),
-    *("dialect", "must_fail", "test_timeout", "harbor_folder"),
-)
+    "id", "problem", "patch", "test_patch", "fail_to_pass", "pass_to_pass", "test_command", "image", "repo_path",
+    "base_commit", "install_command", "keep_install", "function", "visible_test_command", "split", "file", "format",
+    "repo", "workdir", "activate", "setup_patch", "setup_command", "hidden_paths", "rebuild_command", "judge",
+    "dialect", "must_fail", "test_timeout", "harbor_folder",
+)  # fmt: skip
+"""The fields that `Task` had in that release, in their order."""
 
 
-def older_conditions(today: Conditions, recipe: Recipe, subject: EvalTarget, tasks: Sequence[Task]) -> Conditions:
-    """`today` as the older release wrote it, in its order."""
-    settings = {
+def older_conditions(today: Conditions, recipe: Recipe, target: EvalTarget, tasks: Sequence[Task]) -> Conditions:
+    """Return `today` as the older release would have written it, in its order."""
+    older = {
         key: value
         for key, value in today.items()
         if "." in key and (not key.startswith("sandbox.") or key.removeprefix("sandbox.") in _SANDBOX_KEYS)
     }
-    digests = {MODEL: subject.older_identity, AGENT_CODE: _agent_digest(recipe), TASKS: _tasks_digest(tasks)}
-    return settings | digests | ({SKILL: today[SKILL]} if SKILL in today else {})
+    older[MODEL] = target.older_identity
+    older[AGENT_CODE] = _agent_digest(recipe)
+    older[TASKS] = _tasks_digest(tasks)
+    if SKILL in today:
+        older[SKILL] = today[SKILL]
+    return older
 
 
-def upgraded(
+def upgrade_conditions(
     today: Conditions,
     recipe: Recipe,
-    subject: EvalTarget,
+    target: EvalTarget,
     tasks: Sequence[Task],
     stored: Conditions,
     stored_ids: Sequence[str],
 ) -> Conditions:
-    """The `stored` conditions of an older evaluation, with today's digests for what has not changed since."""
-    older = older_conditions(today, recipe, subject, tasks)
+    """Return the `stored` conditions of an older evaluation, with today's digests for what has not changed since."""
+    older = older_conditions(today, recipe, target, tasks)
     unchanged = {key for key in (MODEL, TASKS, AGENT_CODE) if stored.get(key) == older[key]}
     # What we make ourselves changes with a release, and its older form cannot be made again.
     if _are_made_by_us(recipe, tasks) and sorted(stored_ids) == sorted(task.id for task in tasks):
@@ -59,7 +64,7 @@ def upgraded(
 
 
 def without_older_digests(stored: Conditions) -> Conditions:
-    """The conditions of an older evaluation that can be set against today's."""
+    """Return the conditions without the digests that the two releases compute in different ways."""
     older = (TASKS, AGENT_CODE) if stored.get("agent.folder") else (TASKS,)
     return {key: value for key, value in stored.items() if key not in older}
 
@@ -71,9 +76,9 @@ def _are_made_by_us(recipe: Recipe, tasks: Sequence[Task]) -> bool:
 
 
 def _agent_digest(recipe: Recipe) -> str:
-    own = Path(recipe.agent.folder).rglob("*") if recipe.agent.folder else ()
-    kept = (path for path in own if not {".git", "__pycache__"}.intersection(path.parts))
-    return digest((agent_sources(recipe), files_digest(kept)))
+    paths = Path(recipe.agent.folder).rglob("*") if recipe.agent.folder else ()
+    agent_files = (path for path in paths if not {".git", "__pycache__"}.intersection(path.parts))
+    return digest((agent_sources(recipe), files_digest(agent_files)))
 
 
 class _OlderTask:
@@ -87,25 +92,25 @@ class _OlderTask:
 
 
 def _tasks_digest(tasks: Sequence[Task]) -> str:
-    states = {place: _repository_state(*place) for place in {(task.repo_path, task.base_commit) for task in tasks}}
+    checkouts = {(task.repo_path, task.base_commit) for task in tasks}
+    states = {checkout: _repository_state(*checkout) for checkout in checkouts}
 
-    def one(task: Task) -> str:
+    def task_digest(task: Task) -> str:
         harbor = files_digest(task.harbor_folder.rglob("*") if task.harbor_folder else ())
         return digest((_OlderTask(task), states[task.repo_path, task.base_commit], harbor))
 
-    return digest(sorted(map(one, tasks)))
+    return digest(sorted(map(task_digest, tasks)))
 
 
 def _repository_state(repo_path: Path | None, commit: str) -> str | None:
+    """Return what the older release knew a repository by: its commit, or else its files' modes, sizes and times."""
     if repo_path is None:
         return ""
     repo = repo_path.resolve()
     with suppress(OSError):
         if commit and in_git(repo):
-            return (
-                os.fsdecode(git(repo, "rev-parse", "--verify", "--end-of-options", f"{commit}^{{commit}}").stdout)
-                or None
-            )
+            resolved = git(repo, "rev-parse", "--verify", "--end-of-options", f"{commit}^{{commit}}").stdout
+            return os.fsdecode(resolved) or None
         files = {name: (repo / name).lstat() for name in listed_files(repo)}
-        return repr([(name, each.st_mode, each.st_size, each.st_ctime_ns) for name, each in files.items()])
+        return repr([(name, status.st_mode, status.st_size, status.st_ctime_ns) for name, status in files.items()])
     return None

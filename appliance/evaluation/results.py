@@ -1,4 +1,4 @@
-"""From an evaluation's store to its result and its predictions. Nothing here plays an episode."""
+"""An evaluation's result and its SWE-bench predictions, read from its store. Nothing here plays an episode."""
 
 import json
 from collections import Counter
@@ -11,6 +11,7 @@ from appliance.evaluation.folder import FORMAT, EvalDescription
 from appliance.evaluation.statistics import Count, Estimate, pass_at
 from appliance.store.folder import RunFolder
 from appliance.store.queries import Queries
+from appliance.store.views import EpisodeView
 from appliance.tasks.overlap import Overlap
 from appliance.utils.files import write_atomically
 
@@ -20,17 +21,20 @@ _FLAG_NOTES = {
 }
 _ENDING_NOTES = {"context_limit": "filled model.context", "time_limit": "ran into agent.timeout"}
 _WORTH_A_NOTE = 0.25
+"""A flag or an ending gets its note if more than this share of the episodes have it."""
 
 
 @dataclass(frozen=True)
 class EvalResult:
+    """The result of an evaluation. The fields are the keys of `result.json` and of `eval --json`."""
+
     name: str
     folder: str
     model: str
     samples: int
     solved: int
     episodes: int
-    """Those that have a score."""
+    """The episodes that have a score."""
     unscored: int
     pass_at: dict[str, Estimate]
     endings: dict[str, int]
@@ -46,65 +50,87 @@ class EvalResult:
 
 
 def missing_samples(store: Queries, description: EvalDescription) -> dict[str, list[int]]:
-    """The numbers of the samples that each task still lacks. Tasks that are set aside lack none."""
+    """Return the numbers of the samples that each task still lacks. Tasks that are set aside lack none."""
     scored = {(episode.task, episode.rollout) for episode in store.scored_episodes()}
-    samples = range(description.samples)
-    lacking = {task: [each for each in samples if (task, each) not in scored] for task in description.tasks}
-    aside = store.set_aside_reasons()
-    return {task: each for task, each in lacking.items() if each and task not in aside}
+    set_aside = store.set_aside_reasons()
+    missing = {}
+    for task in description.tasks:
+        samples = [sample for sample in range(description.samples) if (task, sample) not in scored]
+        if samples and task not in set_aside:
+            missing[task] = samples
+    return missing
+
+
+def count_samples(samples_by_task: Mapping[str, list[int]]) -> int:
+    return sum(len(samples) for samples in samples_by_task.values())
 
 
 def task_counts(store: Queries, step: int | None = None) -> dict[str, Count]:
-    """Those of an evaluation's own store, or with `step` those of a run's evaluation."""
+    """Return each task's counts in an evaluation's own store, or with `step` in that evaluation of a run."""
     return {task: Count(solved, scored) for task, (solved, scored) in store.eval_counts(step).items()}
 
 
 def write_predictions(store: Queries, folder: RunFolder, description: EvalDescription) -> list[Path]:
-    """SWE-bench takes one patch for each task, so each sample has a file."""
-    (place := folder.path / "predictions").mkdir(exist_ok=True)
-    paths = [place / f"sample-{sample + 1}.jsonl" for sample in range(description.samples)]
+    """Write the patches in SWE-bench's format. It takes one patch for each task, so each sample has its own file."""
+    predictions = folder.path / "predictions"
+    predictions.mkdir(exist_ok=True)
+    paths = [predictions / f"sample-{sample + 1}.jsonl" for sample in range(description.samples)]
     for sample, path in enumerate(paths):
+        # SWE-bench makes a folder of the model's name. The evaluation's name is safe for that, so it stands in.
+        model_name = f"{folder.name}.{sample + 1}"
         rows = (
-            # SWE-bench makes a folder of this name, so it is the evaluation's, which is safe for that.
-            {"instance_id": task, "model_name_or_path": f"{folder.name}.{sample + 1}", "model_patch": patch}
+            {"instance_id": task, "model_name_or_path": model_name, "model_patch": patch}
             for task, patch in store.scored_patches(sample)
         )
         write_atomically(path, "".join(json.dumps(row) + "\n" for row in rows))
     return paths
 
 
-def result_of(
+def build_result(
     store: Queries,
     folder: RunFolder,
     description: EvalDescription,
-    unchecked: Mapping[str, str],
+    admission_errors: Mapping[str, str],
     overlap: list[Overlap],
     notes: Iterable[str],
 ) -> EvalResult:
-    counts, missing = task_counts(store), missing_samples(store, description)
-    sizes = sorted({description.samples, *(2**power for power in range(description.samples.bit_length()))})
+    """Sum up the episodes that have a score so far, and write their predictions."""
+    counts = task_counts(store)
+    missing = missing_samples(store, description)
     scored = store.scored_episodes()
-    errors = store.last_infra_errors() | dict(unchecked)
-    endings = Counter(episode.ending or "" for episode in scored)
-    flags = Counter(flag for episode in scored for flag in episode.flags)
-    limits = {note: flags[flag] for flag, note in _FLAG_NOTES.items()}
-    limits |= {note: endings[ending] for ending, note in _ENDING_NOTES.items()}
-    common = [f"{n} of {len(scored)} episodes {note}." for note, n in limits.items() if n > _WORTH_A_NOTE * len(scored)]
+    errors = store.last_infra_errors() | dict(admission_errors)
     return EvalResult(
         name=folder.name,
         folder=str(folder.path),
         model=description.model,
         samples=description.samples,
-        solved=sum(each.solved for each in counts.values()),
+        solved=sum(count.solved for count in counts.values()),
         episodes=len(scored),
-        unscored=sum(map(len, missing.values())),
-        pass_at={str(k): found for k in sizes if (found := pass_at(k, counts.values()))},
-        endings=dict(endings),
+        unscored=count_samples(missing),
+        pass_at=_pass_at_each_k(counts, description.samples),
+        endings=dict(Counter(episode.ending or "" for episode in scored)),
         tasks=counts,
         set_aside=store.set_aside_reasons(),
         errors={task: errors.get(task, "It was not played.") for task in missing},
         overlap=overlap,
         predictions=list(map(str, write_predictions(store, folder, description))),
-        notes=[*notes, *common],
+        notes=[*notes, *_limit_notes(scored)],
         conditions=description.conditions,
     )
+
+
+def _pass_at_each_k(counts: Mapping[str, Count], samples: int) -> dict[str, Estimate]:
+    """Return pass@k for k = `samples` and each power of two below it, where some task has as many scores."""
+    powers_of_two = {2**power for power in range(samples.bit_length())}
+    estimates = {str(k): pass_at(k, counts.values()) for k in sorted(powers_of_two | {samples})}
+    return {k: estimate for k, estimate in estimates.items() if estimate}
+
+
+def _limit_notes(scored: list[EpisodeView]) -> list[str]:
+    """Return a note on each limit or unreadable tool call that many episodes met."""
+    flags = Counter(flag for episode in scored for flag in episode.flags)
+    endings = Counter(episode.ending for episode in scored)
+    counts = {note: flags[flag] for flag, note in _FLAG_NOTES.items()}
+    counts |= {note: endings[ending] for ending, note in _ENDING_NOTES.items()}
+    threshold = _WORTH_A_NOTE * len(scored)
+    return [f"{count} of {len(scored)} episodes {note}." for note, count in counts.items() if count > threshold]

@@ -1,6 +1,7 @@
-"""Completes the conditions of the evaluations that an older release stored, so that a resumed run keeps its best.
+"""Completing the store of a run that the first release (commit 9a425a3) began, so that a resume keeps its best step.
 
-That release recorded the agent's settings, the context, the temperature and a hash of the held-out ids.
+Of an evaluation's conditions, that release recorded only the agent's settings, the context, the temperature and a hash
+of the held-out ids. It knew the trained tasks only by their ids.
 """
 
 import ast
@@ -29,16 +30,20 @@ _TAKEN_AS_UNCHANGED = (
 def complete_settings(store: Writer) -> None:
     """Take the settings that were not recorded from the recipe that the run last started with."""
     text = store.get("recipe")
-    for step in _incomplete_steps(store) if isinstance(text, str) else ():
-        last = recipe_conditions(Recipe.model_validate(tomllib.loads(str(text))))
-        record_conditions(store, step, last | recorded_conditions(store, step), {})
+    if not isinstance(text, str):
+        return
+    for step in _incomplete_steps(store):
+        last = recipe_conditions(Recipe.model_validate(tomllib.loads(text)))
+        record_conditions(store, step, last | recorded_conditions(store, step), tasks={})
 
 
 def complete_tasks(store: Writer, today: Conditions, tasks: TaskDigests) -> list[str]:
     """If the held-out ids are the same, take the tasks and the agent's code to be as they are today. Returns a note."""
-    if not isinstance(last := store.get("evaluated_with"), str):
+    evaluated_with = store.get("evaluated_with")
+    if not isinstance(evaluated_with, str):
         return []
-    settings, _ = ast.literal_eval(last)
+    settings, _ = ast.literal_eval(evaluated_with)
+    # That release's fact `contest` is the hash of the settings and the held-out ids.
     if store.get("contest") != hashlib.sha256(repr((settings, list(tasks))).encode()).hexdigest():
         return []
     steps = [step for step in _incomplete_steps(store) if step >= int(store.get("comparable_from") or 0)]
@@ -50,8 +55,8 @@ def complete_tasks(store: Writer, today: Conditions, tasks: TaskDigests) -> list
 def complete_trained(store: Writer, train: Mapping[str, Task]) -> None:
     """Record the content of the tasks that the older release's steps name only by id, as they are today."""
     recorded = store.trained_task_contents()
-    lacking = [name for name in store.trained_task_ids() if name not in recorded]
-    store.add_trained_tasks(train[name] for name in lacking if name in train)
+    lacking = [task_id for task_id in store.trained_task_ids() if task_id not in recorded]
+    store.add_trained_tasks(train[task_id] for task_id in lacking if task_id in train)
 
 
 def _incomplete_steps(store: Writer) -> list[int]:

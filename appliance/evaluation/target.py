@@ -1,4 +1,4 @@
-"""What an evaluation scores. Local weights are the usual case, and the embedded trainer's engine serves them."""
+"""The target of an evaluation: what it scores. That is usually local weights, which the embedded engine serves."""
 
 import asyncio
 from collections.abc import Iterable, Iterator
@@ -49,7 +49,7 @@ class EvalTarget:
 
     label: str
     identity: str
-    """Changes whenever the weights may have."""
+    """A text that changes whenever the weights may have changed."""
     weights: Path | None = None
     run: RunFolder | None = None
     """The run that trained it, or that began with it."""
@@ -62,6 +62,7 @@ class EvalTarget:
         return files_digest(self.weights.iterdir()) if self.weights else self.identity
 
     async def start_policy(self, context: PolicyContext) -> Policy:
+        """Start an engine on the weights, and return the policy that samples from it."""
         recipe = context.recipe
         model = self.weights or await self._export(context)
         template = await asyncio.to_thread(load_template, recipe, model)
@@ -115,19 +116,22 @@ def _explain_engine_failure(folder: RunFolder) -> Iterator[None]:
 
 
 def model_target(model: ModelConfig, progress: Progress) -> EvalTarget:
+    """Return the target for a local or hub model, which is downloaded if need be."""
     folder = model_folder(model, progress)
-    return EvalTarget(model.name, digest(model_digests(folder)), folder, run_around(folder))
+    return EvalTarget(label=model.name, identity=digest(model_digests(folder)), weights=folder, run=run_around(folder))
 
 
 def checkpoint_target(run: RunFolder, step: int | None) -> EvalTarget:
+    """Return the target for a run's checkpoint of `step`, or for its newest. Step 0 is its base model."""
     if step == 0:
         folder = original_model(run)
-        return EvalTarget(f"{run.name}:0", digest(model_digests(folder)), folder, run)
-    found = find_checkpoint(run, step)
-    return EvalTarget(f"{run.name}:{found.step}", files_digest(found.path.rglob("*")), run=run, step=found.step)
+        return EvalTarget(label=f"{run.name}:0", identity=digest(model_digests(folder)), weights=folder, run=run)
+    checkpoint = find_checkpoint(run, step)
+    identity = files_digest(checkpoint.path.rglob("*"))
+    return EvalTarget(label=f"{run.name}:{checkpoint.step}", identity=identity, run=run, step=checkpoint.step)
 
 
 def files_digest(paths: Iterable[Path]) -> str:
-    """A digest of files by their names, sizes and times."""
+    """Return a digest of files by their names, sizes and times."""
     facts = sorted((path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in paths if path.is_file())
     return digest(facts)

@@ -20,30 +20,39 @@ TaskDigests = dict[str, str]
 
 # Stored digests rest on this list, so it never changes. It leaves out the commands that only we spell.
 _TEXT_FIELDS = (
-    *("problem", "patch", "test_patch", "setup_patch", "function", "image", "workdir"),
-    *("test_command", "visible_test_command", "install_command"),
+    "problem",
+    "patch",
+    "test_patch",
+    "setup_patch",
+    "function",
+    "image",
+    "workdir",
+    "test_command",
+    "visible_test_command",
+    "install_command",
 )
 _TEST_LISTS = ("fail_to_pass", "pass_to_pass", "must_fail")
 
 
 def task_digests(tasks: Sequence[Task]) -> TaskDigests:
-    """Read each repository once, however many tasks share it."""
-    repositories = {place: _repository_digest(*place) for place in set(map(_place, tasks))}
-    return {task.id: _task_digest(task, repositories[_place(task)]) for task in tasks}
+    """Return the digest of each task. Each repository is read once, however many tasks share it."""
+    checkouts = {_checkout_of(task) for task in tasks}
+    repositories = {checkout: _repository_digest(*checkout) for checkout in checkouts}
+    return {task.id: _task_digest(task, repositories[_checkout_of(task)]) for task in tasks}
 
 
 def folder_digest(folder: Path, names: Iterable[Path]) -> str:
-    """The digest of some files of a folder: their relative names, their content and whether they can be run."""
+    """Return the digest of some files of a folder: their relative names, their content and whether they can be run."""
     return digest(sorted((str(name), _file_state(folder / name)) for name in names))
 
 
 def files_under(folder: Path) -> list[Path]:
-    """The relative names of a folder's files, without git's and Python's own."""
+    """Return the relative names of a folder's files, without git's and Python's own."""
     names = (path.relative_to(folder) for path in folder.rglob("*") if path.is_file())
     return [name for name in names if not {".git", "__pycache__"}.intersection(name.parts)]
 
 
-def _place(task: Task) -> tuple[Path | None, str, Path | None]:
+def _checkout_of(task: Task) -> tuple[Path | None, str, Path | None]:
     return task.repo_path, task.base_commit, task.file
 
 
@@ -64,13 +73,17 @@ def _repository_digest(repo_path: Path | None, commit: str, task_file: Path | No
             return git(repo, "rev-parse", "--verify", "--end-of-options", f"{commit}:./").stdout.decode().strip()
         names = list(listed_files(repo))
         # No task file is copied for the agent, so an edit to another row changes nothing for this task.
-        hidden = {repo / name for name in task_files_among(repo, names)} | {task_file and task_file.resolve()}
+        hidden = {repo / name for name in task_files_among(repo, names)}
+        if task_file:
+            hidden.add(task_file.resolve())
         return folder_digest(repo, (name for name in names if repo / name not in hidden))
     return ""
 
 
 def _file_state(path: Path) -> tuple[str, bool]:
+    """Return a file's digest or a link's target, and whether it can be run."""
     mode = path.lstat().st_mode
     if stat.S_ISLNK(mode):
         return os.readlink(path), False
-    return content_digest(path) if stat.S_ISREG(mode) else "", bool(mode & stat.S_IXUSR)
+    content = content_digest(path) if stat.S_ISREG(mode) else ""
+    return content, bool(mode & stat.S_IXUSR)

@@ -1,4 +1,4 @@
-"""Playing the samples that an evaluation still lacks."""
+"""The loop that admits an evaluation's tasks, and plays the samples that they still lack."""
 
 import asyncio
 from collections import deque
@@ -14,63 +14,73 @@ from appliance.rollout.episode import group_failure
 from appliance.store.writer import Writer
 from appliance.utils.text import one_line
 
-_HOPELESS = 8
-"""So many tasks in a row get no score only for a cause that they share."""
+_FAILURES_TO_GIVE_UP = 8
+"""If so many tasks in a row get no score, they share a cause."""
 
 
 async def admit(task: Task, admission: Admission, store: Writer) -> bool:
+    """Run admission on a task, and return whether it can be scored. If not, it is set aside with the reason."""
     decision = await admission.decide(task)
     store.set_aside(task.id, "" if decision.usable else decision.reason)
     return decision.usable
 
 
 @dataclass
-class TaskLoop:
+class EvalTaskLoop:
+    """Works through an evaluation's tasks, many at once, and tells the user a line about each."""
+
     recipe: Recipe
     step: int
+    """The policy version that the episodes are stored with."""
     admission: Admission
     dispatcher: Dispatcher
     store: Writer
     tell: Callable[[str], None]
-    errors: dict[str, str] = field(default_factory=dict)
-    """Why a task could not be checked."""
+    admission_errors: dict[str, str] = field(default_factory=dict)
+    """Why a task could not be checked, by its id."""
 
     async def run(self, missing: Mapping[Task, list[int]]) -> None:
-        concurrency = self.recipe.train.concurrency
-        self._total, self._ended, self._failed_in_a_row = len(missing), 0, 0
+        """Play the samples with these numbers of each task."""
+        self._total = len(missing)
+        self._ended = 0
+        self._failures_in_a_row = 0
         # Tasks that failed before come last, so that they cannot keep the others from their turn.
         failed = self.store.failed_tasks()
-        self._waiting = deque(sorted(missing.items(), key=lambda each: each[0].id in failed))
+        self._waiting = deque(sorted(missing, key=lambda task: task.id in failed))
         async with asyncio.TaskGroup() as workers:
-            # The spare ones get images and check tasks while the others play.
-            for _ in range(concurrency + self.recipe.sandbox.parallel_pulls):
-                workers.create_task(self._work())
+            # The workers beyond the concurrency get images and check tasks while the others play.
+            for _ in range(self.recipe.train.concurrency + self.recipe.sandbox.parallel_pulls):
+                workers.create_task(self._work(missing))
 
-    async def _work(self) -> None:
+    async def _work(self, missing: Mapping[Task, list[int]]) -> None:
         while self._waiting:
-            task, samples = self._waiting.popleft()
+            task = self._waiting.popleft()
             try:
                 usable = await admit(task, self.admission, self.store)
             except (InfraError, OSError) as error:
-                news = self.errors[task.id] = str(error)
+                outcome = str(error)
+                self.admission_errors[task.id] = outcome
             else:
-                news = await self._play(task, samples) if usable else "set aside"
+                outcome = await self._play(task, missing[task]) if usable else "set aside"
             self._ended += 1
-            self.tell(f"{self._ended}/{self._total} {task.id}: {news}")
+            self.tell(f"{self._ended}/{self._total} {task.id}: {outcome}")
 
     async def _play(self, task: Task, samples: list[int]) -> str:
-        group = self.store.begin_group("eval", task, 0, self.step)
+        """Play a task's samples, and return the outcome in words."""
+        group = self.store.begin_group("eval", task, epoch=0, version=self.step)
         await self.dispatcher.play_group(group, samples, self.recipe.eval.temperature)
         self.store.end_group(group, "used" if group.scored else "failed")
         if group.scored:
-            self._failed_in_a_row = 0
-            return f"solved {sum(each.reward == 1 for each in group.scored)} of {len(group.scored)}"
-        self._failed_in_a_row += 1
+            self._failures_in_a_row = 0
+            return f"solved {sum(episode.reward == 1 for episode in group.scored)} of {len(group.scored)}"
+        self._failures_in_a_row += 1
         cause = group_failure(group)
-        if self._failed_in_a_row >= _HOPELESS and self._waiting and not self._worth_going_on():
-            raise InfraError(f"{_HOPELESS} tasks in a row got no score. The last cause, on {task.id}: {cause}")
+        if self._failures_in_a_row >= _FAILURES_TO_GIVE_UP and self._waiting and not self._any_episode_works():
+            raise InfraError(
+                f"{_FAILURES_TO_GIVE_UP} tasks in a row got no score. The last cause, on {task.id}: {cause}"
+            )
         return f"no score. {one_line(cause, 400)}"
 
-    def _worth_going_on(self) -> bool:
-        """Broken tasks fail fast and good ones take long, so an episode that gets replies may prove otherwise."""
+    def _any_episode_works(self) -> bool:
+        """Whether a running episode has had a reply. Broken tasks fail fast, so a slower one may yet score."""
         return any(episode.turns for episode in self.store.live_episodes())

@@ -1,4 +1,4 @@
-"""The tasks of an evaluation that its run has trained on. They enter no held-out score."""
+"""Finding the tasks of an evaluation that its run has trained on. They enter no held-out score."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -26,7 +26,7 @@ class TrainingOverlap:
 
 
 def trained_among(tasks: Sequence[Task], recipe: Recipe, run: RunFolder) -> TrainingOverlap:
-    """Set `tasks` against the run's training tasks: those of its recipe, and those of its history."""
+    """Return what `tasks` share with the run's training tasks: those of its recipe, and those of its history."""
     notes = []
     try:
         train = task_sets(load_recipe(str(run.recipe), ["eval.enabled=false"])).train
@@ -39,21 +39,21 @@ def trained_among(tasks: Sequence[Task], recipe: Recipe, run: RunFolder) -> Trai
         history = []
         notes.append(f"Overlap is not checked with the steps of {run.name}. {damage.cause}")
     repeated = repeated_tasks(train, [*history, *tasks_behind(recipe.model)], tasks)
-    reasons = {each.task: f"It has the same {each.same} as the training task {each.trained}." for each in repeated}
+    reasons = {match.task: f"It has the same {match.same} as the training task {match.trained}." for match in repeated}
     alike = overlaps(train, [task for task in tasks if task.id not in reasons])
-    overlap = sorted([*repeated, *alike], key=lambda each: each.task)
+    overlap = sorted([*repeated, *alike], key=lambda match: match.task)
     all_trained = len(repeated) == len(tasks)
     if _asks_for_training_tasks(recipe, all_trained):
-        return TrainingOverlap(
-            overlap, {}, notes + [f"{text} This is no held-out score." for text in overlap_notes(overlap)]
-        )
+        notes += [f"{text} This is no held-out score." for text in overlap_notes(overlap)]
+        return TrainingOverlap(overlap=overlap, notes=notes)
     if all_trained:
         raise UserError(
             f"None of the {len(tasks)} tasks is held out from the run {run.name}. {overlap_notes(repeated)[0]}",
             "Choose other tasks. For a score on training tasks, set eval.split to tasks.split, with tasks.held_out=0.",
         )
     notes += [f"{text} They are set aside." for text in overlap_notes(repeated)]
-    return TrainingOverlap(overlap, reasons, notes + overlap_notes(alike))
+    notes += overlap_notes(alike)
+    return TrainingOverlap(overlap=overlap, left_out=reasons, notes=notes)
 
 
 def leave_out(store: Writer, reasons: Mapping[str, str]) -> None:

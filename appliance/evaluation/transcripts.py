@@ -13,6 +13,8 @@ from appliance.store.views import BodyView
 
 @dataclass(frozen=True)
 class ScoredEpisode:
+    """An evaluation's episode with its reward, its conversations, and its patch and test output in `body`."""
+
     reward: float
     ending: str
     flags: list[str]
@@ -21,7 +23,7 @@ class ScoredEpisode:
 
 
 def episodes_of(result: EvalResult, task: str) -> list[ScoredEpisode]:
-    """Those with the fewest turns first."""
+    """Return the scored episodes of one task, those with the fewest turns first."""
     folder = RunFolder(Path(result.folder))
     with Reader(folder) as reader:
         episodes = sorted(reader.scored_episodes(task), key=lambda episode: (episode.turns, episode.rollout))

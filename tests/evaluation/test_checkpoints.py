@@ -18,6 +18,12 @@ from tests.support.commands import appliance, as_json, coin_recipe
 from tests.trainers.export.runs import run_of, slime_checkpoint
 
 
+def target_of(name, *words, **flags):
+    options = EvalOptions(name, words, **flags)
+    recipe, run = options.recipe_and_run()
+    return options.subject(recipe, run, print)
+
+
 def test_the_best_checkpoint_is_scored_with_its_own_weights(state, bwrap, tiny_model, tmp_path, monkeypatch):
     monkeypatch.setenv("TRANSFORMERS_VERBOSITY", "info")
     folder = run_of(tiny_model)
@@ -46,16 +52,12 @@ def test_which_weights_are_meant(state, tiny_model, tmp_path):
     shutil.copytree(newest, best := folder.path / "best/step-00000002")
     assert (find_checkpoint(folder, None).path, find_checkpoint(folder, 2).path) == (newest, best)
 
-    def subject(name, *words, **options):
-        choice = EvalOptions(name, words, **options)
-        return choice.subject(*choice.recipe_and_run(), print)
-
-    labels = [subject(None), subject(str(folder.path), best=True), subject("run", step=0)]
+    labels = [target_of(None), target_of(str(folder.path), best=True), target_of("run", step=0)]
     assert [each.label for each in labels] == ["run:5", "run:2", "run:0"]
-    alone = subject(None, f"model.name={tiny_model}", "eval.source=starter")
+    alone = target_of(None, f"model.name={tiny_model}", "eval.source=starter")
     assert (alone.weights, alone.identity, alone.run) == (tiny_model, labels[2].identity, None)
     (newest / "weights").write_text("After a resume, the same step has other weights.")
-    assert subject("run").identity != labels[0].identity
+    assert target_of("run").identity != labels[0].identity
 
 
 @pytest.mark.parametrize(
@@ -74,9 +76,8 @@ def test_which_weights_are_meant(state, tiny_model, tmp_path):
 )
 def test_mistakes_are_named(state, name, words, options, expected):
     run_of("a/model")
-    choice = EvalOptions(name, words, **options)
     with pytest.raises(UserError, match=expected):
-        choice.subject(*choice.recipe_and_run(), print)
+        target_of(name, *words, **options)
 
 
 def test_export_takes_best_and_refuses_public_without_push(state):

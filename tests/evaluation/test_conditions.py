@@ -74,7 +74,7 @@ def test_other_tasks_inside_the_repository_change_nothing(state, tmp_path):
 )
 def test_which_settings_matter(word, matters):
     before, after = (score_conditions(load_recipe("starter", words), {}) for words in ([], [word]))
-    assert incomparable(before, after) == [word.partition("=")[0]] * matters
+    assert incomparable(before, after) == ([word.partition("=")[0]] if matters else [])
 
 
 def test_the_agents_files_matter_by_their_content(tmp_path):

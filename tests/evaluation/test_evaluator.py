@@ -16,7 +16,7 @@ import pytest
 
 from appliance.agents.programs.install import install_program
 from appliance.errors import InfraError, UserError
-from appliance.evaluation import task_loop as playing
+from appliance.evaluation import task_loop
 from appliance.evaluation.evaluator import Evaluation
 from appliance.evaluation.options import EvalOptions
 from appliance.gateway.clients import openai
@@ -52,10 +52,11 @@ def one_try(monkeypatch):
 
 
 async def evaluate(url, recipe, *words, name=None):
-    choice = EvalOptions(recipe, words, endpoint=url, model="org/served")
-    recipe, run = choice.recipe_and_run()
+    options = EvalOptions(recipe, words, endpoint=url, model="org/served")
+    recipe, run = options.recipe_and_run()
     tasks, notes = evaluation_tasks(recipe)
-    return await Evaluation(recipe, choice.subject(recipe, run, print), tasks, print, print).run(name, notes)
+    evaluation = Evaluation(recipe, options.subject(recipe, run, print), tasks, progress=print, tell=print)
+    return await evaluation.run(name, notes)
 
 
 def swebench_predictions(path, monkeypatch):
@@ -170,7 +171,7 @@ async def test_a_server_that_hangs_scores_no_zero(coin, one_try):
     ("status", "error", "expected"), [(401, UserError, "valid key"), (500, InfraError, "in a row")]
 )
 async def test_it_gives_up_early_and_keeps_what_it_has(status, error, expected, coin, state, one_try, monkeypatch):
-    monkeypatch.setattr(playing, "_HOPELESS", 2)
+    monkeypatch.setattr(task_loop, "_FAILURES_TO_GIVE_UP", 2)
     words = [QUICK, "eval.split=train", "eval.samples=1", "train.concurrency=1"]
     with (
         scripted_endpoint(lambda _: refuses(status) if seen[1:] else HEADS) as (url, seen),
@@ -203,12 +204,13 @@ async def test_changed_conditions_are_never_mixed(coin, tmp_path):
 
 @pytest.mark.parametrize(("agent", "tool"), [("builtin", "shell"), ("pi", "bash"), ("codex", "exec_command")])
 async def test_agents_with_tools_work_and_their_conversations_are_kept(agent, tool, coin):
-    try:
-        agent == "builtin" or install_program(agent, lambda *_: None)
-    except InfraError as error:
-        missing(str(error))
+    if agent != "builtin":
+        try:
+            install_program(agent, lambda *_: None)
+        except InfraError as error:
+            missing(str(error))
     call = (tool, {"cmd" if agent == "codex" else "command": "echo yes > won; echo $((6 * 7))"})
-    script = [says("", call), says("Done.", *[("submit", {})] * (agent == "builtin"))]
+    script = [says("", call), says("Done.", ("submit", {})) if agent == "builtin" else says("Done.")]
     with scripted_endpoint(script) as (url, seen):
         result = await evaluate(url, coin, QUICK, *ROOMY, f"agent.name={agent}", "eval.limit=1", "eval.samples=1")
     assert (result.solved, result.endings) == (1, {"finished": 1}) and "42" in seen[1]["messages"][-1]["content"]

@@ -17,7 +17,7 @@ from appliance.evaluation.folder import (
     evaluations_home,
     open_evaluation,
 )
-from appliance.evaluation.migration import older_conditions, upgraded
+from appliance.evaluation.migration import older_conditions, upgrade_conditions
 from appliance.evaluation.results import missing_samples
 from appliance.evaluation.target import EvalTarget, files_digest, model_target
 from appliance.evaluation.task_digests import task_digests
@@ -31,7 +31,7 @@ from tests.support.stores import stored_run
 OWN = [Task(f"t{n}", f"Problem {n}", test_command="pytest", image="an/image:1", format="appliance") for n in range(2)]
 PUBLIC = [replace(task, format="swe-gym", activate="conda activate testbed") for task in OWN]
 RECIPE = load_recipe("starter", ["tasks.source=org/set"])
-SUBJECT = EvalTarget("m", "weights")
+TARGET = EvalTarget("m", "weights")
 pytestmark = pytest.mark.usefixtures("state")
 
 
@@ -43,7 +43,7 @@ def begun_by_the_first_release(tasks):
     """It has played the first of its tasks."""
     (folder := evaluation_folder("m-0123abcd")).create()
     store = Writer(folder.store)
-    description = EvalDescription("m", older_conditions(today(tasks), RECIPE, SUBJECT, tasks), ["t0", "t1"], 1)
+    description = EvalDescription("m", older_conditions(today(tasks), RECIPE, TARGET, tasks), ["t0", "t1"], 1)
     store.set(**{FACT: json.dumps(asdict(description))})
     played(store, [1])
     store.db.executescript("DROP TABLE task_digests; DROP TABLE trained_tasks; DROP TABLE prompts")
@@ -55,7 +55,7 @@ def missing(tasks, folder=None):
     """What the same command would play today."""
 
     def upgrade(stored, ids):
-        return upgraded(today(tasks), RECIPE, SUBJECT, tasks, stored, ids)
+        return upgrade_conditions(today(tasks), RECIPE, TARGET, tasks, stored, ids)
 
     description = EvalDescription("m", today(tasks), ["t0", "t1"], 1)
     folder = folder or default_folder(evaluations_home(), description, upgrade)
@@ -64,7 +64,7 @@ def missing(tasks, folder=None):
 
 
 def test_the_older_digest_is_the_one_that_the_first_release_computed():
-    assert older_conditions(today(OWN), RECIPE, SUBJECT, OWN)[TASKS] == "86a84d16460c38f5"
+    assert older_conditions(today(OWN), RECIPE, TARGET, OWN)[TASKS] == "86a84d16460c38f5"
 
 
 def test_the_same_command_finds_it_and_plays_only_what_is_missing():
@@ -78,7 +78,8 @@ def test_it_goes_on_although_we_now_activate_a_public_task_in_another_way():
 
 
 def test_it_is_not_mixed_with_edited_tasks():
-    folder, edited = begun_by_the_first_release(OWN), [replace(task, test_command="true") for task in OWN]
+    folder = begun_by_the_first_release(OWN)
+    edited = [replace(task, test_command="true") for task in OWN]
     assert missing(edited) == ["t0", "t1"]
     with pytest.raises(UserError, match=r"other conditions: the tasks\."):
         missing(edited, folder)
@@ -96,7 +97,7 @@ def test_a_model_is_known_by_its_content_and_by_its_times_only_in_an_older_evalu
     (weights := tmp_path / "model.safetensors").write_bytes(safetensors(b"one"))
     first = model_target(ModelConfig(name=str(tmp_path)), print)
     now, older = today(OWN) | {MODEL: first.identity}, {MODEL: files_digest(tmp_path.iterdir())}
-    assert upgraded(now, RECIPE, first, OWN, older, [])[MODEL] == first.identity
+    assert upgrade_conditions(now, RECIPE, first, OWN, older, [])[MODEL] == first.identity
 
     os.utime(weights, (0, 0))
     assert model_target(ModelConfig(name=str(tmp_path)), print).identity == first.identity
