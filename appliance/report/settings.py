@@ -1,4 +1,4 @@
-"""Where a recipe and the environment say to report."""
+"""The reporting settings: which sinks the recipe and the environment ask for."""
 
 import os
 import re
@@ -17,10 +17,13 @@ def api_key() -> str:
 
 
 def wandb_mode(report: ReportConfig) -> str:
-    """`online`, `offline` or `off`."""
+    """Return `online`, `offline` or `off`. The recipe decides first, then WANDB_MODE, then whether there is a key."""
     if report.wandb != "auto":
         return report.wandb
-    return _CLIENT_MODES.get(os.environ.get("WANDB_MODE", "").strip().lower(), "online" if api_key() else "off")
+    client_mode = os.environ.get("WANDB_MODE", "").strip().lower()
+    if client_mode in _CLIENT_MODES:
+        return _CLIENT_MODES[client_mode]
+    return "online" if api_key() else "off"
 
 
 def wandb_project(report: ReportConfig) -> str:
@@ -28,12 +31,19 @@ def wandb_project(report: ReportConfig) -> str:
 
 
 def chosen_sinks(report: ReportConfig) -> list[str]:
-    wanted = {"wandb": wandb_mode(report) != "off", "tensorboard": report.tensorboard}
-    return [name for name, on in wanted.items() if on]
+    """Return the names of the sinks that the run reports to."""
+    sinks = []
+    if wandb_mode(report) != "off":
+        sinks.append("wandb")
+    if report.tensorboard:
+        sinks.append("tensorboard")
+    return sinks
 
 
 def check_wandb(report: ReportConfig) -> None:
-    mode, project = wandb_mode(report), wandb_project(report)
+    """Raise if W&B is asked for without a key, or with a project name that it refuses."""
+    mode = wandb_mode(report)
+    project = wandb_project(report)
     if mode == "online" and not api_key():
         raise UserError(f"report.wandb is online, but {KEY} is not set.", "Set it, or use report.wandb=offline.")
     if mode != "off" and not re.fullmatch(r"[^/\\#?%:]{1,128}", project):

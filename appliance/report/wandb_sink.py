@@ -1,4 +1,4 @@
-"""One W&B run for all starts of a run. An entry's position is its `_step`, so the server knows what it lacks."""
+"""The sink for Weights & Biases."""
 
 import hashlib
 import html
@@ -38,28 +38,46 @@ _CAPTURE_NOTHING: dict[str, Any] = {
     # The default is the cloud's metadata service, and the setting cannot be empty. Nothing listens on port 0.
     "x_stats_coreweave_metadata_base_url": "http://127.0.0.1:0",
 }
-# They would make this a part of some other run.
-_IGNORED = ("SERVICE", "SWEEP_ID", "LAUNCH", "CONFIG_PATHS", "FORK_FROM", "RESUME_FROM", "IDENTITY_TOKEN_FILE")
+_IGNORED_VARIABLES = (
+    "WANDB_SERVICE",
+    "WANDB_SWEEP_ID",
+    "WANDB_LAUNCH",
+    "WANDB_CONFIG_PATHS",
+    "WANDB_FORK_FROM",
+    "WANDB_RESUME_FROM",
+    "WANDB_IDENTITY_TOKEN_FILE",
+)
+"""These would make the W&B run a part of some other run."""
 _UPLOAD_RETRIES = 5
-_CURSOR = "appliance.json"
+_CURSOR_FILE = "appliance.json"
+"""Lies in the folder of an offline run, and holds the position after its last entry."""
 
 
-class WeightsAndBiases:
+class WandbSink:
+    """Reports to one W&B run for all starts of a run, whose id is made from `identity`.
+
+    An entry's position is its `_step` there, so the server can say which entries it lacks.
+    """
+
     def __init__(self, folder: Path, recipe: Recipe, identity: str, tell: Callable[[str], None]) -> None:
-        self._folder, self._recipe, self._tell = folder, recipe, tell
+        self._folder = folder
+        self._recipe = recipe
+        self._tell = tell
         self._id = hashlib.sha256(identity.encode()).hexdigest()[:16]
         self._online = wandb_mode(recipe.report) == "online"
-        self._cut_off = Event()
+        self._upload_failed = Event()
         self.rewritable = not self._online
         self._voided: list[int] = []
         _prepare_environment(folder, self._online)
 
     def open(self) -> int:
-        self._next = self._noted = self._keep_only_synced()
+        self._next = self._remove_unsynced_runs()
+        self._cursor = self._next
         try:
             self._run = wandb.init(config=self._recipe.model_dump(), settings=self._settings())
         except (CommError, UsageError) as error:
-            if not isinstance(error, AuthenticationError | UsageError) and not re.search(r"error 40[13]\b", str(error)):
+            is_refusal = isinstance(error, AuthenticationError | UsageError) or re.search(r"error 40[13]\b", str(error))
+            if not is_refusal:
                 raise InfraError(f"The client says: {error}") from error
             fix = f"Check {KEY} and the other WANDB_ variables, then stop and resume the run."
             raise UserError(f"The client says: {error}", fix) from error
@@ -86,33 +104,37 @@ class WeightsAndBiases:
         }
         # W&B drops a row that goes backwards, as a position may when the clock is set back.
         position = max(position, self._next)
-        self._run.log({"step": entry.step, **entry.figures, **pages}, step=position, commit=True)
+        self._run.log({"step": entry.step, **entry.metrics, **pages}, step=position, commit=True)
         self._next = position + 1
         if entry.alert:
             self._run.alert(entry.alert[:64], entry.texts["alerts"], level="WARN", wait_duration=1)
 
     def flush(self, voided: list[int]) -> None:
-        if self._cut_off.is_set():
-            raise InfraError("The server does not take the run's figures.")
+        if self._upload_failed.is_set():
+            raise InfraError("The server does not accept the run's metrics.")
         if self._online and voided != self._voided:
-            self._run.summary["voided_rows"] = self._voided = voided
-        if not self._online and self._next != self._noted:
-            write_atomically(Path(self._run.dir).parent / _CURSOR, json.dumps({"format": 1, "next": self._next}))
-            self._noted = self._next
+            self._voided = voided
+            self._run.summary["voided_rows"] = voided
+        if not self._online and self._next != self._cursor:
+            write_atomically(Path(self._run.dir).parent / _CURSOR_FILE, json.dumps({"format": 1, "next": self._next}))
+            self._cursor = self._next
 
     def close(self, failed: bool) -> None:
         self._run.finish(exit_code=int(failed))
         wandb.teardown()
 
-    def _keep_only_synced(self) -> int:
-        """`wandb sync` appends, so what it has sent must not be written again. Returns the position after that."""
-        after = 0
+    def _remove_unsynced_runs(self) -> int:
+        """Remove the client's folders that `wandb sync` has not sent, and return the position after what it has.
+
+        `wandb sync` appends, so what it has sent must not be written again.
+        """
+        position = 0
         for old in self._folder.glob(f"*run-*-{self._id}*"):
-            if any(old.glob("*.wandb.synced")) and (old / _CURSOR).exists():
-                after = max(after, json.loads((old / _CURSOR).read_text())["next"])
+            if any(old.glob("*.wandb.synced")) and (old / _CURSOR_FILE).exists():
+                position = max(position, json.loads((old / _CURSOR_FILE).read_text())["next"])
             else:
                 shutil.rmtree(old)
-        return after
+        return position
 
     def _settings(self) -> wandb.Settings:
         return wandb.Settings(
@@ -127,14 +149,18 @@ class WeightsAndBiases:
             # Left alone, the client would retry in silence for days.
             x_file_stream_retry_max=_UPLOAD_RETRIES,
             stop_on_fatal_error=True,
-            stop_fn=self._cut_off.set,
+            stop_fn=self._upload_failed.set,
             **_CAPTURE_NOTHING,
         )
 
 
 def _prepare_environment(folder: Path, online: bool) -> None:
+    """Set the client's variables. It gets the key only when online, and keeps its files in the run's folder."""
     key = api_key()
-    for name in (KEY, *(f"WANDB_{each}" for each in _IGNORED)):
+    for name in (KEY, *_IGNORED_VARIABLES):
         os.environ.pop(name, None)
-    os.environ.update({"WANDB_MODE": "online", KEY: key} if online else {"WANDB_MODE": "offline"})
-    os.environ.update({f"WANDB_{each}_DIR": str(folder / "client") for each in ("CACHE", "DATA")})
+    if online:
+        os.environ[KEY] = key
+    os.environ["WANDB_MODE"] = "online" if online else "offline"
+    os.environ["WANDB_CACHE_DIR"] = str(folder / "client")
+    os.environ["WANDB_DATA_DIR"] = str(folder / "client")

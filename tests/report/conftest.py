@@ -11,6 +11,7 @@ from appliance.store.folder import RunFolder
 from appliance.store.reader import Reader
 from appliance.store.rewind import rewind
 from appliance.store.writer import Writer
+from appliance.utils import retry
 from appliance.utils.paths import PACKAGE
 from tests.report.wandb_server import KEY, Server
 from tests.support.stores import add_group
@@ -81,7 +82,7 @@ def key(server, monkeypatch):
 @pytest.fixture
 def run(tmp_path, server, monkeypatch):
     monkeypatch.setattr(reporters, "_FLUSH_SECONDS", 120)
-    monkeypatch.setattr(reporters, "_FIRST_PAUSE", 0.05)
+    monkeypatch.setattr(retry, "FIRST_PAUSE_SECONDS", 0.05)
     run = Run(tmp_path / "my runs/first")
     yield run
     run.store.close()

@@ -11,7 +11,7 @@ from tensorboard.plugin_util import markdown_to_safe_html
 from tensorboard.util.tensor_util import make_ndarray
 
 from appliance.report import reporters as reporting
-from appliance.report.process import command
+from appliance.report.process import reporter_command
 
 ON = "report.tensorboard=true"
 
@@ -106,6 +106,6 @@ async def test_a_reporter_whose_supervisor_is_gone_catches_up_and_ends(run):
     async with run.started():
         run.train(1, 0.5)
     assert not run.told() and not run.folder.log("report").exists()
-    argv = command("tensorboard", run.folder, 60)
+    argv = reporter_command("tensorboard", run.folder, 60)
     subprocess.run(argv, stdin=subprocess.DEVNULL, check=True, timeout=120)
     assert series(viewer(run), "train/reward") == [(1, 0.5)]
