@@ -4,7 +4,6 @@ from types import SimpleNamespace
 
 import psutil
 import pytest
-from appliance.trainers.slime.setup import refuse_open_network
 
 from appliance.errors import UserError
 from appliance.machine import headroom
@@ -13,8 +12,7 @@ from appliance.planning import make_plan
 from appliance.recipe.loading import dump_recipe, load_recipe
 from appliance.rollout.notes import recipe_notes
 from appliance.store.folder import run_folder
-from appliance.supervisor.setup import set_up
-from appliance.trainers.base import open_ports
+from appliance.supervisor.setup import RunSetup
 from appliance.trainers.slime.stack import preinstalled
 from tests.trainers.slime.plan.published import CLUSTER_RECIPE, box, config_folder
 
@@ -28,11 +26,9 @@ def recipe(tiny_model):
 
 
 def test_a_busy_machine_gets_fewer_episodes_and_is_told(recipe):
-    idle, busy, asked = (
-        make_plan(recipe(), IDLE),
-        make_plan(recipe(), BUSY),
-        make_plan(recipe("train.concurrency=99"), BUSY),
-    )
+    idle = make_plan(recipe(), IDLE)
+    busy = make_plan(recipe(), BUSY)
+    asked = make_plan(recipe("train.concurrency=99"), BUSY)
     assert [each.recipe.train.concurrency for each in (idle, busy, asked)] == [128, 64, 99]
     assert "2 of 4 cores" in busy.load_notes[0] and "train.concurrency = 128" in busy.load_notes[0]
     assert not idle.load_notes and not asked.load_notes
@@ -71,11 +67,19 @@ def control_group(monkeypatch, files):
     monkeypatch.setattr(Path, "read_text", lambda path, **how: files.get(path.name) or read(path, **how))
 
 
-def test_slime_spans_nodes_only_on_a_network_that_is_said_to_be_private():
-    assert "cluster.private_network = true" in open_ports(shipped := load_recipe(CLUSTER_RECIPE)).fix
-    assert "will not start" in recipe_notes(shipped)[0]
-    assert not open_ports(load_recipe(CLUSTER_RECIPE, ["cluster.private_network=true"]))
-    assert not open_ports(load_recipe("starter", ["cluster.address=auto"]))
+def cluster_plan(folder, *words):
+    model = f"model.name={config_folder(folder, 'Qwen3-235B-A22B-Instruct-2507')}"
+    return make_plan(load_recipe(CLUSTER_RECIPE, [model, *words]), box())
+
+
+def test_slime_spans_nodes_only_on_a_network_that_is_said_to_be_private(tmp_path, state, recipe):
+    shipped = cluster_plan(tmp_path)
+    with pytest.raises(UserError) as refusal:
+        shipped.refuse_unsafe_start()
+    assert "cluster.private_network = true" in refusal.value.fix
+    assert any("will not start" in note for note in shipped.notes)
+    cluster_plan(tmp_path, "cluster.private_network=true").refuse_unsafe_start()
+    make_plan(recipe("cluster.address=auto"), IDLE).refuse_unsafe_start()
 
 
 @pytest.mark.parametrize(
@@ -88,17 +92,17 @@ def test_a_short_context_is_noted_only_where_episodes_may_outgrow_it(settings, w
 
 
 async def test_the_refusal_comes_before_any_set_up(tmp_path, state):
-    words = [f"model.name={config_folder(tmp_path, 'Qwen3-235B-A22B-Instruct-2507')}"]
-    plan = make_plan(load_recipe(CLUSTER_RECIPE, words), box())
+    setup = RunSetup(cluster_plan(tmp_path), folder=None, store=None, disk_guard=None, stack=None)
     with pytest.raises(UserError, match="no secret"):
-        await set_up(plan, folder=None, store=None, stack=None)
+        await setup.run()
 
 
 @pytest.mark.parametrize("stack", ["present", "environment"])
 def test_on_one_machine_too_slime_opens_ports_only_on_a_private_network(tmp_path, state, bwrap, monkeypatch, stack):
     def start(*words):
         model = f"model.name={config_folder(tmp_path, 'Qwen3.5-4B')}"
-        refuse_open_network(make_plan(load_recipe("swegym-qwen3.5-4b", [model, f"slime.stack={stack}", *words]), box()))
+        plan = make_plan(load_recipe("swegym-qwen3.5-4b", [model, f"slime.stack={stack}", *words]), box())
+        plan.refuse_open_network()
 
     start()
     monkeypatch.setattr(preinstalled, "_ISOLATION", "--fails-here")

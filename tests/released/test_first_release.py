@@ -1,4 +1,4 @@
-"""What commit 9a425a3 left unfinished opens whole, and goes on. tests/gym/test_build.py shows the same of a gym.
+"""What commit 9a425a3 left unfinished opens whole, and goes on. tests/gym/build shows the same of a gym.
 
 These tests know only the command and its files, so that they hold however the package is arranged.
 """
@@ -106,6 +106,8 @@ def test_a_stopped_run_trains_on_from_its_checkpoint_and_keeps_its_history():
     used_episodes = f"""SELECT episodes.* FROM episodes JOIN groups ON groups.id = group_id
         WHERE state = 'used' AND NOT voided AND step <= {before["evals"][-1]["step"]} ORDER BY episodes.id"""
     old_episodes = query(RUN_FOLDER, used_episodes)
+    waiting_groups = query(RUN_FOLDER, "SELECT id FROM groups WHERE state = 'ready' AND NOT voided ORDER BY id")
+    assert waiting_groups
 
     try:
         appliance("resume", RUN, f"train.steps={next_step}", "--no-tui")
@@ -117,6 +119,10 @@ def test_a_stopped_run_trains_on_from_its_checkpoint_and_keeps_its_history():
     assert_holds(after["steps"][:-1], before["steps"])
     assert_holds(after["evals"][: len(before["evals"])], before["evals"])
     assert query(RUN_FOLDER, used_episodes) == old_episodes
+
+    # The groups that were waiting are trained, though the release did not record the recipe keys that are newer.
+    trained_groups = f"SELECT id FROM groups WHERE kind = 'train' AND step = {next_step} AND NOT voided ORDER BY id"
+    assert query(RUN_FOLDER, trained_groups) == waiting_groups
 
     # The earlier scores still count: they compare with the new one, and can be the best. The later wins a tie.
     comparison = as_json("compare", RUN)
