@@ -10,6 +10,8 @@ from pathlib import Path
 
 import pytest
 
+from appliance.store.folder import run_folder
+from appliance.store.reader import Reader
 from tests.support.commands import ROOT, two_sided_recipe, until
 
 SMALL = ["train.groups=4", "train.group_size=4", "eval.limit=3", "eval.samples=2"]
@@ -38,24 +40,33 @@ def clone(tmp_path, monkeypatch, real_model):
         yield clone
 
 
+def launch(clone, *words):
+    return run("bash", clone / "launch.sh", *words)
+
+
+def status(clone):
+    return json.loads(launch(clone, "status", "--json").stdout)
+
+
+def stored_run(name):
+    """Read a run from its store. Polling with `launch.sh status` would take CPU from the run itself."""
+    with Reader(run_folder(name)) as reader:
+        return reader.run()
+
+
 def test_launch_trains_stops_and_resumes(clone):
-    def launch(*words):
-        return run("bash", clone / "launch.sh", *words)
-
-    def status():
-        return json.loads(launch("status", "--json").stdout)
-
-    launch("run.name=first", "train.steps=50", *SMALL, "--detach")
+    launch(clone, "run.name=first", "train.steps=50", *SMALL, "--detach")
     try:
-        until(lambda: (seen := status())["step"] or seen["error"], "the first step", 900)
+        until(lambda: (seen := stored_run("first")).step or seen.error, "the first step", 900)
     finally:
-        launch("stop")
-    stopped = status()
+        launch(clone, "stop")
+    stopped = status(clone)
     assert stopped["state"] == "stopped", stopped["error"]
-    last = stopped["step"] + 2
-    done = launch("starter", "run.name=first", f"train.steps={last}", *SMALL, "--no-tui")
-    finished = status()
-    assert finished["state"] == "finished" and finished["steps"][:-2] == stopped["steps"]
+    # One more step is enough with the real model. tests/supervisor/test_runs.py resumes for several.
+    last = stopped["step"] + 1
+    done = launch(clone, "starter", "run.name=first", f"train.steps={last}", *SMALL, "--no-tui")
+    finished = status(clone)
+    assert finished["state"] == "finished" and finished["steps"][:-1] == stopped["steps"]
     tasks = [task for step in finished["steps"] for task in step["tasks"]]
     assert len(tasks) == len(set(tasks)) == 4 * last + finished["steps"][0]["metrics"]["replaced_groups"]
     assert any(step["metrics"].get("grad_norm") for step in finished["steps"])
@@ -65,26 +76,24 @@ def test_launch_trains_stops_and_resumes(clone):
 
 
 def test_launch_demonstrates_warms_up_and_trains_with_tools_across_a_stop(clone, tmp_path, tiny_model):
-    def launch(*words):
-        return run("bash", clone / "launch.sh", *words)
+    def is_fine_tuning():
+        return any(state.glob("finetunes/*/checkpoint-*/whole"))
 
-    def status():
-        return json.loads(launch("status", "--json").stdout)
-
-    launch(two_sided_recipe(tmp_path, tiny_model), "run.name=warm", "--detach")
     state = Path(os.environ["APPLIANCE_HOME"])
+    launch(clone, two_sided_recipe(tmp_path, tiny_model), "run.name=warm", "--detach")
     try:
-        until(lambda: list(state.glob("finetunes/*/checkpoint-*/whole")) or status()["error"], "the fine-tuning", 900)
+        until(lambda: is_fine_tuning() or stored_run("warm").error, "the fine-tuning", 900)
     finally:
-        launch("stop")
+        launch(clone, "stop")
     folder = state / "runs/warm/warm_start"
-    assert (status()["state"], status()["error"]) == ("stopped", "") and not (folder / "model").exists()
+    stopped = status(clone)
+    assert (stopped["state"], stopped["error"]) == ("stopped", "") and not (folder / "model").exists()
     written = (folder / "demonstrations.jsonl").stat().st_mtime_ns
     rows = [json.loads(line) for line in (folder / "demonstrations.jsonl").read_text().splitlines()]
     assert sorted(row["task"] for row in rows) == ["heads", "tails"]
 
-    done = launch("resume", "--no-tui")
-    finished = status()
+    done = launch(clone, "resume", "--no-tui")
+    finished = status(clone)
     assert (folder / "demonstrations.jsonl").stat().st_mtime_ns == written and "Step 1/200" not in done.stderr
     assert "Held-out before the warm start: 0.0% solved (0 of 1 episodes)" in done.stdout
     assert [each["step"] for each in finished["evals"]] == [0, 2] and finished["evals"][0]["solved"]

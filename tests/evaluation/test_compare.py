@@ -1,4 +1,3 @@
-import json
 from dataclasses import replace
 
 import pytest
@@ -34,6 +33,8 @@ def store(state):
     rewind(store, 0, {})
     played(store, [1] * 40, 9)
     store.add_eval(9, played(store, AFTER, 9), 40, 0)
+    for step in (0, 9):
+        store.set_eval_conditions(step, recipe_conditions(load_recipe("starter")))
     yield store
     store.close()
 
@@ -63,7 +64,7 @@ def test_a_small_gain_is_unclear_and_what_differs_is_named(store):
 
 
 def test_a_runs_evaluation_keeps_the_conditions_that_it_had(store):
-    store.set(**{"eval_conditions/0": json.dumps({"agent": {"max_turns": 7}})})
+    store.set_eval_conditions(0, {"agent": {"max_turns": 7}})
     assert compare_scores(*load_scores("run", None)).warnings == ["The budget differs: agent.max_turns is 7 against 2."]
 
 

@@ -202,7 +202,8 @@ async def test_changed_conditions_are_never_mixed(coin, tmp_path):
         await refused("the model")
 
 
-@pytest.mark.parametrize(("agent", "tool"), [("builtin", "shell"), ("pi", "bash"), ("codex", "exec_command")])
+# One agent program stands for all. Codex's API is the furthest from the endpoint's.
+@pytest.mark.parametrize(("agent", "tool"), [("builtin", "shell"), ("codex", "exec_command")])
 async def test_agents_with_tools_work_and_their_conversations_are_kept(agent, tool, coin):
     if agent != "builtin":
         try:
