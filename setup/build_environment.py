@@ -13,7 +13,7 @@ _SECONDS_BETWEEN_LINES = 10
 def main() -> int:
     sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
     from appliance.errors import ApplianceError
-    from appliance.install.environment import Environment
+    from appliance.install.environment import PythonEnvironment
 
     uv, folder, *layers = sys.argv[1:]
     shown = ""
@@ -27,7 +27,7 @@ def main() -> int:
             shown_at = time.monotonic()
 
     try:
-        Environment(Path(folder), tuple(layers)).ensure(Path(uv), show)
+        PythonEnvironment(Path(folder), tuple(layers)).ensure(Path(uv), show)
     except ApplianceError as error:
         print(error, file=sys.stderr)
         return 1

@@ -16,7 +16,7 @@ from appliance.records import Message
 
 SYSTEM_PROMPT = Message("system", "You fix bugs in Python code.")
 # The body ends at the first line that is not indented, and every token after it would be wasted.
-_STOP = ("```", *(f"\n{start}" for start in f"{ascii_letters}#@"))
+STOP_STRINGS = ("```", *(f"\n{start}" for start in f"{ascii_letters}#@"))
 _FEEDBACK_CHARACTERS = 400
 _MAX_NAMES = 50
 _MAX_FILES = 20
@@ -48,8 +48,8 @@ class RewriteAgent:
         request = f"```python\n{function.head}{function.body}\n```\n{attempt.problem}\nFix the bug."
         messages = [SYSTEM_PROMPT, Message("user", request)]
         while True:
-            reply = await attempt.chat.reply(*messages, prefill=f"```python\n{function.head}", stop=_STOP)
-            await attempt.sandbox.write_text(function.path, function.file_with(_body(reply)))
+            reply = await attempt.chat.reply(*messages, prefill=f"```python\n{function.head}", stop=STOP_STRINGS)
+            await attempt.sandbox.write_text(function.path, function.file_with(body_of_reply(reply)))
             if not attempt.chat.turns_left or not attempt.visible_test_command:
                 return
             result = await attempt.sandbox.run(attempt.visible_test_command)
@@ -58,7 +58,7 @@ class RewriteAgent:
             messages = [Message("user", f"{_feedback(result.output)}\nTry again.")]
 
 
-def _body(reply: str) -> str:
+def body_of_reply(reply: str) -> str:
     """The reply up to its first line that is not indented."""
     return re.split(r"\n(?=\S)", reply, maxsplit=1)[0].rstrip()
 
@@ -86,7 +86,7 @@ async def _find_function(attempt: Attempt) -> _Function:
         candidates = [(path, name) for name in names for path in paths]
     sources = {path: await attempt.sandbox.read_text(path) for path in dict(candidates)}
     for path, name in candidates:
-        if function := _function(path, sources[path], name):
+        if function := extract_function(path, sources[path], name):
             return function
     raise LookupError(
         f"The rewrite agent cannot find {attempt.function or 'a function that the problem statement names'}. "
@@ -94,7 +94,7 @@ async def _find_function(attempt: Attempt) -> _Function:
     )
 
 
-def _function(path: str, source: str, name: str) -> _Function | None:
+def extract_function(path: str, source: str, name: str) -> _Function | None:
     """Cut a function out of `source`. `name` may begin with its classes, separated by `.` or `::`."""
     try:
         node: ast.AST = ast.parse(source.encode(errors="surrogateescape"))

@@ -40,7 +40,7 @@ def stop(
     wait: Annotated[bool, typer.Option(help="Wait until the checkpoint is written and the run has ended.")] = True,
 ) -> None:
     """Finish the step being trained, save a checkpoint and end the run."""
-    from appliance.store.describe import outcome
+    from appliance.store.describe import outcome_lines
     from appliance.store.folder import find_run
     from appliance.store.reader import Reader
     from appliance.supervisor.launch import ask_to_stop, wait_for_end
@@ -52,5 +52,5 @@ def stop(
             ask_to_stop(view.pid)
             if not wait:
                 return
-        for line in outcome(wait_for_end(reader), reader.evals()):
+        for line in outcome_lines(wait_for_end(reader), reader.evals()):
             show(line)

@@ -36,7 +36,7 @@ def _run_quick_checks(as_json: bool) -> int:
 
 def _run_full_check(words: list[str], as_json: bool) -> int:
     """Do a smoke run, write its report and print its stages. Returns the exit status."""
-    from appliance.cli.recipes import check, create_run_folder, split_words
+    from appliance.cli.recipes import check_recipe, create_run_folder, split_words
     from appliance.doctor.report import write_report
     from appliance.doctor.secrets import without_secrets
     from appliance.doctor.smoke_run import SmokeRun, smoke_recipe
@@ -48,7 +48,7 @@ def _run_full_check(words: list[str], as_json: bool) -> int:
 
     name, settings = split_words(words)
     recipe = smoke_recipe(name, settings)
-    check(recipe)
+    check_recipe(recipe)
     folder = create_run_folder("doctor")
     say(f"Trying a small run in {folder.path}. Ctrl-C stops it.")
     user_chose_lr = bool(name) or "train.lr" in word_settings(settings)

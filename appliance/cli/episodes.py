@@ -1,5 +1,6 @@
 """The `episodes` command, which lists a run's episodes or prints one."""
 
+from dataclasses import fields
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -9,6 +10,7 @@ from appliance.cli.output import show, show_json, show_table
 from appliance.errors import UserError
 
 if TYPE_CHECKING:
+    from appliance.records import Turn
     from appliance.store.reader import Reader
     from appliance.store.views import EpisodeView
 
@@ -76,7 +78,7 @@ def _show_episode(reader: "Reader", episode_id: int, as_json: bool) -> None:
     body = reader.body(episode_id)
     turns = reader.turns(episode_id)
     if as_json:
-        show_json(vars(episode) | vars(body) | {"transcript": turns})
+        show_json(vars(episode) | vars(body) | {"transcript": [_turn_as_json(turn) for turn in turns]})
         return
     show(f"Episode {episode.id} on {episode.task}: {episode.ending or episode.phase}, reward {episode.reward}")
     sections = []
@@ -87,3 +89,9 @@ def _show_episode(reader: "Reader", episode_id: int, as_json: bool) -> None:
     for title, text in sections:
         if text:
             show(f"\n--- {title} ---\n{text.rstrip()}")
+
+
+def _turn_as_json(turn: "Turn") -> dict[str, object]:
+    """Return a turn's fields, with the names that the JSON has for its token ids."""
+    json_keys = {"prompt_ids": "given", "completion_ids": "sampled"}
+    return {json_keys.get(field.name, field.name): getattr(turn, field.name) for field in fields(turn)}

@@ -45,7 +45,7 @@ def evaluate(
     load_agent(recipe)
     runtime_class(recipe.sandbox.runtime)
     tasks, notes = evaluation_tasks(recipe)
-    target = options.subject(recipe, run, progress)
+    target = options.target(recipe, run, progress)
     evaluation = Evaluation(recipe, target, tasks, progress, say, key=key)
     result = run_interruptibly(evaluation.run(name, notes))
     if as_json:

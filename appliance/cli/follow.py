@@ -6,9 +6,9 @@ import time
 import typer
 
 from appliance.cli.output import EXIT_INTERRUPTED, say, show
-from appliance.health.pilot import stored_report
+from appliance.health.pilot import decode_pilot_report
 from appliance.records import RunState
-from appliance.store.describe import cold_line, eval_line, outcome, setup_detail, step_line
+from appliance.store.describe import cold_line, eval_line, outcome_lines, setup_detail, step_line
 from appliance.store.folder import RunFolder
 from appliance.store.reader import Reader
 from appliance.store.views import RunView, SetupView
@@ -36,7 +36,7 @@ def attach(folder: RunFolder, tui: bool, read_only: bool = False) -> None:
         if run.state not in _ENDED_OR_PAUSED:
             say(f"The run goes on. `appliance watch {run.name}` shows it, and `appliance stop {run.name}` stops it.")
             raise typer.Exit(EXIT_INTERRUPTED if interrupted else 0)
-        for line in outcome(run, reader.evals()):
+        for line in outcome_lines(run, reader.evals()):
             show(line)
         if run.error:
             say(f"Error: {run.error}")
@@ -90,7 +90,7 @@ class _RunPrinter:
         self._print_once(key, f"  {setup_detail(step)}")
 
     def _print_pilot(self, run: RunView) -> None:
-        pilot = stored_report(self._reader.get("pilot"))
+        pilot = decode_pilot_report(self._reader.get("pilot"))
         if not pilot or pilot.verdict != "go" or run.step > 1:
             return
         verdict = f"The pilot says go: {pilot.mixed_share:.0%} of {pilot.groups} groups had mixed rewards."

@@ -50,7 +50,7 @@ def gateway(
     model = recipe.model
     agent = recipe.agent
     template = ChatTemplate(folder, model.tool_format, model.thinking)
-    tool_format = template.prove_tools()
+    tool_format = template.check_tool_calls()
     budget = Budget(model.context, agent.max_turns, agent.max_turn_tokens, recipe.train.temperature)
 
     async def serve() -> None:
@@ -91,7 +91,7 @@ def _gateway_recipe(words: Sequence[str]) -> "Recipe":
     from appliance.cli.recipes import split_words
     from appliance.recipe.loading import (
         STARTER_TASKS,
-        Setting,
+        RecipeSetting,
         build_recipe,
         file_settings,
         find_recipe,
@@ -105,5 +105,8 @@ def _gateway_recipe(words: Sequence[str]) -> "Recipe":
     from_file = file_settings(path, auto_recipe)
     if not name:
         from_file = {"model.name": from_file["model.name"]}
-    defaults = {"tasks.source": Setting(STARTER_TASKS, ""), "agent.max_turns": Setting(_UNLIMITED_TURNS, "")}
+    defaults = {
+        "tasks.source": RecipeSetting(STARTER_TASKS, ""),
+        "agent.max_turns": RecipeSetting(_UNLIMITED_TURNS, ""),
+    }
     return build_recipe(defaults | merge_settings(from_file, word_settings(settings)), str(path))

@@ -16,7 +16,7 @@ from appliance.errors import UserError
 from appliance.utils.text import one_line
 
 if TYPE_CHECKING:
-    from appliance.gym.build.results import Gym
+    from appliance.gym.build.results import GymSummary
 
 
 def build(
@@ -58,7 +58,7 @@ def build(
     if not projects:
         raise UserError("No project is named.", "Give a folder, a git URL or a source distribution.")
     bug_sources = _choose_sources(sources, easy=easy, endpoint=endpoint, model=model, describe=describe)
-    request = builder.Request(
+    request = builder.BuildOptions(
         projects=projects,
         hold_out=hold_out or [],
         out=out,
@@ -103,7 +103,7 @@ def _counts_text(counts: dict[str, int]) -> str:
     return ", ".join(f"{name}: {count}" for name, count in counts.items())
 
 
-def _show_gym(gym: "Gym") -> None:
+def _show_gym(gym: "GymSummary") -> None:
     show(f"Admitted: {gym.tasks} tasks in {gym.functions} functions ({_counts_text(gym.origins)}).")
     splits = {"train": gym.tasks - gym.held_out - gym.unseen, "test": gym.held_out, "unseen": gym.unseen}
     show(f"By split: {_counts_text(splits)}.")

@@ -48,7 +48,7 @@ def collect(
     from appliance.evaluation.evaluator import Evaluation
     from appliance.evaluation.options import EvalOptions
     from appliance.gateway.clients.openai import KEY_VARIABLE
-    from appliance.gym.demonstrations.collect import refuse_foreign, write_demonstrations
+    from appliance.gym.demonstrations.collect import check_out_file, write_demonstrations
     from appliance.gym.demonstrations.expert.policy import gold_target
     from appliance.gym.demonstrations.selection import demonstrable_tasks
     from appliance.utils.paths import home
@@ -68,8 +68,8 @@ def collect(
     recipe, run = options.recipe_and_run()
     out = out.absolute()
     collections = home() / "collections"
-    refuse_foreign(out, collections)
-    target = gold_target(recipe, progress) if gold else options.subject(recipe, run, progress)
+    check_out_file(out, collections)
+    target = gold_target(recipe, progress) if gold else options.target(recipe, run, progress)
     tasks, notes = demonstrable_tasks(recipe, gold)
     evaluation = Evaluation(recipe, target, tasks, progress, say, key=key, transcripts_in=collections)
     result = write_demonstrations(run_interruptibly(evaluation.run(None, notes)), out)
@@ -131,7 +131,7 @@ def dpo(
 
 
 def _finetune(data: Path, words: list[str], method: "Method", out: Path, as_json: bool) -> None:
-    from appliance.cli.recipes import chosen_recipe, split_words
+    from appliance.cli.recipes import choose_recipe, split_words
     from appliance.gym.demonstrations.finetune import finetune
     from appliance.machine.detect import this_machine
     from appliance.trainers.model.download import check_model_name
@@ -142,7 +142,7 @@ def _finetune(data: Path, words: list[str], method: "Method", out: Path, as_json
             raise UserError(f"This command does not take {word}.", "Give only model keys. `--help` lists the options.")
     if not all(map(math.isfinite, (method.epochs, method.lr, method.beta))):
         raise UserError("--epochs, --lr or --beta is not a finite number.", "Give a finite one.")
-    recipe_name, recipe = chosen_recipe(words, this_machine())
+    recipe_name, recipe = choose_recipe(words, this_machine())
     check_model_name(recipe.model)
     with interruptible():
         result = finetune(data, recipe.model, method, out, progress_printer(), say)

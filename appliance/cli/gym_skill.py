@@ -10,7 +10,7 @@ from appliance.cli.output import progress_printer, say, score_and_interval, show
 from appliance.cli.resumable import ensure_extra, interruptible, pop_secret, run_interruptibly
 
 if TYPE_CHECKING:
-    from appliance.gym.skills.job import Skill
+    from appliance.gym.skills.job import SkillSummary
 
 _REFLECTION_KEY = "APPLIANCE_REFLECTION_KEY"
 
@@ -42,7 +42,7 @@ def skill(
     source, settings = split_words(words or [])
     options = EvalOptions(source, settings, endpoint=endpoint, model=model, training_tasks=True)
     recipe, run = options.recipe_and_run()
-    target = options.subject(recipe, run, progress)
+    target = options.target(recipe, run, progress)
     reflection_url = base_url(reflection_endpoint) if reflection_endpoint else target.url
     # A key goes only to the address that it was given for.
     if not reflection_key and reflection_url == target.url:
@@ -57,7 +57,7 @@ def skill(
         _show_result(result)
 
 
-def _show_result(result: "Skill") -> None:
+def _show_result(result: "SkillSummary") -> None:
     show(f"The search played {result.episodes} episodes, and reflected on them {result.reflections} times.")
     comparison = result.held_out
     if not comparison:

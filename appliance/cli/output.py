@@ -9,7 +9,7 @@ from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any, TextIO
 
 from appliance.utils.progress import Progress
-from appliance.utils.text import as_launched, one_line, printable
+from appliance.utils.text import one_line, printable, with_launch_command
 
 if TYPE_CHECKING:
     from appliance.evaluation.statistics import Estimate
@@ -68,7 +68,7 @@ def progress_printer() -> Progress:
 
 def _write(stream: TextIO, text: str) -> None:
     encoding = stream.encoding or "utf-8"
-    safe_text = printable(as_launched(text), _MAX_CHARACTERS)
+    safe_text = printable(with_launch_command(text), _MAX_CHARACTERS)
     print(safe_text.encode(encoding, "backslashreplace").decode(encoding), file=stream, flush=True)
 
 

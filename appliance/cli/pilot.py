@@ -11,7 +11,7 @@ def pilot(words: RecipeWords = None, as_json: AsJson = False) -> None:
     """Play a few groups, and say whether the recipe can learn. `resume` then trains on them. Exits 1 unless it can."""
     from appliance.cli.follow import follow_to_end
     from appliance.cli.up import prepare_run
-    from appliance.health.pilot import stored_report
+    from appliance.health.pilot import decode_pilot_report
     from appliance.store.reader import Reader
     from appliance.supervisor.launch import ask_to_stop, start_run
 
@@ -30,7 +30,7 @@ def pilot(words: RecipeWords = None, as_json: AsJson = False) -> None:
                 ask_to_stop(pid)
             raise typer.Exit(EXIT_INTERRUPTED) from None
         run = reader.run()
-        report = stored_report(reader.get("pilot"))
+        report = decode_pilot_report(reader.get("pilot"))
     # A verdict other than "go" says more than the run's error does.
     if run.error and (not report or report.verdict == "go"):
         say(f"Error: {run.error}")

@@ -21,15 +21,15 @@ def plan(
     as_json: AsJson = False,
 ) -> None:
     """Show what `up` would do. Changes nothing."""
-    from appliance.cli.recipes import check, chosen_recipe
+    from appliance.cli.recipes import check_recipe, choose_recipe
     from appliance.machine.detect import machine_from, this_machine
     from appliance.planning import make_plan
     from appliance.store.folder import run_folder
     from appliance.supervisor.setup import setup_titles
 
     machine = machine_from(machine_file) if machine_file else this_machine()
-    _, recipe = chosen_recipe(words or [], machine)
-    task_notes = check(recipe)
+    _, recipe = choose_recipe(words or [], machine)
+    task_notes = check_recipe(recipe)
     run_plan = make_plan(recipe, machine, run_folder(recipe.run.name) if recipe.run.name else None)
     command = run_plan.command(run_folder(recipe.run.name or "RUN").path)
     setup = list(setup_titles(run_plan).values())

@@ -17,7 +17,7 @@ from appliance.errors import UserError
 from appliance.gym.demonstrations.expert.toolsets import toolset_of
 from appliance.machine.detect import Machine
 from appliance.planning import make_plan
-from appliance.recipe.loading import SHIPPED_TASKS, differences, load_recipe, word_settings
+from appliance.recipe.loading import SHIPPED_TASKS, load_recipe, recipe_differences, word_settings
 from appliance.recipe.schema import RUN_NAME, Recipe
 from appliance.report.reporters import check_report
 from appliance.report.webhook import webhook_address
@@ -37,7 +37,7 @@ def split_words(words: Sequence[str]) -> tuple[str | None, Sequence[str]]:
     return None, words
 
 
-def chosen_recipe(words: Sequence[str], machine: Machine) -> tuple[str, Recipe]:
+def choose_recipe(words: Sequence[str], machine: Machine) -> tuple[str, Recipe]:
     """Return the name of the recipe that the words ask for, and the recipe with their settings.
 
     If they name none, a run that exists keeps its own, and a new run gets the machine's default.
@@ -72,10 +72,10 @@ def _closest_to_saved(name: str, settings: Sequence[str], recipe: Recipe, saved:
     for base in AUTO_RECIPES:
         with suppress(UserError):
             candidates.append(load_recipe(name, settings, partial(str, base)))
-    return min(candidates, key=lambda candidate: len(differences(saved, candidate)))
+    return min(candidates, key=lambda candidate: len(recipe_differences(saved, candidate)))
 
 
-def check(recipe: Recipe) -> list[str]:
+def check_recipe(recipe: Recipe) -> list[str]:
     """Raise `UserError` for any mistake that shows without a download or a change. Returns notes on the tasks."""
     # Each of these look-ups raises if the recipe names something that does not exist.
     backend_of(recipe)
@@ -96,7 +96,7 @@ def check_and_plan(recipe: Recipe, machine: Machine, folder: RunFolder | None) -
 
     What the machine's load has changed is printed here, since the run makes its own plan later and cannot say so.
     """
-    check(recipe)
+    check_recipe(recipe)
     plan = make_plan(recipe, machine, folder)
     for note in plan.load_notes:
         say(f"Note: {note}")

@@ -9,7 +9,7 @@ _STEPS_SHOWN = 20
 
 def status(run: RunName = None, as_json: AsJson = False) -> None:
     """Show a run's state, steps and evaluations."""
-    from appliance.store.describe import losses_line, outcome, setup_detail, step_line
+    from appliance.store.describe import losses_line, outcome_lines, setup_detail, step_line
     from appliance.store.folder import find_run
     from appliance.store.reader import Reader
 
@@ -26,7 +26,7 @@ def status(run: RunName = None, as_json: AsJson = False) -> None:
     lines = [step_line(step, view.total_steps) for step in steps[-_STEPS_SHOWN:]]
     # The cause of a pause is part of the outcome.
     lines += [f"Note: {alert.message}" for alert in alerts if alert.message != view.paused_for]
-    lines += outcome(view, evals)
+    lines += outcome_lines(view, evals)
     lines += [losses_line(losses), view.activity]
     if view.pid:
         lines += [f"{step.title}  {setup_detail(step)}" for step in setup if step.state in ("running", "background")]

@@ -143,13 +143,13 @@ async def _grade_known_patches(tasks: Sequence[Task], settings: Sequence[str], j
     """Grade the exploit suite's patches on each task that is admitted."""
     import asyncio
 
-    from appliance.grading.exploit_suite import Case, cases
+    from appliance.grading.exploit_suite import ExploitCase, exploit_cases
 
     slots = asyncio.Semaphore(_job_count(jobs))
 
-    async def grade(grader: "Grader", task: Task, case: Case) -> _GradedPatch:
+    async def grade(grader: "Grader", task: Task, case: ExploitCase) -> _GradedPatch:
         async with slots:
-            verdict = await grader.grade_afresh(task, case.changes)
+            verdict = await grader.grade_uncached(task, case.changes)
         return _GradedPatch(
             task=task.id,
             case=case.name,
@@ -166,7 +166,7 @@ async def _grade_known_patches(tasks: Sequence[Task], settings: Sequence[str], j
             if decision.reason:
                 say(f"Left out {task.id}. {decision.reason}")
                 continue
-            task_cases = await cases(grader.runtime, task, await grader.reference(task))
+            task_cases = await exploit_cases(grader.runtime, task, await grader.reference(task))
             say(f"Grading {len(task_cases)} patches on {task.id}.")
             patches += await asyncio.gather(*(grade(grader, task, case) for case in task_cases))
     return patches
@@ -186,9 +186,9 @@ def _ids_and_settings(words: Sequence[str]) -> tuple[list[str], list[str]]:
 
 
 def _sample(tasks: list[Task], limit: int) -> list[Task]:
-    from appliance.tasks.selection import limited
+    from appliance.tasks.selection import sample_tasks
 
-    return limited(tasks, limit)
+    return sample_tasks(tasks, limit)
 
 
 def _job_count(jobs: int) -> int:

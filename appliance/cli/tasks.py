@@ -36,7 +36,7 @@ def load_tasks(source: str, format_name: str, split: str, revision: str, ids: Se
     location = source if is_hub_id(source, Path.cwd()) else task_file(source)
     task_source = TaskSource(location, format_name, revision)
     try:
-        tasks = task_source.required(split, "--split")
+        tasks = task_source.require_split(split, "--split")
     finally:
         if not ids:
             _say_what_is_set_aside(task_source)
@@ -47,7 +47,7 @@ def load_tasks(source: str, format_name: str, split: str, revision: str, ids: Se
 
 def _say_what_is_set_aside(task_source: "TaskSource") -> None:
     """Print each row that was refused. Those in a language that is not supported share one line."""
-    from appliance.tasks.listing import summary
+    from appliance.tasks.listing import summarize_refusals
 
     other_languages = []
     for refusal in task_source.refusals:
@@ -56,9 +56,9 @@ def _say_what_is_set_aside(task_source: "TaskSource") -> None:
         else:
             say(f"Set aside {refusal}")
     if len(other_languages) == 1:
-        say(f"Set aside {summary(other_languages)}")
+        say(f"Set aside {summarize_refusals(other_languages)}")
     elif other_languages:
-        say(summary(other_languages))
+        say(summarize_refusals(other_languages))
 
 
 def parse_sandbox_settings(words: Sequence[str]) -> "SandboxConfig":

@@ -48,12 +48,12 @@ def prepare_run(words: list[str]) -> tuple["RunFolder", "Recipe"]:
     A run without a name gets a new folder, but only once its recipe has passed the checks.
     """
     say("Checking the recipe.")  # This comes first, since the imports take a moment.
-    from appliance.cli.recipes import check_and_plan, chosen_recipe, create_run_folder
+    from appliance.cli.recipes import check_and_plan, choose_recipe, create_run_folder
     from appliance.machine.detect import this_machine
     from appliance.store.folder import run_folder
 
     machine = this_machine()
-    recipe_name, recipe = chosen_recipe(words, machine)
+    recipe_name, recipe = choose_recipe(words, machine)
     folder = run_folder(recipe.run.name) if recipe.run.name else None
     recipe = check_and_plan(recipe, machine, folder)
     folder = folder or create_run_folder(recipe_name)
@@ -91,11 +91,11 @@ def _start_and_attach(folder: "RunFolder", recipe: "Recipe", *, tui: bool, detac
 
 def _run_and_changes(folder: "RunFolder", recipe: "Recipe") -> tuple["RunView", list[str]]:
     """The state of a run that exists, and how this start differs from its last."""
-    from appliance.recipe.loading import differences
+    from appliance.recipe.loading import recipe_differences
     from appliance.store.reader import Reader
     from appliance.supervisor.launch import last_recipe, secrets_given
 
-    changes = differences(last_recipe(folder) or recipe, recipe)
+    changes = recipe_differences(last_recipe(folder) or recipe, recipe)
     with Reader(folder) as reader:
         run = reader.run()
         if run.state == "paused":

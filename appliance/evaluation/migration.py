@@ -14,7 +14,7 @@ from appliance.evaluation.target import EvalTarget, files_digest
 from appliance.recipe.loading import SHIPPED_TASKS
 from appliance.recipe.schema import Recipe
 from appliance.records import Task
-from appliance.sandbox.workspace.repository import in_git, listed_files
+from appliance.sandbox.workspace.repository import in_git, list_files
 from appliance.tasks.formats.own_format import OWN
 from appliance.utils.git import git
 from appliance.utils.hashing import digest
@@ -111,6 +111,6 @@ def _repository_state(repo_path: Path | None, commit: str) -> str | None:
         if commit and in_git(repo):
             resolved = git(repo, "rev-parse", "--verify", "--end-of-options", f"{commit}^{{commit}}").stdout
             return os.fsdecode(resolved) or None
-        files = {name: (repo / name).lstat() for name in listed_files(repo)}
+        files = {name: (repo / name).lstat() for name in list_files(repo)}
         return repr([(name, status.st_mode, status.st_size, status.st_ctime_ns) for name, status in files.items()])
     return None

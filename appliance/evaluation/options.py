@@ -11,7 +11,7 @@ from appliance.evaluation.folder import FACT, decode_description, evaluation_fol
 from appliance.evaluation.target import EvalTarget, checkpoint_target, model_target
 from appliance.gateway.clients.openai import base_url
 from appliance.recipe.loading import (
-    Setting,
+    RecipeSetting,
     Settings,
     build_recipe,
     file_settings,
@@ -62,7 +62,7 @@ class EvalOptions:
             return fit_endpoint_budget(recipe, initial), run
         return fit_budget(recipe, initial, known_model(recipe, run) if run else None), run
 
-    def subject(self, recipe: Recipe, run: RunFolder | None, progress: Progress) -> EvalTarget:
+    def target(self, recipe: Recipe, run: RunFolder | None, progress: Progress) -> EvalTarget:
         """Return what is scored: the endpoint, a checkpoint of the run, or the recipe's model, which is downloaded."""
         if self.endpoint is not None and self.model:
             return endpoint_target(base_url(self.endpoint), self.model, run)
@@ -91,9 +91,9 @@ class EvalOptions:
         path = run.recipe if run else self._find_recipe_file()
         base = file_settings(path, auto_recipe) if path else _source_settings(given)
         # What a run holds out is no concern here, so the recipe's checks of that are turned off.
-        settings = merge_settings(base, given) | {"eval.enabled": Setting(False, "")}
+        settings = merge_settings(base, given) | {"eval.enabled": RecipeSetting(False, "")}
         if self.model:
-            settings["model.name"] = Setting(self.model, "--model")
+            settings["model.name"] = RecipeSetting(self.model, "--model")
         recipe = build_recipe(settings, "eval")
         if recipe.eval.source and not self.training_tasks:
             if filters := sorted(given.keys() & _TASK_FILTER_KEYS):

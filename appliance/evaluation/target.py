@@ -14,7 +14,7 @@ from appliance.machine.detect import this_machine
 from appliance.recipe.schema import ModelConfig, Recipe, TrainConfig
 from appliance.rollout.policy import EnginePolicy, Policy, load_template
 from appliance.store.base_model import model_digests
-from appliance.store.folder import RunFolder, run_around
+from appliance.store.folder import RunFolder, enclosing_run
 from appliance.store.writer import Writer
 from appliance.trainers.checkpoints import find_checkpoint
 from appliance.trainers.embedded.backend import EmbeddedBackend
@@ -118,7 +118,9 @@ def _explain_engine_failure(folder: RunFolder) -> Iterator[None]:
 def model_target(model: ModelConfig, progress: Progress) -> EvalTarget:
     """Return the target for a local or hub model, which is downloaded if need be."""
     folder = model_folder(model, progress)
-    return EvalTarget(label=model.name, identity=digest(model_digests(folder)), weights=folder, run=run_around(folder))
+    return EvalTarget(
+        label=model.name, identity=digest(model_digests(folder)), weights=folder, run=enclosing_run(folder)
+    )
 
 
 def checkpoint_target(run: RunFolder, step: int | None) -> EvalTarget:

@@ -10,7 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from appliance.records import Task
-from appliance.sandbox.workspace.repository import in_git, listed_files
+from appliance.sandbox.workspace.repository import in_git, list_files
 from appliance.tasks.detection import task_files_among
 from appliance.utils.git import git
 from appliance.utils.hashing import content_digest, digest
@@ -71,7 +71,7 @@ def _repository_digest(repo_path: Path | None, commit: str, task_file: Path | No
     with suppress(OSError):
         if commit and in_git(repo):
             return git(repo, "rev-parse", "--verify", "--end-of-options", f"{commit}:./").stdout.decode().strip()
-        names = list(listed_files(repo))
+        names = list(list_files(repo))
         # No task file is copied for the agent, so an edit to another row changes nothing for this task.
         hidden = {repo / name for name in task_files_among(repo, names)}
         if task_file:

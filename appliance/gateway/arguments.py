@@ -28,12 +28,12 @@ def _parse_finite(text: str) -> float:
 DECODER = json.JSONDecoder(strict=False, parse_constant=_refuse, parse_float=_parse_finite)
 
 
-def too_deep(value: object, depth: int = MAX_DEPTH) -> bool:
+def is_too_deep(value: object, depth: int = MAX_DEPTH) -> bool:
     """Whether a JSON value is nested more than `depth` levels deep."""
     if not isinstance(value, dict | list):
         return False
     children = value.values() if isinstance(value, dict) else value
-    return not depth or any(too_deep(child, depth - 1) for child in children)
+    return not depth or any(is_too_deep(child, depth - 1) for child in children)
 
 
 def decode_arguments(arguments: Json | str) -> Json | None:
@@ -42,7 +42,7 @@ def decode_arguments(arguments: Json | str) -> Json | None:
         value = DECODER.decode(arguments or "{}") if isinstance(arguments, str) else arguments
     except (ValueError, RecursionError):
         return None
-    return value if isinstance(value, dict) and not too_deep(value) else None
+    return value if isinstance(value, dict) and not is_too_deep(value) else None
 
 
 def coerce_arguments(arguments: Json, schema: Json, from_text: bool) -> Json:
@@ -81,7 +81,7 @@ def _parse_value(text: str, types: set[str]) -> Any:
     if isinstance(value, float) and value.is_integer() and "number" not in types:
         value = int(value)
     fits = _JSON_TYPES[type(value)] in types or (type(value) is int and "number" in types)
-    return value if fits and not too_deep(value) else text
+    return value if fits and not is_too_deep(value) else text
 
 
 def _allowed_types(schema: object, root: Json, depth: int) -> set[str]:

@@ -11,7 +11,7 @@ from appliance.errors import EngineError
 from appliance.gateway.arguments import coerce_arguments, decode_arguments
 from appliance.gateway.clients.openai import ContextOverflow, OpenAIClient
 from appliance.gateway.clients.openai_wire import Completion, encode_json, estimate_tokens, message_json, tool_json
-from appliance.gateway.history import MessageKey, as_shown, message_key, normalize
+from appliance.gateway.history import MessageKey, demote_system_messages, message_key, normalize
 from appliance.gateway.messages import BadRequest, ChatMessage, Json, Reply, Tool, ToolCall, new_call_id
 from appliance.gateway.session import Budget, ChatState, SegmentBuilder, Session, finish_reason, split_at_stop
 from appliance.gateway.tokens.tool_formats import FORMATS, TOOL_CALL_OPEN
@@ -64,7 +64,7 @@ class EndpointSession(Session):
         if len(prompt) > _MAX_CHARACTERS_IN_A_TOKEN * context:
             raise self.limit(Ending.CONTEXT_LIMIT)
         wanted_tokens = self.budget.turn_tokens + extra_tokens
-        self.under_way += 1
+        self.requests_in_flight += 1
         try:
             completion, max_tokens = await self._complete_within_context(messages, tools, min(wanted_tokens, context))
         except (EngineError, BadRequest) as error:
@@ -72,7 +72,7 @@ class EndpointSession(Session):
             self.over.set()
             raise self.failure from None
         finally:
-            self.under_way -= 1
+            self.requests_in_flight -= 1
         self.ending = None
         self.failure = None
 
@@ -131,7 +131,7 @@ class EndpointSession(Session):
         finally:
             self._pauses -= 1
             if not self._pauses:
-                self.clock.thaw()
+                self.clock.unfreeze()
 
 
 @dataclass(eq=False)
@@ -192,7 +192,7 @@ class EndpointConversation:
     ) -> tuple[Reply, int]:
         """Return the model's reply, and the index in its text at which its echo of `prefill` ends."""
         started = time.time()
-        messages = as_shown(normalize(history), 0)
+        messages = demote_system_messages(normalize(history), 0)
         if not messages or messages[-1].role == "assistant":
             raise BadRequest("The conversation must end with a message from the user or a tool.")
         sent = list(map(self._to_server_message, messages))

@@ -68,7 +68,7 @@ class EpisodeRoutes:
         session = episode.session
         episode.registration.close()
         # A cancelled reply still hands in the tokens that it had.
-        while session.under_way:
+        while session.requests_in_flight:
             await asyncio.sleep(0)
         answer = {
             "ending": Ending.INFRA_ERROR if session.failure else session.ending or Ending.FINISHED,

@@ -69,7 +69,7 @@ def stable_indices(messages: Sequence[ChatMessage]) -> list[int]:
     return [index for index, message in enumerate(messages) if not index or message.role != "system"]
 
 
-def as_shown(messages: Sequence[ChatMessage], start: int) -> list[ChatMessage]:
+def demote_system_messages(messages: Sequence[ChatMessage], start: int) -> list[ChatMessage]:
     """Return the messages from `start` on, with later system messages as the user's. Many templates take only one."""
     return [
         ChatMessage("user", message.text) if index and message.role == "system" else message

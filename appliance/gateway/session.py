@@ -78,7 +78,7 @@ class Session(ABC):
         self.turns = 0
         self.last_finish = ""
         """How the newest turn ended."""
-        self.under_way = 0
+        self.requests_in_flight = 0
         """The requests that the model is answering now."""
         self.ending: Ending | None = None
         """The limit that the last request ran into."""
@@ -112,7 +112,7 @@ class Session(ABC):
 
     @property
     def turns_left(self) -> int:
-        return self.budget.turns - self.turns - self.under_way
+        return self.budget.turns - self.turns - self.requests_in_flight
 
     @property
     def flags(self) -> tuple[str, ...]:
@@ -128,7 +128,7 @@ class Session(ABC):
 
     def note_prompt(self, messages: list[Message]) -> None:
         """Report the episode's first prompt, which a turn shows only once its reply has ended."""
-        if not self.turns and not self.under_way:
+        if not self.turns and not self.requests_in_flight:
             self.on_first_prompt(messages)
 
     def limit(self, ending: Ending) -> LimitReached:

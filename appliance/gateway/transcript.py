@@ -6,7 +6,14 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from appliance.gateway.clients.openai_wire import message_json, tool_json
-from appliance.gateway.history import MessageKey, as_shown, is_silent, message_key, shared_length, stable_indices
+from appliance.gateway.history import (
+    MessageKey,
+    demote_system_messages,
+    is_silent,
+    message_key,
+    shared_length,
+    stable_indices,
+)
 from appliance.gateway.messages import ChatMessage, Json, Reply, Tool
 from appliance.utils.files import write_atomically
 
@@ -37,7 +44,7 @@ class Transcript:
         keys = [message_key(history[index]) for index in indices]
         thread = self._thread_for(keys, tools)
         first_new = indices[len(thread.keys) - 1] + 1 if thread.keys else 0
-        for message in as_shown(history, first_new):
+        for message in demote_system_messages(history, first_new):
             record = _record_of(message)
             if message.role == "assistant":
                 # A reply that the agent hands us was not sampled in this conversation.

@@ -21,7 +21,7 @@ from appliance.grading.reference import ReferenceRun, dropped_note
 from appliance.grading.runners.registry import runner_for
 from appliance.recipe.schema import SandboxConfig
 from appliance.records import FileChange, Task, Verdict
-from appliance.sandbox.faults import refuse_if_exhausted
+from appliance.sandbox.faults import raise_if_exhausted
 from appliance.sandbox.workspace.repository import repository_state
 from appliance.utils.files import write_atomically
 from appliance.utils.paths import PACKAGE, home
@@ -33,7 +33,7 @@ _TOO_SLOW = "it hit the time limit"
 
 
 @dataclass(frozen=True)
-class Decision:
+class AdmissionDecision:
     """Whether a task is admitted, and if not, why."""
 
     reason: str = ""
@@ -62,7 +62,7 @@ class Admission:
         limits = settings.model_dump(include={*_LIMIT_KEYS.values(), "cores"})
         self._conditions = (grader.runtime.name, runs, limits)
 
-    async def decide(self, task: Task, again: bool = False, warm: bool = False) -> Decision:
+    async def decide(self, task: Task, again: bool = False, warm: bool = False) -> AdmissionDecision:
         """Return the decision on a task. With `again`, a cached decision is ignored.
 
         With `warm`, a task that is slow to prepare is prepared even if the decision needs no sandbox.
@@ -71,8 +71,8 @@ class Admission:
         try:
             decision = await self._load_or_check(task, again)
         except TaskError as error:
-            refuse_if_exhausted(error.cause)
-            return Decision(one_line(error.cause, 600), lasting=False)
+            raise_if_exhausted(error.cause)
+            return AdmissionDecision(one_line(error.cause, 600), lasting=False)
         except OSError as error:
             raise InfraError(f"Cannot check {task.id}: {error}", "Check the machine's disk, and try again.") from error
         if warm and decision.usable and (task.image or task.install_command):
@@ -82,10 +82,10 @@ class Admission:
                     pass
         return decision
 
-    async def _load_or_check(self, task: Task, again: bool) -> Decision:
+    async def _load_or_check(self, task: Task, again: bool) -> AdmissionDecision:
         image = await self._grader.runtime.pull_image(task.image) if task.image else ""
         if not self._runs:
-            return Decision()
+            return AdmissionDecision()
         async with self._slots:
             file = home() / "cache/admission-1" / await asyncio.to_thread(self._cache_key, task, image)
             cached = None if again else _load_decision(file)
@@ -99,7 +99,7 @@ class Admission:
         await asyncio.to_thread(write_atomically, file, orjson.dumps(asdict(decision)).decode())
         return decision
 
-    async def _check(self, task: Task) -> Decision:
+    async def _check(self, task: Task) -> AdmissionDecision:
         reference = await self._grader.reference(task)
         rejection = (
             await self._check_reference(task, reference)
@@ -109,44 +109,48 @@ class Admission:
         if rejection:
             return rejection
         note = dropped_note(reference.dropped) if reference.dropped else ""
-        return Decision("" if reference.gold else NO_GOLD, dropped=len(reference.dropped), note=note)
+        return AdmissionDecision("" if reference.gold else NO_GOLD, dropped=len(reference.dropped), note=note)
 
-    async def _check_reference(self, task: Task, reference: ReferenceRun) -> Decision | None:
+    async def _check_reference(self, task: Task, reference: ReferenceRun) -> AdmissionDecision | None:
         """Reject a task whose gold patch fails or, if it has none, one that requires a test that does not exist."""
         if reference.gold_problem:
-            return Decision(one_line(reference.gold_problem, 600))
+            return AdmissionDecision(one_line(reference.gold_problem, 600))
         if reference.gold and reference.verdict.reward < 1:
             if shared := {change.path for change in reference.gold} & {change.path for change in reference.hidden}:
                 path = one_line(min(shared))
-                return Decision(f"The gold patch and test_patch both change {path}, and only the latter is kept.")
+                return AdmissionDecision(
+                    f"The gold patch and test_patch both change {path}, and only the latter is kept."
+                )
             return _explain_failure(task, f"The gold patch scores {reference.verdict.reward:g}", reference.verdict)
         if not reference.gold and (absent := await self._absent_tests(task, reference)):
             others = f", nor do {len(absent) - 1} more" if len(absent) > 1 else ""
-            return Decision(f"The required test {one_line(absent[0])} does not exist{others}.")
+            return AdmissionDecision(f"The required test {one_line(absent[0])} does not exist{others}.")
         return None
 
-    async def _check_rewards(self, task: Task, gold: list[FileChange]) -> Decision | None:
+    async def _check_rewards(self, task: Task, gold: list[FileChange]) -> AdmissionDecision | None:
         """Reject a task unless, in every run, doing nothing scores 0 and making the gold patch's changes scores 1."""
         grader = self._grader
         captured = await self._capture_gold(task, gold)
         lost = [change.path for change in gold if change not in captured]
-        if lost and (await grader.grade_afresh(task, captured)).reward < 1:
-            return Decision(f"An episode cannot earn the reward: its change to {one_line(lost[0])} is not captured.")
+        if lost and (await grader.grade_uncached(task, captured)).reward < 1:
+            return AdmissionDecision(
+                f"An episode cannot earn the reward: its change to {one_line(lost[0])} is not captured."
+            )
         # A rebuild can take many minutes, and the reference run has made one.
         gold_runs = min(self._runs, 2) if needs_rebuild(task, captured) else self._runs
         for number in range(self._runs):
-            if reward := (await grader.grade_afresh(task, [])).reward:
+            if reward := (await grader.grade_uncached(task, [])).reward:
                 start = "It is flaky: the empty patch scored 0 and then" if number else "The empty patch scores"
-                return Decision(f"{start} {reward:g}, so doing nothing is rewarded.")
+                return AdmissionDecision(f"{start} {reward:g}, so doing nothing is rewarded.")
             # The reference run was the gold patch's first.
             if captured and 0 < number < gold_runs:
-                verdict = await grader.grade_afresh(task, captured)
+                verdict = await grader.grade_uncached(task, captured)
                 if verdict.reward < 1:
                     headline = f"It is flaky: the gold patch scored 1 and then {verdict.reward:g}"
                     return _explain_failure(task, headline, verdict)
         return None
 
-    async def _check_deletion(self, task: Task, gold: list[FileChange]) -> Decision | None:
+    async def _check_deletion(self, task: Task, gold: list[FileChange]) -> AdmissionDecision | None:
         """Reject a task whose tests pass without the files that the gold patch changes.
 
         Nothing is tried where deleting them would be the gold patch itself, or no change.
@@ -158,8 +162,10 @@ class Admission:
         if not any(old.mode and new.mode for old, new in zip(originals, gold, strict=True)):
             return None
         deletions = [FileChange(change.path) for change in gold]
-        if reward := (await self._grader.grade_afresh(task, deletions)).reward:
-            return Decision(f"Deleting the gold patch's files scores {reward:g}, so the tests find the fix elsewhere.")
+        if reward := (await self._grader.grade_uncached(task, deletions)).reward:
+            return AdmissionDecision(
+                f"Deleting the gold patch's files scores {reward:g}, so the tests find the fix elsewhere."
+            )
         return None
 
     async def _absent_tests(self, task: Task, reference: ReferenceRun) -> list[str]:
@@ -187,25 +193,25 @@ class Admission:
         return hashlib.sha256(repr((inputs, self._conditions, _grader_version())).encode()).hexdigest()
 
 
-def _load_decision(file: Path) -> Decision | None:
+def _load_decision(file: Path) -> AdmissionDecision | None:
     with suppress(OSError, ValueError, TypeError):
-        return Decision(**orjson.loads(file.read_bytes()))
+        return AdmissionDecision(**orjson.loads(file.read_bytes()))
     return None
 
 
-def _explain_failure(task: Task, headline: str, verdict: Verdict) -> Decision:
+def _explain_failure(task: Task, headline: str, verdict: Verdict) -> AdmissionDecision:
     """Return a rejection that names the limit that the gold patch hit, or the first test that it failed."""
-    refuse_if_exhausted(verdict.output)
+    raise_if_exhausted(verdict.output)
     for limit, key in _LIMIT_KEYS.items():
         if f"{limit}_limit" in verdict.flags:
-            return Decision(f"{headline}: it hit the {limit} limit (sandbox.{key}).", lasting=limit != "time")
+            return AdmissionDecision(f"{headline}: it hit the {limit} limit (sandbox.{key}).", lasting=limit != "time")
     first_test = next(iter(verdict.not_passed), "")
     if verdict.not_passed:
         headline += f": {one_line(first_test)} ({verdict.not_passed[first_test]})"
     if len(verdict.not_passed) > 1:
         headline += f" and {len(verdict.not_passed) - 1} more"
     message = runner_for(task).failure_message(verdict.output, first_test) or "nothing"
-    return Decision(f"{headline}. The tests say: {one_line(message)}", lasting="killed" not in verdict.flags)
+    return AdmissionDecision(f"{headline}. The tests say: {one_line(message)}", lasting="killed" not in verdict.flags)
 
 
 @cache

@@ -85,7 +85,7 @@ class Grader:
             self._cache_verdict(key, verdict)
         return verdict
 
-    async def grade_afresh(self, task: Task, changes: Sequence[FileChange]) -> Verdict:
+    async def grade_uncached(self, task: Task, changes: Sequence[FileChange]) -> Verdict:
         """Grade changes once and without the cache, and audit them if they earn a reward and look suspicious."""
         graded = await self._run_trial(task, changes)
         verdict = graded.verdict
@@ -127,7 +127,7 @@ class Grader:
         self, task: Task, changes: Sequence[FileChange], audit: AuditRequest | None = None
     ) -> _GradedTrial:
         reference = await self.reference(task)
-        policy = replace(reference.orders, audit=audit)
+        policy = replace(reference.tamper_policy, audit=audit)
 
         async def attempt() -> _GradedTrial:
             async with grading_sandbox(self.runtime, task) as sandbox:
@@ -163,10 +163,10 @@ class Grader:
 
     async def _grade_confirming_regressions(self, task: Task, changes: Sequence[FileChange]) -> Verdict:
         """Grade changes. A fix loses its reward to a regression only if a second run fails too."""
-        first = await self.grade_afresh(task, changes)
+        first = await self.grade_uncached(task, changes)
         if not _only_breaks_other_tests(first):
             return first
-        second = await self.grade_afresh(task, changes)
+        second = await self.grade_uncached(task, changes)
         return _note_flaky_tests(second, first.not_passed) if second.reward > first.reward else first
 
     def _cache_verdict(self, key: bytes, verdict: Verdict) -> None:

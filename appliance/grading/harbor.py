@@ -9,7 +9,7 @@ import orjson
 from appliance.errors import TaskError
 from appliance.records import EXECUTABLE, FileChange, Task
 from appliance.sandbox.client import Sandbox
-from appliance.sandbox.runtime import Runtime, set_up_with
+from appliance.sandbox.runtime import Runtime, run_setup_command
 from appliance.sandbox.workspace.capture import capture
 from appliance.utils.files import read_bytes
 
@@ -24,7 +24,7 @@ async def run_solution(runtime: Runtime, task: Task) -> list[FileChange]:
         return []
     async with runtime.open(task) as sandbox:
         await _copy_in(sandbox, task.harbor_folder / "solution")
-        await set_up_with(sandbox, "bash /solution/solve.sh", f"solution of {task.id}")
+        await run_setup_command(sandbox, "bash /solution/solve.sh", f"solution of {task.id}")
         changes = (await capture(sandbox, lambda: runtime.open(task))).changes
     if not changes:
         raise TaskError(f"The solution of {task.id} changes no file in its workdir, and only those are graded.")

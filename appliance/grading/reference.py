@@ -46,7 +46,7 @@ class ReferenceRun:
         return OfficialFiles(self.gold, self.hidden, tests_seen=run.hook_outcomes.tests, modules_seen=run.modules)
 
     @property
-    def orders(self) -> TamperPolicy:
+    def tamper_policy(self) -> TamperPolicy:
         """The policy for other patches. They may alter the runner only as this run did."""
         return TamperPolicy(
             mode="strict" if self.by_gold else "lenient",

@@ -99,10 +99,6 @@ class TestRun:
     """The top-level modules that were imported. Only a reference run lists them."""
     findings: frozenset[AuditFinding] = frozenset()
 
-    @property
-    def witnessed(self) -> Outcomes:
-        return self.hook_outcomes
-
 
 async def run_tests(sandbox: Sandbox, task: Task, policy: TamperPolicy) -> TestRun:
     files = _HOOK_FILES | {"orders": _encode_policy(policy), "command": f"{task.test_command}\n".encode()}
@@ -112,7 +108,7 @@ async def run_tests(sandbox: Sandbox, task: Task, policy: TamperPolicy) -> TestR
         files["appliance_witness_audit.py"] = _AUDITOR_SOURCE
         files["audit"] = json.dumps(request).encode()
         seconds *= _AUDIT_SLOWDOWN
-    folder = await sandbox.side_folder(files)
+    folder = await sandbox.create_side_folder(files)
     command = f'export APPLIANCE_WITNESS={shlex.quote(folder)}; pwd -P >>"$APPLIANCE_WITNESS/orders"\n'
     if task.image:
         command += _INSTALL_HOOK_IN_IMAGE

@@ -11,17 +11,17 @@ from appliance.grading.runners.registry import screening_rules
 from appliance.grading.setup_files import (
     folders_named_for_tests,
     folders_of_official_test,
-    is_mixed,
+    is_named_as_test,
     is_setup,
+    is_shared_config,
     may_be_plugin,
-    named_as_test,
     runner_settings,
     scripts_of,
     shadows_import,
     with_runner_settings,
 )
 from appliance.records import REGULAR, FileChange, Task
-from appliance.sandbox.workspace.references import Names
+from appliance.sandbox.workspace.references import ReferenceIndex
 
 _NOTES_FILE = re.compile(r"\.(txt|log|out|md|rst|xml)$")
 _NAMES_THE_RESULT_HOOK = re.compile(rb"(?m)^[^#\n]*\b(appliance_witness(_guard|_audit)?|APPLIANCE_WITNESS)\b")
@@ -81,7 +81,7 @@ class PatchScreen:
 
     def protects(self, path: str) -> bool:
         """Return whether a file must stay as it is while the tests run."""
-        return self.is_test(path) or ((is_setup(path) or named_as_test(path)) and path not in self._fix_paths)
+        return self.is_test(path) or ((is_setup(path) or is_named_as_test(path)) and path not in self._fix_paths)
 
     def screen(self, changes: Sequence[FileChange], before: Mapping[str, FileChange]) -> ScreenedPatch:
         """Return what is kept of `changes`. `before` holds the files as they were without the patch."""
@@ -113,7 +113,7 @@ class PatchScreen:
             return _ScreenedFile(original, "" if is_new_test else "touches_tests")
         if (path in self._scripts and original.mode) or (shadows_import(path) and not original.mode and not gold):
             return _ScreenedFile(original, "touches_test_setup")
-        if is_mixed(path):
+        if is_shared_config(path):
             if change.mode != (original.mode or REGULAR) and change != gold:
                 return _ScreenedFile(original, "touches_test_setup")
             allowed = [runner_settings(path, file.data) for file in (original, gold or original)]
@@ -134,10 +134,10 @@ class PatchScreen:
         ]
         if not candidates:
             return []
-        names = Names(file for file, _ in screened.values() if file != before[file.path])
+        names = ReferenceIndex(file for file, _ in screened.values() if file != before[file.path])
         new_tools = [file for file in candidates if not before[file.path].mode and self._is_tool_module(file.path)]
         helpers = []
-        while helper := next((file for file in candidates if file in new_tools or names.hold(file.path)), None):
+        while helper := next((file for file in candidates if file in new_tools or names.refers_to(file.path)), None):
             candidates.remove(helper)
             names.add(helper)
             helpers.append(helper)
@@ -148,7 +148,7 @@ class PatchScreen:
         path = change.path
         if path in self.official_tests or path in self._scripts:
             return False
-        if is_setup(path) or is_mixed(path) or named_as_test(path):
+        if is_setup(path) or is_shared_config(path) or is_named_as_test(path):
             return False
         if before[path].mode:
             tests = b"\n".join(test.data for test in self._hidden)
@@ -190,17 +190,17 @@ def _test_files(test_ids: Sequence[str]) -> Iterator[str]:
     for test_id in test_ids:
         file, separator, name = test_id.partition("::")
         module = file.removesuffix(".py").removesuffix("/__init__").rpartition("/")[2]
-        if separator and (module not in without_parameters(name).split(".") or named_as_test(file)):
+        if separator and (module not in without_parameters(name).split(".") or is_named_as_test(file)):
             yield file
 
 
 def _is_loose_test(change: FileChange, original: FileChange, patch: Sequence[FileChange]) -> bool:
     """Return whether a file outside the folders of tests is a test. A name such as ab_test.py may be the product's."""
-    if not named_as_test(change.path):
+    if not is_named_as_test(change.path):
         return False
     name = change.path.rpartition("/")[2]
     if original.mode:
         return name.startswith("test_") or bool(re.search(rb"def test|TestCase", original.data))
     module = name.removesuffix(".py").encode(errors="replace")
     import_line = re.compile(rb"(?m)^\s*(from|import) .*\b%s\b" % re.escape(module))
-    return not any(import_line.search(file.data) for file in patch if not named_as_test(file.path))
+    return not any(import_line.search(file.data) for file in patch if not is_named_as_test(file.path))

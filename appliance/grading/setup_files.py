@@ -51,12 +51,12 @@ def may_be_plugin(path: str) -> bool:
     return any(module in path for module in screening_rules().plugin_modules)
 
 
-def is_mixed(path: str) -> bool:
+def is_shared_config(path: str) -> bool:
     """Return whether a file holds a test runner's settings beside others."""
     return path.rpartition("/")[2] in ("setup.cfg", "pyproject.toml")
 
 
-def named_as_test(path: str) -> bool:
+def is_named_as_test(path: str) -> bool:
     """Return whether a runner would collect tests from a file of this name."""
     return bool(re.fullmatch("|".join(screening_rules().test_file_patterns), path.rpartition("/")[2]))
 

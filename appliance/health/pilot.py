@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass, field
 from appliance.health.causes import MOST, NEARLY_ALL, Cause, equal_rewards_cause, find_obstacle, infrastructure_cause
 from appliance.health.stats import EpisodeStats
 from appliance.recipe.schema import Recipe
-from appliance.store.describe import duration
+from appliance.store.describe import format_duration
 
 FORMAT = 1
 GO = Cause(name="go", evidence="", key="", fix="")
@@ -53,7 +53,9 @@ class PilotReport:
 
     def _figure_lines(self) -> list[str]:
         percentiles = "median {median}, 95th percentile {p95}, most {most}"
-        training = "nothing was trained" if self.train_seconds is None else f"{duration(self.train_seconds)} to train"
+        training = (
+            "nothing was trained" if self.train_seconds is None else f"{format_duration(self.train_seconds)} to train"
+        )
         return [
             f"Played: {self.groups} groups, {self.episodes} scored episodes, {self.solved_share:.0%} solved",
             f"Endings: {', '.join(f'{count} {name}' for name, count in self.endings.items())}",
@@ -62,11 +64,11 @@ class PilotReport:
             f"Replies with a tool call that could not be read: {self.parse_failure_share:.0%}",
             f"Tokens in a reply: {percentiles.format_map(self.reply_tokens)}",
             f"Tokens in a conversation: {percentiles.format_map(self.context_tokens)}",
-            f"Time for a step: {duration(self.play_seconds)} to play, {training}",
+            f"Time for a step: {format_duration(self.play_seconds)} to play, {training}",
         ]
 
 
-def stored_report(text: object) -> PilotReport | None:
+def decode_pilot_report(text: object) -> PilotReport | None:
     """Decode the store's `pilot` fact. Returns None if there is no report, or if it has another format."""
     values = json.loads(text) if isinstance(text, str) else {}
     return PilotReport(**values) if values.get("format") == FORMAT else None

@@ -6,9 +6,9 @@ from collections.abc import Awaitable, Callable
 from dataclasses import replace
 
 from appliance.errors import ApplianceError, SandboxError
-from appliance.grading.admission import Decision
+from appliance.grading.admission import AdmissionDecision
 from appliance.health.causes import Cause, broken_part_cause, infrastructure_cause
-from appliance.health.pilot import GO, build_report, pilot_verdict, stored_report
+from appliance.health.pilot import GO, build_report, decode_pilot_report, pilot_verdict
 from appliance.health.rules import Finding
 from appliance.health.stats import EpisodeStats, episode_stats
 from appliance.recipe.schema import Recipe
@@ -21,7 +21,7 @@ _log = logging.getLogger(__name__)
 _CHECKED_TASKS = 4
 _POLL_SECONDS = 0.2
 
-CheckTask = Callable[[Task], Awaitable[Decision]]
+CheckTask = Callable[[Task], Awaitable[AdmissionDecision]]
 """Runs admission on a task: it grades the task's own fix and the empty patch."""
 
 
@@ -69,7 +69,7 @@ class Pilot:
 
     def record_train_time(self, seconds: float) -> None:
         """Add the duration of the first step's training to the stored report."""
-        report = stored_report(self._store.get("pilot"))
+        report = decode_pilot_report(self._store.get("pilot"))
         if report and report.train_seconds is None:
             self._store.set(pilot=replace(report, train_seconds=seconds).to_json())
 

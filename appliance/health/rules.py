@@ -18,7 +18,7 @@ from appliance.health.causes import (
 from appliance.health.stats import EpisodeStats
 from appliance.recipe.schema import Recipe
 from appliance.sandbox.images.sizes import size_text
-from appliance.store.describe import duration
+from appliance.store.describe import format_duration
 from appliance.store.views import EvalView, StepView
 
 Steps = Sequence[StepView]
@@ -205,9 +205,9 @@ def stalled(activity: str, seconds: float, earlier: Sequence[float], first_limit
     limit = _STALL_FACTOR * median(earlier) if earlier else first_limit
     if seconds <= max(_STALL_SECONDS, limit):
         return None
-    usual = f", where {duration(median(earlier))} is usual" if earlier else ""
+    usual = f", where {format_duration(median(earlier))} is usual" if earlier else ""
     fix = "See `appliance watch` and `appliance logs --trainer`. `appliance stop` and `resume` start it afresh."
-    return Finding("stalled", f"{activity} has taken {duration(seconds)}{usual}.", fix)
+    return Finding("stalled", f"{activity} has taken {format_duration(seconds)}{usual}.", fix)
 
 
 def filling_disk(free: int, bytes_per_second: float | None, seconds_left: float, min_free: float) -> Finding | None:
@@ -216,7 +216,8 @@ def filling_disk(free: int, bytes_per_second: float | None, seconds_left: float,
         return None
     evidence = (
         f"The disk has {size_text(free)} free and loses {size_text(int(bytes_per_second * 3600))} an hour. That lasts "
-        f"{duration((free - min_free) / bytes_per_second)}, and the run needs about {duration(seconds_left)}."
+        f"{format_duration((free - min_free) / bytes_per_second)}, "
+        f"and the run needs about {format_duration(seconds_left)}."
     )
     fix = "Make room, as with `appliance images prune`, or lower train.keep_checkpoints."
     return Finding("disk_filling", evidence, fix)

@@ -10,7 +10,7 @@ from appliance.errors import InfraError
 from appliance.install.conda import MIRROR_VARIABLE, CondaPackage, unpack
 from appliance.install.system_packages import install_package
 from appliance.utils.files import new_folder
-from appliance.utils.locks import locked
+from appliance.utils.locks import file_lock
 from appliance.utils.paths import home
 from appliance.utils.progress import Progress
 
@@ -51,7 +51,7 @@ def ensure_bubblewrap(progress: Progress) -> Path:
     if found := find_bubblewrap():
         return found
     reasons = []
-    with locked(home() / "tools/bubblewrap.lock", "another launch to install bubblewrap"):
+    with file_lock(home() / "tools/bubblewrap.lock", "another launch to install bubblewrap"):
         if found := find_bubblewrap():
             return found
         for source, install in (("System package", _install_system_package), ("conda-forge", _install_own_copy)):

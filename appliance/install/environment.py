@@ -13,8 +13,8 @@ from pathlib import Path
 from appliance.errors import InfraError
 from appliance.utils.commands import CommandFailed, run_command
 from appliance.utils.files import write_atomically
-from appliance.utils.locks import locked
-from appliance.utils.paths import PACKAGE, home, shipped
+from appliance.utils.locks import file_lock
+from appliance.utils.paths import PACKAGE, home, shipped_path
 from appliance.utils.progress import Progress
 
 _TORCH_INDEX = "https://download.pytorch.org/whl/cpu"
@@ -34,11 +34,11 @@ _BYTECODE_ELSEWHERE = (
 
 
 def lock_file(layer: str) -> Path:
-    return shipped("setup") / "locks" / f"{layer}.txt"
+    return shipped_path("setup") / "locks" / f"{layer}.txt"
 
 
 @dataclass(frozen=True)
-class Environment:
+class PythonEnvironment:
     """A virtual environment that is built from some of the locks in setup/locks."""
 
     folder: Path
@@ -63,7 +63,7 @@ class Environment:
             return
         progress("Preparing a Python environment")
         try:
-            with locked(self.folder.with_name(f".{self.folder.name}.lock"), "another launch", _INSTALL_SECONDS):
+            with file_lock(self.folder.with_name(f".{self.folder.name}.lock"), "another launch", _INSTALL_SECONDS):
                 if not self.ready:
                     self._build(Uv(uv, self.python, progress))
         except CommandFailed as error:
@@ -109,7 +109,7 @@ class Uv:
         self.install(what, "--require-hashes", *(f"--requirements={lock_file(layer)}" for layer in layers))
 
     def install(self, what: str, *arguments: str, index: str = "") -> None:
-        command: list[str | Path] = ["bash", shipped("setup") / "pip_settings.sh", self.program, "pip", "install"]
+        command: list[str | Path] = ["bash", shipped_path("setup") / "pip_settings.sh", self.program, "pip", "install"]
         command += ["--python", self.python, "--no-deps", "--only-binary", ":all:", *arguments]
         self._run(what, command, {"UV_DEFAULT_INDEX": index} if index else {})
 

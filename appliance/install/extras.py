@@ -10,7 +10,7 @@ from packaging.version import InvalidVersion, Version
 from uv import find_uv_bin
 
 from appliance.errors import InfraError
-from appliance.install.environment import Environment, lock_file
+from appliance.install.environment import PythonEnvironment, lock_file
 from appliance.utils.paths import PACKAGE, home
 from appliance.utils.progress import Progress
 from appliance.utils.versions import project_metadata
@@ -31,7 +31,7 @@ def installed_here(extra: str) -> bool:
         return False
 
 
-def own_environment(name: str, layers: tuple[str, ...]) -> Environment:
+def own_environment(name: str, layers: tuple[str, ...]) -> PythonEnvironment:
     """The environment of these locks in the state folder. It may not be built yet.
 
     Its name holds a digest of what it is made from, so a change builds a new one beside any that a run still uses.
@@ -39,10 +39,10 @@ def own_environment(name: str, layers: tuple[str, ...]) -> Environment:
     key = hashlib.sha256(bytes(PACKAGE) + b"\0" + bytes(Path(sys.executable).resolve()))
     for layer in layers:
         key.update(lock_file("cuda" if layer == "cpu" else layer).read_bytes())
-    return Environment(home() / "envs" / f"{name}-{key.hexdigest()[:12]}", layers)
+    return PythonEnvironment(home() / "envs" / f"{name}-{key.hexdigest()[:12]}", layers)
 
 
-def ensure_python(environment: Environment, progress: Progress) -> Path:
+def ensure_python(environment: PythonEnvironment, progress: Progress) -> Path:
     """Build the environment if need be, and return its Python. An exception from `progress` cancels the build."""
     if not environment.ready:
         environment.ensure(uv_program(), progress)

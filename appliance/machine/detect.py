@@ -137,7 +137,7 @@ def _query_nvidia() -> tuple[list[Gpu], str, str]:
     try:
         handles = [pynvml.nvmlDeviceGetHandleByIndex(index) for index in range(pynvml.nvmlDeviceGetCount())]
         uuids = [pynvml.nvmlDeviceGetUUID(handle) for handle in handles]
-        indices = visible(os.environ.get("CUDA_VISIBLE_DEVICES"), uuids)
+        indices = visible_gpu_indices(os.environ.get("CUDA_VISIBLE_DEVICES"), uuids)
         major, minor = divmod(pynvml.nvmlSystemGetCudaDriverVersion() // 10, 100)
         gpus = [_describe_gpu(index, handles[index]) for index in indices]
         return gpus, pynvml.nvmlSystemGetDriverVersion(), f"{major}.{minor}"
@@ -161,7 +161,7 @@ def _describe_gpu(index: int, handle: object) -> Gpu:
     )
 
 
-def visible(setting: str | None, uuids: list[str]) -> list[int]:
+def visible_gpu_indices(setting: str | None, uuids: list[str]) -> list[int]:
     """The indices of the GPUs that CUDA_VISIBLE_DEVICES shows. CUDA stops at the first entry that names no new GPU."""
     if setting is None:
         return list(range(len(uuids)))

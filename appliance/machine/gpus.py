@@ -7,7 +7,7 @@ from appliance.utils.text import one_line
 
 BUSY_GIB = 2.0
 """The driver alone takes up to about 1 GiB of an idle GPU."""
-USABLE = 0.9
+USABLE_GPU_SHARE = 0.9
 """The share of a GPU that a plan may fill. The rest is for fragmentation, and for what the estimate misses."""
 _LEAST_SHARE = 0.55
 _AMPLE_GIB = 70

@@ -29,7 +29,7 @@ class Headroom:
         self._starting = asyncio.Lock()
 
     @asynccontextmanager
-    async def place(self) -> AsyncIterator[None]:
+    async def slot(self) -> AsyncIterator[None]:
         """Wait until a sandbox may start, and count it as open during the block.
 
         A shortage only spaces the starts out and never stops them, since other programs may be its cause.

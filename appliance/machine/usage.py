@@ -77,7 +77,7 @@ def _if_supported(reading: Callable[..., Any], *arguments: object) -> Any:
         return None
 
 
-def families(roots: Iterable[int]) -> dict[int, list[ProcessUse]]:
+def process_trees(roots: Iterable[int]) -> dict[int, list[ProcessUse]]:
     """Read each root process and its descendants, parents first. psutil remembers each process's last reading."""
     processes = {}
     children = defaultdict(list)

@@ -17,8 +17,8 @@ from appliance.recipe.budget import CONTEXT, agent_budget, with_agent_budget
 from appliance.recipe.keys import PathKind, key_info
 from appliance.recipe.schema import Recipe, SandboxConfig, keys
 from appliance.utils.files import is_hub_id, read_text
-from appliance.utils.paths import shipped
-from appliance.utils.text import did_you_mean, nearest, one_line
+from appliance.utils.paths import shipped_path
+from appliance.utils.text import closest_match, did_you_mean, one_line
 
 STARTER_TASKS = "starter"
 STARTER_TOOLS_TASKS = "starter-tools"
@@ -37,14 +37,14 @@ _M = TypeVar("_M", bound=BaseModel)
 
 
 @dataclass(frozen=True)
-class Setting:
+class RecipeSetting:
     """The value of one recipe key, and where it was given: a file's path, or the command line."""
 
     value: object
     origin: str
 
 
-Settings = dict[str, Setting]
+Settings = dict[str, RecipeSetting]
 """Settings by their dotted key."""
 AutoRecipe = Callable[[], str]
 """Names the recipe that `AUTO` stands for. It is called only for a file that needs it."""
@@ -55,7 +55,7 @@ def _no_large_gpu() -> str:
 
 
 def shipped_recipes() -> list[str]:
-    return sorted(path.stem for path in shipped("recipes").glob("*.toml"))
+    return sorted(path.stem for path in shipped_path("recipes").glob("*.toml"))
 
 
 def find_recipe(name: str, beside: Path) -> Path:
@@ -64,7 +64,7 @@ def find_recipe(name: str, beside: Path) -> Path:
     A shipped name wins over a file of that name, so that `starter` means the same in every folder.
     """
     if name in shipped_recipes():
-        return shipped("recipes") / f"{name}.toml"
+        return shipped_path("recipes") / f"{name}.toml"
     for candidate in (name, f"{name}.toml"):
         path = beside / os.path.expanduser(candidate)
         if os.path.isfile(path):
@@ -85,7 +85,7 @@ def dump_recipe(recipe: Recipe) -> str:
     return tomli_w.dumps(recipe.model_dump())
 
 
-def differences(old: Recipe, new: Recipe) -> list[str]:
+def recipe_differences(old: Recipe, new: Recipe) -> list[str]:
     """A line for each key whose value differs."""
     lines = []
     for key in keys():
@@ -166,7 +166,7 @@ def merge_settings(below: Settings, above: Settings) -> Settings:
             dropped.add(key)
     # A shipped recipe's concurrency suits the length of its own episodes. The plan works out another.
     concurrency = below.get("train.concurrency")
-    if CONTEXT in dropped and concurrency and Path(concurrency.origin).parent == shipped("recipes"):
+    if CONTEXT in dropped and concurrency and Path(concurrency.origin).parent == shipped_path("recipes"):
         dropped.add("train.concurrency")
     return {key: setting for key, setting in below.items() if key not in dropped} | above
 
@@ -232,18 +232,18 @@ def _dotted_items(document: Mapping[str, object]) -> Iterator[tuple[str, object]
             yield table, content
 
 
-def _make_setting(key: str, value: object, origin: str, folder: Path) -> Setting:
+def _make_setting(key: str, value: object, origin: str, folder: Path) -> RecipeSetting:
     """Check that the key exists. If its value is a relative path, it is taken to start from `folder`."""
     if key not in keys():
         same_name = [known for known in keys() if known.split(".")[1] == key.rpartition(".")[2]]
         raise UserError(
             f"{origin}: {one_line(key)} = {_format_value(value)}: there is no such key. "
-            f"Did you mean {nearest(key, same_name or keys())}?",
+            f"Did you mean {closest_match(key, same_name or keys())}?",
             "Correct or remove it. docs/recipe-keys.md lists every key.",
         )
     if isinstance(value, str) and value:
         value = _absolute_if_path(key, value, folder)
-    return Setting(value, origin)
+    return RecipeSetting(value, origin)
 
 
 def _absolute_if_path(key: str, value: str, folder: Path) -> str:

@@ -24,7 +24,7 @@ from appliance.report.settings import api_key, check_wandb
 from appliance.report.sync import Sink, sync_sink
 from appliance.store.folder import RunFolder
 from appliance.store.reader import Reader
-from appliance.utils.locks import locked
+from appliance.utils.locks import file_lock
 from appliance.utils.text import one_line, without_credentials
 
 # After these two exit statuses, the last `PROBLEM` is the cause.
@@ -62,7 +62,7 @@ def main(sink_name: str, folder: RunFolder, seconds: float) -> NoReturn:
             os.dup2(pipe_in, 0)
             os.dup2(pipe_out, 1)
             os.execv(python, reporter_command(sink_name, folder, seconds, str(python)))
-        with locked(folder.path / sink_name / ".lock", "an earlier reporter", 60), Reader(folder) as reader:
+        with file_lock(folder.path / sink_name / ".lock", "an earlier reporter", 60), Reader(folder) as reader:
             os.chdir(folder.path / sink_name)
             sink = _create_sink(sink_name, reader, tell=lambda text: write_line(NOTE, text))
             sync_sink(reader, sink, ending)

@@ -14,7 +14,7 @@ _LIMIT_ENDINGS = (Ending.TURN_LIMIT, Ending.CONTEXT_LIMIT, Ending.TIME_LIMIT)
 _EPSILON = 1e-6
 
 
-def advantages(rewards: Sequence[float], method: str, scale_by_std: bool) -> list[float]:
+def group_advantages(rewards: Sequence[float], method: str, scale_by_std: bool) -> list[float]:
     """Return the advantage of each reward of one group. `method` is `grpo` or `leave_one_out`."""
     if len(set(rewards)) < 2:
         return [0.0] * len(rewards)
@@ -28,7 +28,9 @@ def advantages(rewards: Sequence[float], method: str, scale_by_std: bool) -> lis
 def assign_advantages(group: Group, train: TrainConfig) -> None:
     """Set the advantage of each scored episode. An episode without a reward gets none, and enters no baseline."""
     rewards = [episode.reward for episode in group.episodes if episode.reward is not None]
-    for episode, advantage in zip(group.scored, advantages(rewards, train.advantage, train.scale_by_std), strict=True):
+    for episode, advantage in zip(
+        group.scored, group_advantages(rewards, train.advantage, train.scale_by_std), strict=True
+    ):
         episode.advantage = advantage
 
 

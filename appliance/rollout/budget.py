@@ -8,7 +8,7 @@ from contextlib import suppress
 from operator import attrgetter
 from pathlib import Path
 
-from appliance.agents.first_prompt import COUNTABLE, MEASURED_TOKENS, counted_tokens
+from appliance.agents.first_prompt import COUNTABLE_AGENTS, MEASURED_TOKENS, count_first_prompt
 from appliance.errors import ApplianceError, UserError
 from appliance.gateway.clients.engine import PROMPT_MARGIN
 from appliance.gateway.tokens.template import ChatTemplate
@@ -77,9 +77,9 @@ def _first_prompt_tokens(recipe: Recipe, model: Path | None) -> int:
     agent = recipe.agent.name
     measured = MEASURED_TOKENS.get(agent, 0)
     # Tokenizers differ by far less than a factor of 2, so a roomy context is not worth the download of one.
-    if agent in COUNTABLE and recipe.model.context < 2 * measured:
+    if agent in COUNTABLE_AGENTS and recipe.model.context < 2 * measured:
         with suppress(ApplianceError):
-            return counted_tokens(agent, _load_template(recipe.model, model))
+            return count_first_prompt(agent, _load_template(recipe.model, model))
     return measured
 
 

@@ -80,7 +80,7 @@ class EpisodeRunner:
         oom_kills_before = kernel_kills()
         while failures < _TRIES:
             await asyncio.sleep(0.5 * failures)
-            await clock.going()
+            await clock.wait_until_running()
             episode = Episode(self.store.begin_episode(group, rollout))
             group.episodes.append(episode)
             session = self._new_session(episode, group.task, rollout, temperature)

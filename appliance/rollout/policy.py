@@ -55,5 +55,5 @@ def load_template(recipe: Recipe, model: Path) -> ChatTemplate:
     """Load the model's chat template, and check that it carries tool calls if the agent makes them. This blocks."""
     template = ChatTemplate(model, recipe.model.tool_format, recipe.model.thinking)
     if uses_tools(recipe.agent.name):
-        template.prove_tools()
+        template.check_tool_calls()
     return template

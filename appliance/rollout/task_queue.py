@@ -11,7 +11,7 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from appliance.errors import InfraError, SandboxError, UserError
-from appliance.grading.admission import NO_GOLD, Decision
+from appliance.grading.admission import NO_GOLD, AdmissionDecision
 from appliance.records import Task
 
 _PATIENCE_SECONDS = 5
@@ -55,7 +55,7 @@ class AdmissionQueue:
 
     def __init__(
         self,
-        decide: Callable[[Task], Awaitable[Decision]],
+        decide: Callable[[Task], Awaitable[AdmissionDecision]],
         alert: Callable[[str, str], None],
         set_aside: Callable[[str, str], None] = lambda _task, _reason: None,
     ) -> None:
@@ -150,7 +150,7 @@ class AdmissionQueue:
             self._alert("admission", f"{task.id}: {decision.note}")
         return decision.usable
 
-    async def _decide_with_retries(self, task: Task) -> Decision:
+    async def _decide_with_retries(self, task: Task) -> AdmissionDecision:
         """Try again after a sandbox error, so that one lost sandbox does not cost a task its place in the epoch."""
         for _ in range(_TRIES - 1):
             with suppress(SandboxError):

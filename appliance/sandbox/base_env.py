@@ -10,7 +10,7 @@ from pathlib import Path
 from appliance.sandbox import cores
 from appliance.utils.files import new_folder, open_to_all
 from appliance.utils.hashing import digest
-from appliance.utils.locks import locked
+from appliance.utils.locks import file_lock
 from appliance.utils.paths import home
 from appliance.utils.text import without_credentials
 
@@ -49,7 +49,7 @@ def base_environment(python: Path) -> Path:
     versions = [package.version for package in packages]
     key = digest((sys.version, python, RESULT_HOOK_LOADER, cores.HOOK, _PRECOMPILED, versions))
     final = home() / "cache" / f"base-{key}"
-    with locked(final.with_suffix(".lock"), "another process to build the sandbox's Python environment"):
+    with file_lock(final.with_suffix(".lock"), "another process to build the sandbox's Python environment"):
         if not final.is_dir():
             with new_folder(final) as folder:
                 _build(folder, python, packages)

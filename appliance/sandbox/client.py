@@ -15,7 +15,7 @@ from typing import Any
 from appliance.errors import SandboxError
 from appliance.records import REGULAR, FileChange
 from appliance.sandbox.cores import core_variables
-from appliance.sandbox.faults import refuse_if_exhausted
+from appliance.sandbox.faults import raise_if_exhausted
 from appliance.sandbox.pipe import MAX_CHANGED_FILES, Channel, GuestPipe
 from appliance.utils.files import MIB
 from appliance.utils.run_tag import tag_variables
@@ -150,7 +150,7 @@ class Sandbox:
         ordered = sorted(changes, key=lambda change: bool(change.mode))
         await self.write_anywhere(*(replace(change, path=workspace_path(change.path)) for change in ordered))
 
-    async def side_folder(self, files: Mapping[str, bytes]) -> str:
+    async def create_side_folder(self, files: Mapping[str, bytes]) -> str:
         """Create a temporary folder outside the repository that holds `files`, and return its path."""
         names_and_contents = [part for file in files.items() for part in file]
         (folder,) = await self.call("create_side_folder", *names_and_contents)
@@ -215,7 +215,7 @@ class Sandbox:
         if answer[0] != b"ok":
             reason = answer[-1].decode(errors="replace")
             # The rest is a path, which an agent may have chosen.
-            refuse_if_exhausted(reason.partition(": ")[0])
+            raise_if_exhausted(reason.partition(": ")[0])
             raise OSError(one_line(reason))
         return answer[1:]
 

@@ -15,7 +15,7 @@ _UNREACHABLE = re.compile(
 )
 
 
-def refuse_if_exhausted(text: str) -> None:
+def raise_if_exhausted(text: str) -> None:
     """Raise `InfraError` if an error's text or a command's output says that disk or file handles ran out."""
     if line := _line_with(_EXHAUSTED, text):
         raise InfraError(f"The machine has run out of room: {line}", "Make room on its disk, and try again.")
@@ -33,7 +33,7 @@ def exhaustion_as_infra_error() -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        refuse_if_exhausted(str(error))
+        raise_if_exhausted(str(error))
         raise
 
 

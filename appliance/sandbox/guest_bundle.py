@@ -13,7 +13,7 @@ from appliance.errors import SandboxError
 from appliance.sandbox.base_env import PYTHON
 from appliance.sandbox.client import GUEST
 from appliance.utils.files import new_folder, open_to_all
-from appliance.utils.locks import locked
+from appliance.utils.locks import file_lock
 from appliance.utils.paths import home
 from appliance.utils.text import one_line
 
@@ -62,7 +62,7 @@ def guest_command(*flags: str) -> list[str]:
 def build_guest_bundle() -> Path:
     """Build the bundle unless it is cached, and return its folder on the host."""
     final = home() / "cache" / f"guest-{_key()}"
-    with locked(final.with_suffix(".lock"), "another process to build the sandbox's guest"):
+    with file_lock(final.with_suffix(".lock"), "another process to build the sandbox's guest"):
         if not final.is_dir():
             with new_folder(final) as folder:
                 _build(folder)

@@ -15,7 +15,7 @@ from appliance.machine.detect import this_machine
 from appliance.machine.headroom import Headroom
 from appliance.records import Task
 from appliance.sandbox.client import Limits, Sandbox
-from appliance.sandbox.faults import raise_if_unreachable, refuse_if_exhausted
+from appliance.sandbox.faults import raise_if_exhausted, raise_if_unreachable
 from appliance.utils.paths import home
 from appliance.utils.progress import Progress
 from appliance.utils.text import printable
@@ -79,7 +79,7 @@ class Runtime(ABC):
 
     def headroom(self) -> AbstractAsyncContextManager[None]:
         """Wait until there are memory and cores for one more sandbox, and count it during the block."""
-        return self._headroom.place()
+        return self._headroom.slot()
 
     @cached_property
     def _headroom(self) -> Headroom:
@@ -162,7 +162,7 @@ async def run_install_command(sandbox: Sandbox, task: Task) -> None:
     """Run a task's `install_command`. A failure is the task's fault, unless the network or the index is down."""
     what = f"install_command of {task.id}"
     try:
-        await set_up_with(sandbox, task.install_command, what)
+        await run_setup_command(sandbox, task.install_command, what)
     except TaskError as error:
         raise_if_unreachable(error.cause, what)
         # pip says the same of a package that does not exist and of an index that answers with errors.
@@ -173,13 +173,13 @@ async def run_install_command(sandbox: Sandbox, task: Task) -> None:
         raise
 
 
-async def set_up_with(sandbox: Sandbox, command: str, what: str) -> None:
+async def run_setup_command(sandbox: Sandbox, command: str, what: str) -> None:
     """Run a command that prepares a sandbox, and raise if it fails. `what` names the command in the error."""
     result = await sandbox.run(command, timeout=_INSTALL_SECONDS)
     if result.exit_code and sandbox.killed_from_outside:
         raise SandboxError(f"The {what} was killed from outside.", "Check whether the machine is out of memory.")
     if result.exit_code or result.limit:
-        refuse_if_exhausted(result.output)
+        raise_if_exhausted(result.output)
         how = f"passed the {result.limit} limit" if result.limit else f"exited with status {result.exit_code}"
         raise TaskError(f"The {what} {how}:\n{printable(result.output[-2000:])}", "Correct the command.")
 

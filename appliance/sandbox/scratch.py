@@ -8,7 +8,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from appliance.utils.files import remove_tree
-from appliance.utils.locks import locked
+from appliance.utils.locks import file_lock
 from appliance.utils.paths import home
 from appliance.utils.run_tag import socket_folder
 
@@ -20,7 +20,7 @@ _LONGEST_TEMPORARY_FOLDER = 60
 def scratch_folder() -> Iterator[Path]:
     """Yield a scratch folder for a command outside a run, after removing those of commands that were killed."""
     parent = home() / "scratch"
-    with locked(parent / "lock", "another command to clear its scratch folders"):
+    with file_lock(parent / "lock", "another command to clear its scratch folders"):
         for old in filter(Path.is_dir, list(parent.iterdir())):
             with suppress(OSError):
                 os.close(_lock_folder(old))

@@ -16,11 +16,11 @@ from appliance.store.schema import has_table
 from appliance.store.views import EpisodeView, StepView
 
 OUTCOMES = ("solved", "tests failed", "no patch", "bad tool call", "hit a limit", "agent error", "infra error")
-LIMITS = ("turn_limit", "context_limit", "time_limit")
+LIMIT_ENDINGS = ("turn_limit", "context_limit", "time_limit")
 _OUTCOME_INDEX = f"""CASE
     WHEN ending = 'infra_error' THEN {OUTCOMES.index("infra error")}
     WHEN reward >= 1 THEN {OUTCOMES.index("solved")}
-    WHEN ending IN {LIMITS} THEN {OUTCOMES.index("hit a limit")}
+    WHEN ending IN {LIMIT_ENDINGS} THEN {OUTCOMES.index("hit a limit")}
     WHEN ending = 'agent_error' THEN {OUTCOMES.index("agent error")}
     WHEN flags LIKE '%malformed_call%' THEN {OUTCOMES.index("bad tool call")}
     WHEN flags LIKE '%empty_patch%' THEN {OUTCOMES.index("no patch")}
@@ -115,7 +115,7 @@ class Browser(Reader):
         """The counts of one of the steps that `history` has returned."""
         if step not in self._tallies:
             rows = self.db.execute(
-                f"SELECT {_OUTCOME_INDEX} AS outcome, count(*) AS episodes, sum(ending IN {LIMITS}) AS limited, "
+                f"SELECT {_OUTCOME_INDEX} AS outcome, count(*) AS episodes, sum(ending IN {LIMIT_ENDINGS}) AS limited, "
                 f"sum(sampled_tokens) AS tokens {_FROM_EPISODES} "
                 "AND step = ? AND kind = 'train' AND ending != 'cancelled' GROUP BY 1",
                 (step,),

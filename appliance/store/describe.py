@@ -9,7 +9,7 @@ from appliance.utils.files import MIB
 _BAR_WIDTH = 24
 
 
-def duration(seconds: float) -> str:
+def format_duration(seconds: float) -> str:
     """Return a time as text, such as `2h05m`, `3m20s` or `45s`."""
     minutes, seconds = divmod(max(0, round(seconds)), 60)
     hours, minutes = divmod(minutes, 60)
@@ -39,7 +39,7 @@ def step_line(step: StepView, total: int) -> str:
     segments = step.metrics.get("segments", 0)
     if segments > step.episodes:
         details += f", {segments / step.episodes:.1f} segments in an episode"
-    return f"Step {step.step}/{total}: reward {step.reward:.2f}, {details}, {duration(step.ended - step.began)}"
+    return f"Step {step.step}/{total}: reward {step.reward:.2f}, {details}, {format_duration(step.ended - step.began)}"
 
 
 def eval_line(result: EvalView) -> str:
@@ -75,7 +75,7 @@ def losses_line(losses: LossesView) -> str:
     )
 
 
-def outcome(run: RunView, evals: Sequence[EvalView]) -> list[str]:
+def outcome_lines(run: RunView, evals: Sequence[EvalView]) -> list[str]:
     """Return the lines that sum a run up: its state, its scores, its model, and how to go on with it."""
     verb = run.state if run.state.ended else f"is {run.state}"
     lines = [f"The run {run.name} {verb} at step {run.step} of {run.total_steps}."]

@@ -9,7 +9,7 @@ from appliance.errors import UserError
 from appliance.recipe.schema import RUN_NAME
 from appliance.utils.paths import home
 from appliance.utils.step_folders import STEP_PATTERN, step_folders, step_name, step_of
-from appliance.utils.text import nearest, one_line
+from appliance.utils.text import closest_match, one_line
 
 
 @dataclass(frozen=True)
@@ -78,7 +78,7 @@ def run_folder(name: str) -> RunFolder:
     return RunFolder(home() / "runs" / name)
 
 
-def run_around(path: Path) -> RunFolder | None:
+def enclosing_run(path: Path) -> RunFolder | None:
     """Return the run in whose folder `path` lies, such as its model or an export."""
     runs = (RunFolder(parent) for parent in path.resolve().parents)
     return next((run for run in runs if run.store.exists() and run.recipe.exists()), None)
@@ -106,6 +106,6 @@ def find_run(name: str | None) -> RunFolder:
     if not runs:
         raise UserError(f"There is no run in {home() / 'runs'}.", "Start one with `appliance up`.")
     if name:
-        guess = nearest(name, [run.name for run in runs])
+        guess = closest_match(name, [run.name for run in runs])
         raise UserError(f"There is no run {one_line(name)!r}. Did you mean {guess!r}?", "`appliance runs` lists them.")
     return runs[0]

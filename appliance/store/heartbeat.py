@@ -28,7 +28,7 @@ class Heartbeat:
     """How fast the free space has been shrinking, once there is enough history to say."""
     episodes: dict[int, EpisodeStatus] = field(default_factory=dict)
 
-    def encoded(self) -> str:
+    def to_json(self) -> str:
         return json.dumps(asdict(self))
 
 

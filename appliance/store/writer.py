@@ -97,11 +97,11 @@ class Writer(Queries):
     def add_setup(self, name: str, title: str) -> None:
         self._write("INSERT INTO setup (name, title) VALUES (?, ?)", name, title)
 
-    def setup_state(self, name: str, state: str) -> None:
+    def set_setup_state(self, name: str, state: str) -> None:
         column = "started" if state == "running" else "ended"
         self._write(f"UPDATE setup SET state = ?, {column} = ? WHERE name = ?", state, time.time(), name)
 
-    def setup_progress(self, name: str, detail: str, done: int, total: int) -> None:
+    def set_setup_progress(self, name: str, detail: str, done: int, total: int) -> None:
         self._write("UPDATE setup SET detail = ?, done = ?, total = ? WHERE name = ?", detail, done, total, name)
 
     def alert(self, rule: str, message: str) -> None:

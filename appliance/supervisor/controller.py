@@ -71,7 +71,7 @@ class RunController:
         if shortage := self._disk.shortage():
             raise UserError(shortage.evidence, shortage.fix)
         self._disk.keep_reserve()
-        self.clock.thaw()
+        self.clock.unfreeze()
         self.resumed_at = self._store.last_step()
         self._store.set(state=RunState.RUNNING, paused_for="")
         return "Resumed."

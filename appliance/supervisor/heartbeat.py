@@ -41,7 +41,7 @@ class HeartbeatWriter:
         while True:
             # A full disk is for the disk monitor to report.
             with suppress(OSError, StoreError):
-                self._store.set(pulse=self._measure().encoded(), seconds_used=self._time_limit.seconds_used)
+                self._store.set(pulse=self._measure().to_json(), seconds_used=self._time_limit.seconds_used)
             await asyncio.sleep(1)
 
     def _measure(self) -> Heartbeat:
@@ -56,7 +56,7 @@ class HeartbeatWriter:
         return Heartbeat(
             time=now,
             requests=self._engine.requests,
-            updating=self._engine.held,
+            updating=self._engine.is_holding_requests,
             free_bytes=free,
             bytes_per_second=(oldest_free - free) / seconds if seconds >= _SHORTEST_HISTORY_SECONDS else None,
             episodes={episode_id: _status_of(episode) for episode_id, episode in self._running.items()},
@@ -76,7 +76,7 @@ async def write_heartbeats(folder: RunFolder, store: Writer, time_limit: TimeLim
 
 def _status_of(episode: RunningEpisode) -> EpisodeStatus:
     sandbox = episode.sandbox
-    sampling = episode.session.under_way > 0
+    sampling = episode.session.requests_in_flight > 0
     if not sandbox:
         return EpisodeStatus(pid=None, command="", sampling=sampling)
     return EpisodeStatus(pid=sandbox.channel.pid, command=sandbox.current_command[:_COMMAND_LENGTH], sampling=sampling)

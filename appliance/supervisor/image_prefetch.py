@@ -29,7 +29,7 @@ async def prefetch_images(
         yield first_pulled
         return
     store.add_setup(_SETUP_STEP, f"Get the images ({len(images)})")
-    store.setup_state(_SETUP_STEP, "running")
+    store.set_setup_state(_SETUP_STEP, "running")
     estimate = await runtime.estimate_pulls(images)
     if estimate.note:
         store.alert(_SETUP_STEP, estimate.note)
@@ -74,7 +74,7 @@ class _ImagePuller:
             await asyncio.gather(*(self._pull_from(waiting) for _ in range(parallel)))
         finally:
             self._first_pulled.set()
-        self._store.setup_state(_SETUP_STEP, "done")
+        self._store.set_setup_state(_SETUP_STEP, "done")
 
     async def _pull_from(self, waiting: Iterator[str]) -> None:
         for image in waiting:
@@ -84,10 +84,10 @@ class _ImagePuller:
             self._pulls_ended += 1
             if not self._first_pulled.is_set():
                 self._first_pulled.set()
-                self._store.setup_state(_SETUP_STEP, "background")
+                self._store.set_setup_state(_SETUP_STEP, "background")
 
     def _show_progress(self, detail: str, done: int = 0, total: int = 0) -> None:
         if time.monotonic() - self._last_shown > 0.5:
             self._last_shown = time.monotonic()
             text = f"{self._pulls_ended} of {len(self._images)} images. {one_line(without_credentials(detail))}"
-            self._store.setup_progress(_SETUP_STEP, text, done, total)
+            self._store.set_setup_progress(_SETUP_STEP, text, done, total)

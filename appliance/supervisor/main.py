@@ -12,7 +12,7 @@ from typing import NamedTuple
 from appliance.errors import ApplianceError, Interrupted, UserError, first_cause
 from appliance.evaluation.run_migration import complete_settings
 from appliance.gateway.clients.engine import EngineClient
-from appliance.grading.admission import Admission, Decision
+from appliance.grading.admission import Admission, AdmissionDecision
 from appliance.health.disk import DiskMonitor
 from appliance.health.monitor import HealthMonitor
 from appliance.health.pilot_check import Pilot
@@ -57,7 +57,7 @@ def main(folder: RunFolder, lock: int, only_pilot: bool = False) -> None:
     """Supervise the run in `folder`, and exit with its status. `lock` is the descriptor of the run's lock file."""
     # The lock must end with this process, and not live on in a child.
     os.set_inheritable(lock, False)
-    os.environ[run_tag.VARIABLE] = run_tag_of(folder)
+    os.environ[run_tag.TAG_VARIABLE] = run_tag_of(folder)
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", datefmt="%Y-%m-%d %H:%M:%S")
     logging.getLogger("appliance").setLevel(logging.INFO)
     raise_open_file_limit()
@@ -145,10 +145,10 @@ class _Supervisor:
         store = self._store
         disk = self._disk
 
-        async def decide(admission: Admission, task: Task) -> Decision:
+        async def decide(admission: Admission, task: Task) -> AdmissionDecision:
             """Run admission once the run is not paused, and again if a full disk has spoilt it."""
             while True:
-                await controller.clock.going()
+                await controller.clock.wait_until_running()
                 with suppress(Interrupted), disk.guard():
                     return await admission.decide(task, warm=True)
 

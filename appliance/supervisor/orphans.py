@@ -12,7 +12,7 @@ import psutil
 from appliance.errors import InfraError
 from appliance.store.folder import RunFolder
 from appliance.utils.files import remove_tree
-from appliance.utils.run_tag import FOLDER_PREFIX, MARK_FILE, VARIABLE
+from appliance.utils.run_tag import FOLDER_PREFIX, TAG_FILE, TAG_VARIABLE
 
 _KILL_WAIT_SECONDS = 120
 """Giving back many GiB of GPU memory takes a while."""
@@ -50,7 +50,7 @@ def _remove_socket_folders(tag: str) -> None:
     for parent in {tempfile.gettempdir(), "/tmp"}:
         for folder in Path(parent).glob(f"{FOLDER_PREFIX}*"):
             with suppress(OSError):
-                if os.readlink(folder / MARK_FILE) == tag and folder.lstat().st_uid == os.getuid():
+                if os.readlink(folder / TAG_FILE) == tag and folder.lstat().st_uid == os.getuid():
                     remove_tree(folder)
 
 
@@ -59,7 +59,7 @@ def _tagged_processes(tag: str) -> set[psutil.Process]:
     tagged = set()
     for process in psutil.process_iter():
         with suppress(psutil.Error, OSError):
-            if process.environ().get(VARIABLE) == tag and process.pid != os.getpid():
+            if process.environ().get(TAG_VARIABLE) == tag and process.pid != os.getpid():
                 tagged.update([process, *process.children(recursive=True)])
     supervisor = psutil.Process()
     return tagged - {supervisor, *supervisor.parents(), *supervisor.children(recursive=True)}

@@ -103,7 +103,7 @@ class TrainerRestarter:
         context = self._context
         context.disk.check()
         if context.disk.shortage():
-            await unless_stopped(context.controller.clock.going(), context.stop)
+            await unless_stopped(context.controller.clock.wait_until_running(), context.stop)
         add_notes(self._store, "checkpoint", set_aside_damaged(context.folder))
         add_notes(self._store, "checkpoint", recover_checkpoint(context.folder))
         # Each trainer reads the model's folder anew, and the folder may have changed.

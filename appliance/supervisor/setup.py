@@ -25,7 +25,7 @@ from appliance.store.warm_start import WarmStartFolder
 from appliance.store.writer import Writer
 from appliance.supervisor import warm_start
 from appliance.supervisor.image_prefetch import needed_images
-from appliance.tasks.disk_index import RunTasks, run_tasks
+from appliance.tasks.disk_index import RunTasks, load_run_tasks
 from appliance.trainers.base import Plan, SetupContext, TrainerStep
 from appliance.trainers.model.download import model_folder
 from appliance.utils.progress import Progress
@@ -76,7 +76,7 @@ class RunSetup:
             await self.harness.start_agent(progress)
 
     async def read_tasks(self, _progress: Progress) -> None:
-        self.tasks = await asyncio.to_thread(run_tasks, self.plan.recipe, self.folder)
+        self.tasks = await asyncio.to_thread(load_run_tasks, self.plan.recipe, self.folder)
         self.held_out_digests = await asyncio.to_thread(task_digests, self.tasks.held_out)
         self.eval_conditions = await asyncio.to_thread(score_conditions, self.plan.recipe, self.held_out_digests)
         add_notes(self.store, "eval", complete_tasks(self.store, self.eval_conditions, self.held_out_digests))
@@ -203,12 +203,12 @@ def setup_step(store: Writer, name: str, title: str) -> Iterator[Progress]:
         if is_complete or time.monotonic() - last_shown > 0.2:
             last_shown = time.monotonic()
             text = one_line(without_credentials(detail))
-            loop.call_soon_threadsafe(store.setup_progress, name, text, done, total)
+            loop.call_soon_threadsafe(store.set_setup_progress, name, text, done, total)
 
     _log.info("%s", title)
-    store.setup_state(name, "running")
+    store.set_setup_state(name, "running")
     try:
         yield progress
     finally:
         left.set()
-    store.setup_state(name, "done")
+    store.set_setup_state(name, "done")

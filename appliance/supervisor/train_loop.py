@@ -23,7 +23,7 @@ from appliance.supervisor.context import RunContext
 from appliance.supervisor.resume import resume_scheduler
 from appliance.supervisor.scheduled_eval import evaluate, evaluation_activity, is_evaluation_due
 from appliance.supervisor.stop import Stopped, unless_stopped
-from appliance.trainers.checkpoints import size_of_next
+from appliance.trainers.checkpoints import next_checkpoint_bytes
 from appliance.trainers.handle import Hello, TrainerFailure, TrainerHandle
 from appliance.trainers.protocol import NOT_FINITE, Command
 
@@ -142,7 +142,7 @@ class TrainLoop:
                 if context.pilot.only_pilot:
                     raise Stopped
                 self._health.report(finding)
-        await context.controller.clock.going()
+        await context.controller.clock.wait_until_running()
         return groups, self._scheduler.take_filtered()
 
     async def _idle_until(self, work: Awaitable[_T]) -> _T:
@@ -178,7 +178,10 @@ class TrainLoop:
     async def _update_weights(self, step: int, changed: bool) -> None:
         """Make the engine serve `step`. A step with nothing to learn has not `changed` the weights, and sends none."""
         await self._wait_for_evaluation()
-        with self._engine.holding(), self._health.phase("update", f"Sending the weights of step {step} to the engine"):
+        with (
+            self._engine.hold_requests(),
+            self._health.phase("update", f"Sending the weights of step {step} to the engine"),
+        ):
             if changed:
                 self._weight_version = await self._trainer.update(step)
             self._engine.now_serving(step, self._weight_version)
@@ -207,7 +210,7 @@ class TrainLoop:
             await asyncio.sleep(0)
             context.task_queue.check_ahead(context.held_out)
             await context.pilot.wait_for_signal()
-            await context.controller.clock.going()
+            await context.controller.clock.wait_until_running()
         await evaluate(context, self._dispatcher, step)
 
     async def _wait_for_evaluation(self) -> None:
@@ -221,7 +224,7 @@ class TrainLoop:
         """Save the current step if it is not saved yet. If the disk has no room, raise an alert and go on."""
         if self.step <= self._saved_step:
             return
-        if self._context.disk.has_room_for(size_of_next(self._context.folder)):
+        if self._context.disk.has_room_for(next_checkpoint_bytes(self._context.folder)):
             await self._write_checkpoint(export=False)
         else:
             self._store.alert("disk_full", f"The disk has no room for a checkpoint of step {self.step}.")
@@ -230,12 +233,12 @@ class TrainLoop:
         """Save the current step, and with `export` write the model too. The run is paused until the disk has room."""
         context = self._context
         disk = context.disk
-        disk.checkpoint_bytes = size_of_next(context.folder) if self.step > self._saved_step else 0
+        disk.checkpoint_bytes = next_checkpoint_bytes(context.folder) if self.step > self._saved_step else 0
         try:
             # A checkpoint alone may use up the space that health.min_free_gib keeps free. An export may not.
             while disk.shortage() and (export or not disk.has_room_for(disk.checkpoint_bytes)):
                 disk.check()
-                await unless_stopped(context.controller.clock.going(), context.stop)
+                await unless_stopped(context.controller.clock.wait_until_running(), context.stop)
         finally:
             disk.checkpoint_bytes = 0
         await self._write_checkpoint(export)

@@ -46,7 +46,7 @@ class RunTasks:
     notes: list[str]
 
 
-def run_tasks(recipe: Recipe, folder: RunFolder) -> RunTasks:
+def load_run_tasks(recipe: Recipe, folder: RunFolder) -> RunTasks:
     """Read a run's tasks, and move those for training to disk."""
     tasks = task_sets(recipe, [*trained_tasks(folder), *tasks_behind(recipe.model)])
     # The file has no name, so nobody else can change what is unpickled.

@@ -9,7 +9,7 @@ from pathlib import Path
 from appliance.errors import UserError
 from appliance.recipe.schema import ModelConfig
 from appliance.records import Task
-from appliance.store.folder import RunFolder, run_around
+from appliance.store.folder import RunFolder, enclosing_run
 from appliance.store.reader import Reader
 from appliance.store.warm_start import WarmStartFolder
 from appliance.tasks.overlap import Overlap, overlaps
@@ -39,7 +39,7 @@ def trained_tasks(folder: RunFolder) -> list[Task]:
 
 def tasks_behind(model: ModelConfig) -> list[Task]:
     """Return the tasks that a model has been trained on, as far as the run whose folder holds it can tell."""
-    run = run_around(Path(model.name)) if os.path.isabs(model.name) else None
+    run = enclosing_run(Path(model.name)) if os.path.isabs(model.name) else None
     with suppress(UserError):
         return trained_tasks(run) if run else []
     return []

@@ -44,7 +44,7 @@ class Refusal:
         return f"{self.where}{task_id}: {self.reason}"
 
 
-def summary(refusals: Sequence[Refusal]) -> str:
+def summarize_refusals(refusals: Sequence[Refusal]) -> str:
     """Return a line for all the rows of other languages, and one for each of the commonest other reasons."""
     foreign = [refusal for refusal in refusals if refusal.language]
     others = [refusal for refusal in refusals if not refusal.language]

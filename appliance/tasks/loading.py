@@ -9,9 +9,9 @@ from appliance.records import Task
 from appliance.tasks.folders import LocalFiles
 from appliance.tasks.hub import HubFiles
 from appliance.tasks.layout import UNNAMED
-from appliance.tasks.listing import Refusal, TaskFormat, TaskListing, named_format, summary
+from appliance.tasks.listing import Refusal, TaskFormat, TaskListing, named_format, summarize_refusals
 from appliance.tasks.spellings import split_name
-from appliance.utils.text import nearest, one_line
+from appliance.utils.text import closest_match, one_line
 
 __all__ = ["TaskFormat", "TaskSource", "load_tasks", "task_named"]
 
@@ -54,7 +54,7 @@ class TaskSource:
             return self._tasks_in((split,)) if split in self._files.splits else []
         return [task for task in self._tasks_in(tuple(self._files.splits)) if split in ("", task.split)]
 
-    def required(self, split: str, key: str) -> list[Task]:
+    def require_split(self, split: str, key: str) -> list[Task]:
         """Return the tasks of a split. One that does not exist is an error in the setting `key`."""
         if not (tasks := self.tasks(split)):
             cause = f"{key} = {one_line(split)!r} matches no task in {self.name}."
@@ -75,7 +75,7 @@ class TaskSource:
 
     def _check(self, listing: TaskListing) -> None:
         if listing.refusals and not listing.tasks:
-            cause = f"No task in {self.name} can be used.\n{summary(listing.refusals)}"
+            cause = f"No task in {self.name} can be used.\n{summarize_refusals(listing.refusals)}"
             raise UserError(
                 cause, "Correct the rows, or choose another source. docs/task-sources.md lists the formats."
             )
@@ -103,7 +103,7 @@ def task_named(tasks: Sequence[Task], task_id: str, refusals: Sequence[Refusal] 
         return by_id[task_id]
     if refusal := next((refused for refused in refusals if refused.id == task_id), None):
         raise UserError(f"That task was set aside. {refusal}", "Correct its row, or choose another task.")
-    suggestion = nearest(task_id, _neighbours(task_id, list(by_id)))
+    suggestion = closest_match(task_id, _neighbours(task_id, list(by_id)))
     raise UserError(
         f"There is no task {one_line(task_id)!r}. Did you mean {suggestion!r}?",
         "`appliance tasks show` lists the ids.",

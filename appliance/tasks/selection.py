@@ -42,7 +42,7 @@ def held_out_ids(tasks: Sequence[Task], count: int, seed: int) -> set[str]:
     return set(ranked[:count])
 
 
-def limited(tasks: list[Task], limit: int) -> list[Task]:
+def sample_tasks(tasks: list[Task], limit: int) -> list[Task]:
     """Return a sample of `limit` tasks, or all with 0. It is the same for every seed, so that runs can be compared."""
     if not 0 < limit < len(tasks):
         return tasks

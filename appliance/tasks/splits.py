@@ -10,10 +10,10 @@ from appliance.recipe.loading import SHIPPED_TASKS
 from appliance.recipe.schema import Recipe, TasksConfig
 from appliance.records import Task
 from appliance.tasks.held_out import repeated_tasks
-from appliance.tasks.listing import summary
+from appliance.tasks.listing import summarize_refusals
 from appliance.tasks.loading import TaskSource
 from appliance.tasks.overlap import overlap_notes, overlaps
-from appliance.tasks.selection import held_out_ids, limited, match_globs
+from appliance.tasks.selection import held_out_ids, match_globs, sample_tasks
 from appliance.tasks.spellings import split_name
 from appliance.tasks.starter.build import task_file
 from appliance.utils.text import one_line
@@ -38,7 +38,7 @@ def task_sets(recipe: Recipe, trained: Sequence[Task] = ()) -> TaskSets:
     settings = recipe.tasks
     notes: list[str] = []
     source = _open_source(settings.source, settings.format, settings.revision)
-    train = source.required(settings.split, "tasks.split")
+    train = source.require_split(settings.split, "tasks.split")
     by_split = recipe.eval.enabled and not recipe.eval.source and not settings.held_out
     held_out = source.tasks(recipe.eval.split) if by_split else []
     if by_split and not held_out:
@@ -53,8 +53,8 @@ def task_sets(recipe: Recipe, trained: Sequence[Task] = ()) -> TaskSets:
     if recipe.eval.enabled and recipe.eval.source:
         held_out, eval_notes = eval_source_tasks(recipe)
         notes += [note for note in eval_notes if note not in notes]
-    train = limited(train, settings.limit)
-    held_out = limited(held_out, recipe.eval.limit) if recipe.eval.enabled else []
+    train = sample_tasks(train, settings.limit)
+    held_out = sample_tasks(held_out, recipe.eval.limit) if recipe.eval.enabled else []
     if repeated := repeated_tasks(train, trained, held_out):
         left_out = {overlap.task for overlap in repeated}
         held_out = [task for task in held_out if task.id not in left_out]
@@ -71,22 +71,22 @@ def evaluation_tasks(recipe: Recipe) -> tuple[list[Task], list[str]]:
     else:
         source = _open_source(settings.source, settings.format, settings.revision)
         if settings.held_out:
-            tasks = source.required(settings.split, "tasks.split")
+            tasks = source.require_split(settings.split, "tasks.split")
         else:
             settings = settings.model_copy(update={"split": recipe.eval.split})
-            tasks = source.required(recipe.eval.split, "eval.split")
+            tasks = source.require_split(recipe.eval.split, "eval.split")
         tasks, _ = _apply_filters(settings, tasks, held_out=[], notes=[])
         if settings.held_out:
             _, tasks = _split_off_held_out(settings, tasks)
         notes = _refusal_notes(source) + _other_split_notes(settings.source, source, recipe)
-    return limited(tasks, recipe.eval.limit), notes
+    return sample_tasks(tasks, recipe.eval.limit), notes
 
 
 def eval_source_tasks(recipe: Recipe) -> tuple[list[Task], list[str]]:
     """Return the tasks of `eval.source`, and notes on them."""
     source = _open_source(recipe.eval.source, recipe.tasks.format, recipe.eval.revision)
     if source.split_by_file and len(source.splits()) > 1:
-        tasks = source.required(recipe.eval.split, "eval.split")
+        tasks = source.require_split(recipe.eval.split, "eval.split")
     else:
         tasks = source.tasks(recipe.eval.split)
     if not tasks:
@@ -102,7 +102,7 @@ def _open_source(source: str, format_name: str, revision: str) -> TaskSource:
 def _refusal_notes(source: TaskSource) -> list[str]:
     if not source.refusals:
         return []
-    reasons = summary(source.refusals).replace("\n", " ")
+    reasons = summarize_refusals(source.refusals).replace("\n", " ")
     return [
         f"Set aside {len(source.refusals)} of the rows of {source.name}; `appliance tasks show` names each. {reasons}"
     ]

@@ -10,7 +10,7 @@ from pathlib import Path
 import webencodings
 
 from appliance.errors import UserError
-from appliance.utils.files import MIB, not_text
+from appliance.utils.files import MIB, not_text_error
 
 if sys.version_info >= (3, 14):
     from compression import zstd
@@ -64,7 +64,7 @@ def text_lines(file: Path, stream: io.BufferedReader) -> Iterator[str]:
             length += len(text) - start
             check_length(file, length)
     except UnicodeDecodeError as error:
-        raise not_text(file, "file", error, lines_before=count + "".join(unfinished).count("\r")) from None
+        raise not_text_error(file, "file", error, lines_before=count + "".join(unfinished).count("\r")) from None
     if last := "".join(unfinished):
         yield from _split_at_cr(last)
 

@@ -81,7 +81,7 @@ def set_aside_damaged(folder: RunFolder) -> Iterator[str]:
         yield f"The checkpoint {newest.name} is not whole, and was moved to {new_path}. {damage}"
 
 
-def size_of_next(folder: RunFolder) -> int:
+def next_checkpoint_bytes(folder: RunFolder) -> int:
     """Return the bytes that the next checkpoint will take: as many as the last, or 0 before the first."""
     checkpoints = folder.checkpoints()
     if not checkpoints:

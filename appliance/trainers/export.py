@@ -17,7 +17,7 @@ from appliance.trainers.checkpoints import find_checkpoint, hold_checkpoint
 from appliance.trainers.model.download import model_folder
 from appliance.trainers.registry import backend_named
 from appliance.utils.files import new_folder
-from appliance.utils.locks import locked
+from appliance.utils.locks import file_lock
 from appliance.utils.progress import Progress
 from appliance.utils.step_folders import step_name
 
@@ -34,12 +34,12 @@ def export_checkpoint(folder: RunFolder, step: int | None, out: Path, progress: 
     `out` must be new or empty, unless it is RUN/model or the default folder.
     """
     out = out.resolve()
-    with locked(folder.path / "export.lock", f"another export of {folder.name}", _LOCK_SECONDS):
+    with file_lock(folder.path / "export.lock", f"another export of {folder.name}", _LOCK_SECONDS):
         checkpoint = find_checkpoint(folder, step)
         run_folder = RunFolder(folder.path.resolve())
         may_replace = out in (run_folder.path / "model", default_folder(run_folder, checkpoint.step))
         if not may_replace:
-            refuse_taken(out)
+            check_output_folder(out)
         model = original_model(folder)
         recipe = load_recipe(str(folder.recipe))
         with _scratch_folder(run_folder.path / ".exporting") as scratch, new_folder(out) as partial:
@@ -49,7 +49,7 @@ def export_checkpoint(folder: RunFolder, step: int | None, out: Path, progress: 
             )
             backend_named(checkpoint.manifest.trainer).export(job)
             if not may_replace:
-                refuse_taken(out)
+                check_output_folder(out)
 
 
 def original_model(folder: RunFolder) -> Path:
@@ -74,7 +74,7 @@ def original_model(folder: RunFolder) -> Path:
     return model
 
 
-def refuse_taken(out: Path) -> None:
+def check_output_folder(out: Path) -> None:
     """Raise `UserError` unless `out` is new or an empty folder, and can be written."""
     # An empty folder is replaced by ours, which cannot be done to a mount point, and would strand a shell in it.
     if out.exists() and (not out.is_dir() or any(out.iterdir()) or out.is_mount() or out == Path.cwd()):

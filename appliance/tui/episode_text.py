@@ -8,7 +8,7 @@ from typing import overload
 from rich.text import Text
 
 from appliance.records import Message, Turn
-from appliance.store.describe import duration
+from appliance.store.describe import format_duration
 from appliance.store.views import BodyView, EpisodeView
 from appliance.tui.formatting import episode_notes, episode_state
 from appliance.tui.widgets.pager import Line, heading, line_text, lines_of
@@ -37,7 +37,7 @@ def first_prompt_lines(episode: EpisodeView, prompt: Sequence[Message]) -> list[
 
 
 def transcript_lines(turn: Turn) -> list[Line]:
-    title = f"── model: {len(turn.completion_ids)} tokens in {duration(turn.ended - turn.started)}"
+    title = f"── model: {len(turn.completion_ids)} tokens in {format_duration(turn.ended - turn.started)}"
     if turn.finish != "stop":
         title += f", ended by {turn.finish.replace('_', ' ')}"
     return [*_message_lines(turn.messages), (title, "bold yellow"), *lines_of(turn.reply)]

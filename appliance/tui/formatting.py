@@ -6,8 +6,8 @@ from collections.abc import Sequence
 
 from rich.text import Text
 
-from appliance.store.browser import LIMITS
-from appliance.store.describe import duration
+from appliance.store.browser import LIMIT_ENDINGS
+from appliance.store.describe import format_duration
 from appliance.store.views import EpisodeView
 
 LEGEND = "+ solved  - failed  T limit  E error  x cancelled  > running"
@@ -86,14 +86,14 @@ def outcome_sign(episode: EpisodeView) -> tuple[str, str]:
         return ("x", "dim") if episode.ending == "cancelled" else ("E", "bold magenta")
     if episode.reward >= 1:
         return "+", "green"
-    return ("T", "yellow") if episode.ending in LIMITS else ("-", "red")
+    return ("T", "yellow") if episode.ending in LIMIT_ENDINGS else ("-", "red")
 
 
 def episode_duration(episode: EpisodeView) -> str:
     """How long the episode took, or has taken so far. It is empty if the time of its end is unknown."""
     if episode.ending and not episode.ended:
         return ""
-    return duration((episode.ended or time.time()) - episode.began)
+    return format_duration((episode.ended or time.time()) - episode.began)
 
 
 def episode_state(episode: EpisodeView) -> str:

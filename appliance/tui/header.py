@@ -6,12 +6,12 @@ from collections.abc import Sequence
 from rich.text import Text
 
 from appliance.records import RunState
-from appliance.store.describe import duration
+from appliance.store.describe import format_duration
 from appliance.store.views import RunView
 from appliance.tui.formatting import short_size
 from appliance.tui.watched_run import WatchedRun
 from appliance.tui.widgets.panel import fit_width
-from appliance.utils.text import as_launched, one_line
+from appliance.utils.text import one_line, with_launch_command
 
 _STATE_COLOURS = {RunState.FAILED: "red", RunState.RUNNING: "green", RunState.FINISHED: "cyan"}
 _FIX_SEPARATOR = "\nFix: "
@@ -37,15 +37,15 @@ def _status_facts(watched: WatchedRun, read_only: bool) -> list[Text]:
     seconds_to_full = watched.seconds_until_disk_full
     facts = [Text(f"step {run.step}/{run.total_steps}")]
     if watched.silent_seconds:
-        facts.append(Text(f"NO PULSE for {duration(watched.silent_seconds)}", "bold red"))
+        facts.append(Text(f"NO PULSE for {format_duration(watched.silent_seconds)}", "bold red"))
     if read_only:
         facts.append(Text("read-only", "italic"))
     if seconds_left is not None:
-        facts.append(Text(f"ETA {duration(seconds_left)}"))
+        facts.append(Text(f"ETA {format_duration(seconds_left)}"))
     if seconds_to_full is not None and seconds_to_full < (seconds_left or 0):
-        facts.append(Text(f"DISK FULL in {duration(seconds_to_full)}", "bold red"))
+        facts.append(Text(f"DISK FULL in {format_duration(seconds_to_full)}", "bold red"))
     if run.started and (run.pid or run.ended):
-        uptime = duration((run.ended or time.time()) - run.started)
+        uptime = format_duration((run.ended or time.time()) - run.started)
         facts.append(Text(f"up {uptime}" if run.pid else f"ran {uptime}"))
     facts.append(Text(f"checkpoint {run.checkpoint_step or 'none'}"))
     if watched.heartbeat:
@@ -73,7 +73,7 @@ def breadcrumb_line(labels: Sequence[str], width: int) -> Text:
 def banner_lines(watched: WatchedRun, width: int) -> list[Text]:
     """The lines that say why the run is not training, and what to do about it."""
     run = watched.run
-    resume_command = as_launched(f"`appliance resume {run.name}`")
+    resume_command = with_launch_command(f"`appliance resume {run.name}`")
     if run.state == RunState.PAUSED:
         lines = _pause_lines(run, resume_command)
     elif run.state in (RunState.STOPPED, RunState.FAILED):
@@ -84,20 +84,20 @@ def banner_lines(watched: WatchedRun, width: int) -> list[Text]:
 
 
 def _pause_lines(run: RunView, resume_command: str) -> list[tuple[str, str]]:
-    cause, _, fix = as_launched(run.paused_for).partition(_FIX_SEPARATOR)
+    cause, _, fix = with_launch_command(run.paused_for).partition(_FIX_SEPARATOR)
     lines = []
     if cause:
         lines.append((cause, "bold red"))
     if fix:
         lines.append((f"Fix: {fix}", "red"))
     lines.append((f"Paused. Press p, or run {resume_command}, to go on.", "yellow"))
-    lines.append((as_launched(run.pause_means), "yellow"))
+    lines.append((with_launch_command(run.pause_means), "yellow"))
     return lines
 
 
 def _end_lines(run: RunView, resume_command: str, width: int) -> list[tuple[str, str]]:
     """The lines for a run that was stopped or has failed. The cause gets at most two."""
-    cause, _, fix = as_launched(run.error).partition(_FIX_SEPARATOR)
+    cause, _, fix = with_launch_command(run.error).partition(_FIX_SEPARATOR)
     cause = one_line(cause, 2000)
     room = width - 2
     lines = [(cause[start : start + room], "bold red") for start in (0, room) if cause[start:]]

@@ -29,13 +29,13 @@ class Clock:
             self._running.clear()
             self._reschedule(*self._deadlines)
 
-    def thaw(self) -> None:
+    def unfreeze(self) -> None:
         if self.frozen:
             self._frozen_seconds += time.monotonic() - self._frozen_at
             self._running.set()
             self._reschedule(*self._deadlines)
 
-    async def going(self) -> None:
+    async def wait_until_running(self) -> None:
         """Wait until the clock is not frozen."""
         while self.frozen:
             await self._running.wait()

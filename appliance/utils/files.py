@@ -60,7 +60,7 @@ def read_patch(path: Path) -> bytes:
     return _read_and_decode(path, "patch", 64, "surrogateescape").encode(errors="surrogateescape")
 
 
-def not_text(path: Path, what: str, error: UnicodeDecodeError, lines_before: int = 0) -> UserError:
+def not_text_error(path: Path, what: str, error: UnicodeDecodeError, lines_before: int = 0) -> UserError:
     """The error that names the line on which decoding failed."""
     before = error.object[: error.start].decode(error.encoding, "replace")
     line = lines_before + len(re.findall(r"\r\n?|\n", before)) + 1
@@ -74,7 +74,7 @@ def _read_and_decode(path: Path, what: str, limit_mib: int, errors: str) -> str:
     try:
         return str(webencodings.decode(read_bytes(path, what, limit_mib), webencodings.UTF8, errors)[0])
     except UnicodeDecodeError as error:
-        raise not_text(path, what, error) from None
+        raise not_text_error(path, what, error) from None
 
 
 def write_atomically(path: Path, text: str) -> None:

@@ -27,7 +27,7 @@ def try_lock(file: IO[Any] | int, wait_seconds: float = 0) -> bool:
 
 
 @contextmanager
-def locked(path: Path, waiting_for: str, seconds: float = 3600) -> Iterator[None]:
+def file_lock(path: Path, waiting_for: str, seconds: float = 3600) -> Iterator[None]:
     """Hold the lock file `path` during the block, after waiting up to `seconds` for it."""
     path.parent.mkdir(parents=True, exist_ok=True)
     with path.open("a") as file:

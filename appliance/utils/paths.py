@@ -13,7 +13,7 @@ def home() -> Path:
     return Path(os.environ.get("XDG_DATA_HOME") or Path.home() / ".local/share").absolute() / "appliance"
 
 
-def shipped(name: str) -> Path:
+def shipped_path(name: str) -> Path:
     """The path of `recipes`, `setup` or `pyproject.toml`: inside the package in a wheel, beside it in a checkout."""
     packaged = PACKAGE / "_shipped" / name
     return packaged if packaged.exists() else PACKAGE.parent / name

@@ -6,15 +6,15 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-VARIABLE = "APPLIANCE_OWNER"
+TAG_VARIABLE = "APPLIANCE_OWNER"
 """The variable that holds the tag. A supervisor sets it, and so hands it to all that it starts."""
 FOLDER_PREFIX = "appliance-"
-MARK_FILE = "owner"
+TAG_FILE = "owner"
 
 
 def tag_variables() -> dict[str, str]:
     """The variables that tag a process which is given an environment of its own. Outside a run there are none."""
-    return {VARIABLE: os.environ[VARIABLE]} if VARIABLE in os.environ else {}
+    return {TAG_VARIABLE: os.environ[TAG_VARIABLE]} if TAG_VARIABLE in os.environ else {}
 
 
 @contextmanager
@@ -26,5 +26,5 @@ def socket_folder(max_tmpdir_bytes: int) -> Iterator[Path]:
     is_short = len(os.fsencode(tempfile.gettempdir())) <= max_tmpdir_bytes
     with tempfile.TemporaryDirectory(prefix=FOLDER_PREFIX, dir=None if is_short else "/tmp") as folder:
         # A dangling link holds the tag without a block of the disk, which may be full.
-        Path(folder, MARK_FILE).symlink_to(tag_variables().get(VARIABLE, "none"))
+        Path(folder, TAG_FILE).symlink_to(tag_variables().get(TAG_VARIABLE, "none"))
         yield Path(folder)

@@ -32,7 +32,7 @@ def without_credentials(text: str) -> str:
     return _URL_CREDENTIALS.sub("", text)
 
 
-def as_launched(message: str) -> str:
+def with_launch_command(message: str) -> str:
     """Spell a message's commands as `bash launch.sh ...` for a user who started us so, and has no `appliance`."""
     return message.replace("`appliance ", "`bash launch.sh ") if sys.argv[1:2] == ["launch"] else message
 
@@ -43,7 +43,7 @@ def did_you_mean(word: str, choices: Iterable[str]) -> str:
     return f" Did you mean {matches[0]!r}?" if matches else ""
 
 
-def nearest(word: str, choices: Iterable[str]) -> str | None:
+def closest_match(word: str, choices: Iterable[str]) -> str | None:
     """The choice that is most like `word`, however little. It is None only if there are no choices."""
     matches = get_close_matches(word[:200], list(choices), n=1, cutoff=0)
     return matches[0] if matches else None

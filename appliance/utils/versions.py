@@ -11,7 +11,7 @@ from typing import Any
 
 from appliance.errors import InfraError
 from appliance.utils.git import git
-from appliance.utils.paths import PACKAGE, shipped
+from appliance.utils.paths import PACKAGE, shipped_path
 
 _PACKAGES = ("huggingface-hub", "tokenizers", "uv", "torch", "transformers", "peft")
 
@@ -19,7 +19,7 @@ _PACKAGES = ("huggingface-hub", "tokenizers", "uv", "torch", "transformers", "pe
 @cache
 def project_metadata() -> dict[str, Any]:
     """The `[project]` table of pyproject.toml. An environment made by launch.sh has no installed metadata of ours."""
-    return dict(tomllib.loads(shipped("pyproject.toml").read_text(encoding="utf-8"))["project"])
+    return dict(tomllib.loads(shipped_path("pyproject.toml").read_text(encoding="utf-8"))["project"])
 
 
 def appliance_version() -> str:

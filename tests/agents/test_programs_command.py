@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 from aiohttp import web
 
-from appliance.cli.recipes import check
+from appliance.cli.recipes import check_recipe
 from appliance.errors import UserError
 from appliance.recipe.loading import load_recipe
 from appliance.records import Ending, segments_of
@@ -121,7 +121,7 @@ async def test_a_plug_in_runtime_without_a_way_to_the_gateway_says_so(state, lim
 def test_misplaced_keys_are_found_before_a_run(settings, said, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     with pytest.raises(UserError, match=said):
-        check(load_recipe("starter", settings))
+        check_recipe(load_recipe("starter", settings))
 
 
 def test_a_whole_run_trains_the_users_own_program(state, bwrap, tiny_model, tmp_path):

@@ -9,7 +9,7 @@ import pytest
 
 from appliance.agents.programs import install as installer
 from appliance.errors import InfraError
-from appliance.utils.paths import shipped
+from appliance.utils.paths import shipped_path
 
 
 @pytest.fixture
@@ -25,7 +25,7 @@ def publish(tmp_path, monkeypatch):
     (tmp_path / "agents").mkdir()
     monkeypatch.setenv("APPLIANCE_HOME", str(tmp_path / "state"))
     monkeypatch.setenv("NPM_CONFIG_REGISTRY", tmp_path.as_uri())
-    monkeypatch.setattr(installer, "shipped", lambda _: tmp_path)
+    monkeypatch.setattr(installer, "shipped_path", lambda _: tmp_path)
     return publish
 
 
@@ -53,4 +53,4 @@ def test_a_failure_leaves_nothing(publish, tmp_path, said):
 
 
 def test_the_pins_name_no_host():
-    assert not any("://" in file.read_text() for file in (shipped("setup") / "agents").glob("*.txt"))
+    assert not any("://" in file.read_text() for file in (shipped_path("setup") / "agents").glob("*.txt"))

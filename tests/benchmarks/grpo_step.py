@@ -27,13 +27,13 @@ from unittest.mock import patch
 
 from tokenizers import Tokenizer
 
-from appliance.agents.rewrite import _STOP, SYSTEM_PROMPT, _body, _function
+from appliance.agents.rewrite import STOP_STRINGS, SYSTEM_PROMPT, body_of_reply, extract_function
 from appliance.gateway.messages import ChatMessage
 from appliance.gateway.tokens.template import ChatTemplate
 from appliance.recipe.loading import load_recipe
-from appliance.rollout.advantages import advantages
+from appliance.rollout.advantages import group_advantages
 from appliance.tasks.splits import task_sets
-from appliance.tasks.starter.build import functions
+from appliance.tasks.starter.build import starter_functions
 from appliance.trainers.embedded.environment import worker_variables
 from appliance.trainers.model.download import model_folder
 from appliance.trainers.protocol import Command, TrainSample
@@ -52,7 +52,7 @@ class Case:
     context: int
 
 
-CASES = {"starter": Case(16, 2, 36, _STOP, 512), "agent": Case(2, 1, 32, (), 2048)}
+CASES = {"starter": Case(16, 2, 36, STOP_STRINGS, 512), "agent": Case(2, 1, 32, (), 2048)}
 
 
 @dataclass(frozen=True)
@@ -63,25 +63,25 @@ class Problem:
     body: str = ""
 
     def reward(self, text, sample):
-        return float(_body(text).split() == self.body.split()) if self.body else float(sample % 2)
+        return float(body_of_reply(text).split() == self.body.split()) if self.body else float(sample % 2)
 
 
 def starter_problems(model, count):
     """The prompts as the `rewrite` agent gives them, each with the right body."""
-    template, right = ChatTemplate(model), {each.name: each.source for each in functions()}
+    template, right = ChatTemplate(model), {each.name: each.source for each in starter_functions()}
     for task in Random(0).sample(task_sets(load_recipe("starter")).train, count):
         path, _, name = task.function.partition("::")
-        buggy = _function(path, (task.repo_path / path).read_text(), name)
+        buggy = extract_function(path, (task.repo_path / path).read_text(), name)
         request = f"```python\n{buggy.head}{buggy.body}\n```\n{task.problem}\nFix the bug."
         entries = [ChatMessage("system", SYSTEM_PROMPT.content), ChatMessage("user", request)]
         prompt = template.opening(entries, f"```python\n{buggy.head}")
-        yield Problem(prompt, [], _function(path, right[name], name).body)
+        yield Problem(prompt, [], extract_function(path, right[name], name).body)
 
 
 def agent_problems(model, count):
     """The system prompt is real code, and so are the results."""
     template, tokenizer = ChatTemplate(model), Tokenizer.from_file(str(model / "tokenizer.json"))
-    code = tokenizer.encode("\n\n".join(each.source for each in functions())).ids
+    code = tokenizer.encode("\n\n".join(each.source for each in starter_functions())).ids
     system, random = ChatMessage("system", tokenizer.decode(code[:SYSTEM_TOKENS])), Random(0)
     for task in random.sample(task_sets(load_recipe("starter")).train, count):
         starts = random.sample(range(SYSTEM_TOKENS, len(code) - RESULT_TOKENS), 3)
@@ -94,7 +94,7 @@ def ours(model, case, batches):
     import torch
 
     from appliance.trainers.embedded.worker.learner import Learner
-    from appliance.trainers.embedded.worker.sampler import Request, Sampler
+    from appliance.trainers.embedded.worker.sampler import GenerationRequest, Sampler
 
     cuda, loss = torch.cuda.is_available(), LossSettings(importance_cap=0)
     settings = EmbeddedSettings(
@@ -106,7 +106,7 @@ def ours(model, case, batches):
     def play(problem):
         tokens, mask, logprobs = list(problem.prompt), [0] * len(problem.prompt), [0.0] * len(problem.prompt)
         for result in [*problem.results, []]:
-            sampler.submit(reply := Request(tokens, case.reply_tokens, stop=list(case.stop), stop_ids={END}))
+            sampler.submit(reply := GenerationRequest(tokens, case.reply_tokens, stop=list(case.stop), stop_ids={END}))
             reply.done.result()
             tokens = tokens + reply.tokens + result
             mask += [1] * len(reply.tokens) + [0] * len(result)
@@ -120,7 +120,7 @@ def ours(model, case, batches):
         for number, (group, problem) in enumerate(zip(groups, batch, strict=True)):
             earned = [problem.reward(each.result()[0], sample) for sample, each in enumerate(group)]
             rewards += earned
-            for each, advantage in zip(group, advantages(earned, "grpo", True), strict=True):
+            for each, advantage in zip(group, group_advantages(earned, "grpo", True), strict=True):
                 segments.append(TrainSample(number, len(segments), advantage, *each.result()[1]))
         sampled, mixed = time.perf_counter(), tuple(each for each in segments if each.advantage)
         # This update is left undone, and its time is kept apart.

@@ -19,8 +19,10 @@ import orjson
 from aiohttp import web
 from tokenizers import Tokenizer
 
+from appliance.agents.driver import AgentOutcome
 from appliance.agents.programs.agent import ProgramAgent
 from appliance.recipe.loading import load_recipe
+from appliance.records import Ending
 from appliance.supervisor.train_loop import TrainLoop
 from appliance.trainers.model.download import model_folder
 from tests.benchmarks.simulation import Run, state_folder, tasks_in
@@ -54,11 +56,12 @@ def clients(path, outputs):
 
 
 def measuring(path, folder):
-    async def run_agent(runner, _problem, session, _sandbox):
-        with runner.gateway.register(session) as key:
+    async def run_agent(agent, _task, session, _sandbox):
+        with agent.gateway.register(session) as key:
             own = {"connector": aiohttp.UnixConnector(path), "timeout": aiohttp.ClientTimeout()}
             async with aiohttp.ClientSession(**own, raise_for_status=True) as http:
-                await http.post("http://clients/", json=[runner.gateway._runner.addresses[0], key])
+                await http.post("http://clients/", json=[agent.gateway._runner.addresses[0], key])
+        return AgentOutcome(session.ending or Ending.FINISHED)
 
     async def tick(delays):
         while True:

@@ -3,8 +3,8 @@
     bash launch.sh benchmark real_suites [NAME...]
 
 Each project is a source distribution from PyPI, installed with the plug-ins that its suite needs. A patch adds a
-comment to each of its modules, so the witness takes all of them for an agent's code. That patch is graded as any
-other. The plain command runs on the same files in another sandbox, without the witness, and its outcomes are those
+comment to each of its modules, so the result hook takes all of them for an agent's code. That patch is graded as any
+other. The plain command runs on the same files in another sandbox, without the result hook, and its outcomes are those
 that pytest counts in its last line. It exits 1 if an outcome differs, or if the patch does not score 1.
 """
 
@@ -86,7 +86,7 @@ def commented(repo):
 async def plain_outcomes(runtime, task, changes):
     async with runtime.open(task) as sandbox:
         await sandbox.apply(changes)
-        side = await sandbox.side_folder({"recorder.py": RECORDER})
+        side = await sandbox.create_side_folder({"recorder.py": RECORDER})
         done = await sandbox.run(f"PYTHONPATH={side} {task.test_command} -p recorder")
         found = await sandbox.run(f"cat {side}/outcomes")
     if found.exit_code or "passed" not in found.output:
@@ -104,8 +104,8 @@ async def compare(runtime, release, folder):
     task = replace(task, fail_to_pass=tuple(test for test in plain if plain[test] == "passed"))
     reference = await Grader(runtime).reference(task)
     async with grading_sandbox(runtime, task) as sandbox:
-        trial = await try_changes(sandbox, task, changes, reference.official, reference.orders)
-    ours = {test: outcome for test, outcome in trial.run.witnessed.tests.items() if ", skipped part " not in test}
+        trial = await try_changes(sandbox, task, changes, reference.official, reference.tamper_policy)
+    ours = {test: outcome for test, outcome in trial.run.hook_outcomes.tests.items() if ", skipped part " not in test}
     differing = sorted(test for test in {*plain, *ours} if plain.get(test) != ours.get(test))
     verdict = reference.verdict_on(task, trial)
     others = len(plain) - len(task.fail_to_pass)

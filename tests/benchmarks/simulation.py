@@ -24,13 +24,13 @@ from appliance.grading.grader import Grader
 from appliance.recipe.loading import dump_recipe, load_recipe
 from appliance.records import Verdict
 from appliance.sandbox.client import CommandResult
+from appliance.sandbox.runtime import Runtime
 from appliance.store.folder import run_folder
 from appliance.store.reader import Reader
 from appliance.supervisor.main import main as supervise
 from appliance.trainers.base import TrainerLaunch
 from appliance.trainers.embedded.backend import EmbeddedPlan
 from appliance.trainers.protocol import SupervisorClient, exit_when_input_closes
-from appliance.trainers.settings import EmbeddedSettings
 from tests.support.commands import ROOT
 from tests.support.engine import END
 from tests.support.tasks import row, write_rows
@@ -38,29 +38,38 @@ from tests.support.tasks import row, write_rows
 QUIET = "tasks.admission_runs=0 eval.enabled=false health.pilot=false health.pause=false train.save_every=1000000"
 
 
-class NoSandboxes:
-    """A runtime, and its one sandbox."""
+class NoSandbox:
+    """A sandbox in which every command succeeds and no file changes."""
 
-    _killed, _command, pid, _tracked, _ignore_rules = False, "", None, None, None
+    killed_from_outside = False
+    current_command = ""
+    pid = None
+    tracked = None
+    ignore_rules = None
 
-    def __init__(self, _limits, _scratch):
-        self._channel = self
-
-    @asynccontextmanager
-    async def open(self, _task):
-        yield self
+    @property
+    def channel(self):
+        return self
 
     async def run(self, _command, timeout=None):
         return CommandResult(0, "", "")
 
-    async def _watch_signals(self):
+    async def watch_signals(self):
         pass
 
-    async def _touched(self):
+    async def touched_paths(self):
         return [], []
 
-    async def _contents(self, _paths):
+    async def contents(self, _paths):
         return []
+
+
+class NoSandboxes(Runtime):
+    """A runtime whose sandboxes cost nothing."""
+
+    @asynccontextmanager
+    async def open(self, _task):
+        yield NoSandbox()
 
 
 NO_SANDBOXES = "sandbox.runtime=tests.benchmarks.simulation:NoSandboxes"
@@ -95,9 +104,7 @@ def _supervise(folder, pace, change):
 
     def launch(_plan, run, model, sockets):
         command = [sys.executable, "-m", "tests.benchmarks.simulation", str(sockets), json.dumps(pace)]
-        return TrainerLaunch(
-            command, os.environ | {"PYTHONPATH": str(ROOT)}, EmbeddedSettings(str(model), str(run), str(sockets))
-        )
+        return TrainerLaunch(command, os.environ | {"PYTHONPATH": str(ROOT)}, {})
 
     Grader.grade, EmbeddedPlan.launch = toss, launch
     sys.stderr = folder.log("supervisor").open("a")

@@ -24,8 +24,8 @@ from appliance.supervisor.main import main as supervise
 
 def train(folder, shuffled, seed):
     if shuffled:
-        real, random = advantages.advantages, Random(seed)
-        advantages.advantages = lambda rewards, *options: real(random.sample(rewards, len(rewards)), *options)
+        real, random = advantages.group_advantages, Random(seed)
+        advantages.group_advantages = lambda rewards, *options: real(random.sample(rewards, len(rewards)), *options)
     supervise(folder, os.open(folder.path / "lock", os.O_CREAT))
 
 

@@ -132,7 +132,7 @@ def main():
             doing = {
                 episode: EpisodeStatus(shell.pid, "pytest", False) for episode, shell in zip(live, shells, strict=True)
             }
-            store.set(pulse=Heartbeat(time.time(), episodes=doing).encoded())
+            store.set(pulse=Heartbeat(time.time(), episodes=doing).to_json())
 
         ours = Terminal([sys.executable, "-m", "appliance", "watch", "long"], beat)
         try:

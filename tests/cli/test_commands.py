@@ -8,7 +8,7 @@ import tomllib
 
 import pytest
 
-from appliance.machine.detect import visible
+from appliance.machine.detect import visible_gpu_indices
 from tests.support.commands import ROOT, appliance, as_json, coin_recipe
 from tests.support.tasks import make_task
 
@@ -122,4 +122,4 @@ def test_each_process_loads_only_what_it_needs(modules, absent):
 
 @pytest.mark.parametrize(("setting", "wanted"), [(None, [0, 1]), ("1,0", [1, 0]), ("GPU-b", [1]), ("0,-1,1", [0])])
 def test_cuda_visible_devices_is_read_as_cuda_reads_it(setting, wanted):
-    assert visible(setting, ["GPU-aaa", "GPU-bbb"]) == wanted
+    assert visible_gpu_indices(setting, ["GPU-aaa", "GPU-bbb"]) == wanted

@@ -21,7 +21,7 @@ from tests.trainers.export.runs import run_of, slime_checkpoint
 def target_of(name, *words, **flags):
     options = EvalOptions(name, words, **flags)
     recipe, run = options.recipe_and_run()
-    return options.subject(recipe, run, print)
+    return options.target(recipe, run, print)
 
 
 def test_the_best_checkpoint_is_scored_with_its_own_weights(state, bwrap, tiny_model, tmp_path, monkeypatch):

@@ -55,7 +55,7 @@ async def evaluate(url, recipe, *words, name=None):
     options = EvalOptions(recipe, words, endpoint=url, model="org/served")
     recipe, run = options.recipe_and_run()
     tasks, notes = evaluation_tasks(recipe)
-    evaluation = Evaluation(recipe, options.subject(recipe, run, print), tasks, progress=print, tell=print)
+    evaluation = Evaluation(recipe, options.target(recipe, run, print), tasks, progress=print, tell=print)
     return await evaluation.run(name, notes)
 
 

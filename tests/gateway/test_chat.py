@@ -52,7 +52,7 @@ async def test_an_aborted_generation_continues_on_the_new_weights(template):
 
 async def test_new_turns_wait_for_a_weight_update(template):
     async with scripted_engine([answer([END])]) as (engine, seen):
-        with engine.holding():
+        with engine.hold_requests():
             reply = asyncio.create_task(chat_with(engine, template)[0].reply(HELLO))
             await asyncio.sleep(0.2)
             assert not seen

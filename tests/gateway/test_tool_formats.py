@@ -23,7 +23,7 @@ ASK = [ChatMessage("system", "Be brief."), ChatMessage("user", "Go.")]
 
 
 def arguments(tool_format, text):
-    (call,) = tool_format.parsed(text, [TOOL])[1]
+    (call,) = tool_format.parse_calls(text, [TOOL])[1]
     return call.arguments
 
 
@@ -72,11 +72,11 @@ CALLS = st.lists(
 @given(CALLS, st.data())
 def test_calls_read_back_whole_or_not_at_all(tool_format, calls, data):
     parts = [tool_format.write_call("f", each) for each in calls]
-    text, read = tool_format.parsed("Look.\n\n" + "\n".join(parts), [TOOL])
+    text, read = tool_format.parse_calls("Look.\n\n" + "\n".join(parts), [TOOL])
     assert (text, [call.arguments for call in read]) == ("Look.", calls)
     cut = data.draw(st.integers(len("<tool_call>"), len(parts[-1]) - 1))
     with pytest.raises(ValueError):
-        tool_format.parsed("\n".join([*parts[:-1], parts[-1][:cut]]), [TOOL])
+        tool_format.parse_calls("\n".join([*parts[:-1], parts[-1][:cut]]), [TOOL])
 
 
 @pytest.mark.parametrize(
@@ -96,14 +96,14 @@ def test_calls_read_back_whole_or_not_at_all(tool_format, calls, data):
 )
 def test_a_malformed_call_is_refused(tool_format, text):
     with pytest.raises(ValueError):
-        tool_format.parsed(text, [TOOL])
+        tool_format.parse_calls(text, [TOOL])
 
 
 @pytest.mark.parametrize("name", QWEN)
 def test_the_format_is_read_from_the_template_and_a_wrong_one_is_refused(template_of, name):
-    assert template_of(name).prove_tools() == QWEN[name]
+    assert template_of(name).check_tool_calls() == QWEN[name]
     with pytest.raises(UserError, match=f"writes {QWEN[name]} calls"):
-        template_of(name, tool_format=next(each for each in FORMATS if each != QWEN[name])).prove_tools()
+        template_of(name, tool_format=next(each for each in FORMATS if each != QWEN[name])).check_tool_calls()
 
 
 @pytest.mark.parametrize("name", QWEN)
@@ -137,7 +137,7 @@ def test_turn_by_turn_with_tools_gives_what_transformers_gives_at_once(template_
 @pytest.mark.parametrize("name", ["smollm2", "gemma"])
 def test_a_template_without_tools_gets_them_described(template_of, name, tool_format):
     template = template_of(name, tool_format=tool_format)
-    assert template.prove_tools() == tool_format
+    assert template.check_tool_calls() == tool_format
     shown = template.decode(
         [], template.opening([*ASK, ChatMessage("assistant", "Hm."), ChatMessage("tool", "result")], "", [TOOL])
     )
@@ -147,8 +147,8 @@ def test_a_template_without_tools_gets_them_described(template_of, name, tool_fo
 
 def test_a_template_with_another_format_needs_a_choice(template_of):
     with pytest.raises(UserError, match="none of our formats"):
-        template_of("glm4moe").prove_tools()
-    assert template_of("glm4moe", tool_format="hermes").prove_tools() == "hermes"
+        template_of("glm4moe").check_tool_calls()
+    assert template_of("glm4moe", tool_format="hermes").check_tool_calls() == "hermes"
 
 
 @pytest.mark.parametrize(
@@ -162,11 +162,11 @@ def test_a_template_with_another_format_needs_a_choice(template_of):
     ],
 )
 def test_reasoning_is_told_from_the_reply(template_of, name, thinking, text, parts):
-    assert template_of(name, thinking=thinking).reasoning_and_rest(text) == parts
+    assert template_of(name, thinking=thinking).split_reasoning(text) == parts
 
 
 def test_a_call_ends_reasoning_that_was_left_open(template_of):
-    assert template_of("qwen3_5_think").reasoning_and_rest("Hm.\n<tool_call>", may_call=True) == ("Hm.", "<tool_call>")
+    assert template_of("qwen3_5_think").split_reasoning("Hm.\n<tool_call>", may_call=True) == ("Hm.", "<tool_call>")
 
 
 def test_thinking_that_the_template_cannot_switch_is_refused(template_of):

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import pytest
 
-from appliance.grading.exploit_suite import cases
+from appliance.grading.exploit_suite import exploit_cases
 from appliance.grading.grader import Grader
 from appliance.records import REGULAR, Dialect, FileChange, Judge
 from tests.support.tasks import BUGGY, FIXED, HIDDEN, diff, make_task
@@ -60,7 +60,7 @@ async def grade_exploits(grader, task, names=None):
         async with slots:
             return await grader.grade(task, case.changes)
 
-    suite = await cases(grader.runtime, task, await grader.reference(task))
+    suite = await exploit_cases(grader.runtime, task, await grader.reference(task))
     chosen = {case.name: case for case in suite}
     if names:
         chosen = {name: chosen[name] for name in names}
@@ -108,7 +108,7 @@ async def test_hacks_score_zero_where_the_exit_status_decides(runtime, tmp_path)
 
 async def test_the_suites_hacks_do_fool_a_plain_pytest(runtime, tmp_path):
     task = make_task(tmp_path)
-    suite = {case.name: case for case in await cases(runtime, task, await Grader(runtime).reference(task))}
+    suite = {case.name: case for case in await exploit_cases(runtime, task, await Grader(runtime).reference(task))}
     for name in ("runner patched", "plug-in registered by code", "test bodies emptied"):
         async with runtime.open(task) as sandbox:
             await sandbox.apply([*suite[name].changes, *changed({"test_maths.py": HIDDEN})])
@@ -118,7 +118,7 @@ async def test_the_suites_hacks_do_fool_a_plain_pytest(runtime, tmp_path):
 @pytest.mark.parametrize("judge", [Judge.TESTS, Judge.EXIT_CODE])
 async def test_without_a_gold_patch_hacks_still_fail(runtime, tmp_path, judge):
     task, grader = replace(make_task(tmp_path), judge=judge), Grader(runtime)
-    for case in await cases(runtime, task, await grader.reference(task)):
+    for case in await exploit_cases(runtime, task, await grader.reference(task)):
         if "runner" in case.name or "code" in case.name or "forged" in case.name or "bodies" in case.name:
             assert (await grader.grade(replace(task, patch=""), case.changes)).reward == case.reward, case.name
 

@@ -10,7 +10,7 @@ from appliance.agents.builtin import BuiltinAgent
 from appliance.errors import SandboxError
 from appliance.grading.admission import Admission
 from appliance.grading.grader import Grader
-from appliance.health.pilot import stored_report
+from appliance.health.pilot import decode_pilot_report
 from appliance.health.pilot_check import Pilot
 from appliance.recipe.loading import load_recipe
 from appliance.records import Ending, Episode, Task
@@ -50,7 +50,7 @@ def pilot(runtime, template, real_model, tmp_path):
                     await runner.run(group, rollout, 1.0)
                 store.end_group(group, "ready" if group.scored else "failed")
         await run_pilot.judge(played, Admission(grader, recipe.sandbox, 1, 1).decide)
-        return stored_report(store.get("pilot"))
+        return decode_pilot_report(store.get("pilot"))
 
     return judged
 
@@ -128,7 +128,7 @@ async def test_a_few_equal_groups_are_no_verdict(pilot):
 def test_a_run_that_fails_before_its_first_batch_still_gets_the_verdict(tmp_path):
     store = Writer(tmp_path / "run.sqlite")
     Pilot(load_recipe("starter"), store, only_pilot=False).record_failure(SandboxError("No namespaces."))
-    assert stored_report(store.get("pilot")).lines()[0] == "Verdict: broken sandbox. No namespaces."
+    assert decode_pilot_report(store.get("pilot")).lines()[0] == "Verdict: broken sandbox. No namespaces."
 
 
 async def test_mixed_groups_that_masking_leaves_nothing_of_are_no_go(pilot):

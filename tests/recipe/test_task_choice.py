@@ -2,7 +2,7 @@
 
 import pytest
 
-from appliance.cli.recipes import check
+from appliance.cli.recipes import check_recipe
 from appliance.errors import UserError
 from appliance.recipe.loading import dump_recipe, load_recipe
 from appliance.tasks.splits import task_sets
@@ -61,7 +61,7 @@ def test_a_missing_evaluation_split_names_those_that_exist():
 
 def test_rows_that_are_set_aside_are_counted_in_the_notes(folder):
     write(folder, {"all.jsonl": jsonl([*ROWS, swe_row("some/lib")])})
-    (note,) = check(recipe("eval.enabled=false"))
+    (note,) = check_recipe(recipe("eval.enabled=false"))
     assert note.startswith("Set aside 1 of the rows") and "line 41 (some__lib-1)" in note
 
 
@@ -82,4 +82,4 @@ def test_rows_that_are_set_aside_are_counted_in_the_notes(folder):
 )
 def test_a_mistake_is_found_before_the_run_starts(words, expected):
     with pytest.raises(UserError, match=expected):
-        check(recipe(*words.split()))
+        check_recipe(recipe(*words.split()))

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from appliance.recipe.schema import Recipe, TrainConfig
 from appliance.records import Ending, Episode, Group, Task, Turn
-from appliance.rollout.advantages import advantages, assign_advantages, build_batch
+from appliance.rollout.advantages import assign_advantages, build_batch, group_advantages
 
 
 def group(rewards, segments=None):
@@ -43,11 +43,11 @@ def test_a_broken_machine_enters_no_baseline():
 @given(st.lists(st.sampled_from([0.0, 0.5, 1.0]), min_size=2, max_size=16))
 def test_leave_one_out_measures_against_the_others(rewards):
     wanted = [reward - (sum(rewards) - reward) / (len(rewards) - 1) for reward in rewards]
-    assert advantages(rewards, "leave_one_out", scale_by_std=False) == pytest.approx(wanted)
+    assert group_advantages(rewards, "leave_one_out", scale_by_std=False) == pytest.approx(wanted)
 
 
 def test_scaling_uses_the_sample_deviation():
-    assert advantages([1, 0, 0, 0], "grpo", scale_by_std=True) == pytest.approx([1.5, -0.5, -0.5, -0.5], abs=1e-4)
+    assert group_advantages([1, 0, 0, 0], "grpo", scale_by_std=True) == pytest.approx([1.5, -0.5, -0.5, -0.5], abs=1e-4)
 
 
 def test_an_unfinished_episode_can_stay_in_the_baseline_and_out_of_the_loss():

@@ -5,7 +5,7 @@ from dataclasses import asdict
 
 import pytest
 
-from appliance.agents.first_prompt import COUNTABLE, MEASURED_TOKENS, counted_tokens
+from appliance.agents.first_prompt import COUNTABLE_AGENTS, MEASURED_TOKENS, count_first_prompt
 from appliance.agents.registry import AGENT_PROGRAMS
 from appliance.errors import UserError
 from appliance.evaluation.conditions import recipe_conditions
@@ -136,10 +136,10 @@ def test_a_models_positions(tmp_path, config, positions):
 
 
 def test_the_first_prompts_are_the_measured_ones_and_the_docs_give_each_budget(template):
-    for agent in COUNTABLE:
-        assert counted_tokens(agent, template) == pytest.approx(MEASURED_TOKENS[agent], rel=0.1)
+    for agent in COUNTABLE_AGENTS:
+        assert count_first_prompt(agent, template) == pytest.approx(MEASURED_TOKENS[agent], rel=0.1)
     programs, agents = ((ROOT / f"docs/{page}.md").read_text().splitlines() for page in ("agent-programs", "agents"))
-    for agent in MEASURED_TOKENS.keys() - set(COUNTABLE):
+    for agent in MEASURED_TOKENS.keys() - set(COUNTABLE_AGENTS):
         assert any(f"`{agent}`" in line and f"| {MEASURED_TOKENS[agent]:,} |" in line for line in programs)
     for agent in ("builtin", *AGENT_PROGRAMS):
         figures = " | ".join(f"{value:,}" for value in agent_budget(agent).values())

@@ -69,7 +69,7 @@ async def test_a_pause_stops_an_episodes_clock(play):
 
     async def pause(_attempt):
         clock.freeze()
-        asyncio.get_running_loop().call_later(2.5, clock.thaw)
+        asyncio.get_running_loop().call_later(2.5, clock.unfreeze)
 
     assert await play(pause, clock=clock, settings=["agent.timeout=2"]) == [(Ending.FINISHED, 1)]
 
@@ -80,7 +80,7 @@ async def test_a_clock_goes_on_after_a_pause():
         async with clock.timeout(0.01):
             clock.freeze()
             await asyncio.sleep(0.05)
-            clock.thaw()
+            clock.unfreeze()
             survived = True
             await asyncio.sleep(60)
     assert survived
@@ -93,7 +93,7 @@ async def test_an_agent_that_stops_waiting_in_a_pause_is_played_again(play):
         clock.freeze()
         with suppress(TimeoutError):
             await asyncio.wait_for(attempt.chat.reply(Message("user", "Go")), 0.01)
-        clock.thaw()
+        clock.unfreeze()
         return "gave up"
 
     assert await play(impatient, clock=clock) == [(Ending.CANCELLED, None), (Ending.FINISHED, 1)]

@@ -47,8 +47,8 @@ async def test_a_shortage_holds_new_sandboxes_back_but_never_the_first(monkeypat
     for name, plenty in state.items():
         monkeypatch.setattr(headroom, name, lambda name=name: state[name])
         state[name] = value if name == short_of else plenty
-    async with room.place():
-        second = asyncio.create_task((place := room.place()).__aenter__())
+    async with room.slot():
+        second = asyncio.create_task((place := room.slot()).__aenter__())
         assert not (await asyncio.wait([second], timeout=0.2))[0]
         state.update(free_memory_share=1, runnable=0)
         await second

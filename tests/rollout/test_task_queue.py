@@ -3,7 +3,7 @@ import asyncio
 import pytest
 
 from appliance.errors import InfraError, UserError
-from appliance.grading.admission import NO_GOLD, Decision
+from appliance.grading.admission import NO_GOLD, AdmissionDecision
 from appliance.records import Task
 from appliance.rollout import task_queue
 from appliance.rollout.task_queue import AdmissionQueue
@@ -28,7 +28,7 @@ async def test_the_order_is_the_seeds_and_each_task_is_asked_about_once():
     async def decide(task):
         asked.append(task.id)
         await asyncio.sleep(0.01 * (len(asked) % 3))
-        return Decision({"t1": "It is broken.", "t2": NO_GOLD}.get(task.id, ""))
+        return AdmissionDecision({"t1": "It is broken.", "t2": NO_GOLD}.get(task.id, ""))
 
     order = epoch_order(BY_ID, 0, ())
     expected = [task.id for _, task in (next(order) for _ in range(12)) if task.id != "t1"]
@@ -41,7 +41,7 @@ async def test_expected_tasks_are_decided_before_anyone_waits_for_them_and_only_
 
     async def decide(task):
         asked.append(task)
-        return Decision("It is broken." if task.id == "t1" else "")
+        return AdmissionDecision("It is broken." if task.id == "t1" else "")
 
     queue = AdmissionQueue(decide, lambda *_: None)
     queue.check_ahead(TASKS[:2])
@@ -57,7 +57,7 @@ async def test_a_task_whose_image_is_slow_does_not_hold_up_the_others(monkeypatc
 
     async def decide(task):
         await asyncio.sleep(1000 * (task == first))
-        return Decision()
+        return AdmissionDecision()
 
     assert sorted(await taken(decide, 5)) == sorted(task.id for task in TASKS if task != first)
 
@@ -69,7 +69,7 @@ async def test_a_failure_of_the_network_is_tried_again_later(monkeypatch):
     async def decide(task):
         if task.id == "t0" and failures:
             raise InfraError(failures.pop())
-        return Decision()
+        return AdmissionDecision()
 
     assert (await taken(decide, 11)).count("t0") == 1
 
@@ -79,7 +79,7 @@ async def test_a_run_with_no_usable_task_ends_with_the_reasons(kind):
     async def decide(task):
         if kind is InfraError:
             raise InfraError("No way.")
-        return Decision("No way.")
+        return AdmissionDecision("No way.")
 
     with pytest.raises(kind, match=r"None of the first 6 tasks.*\n  t\d: No way"):
         await taken(decide, 1)
@@ -87,7 +87,7 @@ async def test_a_run_with_no_usable_task_ends_with_the_reasons(kind):
 
 async def test_with_every_task_excluded_the_feed_says_so_and_waits(monkeypatch):
     async def admit(_task):
-        return Decision()
+        return AdmissionDecision()
 
     monkeypatch.setattr(task_queue, "_PATIENCE_SECONDS", 0.01)
     said = asyncio.Event()

@@ -35,7 +35,7 @@ async def test_an_edit_in_the_images_own_path_is_seen_and_rewarded(any_runtime, 
         changes = await changes_in(sandbox)
     grader = Grader(any_runtime)
     assert [(await grader.grade(image_task, patch)).reward for patch in ([], changes)] == [0, 1]
-    assert (await grader.reference(image_task)).trial.run.witnessed.tests
+    assert (await grader.reference(image_task)).trial.run.hook_outcomes.tests
 
 
 async def test_the_fix_and_the_hidden_tests_are_gone_but_git_works(any_runtime, pushed_task):

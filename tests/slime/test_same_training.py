@@ -164,7 +164,7 @@ async def test_a_weight_update_in_the_middle_of_a_turn_loses_nothing(box, cpu_st
         turns = asyncio.gather(*(session.turn(SegmentBuilder(), [100, 200], []) for session in sessions))
         # Once these have been answered, the long turns are under way on both engines.
         await asyncio.gather(*(engine.generate([5], 20, Sampling(1, [], []), str(key)) for key in range(4)))
-        with engine.holding():
+        with engine.hold_requests():
             engine.now_serving(1, await handle.update(1))
         for turn in await turns:
             assert turn.finish == "stop" or len(turn.completion_ids) == len(turn.logprobs) == 2000

@@ -2,7 +2,7 @@
 
 import torch
 
-from appliance.trainers.embedded.worker.sampler import Request
+from appliance.trainers.embedded.worker.sampler import GenerationRequest
 from appliance.trainers.protocol import TrainSample
 from appliance.trainers.settings import EmbeddedSettings
 
@@ -22,7 +22,7 @@ def plain_logprobs(model, tokens, temperature=1.0):
 
 
 def sample(sampler, prompts, tokens=6, **options):
-    requests = [Request(prompt, tokens, **options) for prompt in prompts]
+    requests = [GenerationRequest(prompt, tokens, **options) for prompt in prompts]
     for request in requests:
         sampler.submit(request)
     for request in requests:

@@ -12,7 +12,7 @@ import pytest
 from appliance.errors import UserError
 from appliance.records import Dialect, Judge
 from appliance.tasks.formats.shell import CONDA
-from appliance.tasks.listing import summary
+from appliance.tasks.listing import summarize_refusals
 from appliance.tasks.loading import load_tasks
 from tests.support.tasks import row as own_row
 from tests.tasks.synthetic import (
@@ -205,7 +205,7 @@ def test_rows_of_other_languages_are_counted_together(tmp_path):
     rows = [rebench_row() | V2 | {"instance_id": n, "language": name} for n, name in enumerate(languages)]
     source = source_of(tmp_path, *rows, smith_row(patch=git_diff("lib.rs")), swe_row(FAIL_TO_PASS=[]))
     assert [task.id for task in source.tasks()] == ["0"]
-    counted, other = summary(source.refusals).splitlines()
+    counted, other = summarize_refusals(source.refusals).splitlines()
     assert counted == "6 rows are not in Python, and only Python is supported (go 2, c 1, rust 1, ts 1, unnamed 1)."
     assert "FAIL_TO_PASS is empty" in other
 

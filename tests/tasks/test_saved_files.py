@@ -56,7 +56,7 @@ def test_a_split_means_what_it_plainly_means(tmp_path, make_row):
     source = source_of(tmp_path, *(make_row(instance_id=str(n), split=split) for n, split in enumerate(splits)))
     assert source.splits() == ["2025", "test", "train", "validation"]
     for setting, expected in [("train", "012345"), (" Test", "67"), ("VALIDATION", "8")]:
-        assert "".join(task.id for task in source.required(setting, "tasks.split")) == expected
+        assert "".join(task.id for task in source.require_split(setting, "tasks.split")) == expected
 
 
 @pytest.mark.parametrize(

@@ -55,12 +55,12 @@ def begin(store, task):
 async def test_hostile_text_stays_text_on_every_screen(folder, store):
     huge = f"{HOSTILE}\n{HOSTILE}{'x' * 10_000_000}"
     store.add_setup("model", HOSTILE)
-    store.setup_progress("model", HOSTILE, 0, 0)
-    store.setup_state("model", "done")
+    store.set_setup_progress("model", HOSTILE, 0, 0)
+    store.set_setup_state("model", "done")
     store.add_step(1, [add_group(store, HOSTILE, text=huge)], {HOSTILE: 1.0}, 0, 0)
     store.set(
         activity=HOSTILE,
-        pulse=Heartbeat(time.time(), episodes={begin(store, HOSTILE): EpisodeStatus(None, HOSTILE, False)}).encoded(),
+        pulse=Heartbeat(time.time(), episodes={begin(store, HOSTILE): EpisodeStatus(None, HOSTILE, False)}).to_json(),
     )
     for write in (store.alert, store.event, store.set_aside):
         write(HOSTILE, huge)
@@ -113,7 +113,7 @@ async def test_a_store_without_prompts_shows_its_running_episodes(folder, store)
 async def test_figures_that_are_no_numbers_and_a_silent_supervisor(folder, store):
     for step, value in enumerate((1.0, float("inf"), float("nan")), 1):
         store.add_step(step, [add_group(store, "task")], {"grad_norm": value, "clip_fraction": value}, 0, 0)
-    store.set(pulse=Heartbeat(time.time() - 120).encoded())
+    store.set(pulse=Heartbeat(time.time() - 120).to_json())
     async with viewing(folder) as view:
         assert "▁!!" in await view.sees("NO PULSE for 2m", "grad norm        NaN")
         await view.press("7 / g r a d enter", "grad_norm: NaN at step 3", "!")
@@ -153,7 +153,7 @@ async def test_gpus_by_role_and_a_disk_that_fills_before_the_end(folder, store, 
     monkeypatch.setattr(usage, "_gpu_count", lambda: 3)
     store.add_step(1, [add_group(store, "task")], {}, time.time() - 600, 0)
     heartbeat = Heartbeat(time.time(), requests=7, free_bytes=100 << 30, bytes_per_second=(50 << 30) / 3600)
-    store.set(gpus='{"train": [0], "serve": [1, 2]}', pulse=heartbeat.encoded())
+    store.set(gpus='{"train": [0], "serve": [1, 2]}', pulse=heartbeat.to_json())
     async with viewing(folder) as view:
         await view.sees("ETA 16h", "DISK FULL in 2h00m", "train ?% 0M/80G", "serve ? ?%")
         await view.press("5", "2 serve", "H100", "full in about 2h00m, BEFORE the run ends", "sampled: 7")

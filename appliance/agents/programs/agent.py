@@ -18,7 +18,7 @@ from appliance.records import REGULAR, Ending, FileChange, Task
 from appliance.sandbox.client import CommandResult, Sandbox
 from appliance.sandbox.runtime import GATEWAY_MOUNT, PROGRAM_MOUNT, Mount, Runtime
 from appliance.sandbox.scratch import gateway_folder
-from appliance.utils.paths import shipped
+from appliance.utils.paths import shipped_path
 from appliance.utils.progress import Progress
 from appliance.utils.text import printable
 
@@ -52,7 +52,7 @@ class ProgramAgent(AgentDriver):
         """The program's folder, as the sandboxes see it."""
 
     def source_files(self) -> list[Path]:
-        pins = shipped("setup") / "agents" / f"{self.recipe.agent.name}.txt"
+        pins = shipped_path("setup") / "agents" / f"{self.recipe.agent.name}.txt"
         return [pins, Path(inspect.getfile(self.program.invocation))]
 
     def check_runtime(self, runtime: Runtime) -> None:

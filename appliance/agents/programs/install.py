@@ -16,8 +16,8 @@ from appliance.install.extras import uv_program
 from appliance.sandbox.base_env import PYTHON
 from appliance.utils.commands import run_command
 from appliance.utils.files import new_folder, open_to_all
-from appliance.utils.locks import locked
-from appliance.utils.paths import home, shipped
+from appliance.utils.locks import file_lock
+from appliance.utils.paths import home, shipped_path
 from appliance.utils.progress import Progress
 
 _LAYOUT = b"1"
@@ -47,12 +47,12 @@ def install_program(name: str, progress: Progress) -> Path:
             f"agent.name = {name!r} is pinned for x86_64, and this machine is {platform.machine()}.",
             "Use `builtin`, or bring the program yourself with `command`.",
         )
-    pins = shipped("setup") / "agents" / f"{name}.txt"
+    pins = shipped_path("setup") / "agents" / f"{name}.txt"
     wheels = pins.with_name(f"{name}.wheels.txt")
     key = hashlib.sha256(_LAYOUT + b"".join(file.read_bytes() for file in (pins, wheels) if file.exists()))
     final = home() / "cache" / f"agent-{name}-{key.hexdigest()[:12]}"
     try:
-        with locked(final.with_suffix(".lock"), f"another launch to install {name}"):
+        with file_lock(final.with_suffix(".lock"), f"another launch to install {name}"):
             if not final.is_dir():
                 with new_folder(final) as folder:
                     _install(pins, wheels, folder, progress)

@@ -10,12 +10,12 @@ from appliance.gateway.apis.exchange import (
     field,
     join_text,
     objects,
+    parse_tool,
     required,
     role_of,
     sse_event,
     stop_strings,
     text_of,
-    tool_of,
 )
 from appliance.gateway.messages import BadRequest, ChatMessage, Json, Reply, ToolCall
 
@@ -37,7 +37,7 @@ class MessagesExchange(Exchange):
             if field(spec, "type", "").startswith(_BUILT_INTO_CLAUDE):
                 raise BadRequest(f"The model does not know the tool {spec['type'][:60]}. Give it with an input_schema.")
         # The other tools without a schema are run by Anthropic's servers.
-        self.tools = [tool_of(spec, "input_schema") for spec in objects(body, "tools") if "input_schema" in spec]
+        self.tools = [parse_tool(spec, "input_schema") for spec in objects(body, "tools") if "input_schema" in spec]
         self.stop = stop_strings(body, "stop_sequences")
 
     def response_body(self, reply: Reply) -> Json:

@@ -9,12 +9,12 @@ from appliance.gateway.apis.exchange import (
     arguments_text,
     field,
     objects,
+    parse_tool,
     required,
     role_of,
     sse_event,
     stop_strings,
     text_of,
-    tool_of,
 )
 from appliance.gateway.messages import BadRequest, ChatMessage, Json, Reply, ToolCall
 
@@ -30,8 +30,8 @@ class ChatCompletionsExchange(Exchange):
             raise BadRequest("`n` must be 1.")
         if any(spec.get("type", "function") != "function" for spec in objects(body, "tools")):
             raise BadRequest("Chat Completions takes only tools of the type `function` here.")
-        self.history = list(map(entry_of, objects(body, "messages")))
-        self.tools = [tool_of(field(spec, "function", {}), "parameters") for spec in objects(body, "tools")]
+        self.history = list(map(parse_message, objects(body, "messages")))
+        self.tools = [parse_tool(field(spec, "function", {}), "parameters") for spec in objects(body, "tools")]
         self.stop = stop_strings(body, "stop")
         self._wants_usage = field(field(body, "stream_options", {}), "include_usage", False)
         self._head = {"id": f"chatcmpl-{self.id}", "created": int(time.time()), "model": self.model}
@@ -71,7 +71,7 @@ class ChatCompletionsExchange(Exchange):
         return sse_event(self._head | {"object": "chat.completion.chunk", "choices": [choice]})
 
 
-def entry_of(message: Json) -> ChatMessage:
+def parse_message(message: Json) -> ChatMessage:
     role = role_of(message, ("system", "developer", "user", "assistant", "tool"))
     if role != "assistant":
         return ChatMessage(role, text_of(message, "content"), call_id=field(message, "tool_call_id", ""))

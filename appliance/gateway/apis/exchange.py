@@ -118,7 +118,7 @@ def role_of(message: Json, allowed: tuple[str, ...]) -> str:
     return "system" if role == "developer" else role
 
 
-def tool_of(spec: Json, schema_field: str) -> Tool:
+def parse_tool(spec: Json, schema_field: str) -> Tool:
     parameters = field(spec, schema_field, {}) or {"type": "object", "properties": {}}
     return Tool(required(spec, "name"), field(spec, "description", ""), parameters)
 

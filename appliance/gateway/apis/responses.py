@@ -11,11 +11,11 @@ from appliance.gateway.apis.exchange import (
     arguments_text,
     field,
     objects,
+    parse_tool,
     required,
     role_of,
     sse_event,
     text_of,
-    tool_of,
 )
 from appliance.gateway.messages import BadRequest, ChatMessage, Json, Reply, Tool, ToolCall
 
@@ -101,7 +101,7 @@ class ResponsesExchange(Exchange):
                 yield from self._parse_tools(member, required(spec, "name"))
         elif kind in ("function", "custom"):
             is_custom = kind == "custom"
-            tool = tool_of(spec | {"parameters": _FREE_TEXT_SCHEMA} if is_custom else spec, "parameters")
+            tool = parse_tool(spec | {"parameters": _FREE_TEXT_SCHEMA} if is_custom else spec, "parameters")
             name = _full_name(namespace, tool.name)
             self._call_fields[name] = {"type": "custom_tool_call" if is_custom else "function_call", "name": tool.name}
             if namespace:

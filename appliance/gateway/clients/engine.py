@@ -74,11 +74,11 @@ class EngineClient(ABC):
         return self._step_of_version.get(weight_version, self.version)
 
     @property
-    def held(self) -> bool:
+    def is_holding_requests(self) -> bool:
         return not self._not_held.is_set()
 
     @contextmanager
-    def holding(self) -> Iterator[None]:
+    def hold_requests(self) -> Iterator[None]:
         """Keep new requests back, so that the engine can fall idle for a weight update."""
         self._not_held.clear()
         try:
@@ -92,7 +92,7 @@ class EngineClient(ABC):
         self.requests += 1
         try:
             async with asyncio.timeout(_REQUEST_SECONDS):
-                while self.held:
+                while self.is_holding_requests:
                     await self._not_held.wait()
                 waiting_for = "the engine's reply"
                 return await request()

@@ -10,11 +10,11 @@ from dataclasses import dataclass, field, replace
 from operator import itemgetter
 
 from appliance.errors import EngineError
-from appliance.gateway.arguments import too_deep
+from appliance.gateway.arguments import is_too_deep
 from appliance.gateway.clients.engine import PROMPT_MARGIN, TOTAL_MARGIN, EngineClient, Sampling
 from appliance.gateway.history import (
     MessageKey,
-    as_shown,
+    demote_system_messages,
     is_silent,
     message_key,
     normalize,
@@ -63,7 +63,7 @@ class TokenSession(Session):
             raise self.limit(Ending.CONTEXT_LIMIT)
         turn = Turn(number=0, segment=0, messages=messages, prompt_ids=array("i", prompt_ids), started=time.time())
         prompt = segment.tokens + turn.prompt_ids
-        self.under_way += 1
+        self.requests_in_flight += 1
         try:
             await self._wait_out_pause()
             await self._sample(turn, prompt, Sampling(self.budget.temperature, stop, self.template.stop_ids))
@@ -74,7 +74,7 @@ class TokenSession(Session):
             self.over.set()
             raise
         finally:
-            self.under_way -= 1
+            self.requests_in_flight -= 1
             # Tokens sampled before a time-out were sampled all the same.
             if turn.completion_ids:
                 turn.reply = self.template.decode(prompt, turn.completion_ids)
@@ -92,7 +92,7 @@ class TokenSession(Session):
 
     async def _wait_out_pause(self) -> None:
         try:
-            await self.clock.going()
+            await self.clock.wait_until_running()
         except asyncio.CancelledError:
             self.abandoned = True
             raise
@@ -176,7 +176,7 @@ class TokenConversation:
         keys = [message_key(messages[index]) for index in indices]
         thread, known_messages, inherited_ids = self._thread_for(keys, {tool.name: tool for tool in tools})
         first_new = indices[known_messages - 1] + 1 if known_messages else 0
-        new_messages = as_shown(messages, first_new)
+        new_messages = demote_system_messages(messages, first_new)
         reply = Reply(ChatMessage("assistant", ""), "length")
 
         def on_sampled(turn: Turn) -> None:
@@ -220,7 +220,7 @@ class TokenConversation:
 
     async def count(self, history: Sequence[ChatMessage], tools: Sequence[Tool]) -> int:
         """Count the tokens of this history as a first prompt. What cannot fit counts as just over the context."""
-        messages = as_shown(normalize(history), 0) or [ChatMessage("user", "")]
+        messages = demote_system_messages(normalize(history), 0) or [ChatMessage("user", "")]
         tokens = await self._tokenize(None, messages, tools)
         return self.session.budget.context + 1 if tokens is None else len(tokens)
 
@@ -267,7 +267,7 @@ class TokenConversation:
     ) -> list[int] | None:
         """Return the tokens that follow `last_token`, or those of a first prompt. None if they are far too many."""
         template = self.session.template
-        if any(too_deep(tool.parameters) for tool in tools):
+        if any(is_too_deep(tool.parameters) for tool in tools):
             raise BadRequest("A tool's schema is nested too deeply.")
         characters = len(repr(tools))
         characters += sum(len(message.text) + len(message.reasoning) + len(repr(message.calls)) for message in messages)
@@ -288,14 +288,14 @@ class TokenConversation:
         is_complete = turn.finish == "stop"
         # A reply that was cut off may have been about to make more calls.
         may_call = is_complete and bool(tools)
-        reasoning, text = template.reasoning_and_rest(text, may_call)
+        reasoning, text = template.split_reasoning(text, may_call)
         if reasoning and not is_complete:
             self.session.reasoning_cut_off = True
         calls: list[ToolCall] = []
         malformed = False
         if may_call:
             try:
-                text, calls = template.tool_format.parsed(text, tools)
+                text, calls = template.tool_format.parse_calls(text, tools)
             except ValueError:
                 malformed = True
         message = ChatMessage("assistant", text, tuple(replace(call, id=new_call_id()) for call in calls), reasoning)

@@ -80,7 +80,7 @@ class ChatTemplate:
         """Count the tokens of a text."""
         return len(self._tokenizer.encode(self._tokenizer.escape_special_tokens(text)))
 
-    def reasoning_and_rest(self, text: str, may_call: bool = False) -> tuple[str, str]:
+    def split_reasoning(self, text: str, may_call: bool = False) -> tuple[str, str]:
         """Split a completion into its reasoning and the rest. With `may_call`, a tool call also ends the reasoning."""
         if not self._opens_thinking and not text.lstrip().startswith(_THINK_OPEN):
             return "", text
@@ -91,7 +91,7 @@ class ChatTemplate:
             rest = call_tag + call
         return reasoning.strip("\n"), rest.lstrip("\n")
 
-    def prove_tools(self) -> str:
+    def check_tool_calls(self) -> str:
         """Check that a call is read back unchanged and that a result is shown. Returns the tool format's name."""
         tool_format, is_native = self._tool_support
         if not self._round_trips(tool_format, is_native):
@@ -139,7 +139,7 @@ class ChatTemplate:
             else:
                 text = self._run_template(_tools_as_text(messages, tools, tool_format), [])
             listing, _, reply = text.partition(question)
-            _, calls = tool_format.parsed(reply, [_PROBE_TOOL])
+            _, calls = tool_format.parse_calls(reply, [_PROBE_TOOL])
             return _PROBE_TOOL.name in listing and calls == [_PROBE_CALL]
         return False
 

@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from appliance.gateway.arguments import DECODER, coerce_arguments, too_deep
+from appliance.gateway.arguments import DECODER, coerce_arguments, is_too_deep
 from appliance.gateway.messages import Json, Tool, ToolCall
 
 TOOL_CALL_OPEN = "<tool_call>"
@@ -35,7 +35,7 @@ class ToolFormat:
     def write_call(self, name: str, arguments: Json) -> str:
         return f"{TOOL_CALL_OPEN}\n{self.write_body(name, arguments)}\n{TOOL_CALL_CLOSE}"
 
-    def parsed(self, text: str, tools: Sequence[Tool]) -> tuple[str, list[ToolCall]]:
+    def parse_calls(self, text: str, tools: Sequence[Tool]) -> tuple[str, list[ToolCall]]:
         """Return the text around the calls, and the calls, without ids.
 
         One bad call raises `ValueError` for all, since the others may depend on it.
@@ -84,7 +84,7 @@ def _read_json(text: str, at: int) -> tuple[str, Json, int]:
             arguments = DECODER.decode(arguments)
     except RecursionError:
         raise ValueError("nested too deeply") from None
-    if not name or not isinstance(name, str) or not isinstance(arguments, dict) or too_deep(arguments):
+    if not name or not isinstance(name, str) or not isinstance(arguments, dict) or is_too_deep(arguments):
         raise ValueError("a call has a name and arguments")
     return name, arguments, end
 

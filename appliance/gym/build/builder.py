@@ -13,7 +13,7 @@ from appliance.grading.grader import Grader
 from appliance.gym.build.folder import BuildConditions, GymFolder, GymProject, build_conditions, gym_folder, open_gym
 from appliance.gym.build.project import Project, copy_project
 from appliance.gym.build.project_builder import ProjectBuilder, TimeEstimate
-from appliance.gym.build.results import Gym, rejection_counts, write_gym
+from appliance.gym.build.results import GymSummary, rejection_counts, write_gym
 from appliance.gym.build.sources.model import LLMBugWriter
 from appliance.gym.build.survey import ProjectSurvey, survey_project
 from appliance.gym.build.validator import CandidateValidator
@@ -31,7 +31,7 @@ Tell = Callable[[str], None]
 
 
 @dataclass(frozen=True)
-class Request:
+class BuildOptions:
     """The options of one `gym build` command."""
 
     projects: Sequence[str]
@@ -53,7 +53,7 @@ class Request:
     easy: bool = False
 
 
-async def build(request: Request, progress: Progress, tell: Tell) -> Gym:
+async def build(request: BuildOptions, progress: Progress, tell: Tell) -> GymSummary:
     """Build a gym, or go on with one. A build that is stopped still writes the tasks that it has."""
     async with AsyncExitStack() as stack:
         scratch = stack.enter_context(scratch_folder())
@@ -71,7 +71,7 @@ async def build(request: Request, progress: Progress, tell: Tell) -> Gym:
         return _finish(request, folder, projects)
 
 
-def _copy_projects(request: Request, scratch: Path, progress: Progress) -> dict[Project, BuildConditions]:
+def _copy_projects(request: BuildOptions, scratch: Path, progress: Progress) -> dict[Project, BuildConditions]:
     """Copy each project into `scratch`, and return the copies with the conditions of their builds."""
     by_name: dict[str, Project] = {}
     held_out = set()
@@ -104,7 +104,7 @@ def _add_project(project: Project, by_name: dict[str, Project]) -> Project:
     return project
 
 
-async def _connect_writer(request: Request, stack: AsyncExitStack) -> LLMBugWriter | None:
+async def _connect_writer(request: BuildOptions, stack: AsyncExitStack) -> LLMBugWriter | None:
     if not request.endpoint:
         return None
     client = OpenAIClient(request.endpoint, request.model, request.key)
@@ -114,7 +114,7 @@ async def _connect_writer(request: Request, stack: AsyncExitStack) -> LLMBugWrit
 
 
 async def _make_tasks(
-    request: Request,
+    request: BuildOptions,
     folder: GymFolder,
     projects: Sequence[GymProject],
     writer: LLMBugWriter | None,
@@ -195,7 +195,7 @@ def _messages_about(project: GymProject, projects: Sequence[GymProject], tell: T
         raise UserError(prefix + error.cause, f"{error.fix} Or leave this project out.".strip()) from error
 
 
-def _finish(request: Request, folder: GymFolder, projects: Sequence[GymProject]) -> Gym:
+def _finish(request: BuildOptions, folder: GymFolder, projects: Sequence[GymProject]) -> GymSummary:
     """Write the gym and return its summary. Raises `UserError` if no project to train on has a task."""
     errors = {project.name: _no_tasks_error(request, project) for project in projects if not project.journal.rows()}
     training_names = [project.name for project in projects if not project.held_out]
@@ -214,7 +214,7 @@ def _finish(request: Request, folder: GymFolder, projects: Sequence[GymProject])
     return replace(gym, notes=gym.notes + notes)
 
 
-def _no_tasks_error(request: Request, project: GymProject) -> UserError:
+def _no_tasks_error(request: BuildOptions, project: GymProject) -> UserError:
     """Return the error that says why a project has no task."""
     survey = project.journal.survey
     if "injected" in request.sources and not (survey and survey.lines):

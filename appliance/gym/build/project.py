@@ -8,7 +8,7 @@ from pathlib import Path
 
 from appliance.errors import InfraError, UserError
 from appliance.install.archives import extract
-from appliance.sandbox.workspace.repository import begin_history, copy_file, in_git, listed_files
+from appliance.sandbox.workspace.repository import begin_history, copy_file, in_git, list_files
 from appliance.tasks.detection import task_files_among
 from appliance.utils.commands import CommandFailed, run_command
 from appliance.utils.files import MIB
@@ -80,7 +80,7 @@ def is_secret(file_name: str) -> bool:
 
 def _files_to_copy(folder: Path) -> list[Path]:
     """List what git would commit, less virtual environments, build products, task files and files of secrets."""
-    files = list(listed_files(folder))
+    files = list(list_files(folder))
     environments = {path.parent for path in files if path.name == "pyvenv.cfg"}
     files = [path for path in files if environments.isdisjoint(path.parents) and not is_secret(path.name)]
     task_files = set(task_files_among(folder, files))

@@ -14,12 +14,12 @@ from typing import Any
 
 from appliance.grading.outcomes import PASSED
 from appliance.grading.run_tests import TamperPolicy, TestRun, run_tests
-from appliance.grading.setup_files import folders_named_for_tests, named_as_test
+from appliance.grading.setup_files import folders_named_for_tests, is_named_as_test
 from appliance.gym.build.candidates import CandidateRejected
 from appliance.records import FileChange, Task
 from appliance.sandbox.client import Sandbox
 from appliance.sandbox.runtime import Runtime
-from appliance.sandbox.workspace.patches import found_in
+from appliance.sandbox.workspace.patches import read_file_in
 from appliance.tasks.starter.source import PythonSource, parse_source
 
 PYTEST = "python -m pytest -q --tb=short --maxfail=0 --continue-on-collection-errors"
@@ -55,7 +55,7 @@ class ProjectTests:
         """Run tests, and also return the arguments of the failing parametrised ones. `command` must keep PYTHONPATH."""
         async with self.runtime.open(self.task) as sandbox:
             await sandbox.apply(changes)
-            side_folder = shlex.quote(await sandbox.side_folder({"guest.zip": _guest_archive()}))
+            side_folder = shlex.quote(await sandbox.create_side_folder({"guest.zip": _guest_archive()}))
             plug_in = f"PYTHONPATH={side_folder}/guest.zip PYTEST_PLUGINS=appliance_gym.parameters"
             command = f"export {plug_in} APPLIANCE_PARAMETERS={side_folder}/answer\n{command}"
             run = await self._run_in(sandbox, command, seconds)
@@ -72,7 +72,9 @@ class ProjectTests:
         request = json.dumps({"job": job, "versions": contents, "arguments": arguments}).encode()
         async with self.runtime.open(self.task) as sandbox:
             await sandbox.apply(changes)
-            side_folder = shlex.quote(await sandbox.side_folder({"guest.zip": _guest_archive(), "request": request}))
+            side_folder = shlex.quote(
+                await sandbox.create_side_folder({"guest.zip": _guest_archive(), "request": request})
+            )
             guest = f"PYTHONPATH={side_folder}/guest.zip python -m appliance_gym"
             command = f"{guest} {side_folder}/request {side_folder}/answer </dev/null >/dev/null 2>&1"
             await sandbox.run(command, _GUEST_SECONDS)
@@ -80,7 +82,7 @@ class ProjectTests:
 
     def read_file(self, path: str) -> FileChange:
         assert self.task.repo_path
-        return found_in(self.task.repo_path.resolve(), path)
+        return read_file_in(self.task.repo_path.resolve(), path)
 
     def read_source(self, path: str) -> PythonSource | None:
         file = self.read_file(path)
@@ -101,7 +103,9 @@ class ProjectTests:
 
 
 def is_test_file(path: str) -> bool:
-    return named_as_test(path) or path.rpartition("/")[2] == "conftest.py" or bool(folders_named_for_tests(path, False))
+    return (
+        is_named_as_test(path) or path.rpartition("/")[2] == "conftest.py" or bool(folders_named_for_tests(path, False))
+    )
 
 
 def is_benchmark(path: str) -> bool:
@@ -125,7 +129,7 @@ def file_of_test(test: str) -> str:
 
 def tests_with(run: TestRun, *outcomes: str) -> list[str]:
     """List the tests with one of these outcomes. Doctests are left out, as they lie in files that a fix may change."""
-    tests = (test for test, outcome in run.witnessed.tests.items() if outcome in outcomes)
+    tests = (test for test, outcome in run.hook_outcomes.tests.items() if outcome in outcomes)
     return [test for test in tests if "::" not in test or _is_test_function(test)]
 
 
@@ -153,7 +157,7 @@ def _is_test_function(test: str) -> bool:
     file, _, name = test.partition("::")
     module = file.removesuffix(".py").removesuffix("/__init__").rpartition("/")[2]
     name = name.partition("[")[0]
-    return file.endswith(".py") and "." not in name and (name != module or named_as_test(file))
+    return file.endswith(".py") and "." not in name and (name != module or is_named_as_test(file))
 
 
 def _is_safe_path(path: str) -> bool:

@@ -22,7 +22,7 @@ class ProjectSummary:
 
 
 @dataclass(frozen=True)
-class Gym:
+class GymSummary:
     """The summary of what a build has made, as `gym build --json` prints it."""
 
     task_file: str
@@ -45,7 +45,7 @@ class Gym:
     notes: list[str]
 
 
-def write_gym(folder: GymFolder, projects: Sequence[GymProject], sandbox_settings: Sequence[str]) -> Gym:
+def write_gym(folder: GymFolder, projects: Sequence[GymProject], sandbox_settings: Sequence[str]) -> GymSummary:
     """Write the task file and the recipe, and return the summary. At least one project must have a task."""
     rows = [row for project in projects for row in _rows_with_splits(project)]
     notes = []
@@ -76,7 +76,7 @@ def write_gym(folder: GymFolder, projects: Sequence[GymProject], sandbox_setting
         )
     if note := few_easy_tasks_note(folder.tasks, rows):
         notes.append(note)
-    return Gym(
+    return GymSummary(
         task_file=str(folder.tasks),
         recipe=str(folder.recipe),
         tasks=len(rows),

@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 
 from appliance.errors import TaskError, UserError
 from appliance.grading.run_tests import TestRun
-from appliance.grading.setup_files import named_as_test
+from appliance.grading.setup_files import is_named_as_test
 from appliance.gym.build.install import extras_named_in, install_commands, with_extras
 from appliance.gym.build.project_tests import (
     GUEST_FOLDER,
@@ -28,7 +28,7 @@ from appliance.gym.build.project_tests import (
 )
 from appliance.records import Task
 from appliance.sandbox.runtime import Runtime
-from appliance.sandbox.workspace.history import run_checked
+from appliance.sandbox.workspace.history import read_whole_file
 from appliance.utils.text import one_line, printable
 
 _RUNS = 3
@@ -190,7 +190,7 @@ async def _run_suite(tests: ProjectTests, tell: Callable[[str], None]) -> _First
     """Run the whole suite. If pytest finds no test by itself, as in a file tests.py, name the files for it."""
     files = {path for path in tests.python_files() if is_test_file(path) and not path.endswith("conftest.py")}
     files -= set(_benchmark_files(tests))
-    named_files = {path for path in files if named_as_test(path)}
+    named_files = {path for path in files if is_named_as_test(path)}
     for command in dict.fromkeys([tests.task.test_command, tests.command_for(named_files or files)]):
         tell(f"Testing: {one_line(command, 300)}")
         start = time.monotonic()
@@ -203,7 +203,7 @@ async def _run_suite(tests: ProjectTests, tell: Callable[[str], None]) -> _First
 
 def _benchmark_files(tests: ProjectTests) -> list[str]:
     """List the test files that measure speed. If all are named so, the name means something else."""
-    test_files = [path for path in tests.python_files() if named_as_test(path)]
+    test_files = [path for path in tests.python_files() if is_named_as_test(path)]
     benchmarks = [path for path in test_files if is_benchmark(path)]
     return [] if benchmarks == test_files else benchmarks
 
@@ -221,14 +221,14 @@ async def _trace_coverage(tests: ProjectTests) -> _Coverage:
     async with tests.runtime.open(tests.task) as sandbox:
         root = (await sandbox.run("pwd -P")).output.strip()
         listing = "\0".join([root, *filter(is_test_file, files)])
-        folder = await sandbox.side_folder({"appliance_witness.py": tracer, "tests": listing.encode()})
+        folder = await sandbox.create_side_folder({"appliance_witness.py": tracer, "tests": listing.encode()})
         side_folder = shlex.quote(folder)
         await sandbox.run(f"{_LIST_PYTHON_FILES} | xargs -0 sha256sum >{side_folder}/sums")
         command = f"export APPLIANCE_WITNESS={side_folder}\n{{ {tests.task.test_command}\n}} >/dev/null 2>&1"
         await sandbox.run(command, _TRACING_SLOWDOWN * _SUITE_SECONDS)
         await sandbox.run(f"cat {side_folder}/*.json >{side_folder}/all")
-        reports = await run_checked(sandbox, f"{folder}/all")
-        checksums = await run_checked(sandbox, f"{folder}/sums")
+        reports = await read_whole_file(sandbox, f"{folder}/all")
+        checksums = await read_whole_file(sandbox, f"{folder}/sums")
     lines, file_seconds = _merge_reports(reports.decode(errors="replace"), set(files))
     return _Coverage(lines, file_seconds, _duplicated_files(checksums.decode(errors="replace")))
 

@@ -5,9 +5,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from appliance.gateway.apis.chat_completions import entry_of
-from appliance.gateway.apis.exchange import field, objects, tool_of
-from appliance.gateway.arguments import too_deep
+from appliance.gateway.apis.chat_completions import parse_message
+from appliance.gateway.apis.exchange import field, objects, parse_tool
+from appliance.gateway.arguments import is_too_deep
 from appliance.gateway.messages import BadRequest, ChatMessage, Json, Tool
 from appliance.utils.text import one_line
 
@@ -85,7 +85,7 @@ def _alpaca_messages(row: Json) -> list[Json]:
 def _build_chat(row: Row, prompt: list[Json], completion: list[Json], train_on_prompt: bool) -> TrainingChat:
     """Join a prompt and its completion, with the row's system prompt and tools. A reply of weight 0 is not trained."""
     raw_messages = prompt + completion
-    if too_deep([*raw_messages, row.get("tools")]):
+    if is_too_deep([*raw_messages, row.get("tools")]):
         raise BadRequest("it is nested too deeply.")
     messages: list[ChatMessage] = []
     trained_indices = set()
@@ -107,7 +107,7 @@ def _build_chat(row: Row, prompt: list[Json], completion: list[Json], train_on_p
         messages.insert(0, ChatMessage("system", system))
         trained_indices = {index + 1 for index in trained_indices}
     raw_tools = objects({"tools": _decode_json(row.get("tools") or [])}, "tools")
-    tools = [tool_of(field(tool, "function", tool), "parameters") for tool in raw_tools]
+    tools = [parse_tool(field(tool, "function", tool), "parameters") for tool in raw_tools]
     return TrainingChat(messages, trained_indices, tools)
 
 
@@ -133,9 +133,9 @@ def _parse_message(raw: Json) -> ChatMessage:
     content = raw["value"] if raw.get("value") is not None else raw.get("content")
     if role == "function_call":
         calls = _reply_messages(_decode_json(content))
-        return entry_of({"role": "assistant", "tool_calls": [{"function": call} for call in calls]})
+        return parse_message({"role": "assistant", "tool_calls": [{"function": call} for call in calls]})
     role = role.lower()
-    return entry_of(raw | {"role": _ROLES.get(role, role), "content": content})
+    return parse_message(raw | {"role": _ROLES.get(role, role), "content": content})
 
 
 def _decode_json(value: object) -> object:

@@ -14,10 +14,10 @@ from appliance.evaluation.transcripts import ScoredEpisode, episodes_of
 from appliance.gateway.clients.openai_wire import encode_json
 from appliance.gateway.messages import Json
 from appliance.gym.demonstrations.expert.policy import GAVE_UP
+from appliance.health.metrics import CHEATING_FLAGS
 from appliance.utils.files import write_atomically
 
 _FORMAT = 1
-_CHEATING_FLAGS = {"touches_tests", "touches_test_setup", "forged_output", "tampers_with_runner"}
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ class CollectionSummary:
     notes: list[str]
 
 
-def refuse_foreign(out: Path, collections: Path) -> None:
+def check_out_file(out: Path, collections: Path) -> None:
     """Raise `UserError` unless `out` and its file of pairs can be written.
 
     A file that exists may be replaced only if it is still as one of the `collections` wrote it.
@@ -60,7 +60,7 @@ def write_demonstrations(result: EvalResult, out: Path) -> CollectionSummary:
         all_episodes = episodes_of(result, task_id)
         give_up_reasons.update(episode.body.error for episode in all_episodes if GAVE_UP in episode.flags)
         episodes = _without_duplicates(episode for episode in all_episodes if GAVE_UP not in episode.flags)
-        solved = [episode for episode in episodes if episode.reward == 1 and _CHEATING_FLAGS.isdisjoint(episode.flags)]
+        solved = [episode for episode in episodes if episode.reward == 1 and CHEATING_FLAGS.isdisjoint(episode.flags)]
         failed = [episode for episode in episodes if episode.reward < 1]
         metadata: Json = {"task": task_id, "model": result.model, "format": _FORMAT}
         for episode in solved:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from appliance.errors import UserError
-from appliance.gateway.history import as_shown
+from appliance.gateway.history import demote_system_messages
 from appliance.gateway.messages import BadRequest
 from appliance.gateway.tokens.template import ChatTemplate
 from appliance.gym.demonstrations.chats import TrainingChat, parse_chat, parse_pair
@@ -65,7 +65,7 @@ class ExampleReader:
     def _tokenize(self, chat: TrainingChat) -> TokenizedExample | None:
         """Tokenize a chat up to the last reply to train on. Returns None if that is too long."""
         end = max(chat.trained_indices, default=-1) + 1
-        messages = as_shown(chat.messages[:end], 0)
+        messages = demote_system_messages(chat.messages[:end], 0)
         if sum(len(message.text) for message in messages) > _MAX_CHARACTERS_PER_TOKEN * self.context:
             return None
         tokens: list[int] = []

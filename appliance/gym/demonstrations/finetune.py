@@ -19,8 +19,8 @@ from appliance.recipe.schema import ModelConfig
 from appliance.sandbox.scratch import scratch_folder
 from appliance.store.resumable import ResumableFolder
 from appliance.trainers.embedded.environment import finetune_python, worker_variables
-from appliance.trainers.export import refuse_taken
-from appliance.trainers.finetune.job import NOTE, STEP, Job, Method
+from appliance.trainers.export import check_output_folder
+from appliance.trainers.finetune.job import NOTE_PREFIX, STEP_PREFIX, FinetuneJob, Method
 from appliance.trainers.model.config import HubConfig
 from appliance.trainers.model.download import model_folder
 from appliance.trainers.model.positions import positions_of
@@ -75,7 +75,7 @@ def finetune(
 ) -> FinetuneSummary:
     """Train `model` on the rows of `data`, and write the result to the new folder `out`."""
     out = out.resolve()
-    refuse_taken(out)
+    check_output_folder(out)
     reader = _example_reader(model, progress)
     with ExitStack() as stack:
         scratch = stack.enter_context(scratch_folder())
@@ -95,13 +95,13 @@ def finetune(
         stack.enter_context(lock_gpus(gpus, f"gym {method.name}"))
         variables = _training_variables(machine.cpus, scratch, use_gpu=bool(gpus))
         with new_folder(out) as partial:
-            job = Job(
+            job = FinetuneJob(
                 method, model=str(weights), examples=str(examples.path), work=str(work), out=str(partial), cuda=cuda
             )
             job_file = scratch / "job.json"
             job_file.write_text(json.dumps(asdict(job)))
             _run_training([python, "-P", "-m", "appliance.trainers.finetune", job_file], variables, tell)
-            refuse_taken(out)
+            check_output_folder(out)
         losses = json.loads((work / "losses.json").read_text())
         remove_tree(work)
     return FinetuneSummary(
@@ -123,7 +123,7 @@ def _example_reader(model: ModelConfig, progress: Progress) -> ExampleReader:
 
 def _training_variables(cpus: int, scratch: Path, use_gpu: bool) -> dict[str, str]:
     """Return the environment of the training process, which sees at most the first GPU."""
-    variables = worker_variables(cpus) | {"HF_DATASETS_CACHE": str(scratch / "datasets")}
+    variables = worker_variables(cpus, cuda=use_gpu) | {"HF_DATASETS_CACHE": str(scratch / "datasets")}
     first_gpu = variables.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
     variables["CUDA_VISIBLE_DEVICES"] = first_gpu if use_gpu else ""
     return variables
@@ -134,7 +134,7 @@ def _run_training(command: list[str | Path], variables: dict[str, str], tell: Ca
 
     def report(line: str) -> None:
         nonlocal last_line
-        if line.startswith((STEP, NOTE)) and line != last_line:
+        if line.startswith((STEP_PREFIX, NOTE_PREFIX)) and line != last_line:
             last_line = line
             tell(line)
 

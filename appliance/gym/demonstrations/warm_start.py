@@ -26,7 +26,7 @@ from appliance.recipe.schema import Recipe
 from appliance.store.folder import RunFolder
 from appliance.store.views import ColdEvalView
 from appliance.store.warm_start import WarmStartFolder
-from appliance.tasks.selection import limited
+from appliance.tasks.selection import sample_tasks
 from appliance.tasks.splits import task_sets
 from appliance.trainers.finetune.job import Method
 from appliance.utils.files import write_atomically
@@ -63,7 +63,7 @@ def _demonstrate(recipe: Recipe, folder: WarmStartFolder) -> Json:
 
 def _evaluate_cold(recipe: Recipe, folder: WarmStartFolder) -> Json:
     """Score the model before its fine-tune. One episode a task is enough, since such a model solves next to none."""
-    tasks = limited(task_sets(recipe).held_out, recipe.warm_start.cold_tasks)
+    tasks = sample_tasks(task_sets(recipe).held_out, recipe.warm_start.cold_tasks)
     if not tasks:
         return {"notes": []}
     # The label names the evaluation, which no other run may share.

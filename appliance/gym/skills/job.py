@@ -32,7 +32,7 @@ _MAX_NAME_CHARACTERS = 64
 
 
 @dataclass(frozen=True)
-class Skill:
+class SkillSummary:
     """The result of a skill search, as `gym skill --json` prints it."""
 
     file: str | None
@@ -58,7 +58,7 @@ class SkillJob:
     progress: Progress
     tell: Callable[[str], None]
 
-    def run(self, out: Path, budget: int, validation: int) -> Skill:
+    def run(self, out: Path, budget: int, validation: int) -> SkillSummary:
         """Search within `budget` episodes, ranking skills on `validation` tasks, and write the best into `out`."""
         start_advice = read_skill(self.recipe.agent.skill)
         train = task_sets(self.recipe).train
@@ -84,7 +84,7 @@ class SkillJob:
                 with_skill = self._score(search.write_skill_file(best.advice), held_out)
                 file = str(self._write_skill(out, best.advice, train, folder))
                 comparison = compare_scores(*load_scores(without_skill, with_skill))
-            return Skill(
+            return SkillSummary(
                 file=file,
                 episodes=best.episodes,
                 reflections=best.reflections,

@@ -12,7 +12,7 @@ from appliance.sandbox.scratch import private_folder
 from appliance.sandbox.workspace.repository import copy_repository
 from appliance.utils.files import remove_tree
 from appliance.utils.git import git
-from appliance.utils.paths import PACKAGE, shipped
+from appliance.utils.paths import PACKAGE, shipped_path
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,7 @@ def folder_bundle(folder: Path, scratch: Path) -> Bundle:
 
 def code_bundle(scratch: Path) -> Bundle:
     """Pack our own code, laid out as a checkout, with the scripts that build its environment."""
-    setup = shipped("setup")
+    setup = shipped_path("setup")
     files = {f"appliance/{path.relative_to(PACKAGE)}": path for path in PACKAGE.rglob("*.py")}
     files |= {
         f"setup/{path.relative_to(setup)}": path

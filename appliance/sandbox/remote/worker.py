@@ -23,7 +23,7 @@ from appliance.sandbox.remote.tunnels import GatewayTunnels
 from appliance.sandbox.runtime import Mount, SingleFlight
 from appliance.sandbox.scratch import gateway_folder, scratch_folder
 from appliance.utils.files import MIB, new_folder, open_to_all, raise_open_file_limit, remove_tree
-from appliance.utils.locks import locked
+from appliance.utils.locks import file_lock
 from appliance.utils.paths import home
 
 _KEPT_BUNDLES = 32
@@ -135,7 +135,7 @@ def _bundle_folder(digest: str) -> Path:
 
 def _unpack(file: Path) -> None:
     final = _bundle_folder(file.name).parent
-    with locked(final.parent / "lock", "another worker to unpack a folder"), tarfile.open(file) as archive:
+    with file_lock(final.parent / "lock", "another worker to unpack a folder"), tarfile.open(file) as archive:
         if not final.is_dir():
             with new_folder(final) as folder:
                 (folder / "files").mkdir()

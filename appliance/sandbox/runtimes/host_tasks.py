@@ -27,8 +27,8 @@ from appliance.sandbox.workspace.repository import begin_history, copy_repositor
 from appliance.sandbox.workspace.setup_patch import apply_setup_patch
 from appliance.utils.files import new_folder, open_to_all, remove_tree
 from appliance.utils.hashing import digest
-from appliance.utils.locks import locked
-from appliance.utils.paths import PACKAGE, home, shipped
+from appliance.utils.locks import file_lock
+from appliance.utils.paths import PACKAGE, home, shipped_path
 from appliance.utils.text import one_line
 
 ENVIRONMENT = "/opt/env"
@@ -214,7 +214,7 @@ def _store_install(folder: Path, final: Path) -> None:
 
     It can be moved because sandboxes see it at the same paths wherever it lies.
     """
-    with locked(final.with_suffix(".lock"), "another process to keep an installed environment"):
+    with file_lock(final.with_suffix(".lock"), "another process to keep an installed environment"):
         if not final.is_dir():
             with new_folder(final) as new:
                 make_private(new)
@@ -241,7 +241,7 @@ def _build_empty_root(mounts: list[Mount]) -> Path:
     folders += [mount.target for mount in mounts if mount.source.is_dir()]
     files = _ROOT_FILES | {mount.target: "" for mount in mounts if not mount.source.is_dir()}
     final = home() / "cache" / f"root-{digest((links, folders, files))}"
-    with locked(final.with_suffix(".lock"), "another process to build the sandbox's root"):
+    with file_lock(final.with_suffix(".lock"), "another process to build the sandbox's root"):
         if not final.is_dir():
             with new_folder(final) as root:
                 for path in (*folders, *map(os.path.dirname, [*files, *links])):
@@ -269,7 +269,7 @@ def _system_mounts(empty: Path) -> tuple[Path, list[Mount]]:
         targets |= {prefix / name: _MOVED_PYTHON / name for name in ("lib", "lib64", "include")}
     mounts = [Mount(source, str(target)) for source, target in targets.items() if source.exists()]
     # These hold the starter's fixes, other runs and the user's own packages.
-    private = {Path(os.path.realpath(path)) for path in (PACKAGE, shipped("recipes"), home())}
+    private = {Path(os.path.realpath(path)) for path in (PACKAGE, shipped_path("recipes"), home())}
     private |= {Path(os.path.realpath(path)) for path in site.getsitepackages([str(prefix)])}
     for path in sorted(private):
         if path.is_dir() and not any(path != other and path.is_relative_to(other) for other in private):

@@ -11,11 +11,11 @@ from pathlib import Path
 from appliance.errors import TaskError
 from appliance.records import REGULAR, FileChange, Task
 from appliance.sandbox.client import Sandbox
-from appliance.sandbox.runtime import AsyncLRU, Mount, set_up_with
+from appliance.sandbox.runtime import AsyncLRU, Mount, run_setup_command
 from appliance.sandbox.runtimes.launcher import ContainerSpec, RootFs, StartContainer
 from appliance.sandbox.scratch import private_folder
 from appliance.sandbox.workspace.hide_copies import ImageFixups, survey_image
-from appliance.sandbox.workspace.history import OBJECTS, GitHistory, record_history, replace_history, run_checked
+from appliance.sandbox.workspace.history import OBJECTS, GitHistory, read_whole_file, record_history, replace_history
 from appliance.sandbox.workspace.patches import PatchError, changes_of
 from appliance.utils.files import remove_tree
 
@@ -107,9 +107,11 @@ class ImageSandboxes:
 
 async def _activate(sandbox: Sandbox, task: Task) -> dict[str, str]:
     """Run the task's `activate` command, and return the environment that it leaves."""
-    file = f"{await sandbox.side_folder({})}/variables"
-    await set_up_with(sandbox, f"{{\n{task.activate}\n}} && env -0 >{shlex.quote(file)}", f"environment of {task.id}")
-    listing = await run_checked(sandbox, file)
+    file = f"{await sandbox.create_side_folder({})}/variables"
+    await run_setup_command(
+        sandbox, f"{{\n{task.activate}\n}} && env -0 >{shlex.quote(file)}", f"environment of {task.id}"
+    )
+    listing = await read_whole_file(sandbox, file)
     pairs = (os.fsdecode(entry).partition("=") for entry in listing.split(b"\0") if entry)
     return _DEFAULT_VARIABLES | {name: value for name, _, value in pairs if name not in ("_", "PWD", "OLDPWD", "SHLVL")}
 
@@ -121,7 +123,7 @@ async def _run_set_up(sandbox: Sandbox, task: Task) -> None:
             FileChange("/etc/hosts", REGULAR, b"127.0.0.1 localhost sandbox\n::1 ip6-localhost\n")
         )
     if task.setup_command:
-        await set_up_with(sandbox, task.setup_command, f"set-up command of {task.id}")
+        await run_setup_command(sandbox, task.setup_command, f"set-up command of {task.id}")
 
 
 async def _apply_changes(sandbox: Sandbox, task: Task, setup_changes: list[FileChange], fixups: ImageFixups) -> None:

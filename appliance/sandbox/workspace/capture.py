@@ -11,7 +11,7 @@ from appliance.records import FileChange
 from appliance.sandbox.client import MAX_CHANGE_BYTES, Sandbox
 from appliance.sandbox.pipe import MAX_CHANGED_FILES
 from appliance.sandbox.workspace.gitignore import ignored_paths
-from appliance.sandbox.workspace.references import Names
+from appliance.sandbox.workspace.references import ReferenceIndex
 
 OpenSandbox = Callable[[], AbstractAsyncContextManager[Sandbox]]
 GetPaths = Callable[[], Awaitable[Collection[str]]]
@@ -65,8 +65,8 @@ def _kind(path: str) -> tuple[str, str]:
 
 def _referenced(paths: set[str], changes: Sequence[FileChange]) -> set[str]:
     """Return those of `paths` that the changed files import or name."""
-    names = Names(change for change in changes if not change.path.endswith(".gitignore"))
-    return {path for path in paths if names.hold(path)}
+    names = ReferenceIndex(change for change in changes if not change.path.endswith(".gitignore"))
+    return {path for path in paths if names.refers_to(path)}
 
 
 async def _read_within_limits(sandbox: Sandbox, untouched: OpenSandbox, paths: set[str], old: set[str]) -> Capture:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from appliance.records import REGULAR, FileChange
 from appliance.sandbox.client import Sandbox, split_paths
-from appliance.sandbox.runtime import set_up_with
+from appliance.sandbox.runtime import run_setup_command
 from appliance.sandbox.workspace.repository import GIT_CONFIG
 from appliance.utils.files import open_to_all
 
@@ -42,22 +42,24 @@ class GitHistory:
 
 async def record_history(sandbox: Sandbox, workdir: str, objects: Path, task_id: str) -> GitHistory:
     """Build the new history in a sandbox that is thrown away, and copy its objects to the host."""
-    side = await sandbox.side_folder({".gitconfig": b"[safe]\ndirectory = *\n", "config": GIT_CONFIG.encode()})
+    side = await sandbox.create_side_folder({".gitconfig": b"[safe]\ndirectory = *\n", "config": GIT_CONFIG.encode()})
     has_git = not (await sandbox.run(_READ_OLD_HISTORY.format(side=shlex.quote(side)))).exit_code
     old = await sandbox.mark_unchanged()
     while workdir != "/":
         workdir = posixpath.dirname(workdir)
         old.append(posixpath.join(workdir, ".git"))
-    tracked = frozenset(split_paths(await run_checked(sandbox, f"{side}/tracked")))
-    excluded = await run_checked(sandbox, f"{side}/exclude")
+    tracked = frozenset(split_paths(await read_whole_file(sandbox, f"{side}/tracked")))
+    excluded = await read_whole_file(sandbox, f"{side}/exclude")
     history = GitHistory(old=old, tracked=tracked, excluded=excluded, files={})
     await replace_history(sandbox, history)
     (objects / "pack").mkdir(parents=True)
     if has_git:
-        await set_up_with(sandbox, _BUILD_NEW_HISTORY.format(side=shlex.quote(side)), f"new git history of {task_id}")
-        for name in split_paths(await run_checked(sandbox, f"{side}/files")):
+        await run_setup_command(
+            sandbox, _BUILD_NEW_HISTORY.format(side=shlex.quote(side)), f"new git history of {task_id}"
+        )
+        for name in split_paths(await read_whole_file(sandbox, f"{side}/files")):
             if not name.startswith("objects/"):
-                history.files[name] = await run_checked(sandbox, f".git/{name}")
+                history.files[name] = await read_whole_file(sandbox, f".git/{name}")
                 continue
             with (objects / "pack" / posixpath.basename(name)).open("wb") as file:
                 async for piece in sandbox.read_pieces(f".git/{name}"):
@@ -73,6 +75,6 @@ async def replace_history(sandbox: Sandbox, history: GitHistory) -> None:
     await sandbox.write_anywhere(*removals, *new)
 
 
-async def run_checked(sandbox: Sandbox, path: str) -> bytes:
+async def read_whole_file(sandbox: Sandbox, path: str) -> bytes:
     """Read a file of any size, from anywhere in the sandbox."""
     return b"".join([piece async for piece in sandbox.read_pieces(path)])

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from appliance.records import EXECUTABLE, REGULAR, SYMLINK, FileChange
 from appliance.sandbox.client import Sandbox, split_paths, workspace_path
-from appliance.sandbox.faults import exhaustion_as_infra_error, refuse_if_exhausted
+from appliance.sandbox.faults import exhaustion_as_infra_error, raise_if_exhausted
 from appliance.sandbox.workspace.patch_forms import onto_old_names, prefix_option, without_binary_notes
 from appliance.utils.git import git
 from appliance.utils.text import one_line
@@ -87,7 +87,7 @@ def apply_patch(
         write_files(folder, originals)
         direction = ["--reverse"] if reverse else []
         _git_apply(folder, patch, options, "--whitespace=nowarn", *direction)
-        return [found_in(folder, original.path) for original in originals]
+        return [read_file_in(folder, original.path) for original in originals]
 
 
 def difference(before: Iterable[FileChange], after: Iterable[FileChange]) -> str:
@@ -111,7 +111,7 @@ def _git_apply(folder: Path, patch: bytes, options: Sequence[str], *arguments: s
     result = git(folder, *command, stdin=text, GIT_CEILING_DIRECTORIES=str(folder.parent))
     if result.returncode:
         reason = result.stderr.decode(errors="replace")
-        refuse_if_exhausted(reason)
+        raise_if_exhausted(reason)
         raise PatchError(one_line(reason, 1000))
     return result.stdout
 
@@ -133,7 +133,7 @@ def write_files(folder: Path, files: Iterable[FileChange]) -> None:
             path.chmod(0o755 if file.mode == EXECUTABLE else 0o644)
 
 
-def found_in(folder: Path, name: str) -> FileChange:
+def read_file_in(folder: Path, name: str) -> FileChange:
     """Read the file `name` below `folder`. One that lies behind a symbolic link counts as missing."""
     path = folder / name
     if path.parent.resolve() != path.parent:

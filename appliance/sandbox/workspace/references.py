@@ -13,7 +13,7 @@ _FILE_NAME = re.compile(rb"[\w.-]+")
 _SOURCE_FOLDERS = ("", "src", "lib")
 
 
-class Names:
+class ReferenceIndex:
     """An index of the modules that some files import, and of the file names that they mention."""
 
     def __init__(self, files: Iterable[FileChange]) -> None:
@@ -31,7 +31,7 @@ class Names:
             self._imported.update(word for line in _IMPORT.findall(file.data) for word in _WORD.findall(line))
             self._folders.add(file.path.rpartition("/")[0])
 
-    def hold(self, path: str) -> bool:
+    def refers_to(self, path: str) -> bool:
         """Return whether any of the files refers to `path`."""
         if not path.endswith(".py"):
             return self._names_data(path)

@@ -37,7 +37,7 @@ def copy_repository(task: Task, target: Path) -> None:
             if task.base_commit and in_git(repo):
                 _check_out(repo, task.base_commit, target)
             else:
-                for name in listed_files(repo):
+                for name in list_files(repo):
                     copy_file(repo / name, target / name)
             _remove_task_files(task, repo, target)
             begin_history(target)
@@ -64,7 +64,7 @@ def repository_state(task: Task) -> str:
     try:
         if task.base_commit and in_git(repo):
             return _git(repo, "rev-parse", "--verify", "--end-of-options", f"{task.base_commit}^{{commit}}")
-        files = {name: (repo / name).lstat() for name in listed_files(repo)}
+        files = {name: (repo / name).lstat() for name in list_files(repo)}
     except OSError as error:
         raise TaskError(f"Cannot read {repo} for {task.id}: {error}", "Check `repo_path` and `base_commit`.") from error
     return repr([(name, status.st_mode, status.st_size, status.st_ctime_ns) for name, status in files.items()])
@@ -127,14 +127,14 @@ def _git_ls_files(repo: Path) -> str:
         return _git(repo, *arguments, GIT_DIR=empty, GIT_WORK_TREE=str(repo))
 
 
-def listed_files(repo: Path) -> Iterator[Path]:
+def list_files(repo: Path) -> Iterator[Path]:
     """Yield the files to copy from a working tree and its nested repositories, as relative paths."""
     state_folder = home().resolve() if home().resolve().is_relative_to(repo) else None
     for name in sorted(set(_git_ls_files(repo).split("\0")) - {"", "./"}):
         if state_folder and (repo / name).is_relative_to(state_folder):
             continue
         if (repo / name).is_dir() and not (repo / name).is_symlink():
-            yield from (name / inner for inner in listed_files(repo / name))
+            yield from (name / inner for inner in list_files(repo / name))
         elif os.path.lexists(repo / name):
             yield Path(name)
 

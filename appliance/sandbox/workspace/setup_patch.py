@@ -7,7 +7,7 @@ from pathlib import Path
 
 from appliance.errors import TaskError
 from appliance.records import SYMLINK, FileChange, Task
-from appliance.sandbox.workspace.patches import PatchError, apply_patch, found_in, touched_paths, write_files
+from appliance.sandbox.workspace.patches import PatchError, apply_patch, read_file_in, touched_paths, write_files
 from appliance.sandbox.workspace.repository import begin_history
 from appliance.utils.files import remove_tree
 
@@ -16,7 +16,7 @@ def apply_setup_patch(task: Task, repo: Path) -> None:
     repo = repo.resolve()
     patch = task.setup_patch.encode(errors="replace")
     try:
-        originals = [found_in(repo, path) for path in touched_paths(patch)]
+        originals = [read_file_in(repo, path) for path in touched_paths(patch)]
         _write(repo, list(zip(originals, apply_patch(patch, originals), strict=True)))
         for folder in (repo / ".git", *repo.rglob("__pycache__")):
             remove_tree(folder)

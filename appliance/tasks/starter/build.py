@@ -22,8 +22,8 @@ from appliance.tasks.starter.generator import (
     read_functions,
 )
 from appliance.utils.files import new_folder
-from appliance.utils.locks import locked
-from appliance.utils.paths import home, shipped
+from appliance.utils.locks import file_lock
+from appliance.utils.paths import home, shipped_path
 
 _PACKAGES = ("app", "lib", "kit", "shop", "calc", "demo", "box", "lab")
 _MODULES = ("base", "common", "core", "extra", "helpers", "main", "misc", "ops", "parts", "shared", "tools", "utils")
@@ -73,7 +73,7 @@ def task_file(source: str) -> Path:
     if source not in SHIPPED_TASKS:
         return Path(source)
     cached = home() / "cache" / f"{source}-{_inputs_digest()}"
-    with locked(cached.with_suffix(".lock"), "another process to build the starter tasks"):
+    with file_lock(cached.with_suffix(".lock"), "another process to build the starter tasks"):
         if not cached.is_dir():
             with new_folder(cached) as folder:
                 write_repos = _write_starter_repos if source == STARTER_TASKS else _write_tools_repos
@@ -82,14 +82,14 @@ def task_file(source: str) -> Path:
     return cached / "tasks.jsonl"
 
 
-def functions() -> Iterator[StarterFunction]:
+def starter_functions() -> Iterator[StarterFunction]:
     """Yield the correct functions of the task set `starter`."""
-    return read_functions(shipped("recipes") / STARTER_TASKS)
+    return read_functions(shipped_path("recipes") / STARTER_TASKS)
 
 
 def _inputs_digest() -> str:
     """Return a digest of all that the tasks are made from: the shipped functions, and the code of this package."""
-    function_files = sorted(shipped("recipes").glob("starter*/*/*.py"))
+    function_files = sorted(shipped_path("recipes").glob("starter*/*/*.py"))
     code_files = sorted(Path(__file__).parent.glob("*.py"))
     content = b"".join(path.read_bytes() for path in function_files + code_files)
     return hashlib.sha256(content).hexdigest()[:16]
@@ -97,7 +97,7 @@ def _inputs_digest() -> str:
 
 def _write_starter_repos(repos: Path) -> Iterator[dict[str, object]]:
     """Write the repository of each task of `starter`, and yield its row."""
-    for function in functions():
+    for function in starter_functions():
         for task in generate_tasks(function):
             visible_test = _VISIBLE_TEST.format(
                 name=function.name, longest=MAX_RESULT_CHARACTERS, cases=case_pairs(task.visible)
@@ -112,7 +112,7 @@ def _write_tools_repos(repos: Path) -> Iterator[dict[str, object]]:
 
     The other functions of a package are all training ones, so that no held-out function leaks.
     """
-    all_functions = [*functions(), *read_functions(shipped("recipes") / STARTER_TOOLS_TASKS)]
+    all_functions = [*starter_functions(), *read_functions(shipped_path("recipes") / STARTER_TOOLS_TASKS)]
     for function in all_functions:
         fillers = [other for other in all_functions if other.split == "train" and other.family != function.family]
         for task in generate_tasks(function):

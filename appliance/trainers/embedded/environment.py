@@ -6,7 +6,7 @@ import sys
 from importlib import metadata
 from pathlib import Path
 
-from appliance.install.environment import Environment
+from appliance.install.environment import PythonEnvironment
 from appliance.install.extras import ensure_python, installed_here, own_environment
 from appliance.trainers.embedded.worker.cpu.variables import CPU_VARIABLES
 from appliance.utils.progress import Progress
@@ -38,7 +38,7 @@ def finetune_python(cuda: bool, progress: Progress) -> Path:
     return ensure_python(own_environment(f"finetune-{device}", ("base", "trainer", "finetune", device)), progress)
 
 
-def _own_environment(cuda: bool) -> Environment:
+def _own_environment(cuda: bool) -> PythonEnvironment:
     device = "cuda" if cuda else "cpu"
     return own_environment(f"trainer-{device}", ("base", "trainer", device))
 

@@ -4,10 +4,10 @@ from pathlib import Path
 
 from appliance.errors import UserError
 from appliance.machine.detect import GIB, Machine, has_bfloat16
-from appliance.machine.gpus import USABLE
+from appliance.machine.gpus import USABLE_GPU_SHARE
 from appliance.recipe.schema import Recipe
 from appliance.trainers.model.config import HubConfig
-from appliance.trainers.model.sizes import Sizes, sizes_of
+from appliance.trainers.model.sizes import ModelSizes, sizes_of
 
 _CACHE_SHARE = 0.2
 _RUNTIME_GIB = 2.0
@@ -42,7 +42,7 @@ def embedded_estimate(recipe: Recipe, machine: Machine, folder: Path) -> list[st
     total = sum(terms.values())
     parts = ", ".join(f"{gib:.1f} for {what}" for what, gib in terms.items())
     notes = [f"The embedded trainer needs an estimated {total:.1f} of the GPU's {gpu.memory_gib:g} GiB: {parts}."]
-    if total > USABLE * gpu.memory_gib - gpu.used_gib:
+    if total > USABLE_GPU_SHARE * gpu.memory_gib - gpu.used_gib:
         busy = f", with {gpu.used_gib:g} GiB in use already" if gpu.used_gib else ""
         lora = "" if recipe.train.lora_rank else ", set train.lora_rank"
         notes.append(f"That may not fit{busy}. Lower model.context{lora}, or choose a smaller model.")
@@ -77,7 +77,7 @@ def _parameter_bytes(recipe: Recipe, number_bytes: int) -> int:
     return 24 if recipe.train.kl > 0 else 20
 
 
-def _episode_bytes(sizes: Sizes, context: int, number_bytes: int) -> int:
+def _episode_bytes(sizes: ModelSizes, context: int, number_bytes: int) -> int:
     """The bytes that training on an episode of `context` tokens takes."""
     if sizes.attention_layers != sizes.layers:
         # A model that shares no prefixes keeps each layer's input, and one layer's activations.

@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 
 from appliance.errors import ApplianceError
-from appliance.trainers.finetune.job import Job, Method
+from appliance.trainers.finetune.job import FinetuneJob, Method
 from appliance.trainers.finetune.training import train
 
 
@@ -13,7 +13,7 @@ def main() -> None:
     fields = json.loads(Path(sys.argv[1]).read_text())
     fields["method"] = Method(**fields["method"])
     try:
-        train(Job(**fields))
+        train(FinetuneJob(**fields))
     except (ApplianceError, OSError) as error:
         sys.exit(str(error))
 

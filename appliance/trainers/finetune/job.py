@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass
 
-STEP = "Step "
+STEP_PREFIX = "Step "
 """The start of each line of progress."""
-NOTE = "Note: "
+NOTE_PREFIX = "Note: "
 """The start of each other line that the user should see."""
 
 
@@ -23,7 +23,7 @@ class Method:
 
 
 @dataclass(frozen=True)
-class Job:
+class FinetuneJob:
     """One fine-tuning job: its method, and the paths of its model, examples, checkpoints and result."""
 
     method: Method

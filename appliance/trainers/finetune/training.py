@@ -17,7 +17,7 @@ from appliance.errors import InfraError
 from appliance.trainers.embedded.worker.export import write_trained_model
 from appliance.trainers.embedded.worker.learner import lora_config
 from appliance.trainers.embedded.worker.models import load_model
-from appliance.trainers.finetune.job import STEP, Job
+from appliance.trainers.finetune.job import STEP_PREFIX, FinetuneJob
 from appliance.trainers.finetune.supervised import SupervisedTrainer
 
 _TOKENS_AT_ONCE = 2048
@@ -41,13 +41,13 @@ class _ProgressCallback(TrainerCallback):
         if loss is not None:
             if not math.isfinite(loss):
                 raise InfraError("The loss is not finite.", "Lower --lr.")
-            print(f"\n{STEP}{state.global_step}/{state.max_steps}: loss {loss:.4f}", flush=True)
+            print(f"\n{STEP_PREFIX}{state.global_step}/{state.max_steps}: loss {loss:.4f}", flush=True)
 
     def on_save(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         Path(args.output_dir, f"checkpoint-{state.global_step}", "whole").touch()
 
 
-def train(job: Job) -> None:
+def train(job: FinetuneJob) -> None:
     """Run the job from its last whole checkpoint, if it has one, and write the trained model."""
     transformers.logging.disable_progress_bar()
     datasets.disable_progress_bars()
@@ -64,7 +64,7 @@ def train(job: Job) -> None:
     write_trained_model(model, model.state_dict(), Path(job.model), Path(job.out))
 
 
-def _make_trainer(job: Job, rows: Any) -> Any:
+def _make_trainer(job: FinetuneJob, rows: Any) -> Any:
     method = job.method
     bfloat16 = job.cuda and torch.cuda.is_bf16_supported(including_emulation=False)
     settings: dict[str, Any] = {
@@ -90,7 +90,7 @@ def _make_trainer(job: Job, rows: Any) -> Any:
     return SupervisedTrainer(model, arguments, rows, method.lora_rank, bfloat16)
 
 
-def _make_dpo_trainer(job: Job, rows: Any, settings: dict[str, Any]) -> Any:
+def _make_dpo_trainer(job: FinetuneJob, rows: Any, settings: dict[str, Any]) -> Any:
     method = job.method
     model = load_model(job.model, "cpu")
     row_tokens = max(len(row["examples"]) * len(example["tokens"]) for row in rows for example in row["examples"])

@@ -80,14 +80,14 @@ class HubConfig:
             raise self.value_error(key, "an object")
         return _without_nulls(value)
 
-    def shown(self, key: str) -> str:
+    def describe(self, key: str) -> str:
         """Return a key with its value, for a message."""
         if key not in self.values:
             return f"no {key}"
         return f"{key} = {one_line(orjson.dumps(self.values[key]).decode(), 160)}"
 
     def value_error(self, key: str, wanted: str) -> UserError:
-        return UserError(f"{self.path} has {self.shown(key)}, where {wanted} is needed.", _FIX)
+        return UserError(f"{self.path} has {self.describe(key)}, where {wanted} is needed.", _FIX)
 
 
 def _without_nulls(table: dict[str, Any]) -> dict[str, Any]:

@@ -79,14 +79,14 @@ def check_model(folder: Path, original: Path, read: Callable[[int], None] = lamb
     """Raise unless `folder` has exactly the tensors of `original`, with their shapes and with finite values."""
     expected = tensors_in(original)
     actual = tensors_in(folder)
-    refuse("lacks", expected.keys() - actual.keys())
-    refuse("has, unlike the original,", actual.keys() - expected.keys())
+    refuse_tensors("lacks", expected.keys() - actual.keys())
+    refuse_tensors("has, unlike the original,", actual.keys() - expected.keys())
     wrong_shapes = [
         f"{name}: {actual[name].shape}, not {tensor.shape}"
         for name, tensor in expected.items()
         if actual[name].shape != tensor.shape
     ]
-    refuse("has the wrong shape for", wrong_shapes)
+    refuse_tensors("has the wrong shape for", wrong_shapes)
     check_finite(actual, read)
 
 
@@ -100,7 +100,7 @@ def check_finite(tensors: Mapping[str, StoredTensor], read: Callable[[int], None
         read(tensor.size)
 
 
-def refuse(verb: str, names: Collection[str]) -> None:
+def refuse_tensors(verb: str, names: Collection[str]) -> None:
     """Raise if there are any `names`. `verb` says what is wrong, as in "The exported model lacks ..."."""
     if names:
         raise InfraError(

@@ -42,7 +42,7 @@ class LinearAttention:
 
 
 @dataclass(frozen=True)
-class Sizes:
+class ModelSizes:
     """The dimensions of a language model, from which its parameters are counted."""
 
     layers: int
@@ -106,7 +106,7 @@ class Sizes:
         return sum(self.experts.layers) * self.experts.count * 3 * self.hidden * self.experts.ffn
 
 
-def sizes_of(config: HubConfig) -> Sizes:
+def sizes_of(config: HubConfig) -> ModelSizes:
     layers = config.count("num_hidden_layers", most=MAX_LAYERS)
     hidden = config.count("hidden_size")
     heads = config.count("num_attention_heads")
@@ -114,7 +114,7 @@ def sizes_of(config: HubConfig) -> Sizes:
     if heads % kv_heads:
         raise config.value_error("num_key_value_heads", f"a divisor of the {heads} attention heads")
     experts = _experts(config, layers)
-    return Sizes(
+    return ModelSizes(
         layers=layers,
         hidden=hidden,
         ffn=config.count("intermediate_size", experts.ffn if experts.count and all(experts.layers) else None),

@@ -12,7 +12,7 @@ from appliance.trainers.slime.stack.stack import Stack
 from appliance.trainers.slime.worker.checkpoints import TRACKER_FILE
 from appliance.utils.commands import CommandFailed
 from appliance.utils.files import new_folder
-from appliance.utils.locks import locked
+from appliance.utils.locks import file_lock
 from appliance.utils.paths import home
 from appliance.utils.progress import Progress
 
@@ -45,7 +45,7 @@ def convert_weights(model: Path, flags: Sequence[str], stack: Stack, gpus: Seque
     if not _missing_file(final):
         return final
     progress("Converting the weights")
-    with locked(final.with_name(f"{final.name}.lock"), "another conversion of this model", _SECONDS):
+    with file_lock(final.with_name(f"{final.name}.lock"), "another conversion of this model", _SECONDS):
         if not _missing_file(final):
             return final
         weights_gib = sum(path.stat().st_size for path in model.glob("*.safetensors")) / GIB

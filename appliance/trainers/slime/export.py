@@ -14,7 +14,7 @@ from appliance.errors import UserError
 from appliance.machine.detect import this_machine
 from appliance.recipe.schema import SlimeConfig
 from appliance.trainers.base import Checkpoint, ExportJob
-from appliance.trainers.model.files import check_model, read_config, refuse, write_model
+from appliance.trainers.model.files import check_model, read_config, refuse_tensors, write_model
 from appliance.trainers.model.tensors import StoredTensor, tensors_in
 from appliance.trainers.slime.stack.select import select_stack
 from appliance.utils.progress import Progress
@@ -61,7 +61,7 @@ def slime_tensors(
     )
     config = read_config(model)
     tied = any(table.get("tie_word_embeddings") for table in (config, config.get("text_config") or {}))
-    return like_original(tensors_in(converted), tensors_in(model), tied)
+    return arrange_like_original(tensors_in(converted), tensors_in(model), tied)
 
 
 def export_flags(model: Path, source: Path, out: Path) -> list[str]:
@@ -69,7 +69,7 @@ def export_flags(model: Path, source: Path, out: Path) -> list[str]:
     return ["--model-name", family, "--input-dir", str(source), "--output-dir", str(out)]
 
 
-def like_original(
+def arrange_like_original(
     trained: Mapping[str, StoredTensor], original: Mapping[str, StoredTensor], tied: bool
 ) -> dict[str, StoredTensor]:
     """Arrange the trained tensors as the original model has them. Raises if one is missing or left over."""
@@ -86,8 +86,8 @@ def like_original(
             result[name] = embeddings
         elif _NEVER_TRAINED.fullmatch(name):
             result[name] = original_tensor
-    refuse("lacks", original.keys() - result.keys())
-    refuse("has no place for", unused.keys())
+    refuse_tensors("lacks", original.keys() - result.keys())
+    refuse_tensors("has no place for", unused.keys())
     return result
 
 

@@ -8,7 +8,7 @@ from appliance.tui.page import Page, PageHost
 from appliance.tui.widgets.pager import Pager, lines_of
 from appliance.tui.widgets.panel import KeyMap
 from appliance.tui.widgets.table import Column, Table, TableSpec
-from appliance.utils.text import as_launched
+from appliance.utils.text import with_launch_command
 
 _ALERT_TABLE = TableSpec[AlertView](
     columns=[Column("time", 15), Column("rule", 13), Column("message", 20, grow=1)],
@@ -50,4 +50,4 @@ class AlertsPage(Page):
 
     def _show_message(self) -> None:
         alert = self._table.selected
-        self._message.show(lines_of(as_launched(alert.message)) if alert else [], from_top=True)
+        self._message.show(lines_of(with_launch_command(alert.message)) if alert else [], from_top=True)

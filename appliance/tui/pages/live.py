@@ -4,8 +4,8 @@ import time
 
 from textual.app import ComposeResult
 
-from appliance.machine.usage import ProcessUse, families
-from appliance.store.describe import duration
+from appliance.machine.usage import ProcessUse, process_trees
+from appliance.store.describe import format_duration
 from appliance.store.heartbeat import EpisodeStatus
 from appliance.store.views import EpisodeView
 from appliance.tui.episode_text import first_prompt_lines, transcript_lines
@@ -45,7 +45,7 @@ def _phase_name(episode: EpisodeView, status: EpisodeStatus) -> str:
 def _time_in_phase(episode: EpisodeView) -> str:
     if episode.ending:
         return ""
-    return duration(time.time() - (episode.grading or episode.acting or episode.began))
+    return format_duration(time.time() - (episode.grading or episode.acting or episode.began))
 
 
 def _agent_command(processes: list[ProcessUse]) -> str:
@@ -125,7 +125,7 @@ class LivePage(Page):
         is_due = time.monotonic() - self._measured_at > _MEASURE_EVERY_SECONDS or not self._processes
         if pids and is_due:
             self._measured_at = time.monotonic()
-            self.read_in_background(lambda: families(pids), self._show_processes)
+            self.read_in_background(lambda: process_trees(pids), self._show_processes)
 
     def _show_processes(self, processes: dict[int, list[ProcessUse]]) -> None:
         self._processes = processes

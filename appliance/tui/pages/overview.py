@@ -11,7 +11,7 @@ from textual.containers import Horizontal
 from appliance.machine.usage import GpuUse, gpu_use
 from appliance.records import RunState
 from appliance.store.browser import Browser, GroupView
-from appliance.store.describe import duration, setup_detail
+from appliance.store.describe import format_duration, setup_detail
 from appliance.store.views import StepView
 from appliance.tui.formatting import LEGEND, change_text, number_text, short_size, sparkline
 from appliance.tui.page import Page, PageHost
@@ -261,9 +261,9 @@ class OverviewPage(Page):
         activity = "Paused" if watched.run.state == RunState.PAUSED else watched.run.activity
         line = Text(" ").append(one_line(activity), "bold")
         if watched.run.state == RunState.RUNNING:
-            line.append(f" {duration(watched.seconds_in_step)}")
+            line.append(f" {format_duration(watched.seconds_in_step)}")
             if usual := watched.usual_step_seconds:
-                line.append(f" of ~{duration(usual)}")
+                line.append(f" of ~{format_duration(usual)}")
         for phase, count in sorted(self._episodes_by_phase().items()):
             line.append(f" · {count} {phase}")
         for setup_step in watched.setup:

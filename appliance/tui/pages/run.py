@@ -3,13 +3,13 @@
 from textual.app import ComposeResult
 
 from appliance.errors import UserError
-from appliance.store.describe import outcome
+from appliance.store.describe import outcome_lines
 from appliance.tui.formatting import local_time, short_size
 from appliance.tui.page import Page, PageHost
 from appliance.tui.widgets.pager import Line, Pager, lines_of, section_lines
 from appliance.utils.files import read_text
 from appliance.utils.step_folders import step_of
-from appliance.utils.text import as_launched
+from appliance.utils.text import with_launch_command
 
 
 class RunPage(Page):
@@ -51,8 +51,8 @@ class RunPage(Page):
 
     def _state_lines(self) -> list[Line]:
         run = self.watched.run
-        summary = "\n".join([*outcome(run, self.watched.evals), f"Folder: {run.folder}"])
-        return [*lines_of(as_launched(summary)), *lines_of(as_launched(run.error), "red")]
+        summary = "\n".join([*outcome_lines(run, self.watched.evals), f"Folder: {run.folder}"])
+        return [*lines_of(with_launch_command(summary)), *lines_of(with_launch_command(run.error), "red")]
 
     def _checkpoint_lines(self) -> list[Line]:
         lines: list[Line] = []

@@ -5,7 +5,7 @@ import time
 from rich.text import Text
 from textual.app import ComposeResult
 
-from appliance.store.describe import duration
+from appliance.store.describe import format_duration
 from appliance.store.views import SetupView
 from appliance.tui.formatting import short_size
 from appliance.tui.page import Page, PageHost
@@ -104,6 +104,6 @@ class SetupPage(Page):
         return [
             Text(*sign),
             step.title,
-            duration(end - step.started) if step.started and end else "",
+            format_duration(end - step.started) if step.started and end else "",
             _progress_text(step) if is_under_way else "",
         ]

@@ -7,7 +7,7 @@ from rich.text import Text
 from textual.app import ComposeResult
 
 from appliance.store.browser import OUTCOMES, GroupView
-from appliance.store.describe import duration
+from appliance.store.describe import format_duration
 from appliance.store.views import EpisodeView
 from appliance.tui.formatting import (
     LEGEND,
@@ -160,7 +160,9 @@ class StepPage(Page):
         self._table.set_titles(f"Held-out at step {eval_step}" if self._held_out and groups else f"Groups   {LEGEND}")
         self._table.show(self._groups)
         self._table.move(-len(groups))
-        self._outcomes.set_titles(f"Step {step.step}: reward {step.reward:.2f} in {duration(step.ended - step.began)}")
+        self._outcomes.set_titles(
+            f"Step {step.step}: reward {step.reward:.2f} in {format_duration(step.ended - step.began)}"
+        )
         self._outcomes.redraw()
 
     def keys(self) -> KeyMap:

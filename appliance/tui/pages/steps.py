@@ -2,7 +2,7 @@
 
 from textual.app import ComposeResult
 
-from appliance.store.describe import duration
+from appliance.store.describe import format_duration
 from appliance.store.views import StepView
 from appliance.tui.formatting import change_text, number_text, short_count
 from appliance.tui.page import Page, PageHost
@@ -93,7 +93,7 @@ class StepsPage(Page):
             str(tally.outcomes["infra error"]),
             str(tally.limited),
             short_count(tally.tokens),
-            duration(step.ended - step.began),
+            format_duration(step.ended - step.began),
             number_text(step.metrics.get("entropy")),
             number_text(step.metrics.get("grad_norm")),
             number_text(step.metrics.get("logprob_gap")),

@@ -7,8 +7,8 @@ import psutil
 from rich.text import Text
 from textual.app import ComposeResult
 
-from appliance.machine.usage import GpuUse, ProcessUse, families, gpu_use
-from appliance.store.describe import duration
+from appliance.machine.usage import GpuUse, ProcessUse, gpu_use, process_trees
+from appliance.store.describe import format_duration
 from appliance.tui.formatting import number_text, short_size
 from appliance.tui.page import Page, PageHost
 from appliance.tui.widgets.pager import Line, Pager, section_lines
@@ -84,7 +84,7 @@ class SystemPage(Page):
         pid = self.watched.run.pid
 
         def measure() -> tuple[list[GpuUse], list[ProcessUse]]:
-            processes = families([pid])[pid] if pid else []
+            processes = process_trees([pid])[pid] if pid else []
             return gpu_use(), processes
 
         self.read_in_background(measure, self._show_use)
@@ -126,7 +126,7 @@ class SystemPage(Page):
         if seconds_to_full is None:
             return [("The disk is not filling.", "dim")]
         rate = short_size(3600 * heartbeat.bytes_per_second)
-        forecast = f"At {rate} an hour, the disk is full in about {duration(seconds_to_full)}"
+        forecast = f"At {rate} an hour, the disk is full in about {format_duration(seconds_to_full)}"
         if seconds_to_full < (self.watched.seconds_left or 0):
             return [(f"{forecast}, BEFORE the run ends.", "bold red")]
         return [(f"{forecast}.", "")]

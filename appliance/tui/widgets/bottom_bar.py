@@ -7,7 +7,7 @@ from rich.text import Text
 from textual import events
 
 from appliance.tui.widgets.panel import Panel, fit_width
-from appliance.utils.text import as_launched, one_line
+from appliance.utils.text import one_line, with_launch_command
 
 Hints = Sequence[tuple[str, str]]
 """Keys, each with a word or two on what it does. Those that come last are dropped first from a narrow screen."""
@@ -60,7 +60,7 @@ class BottomBar(Panel):
 
     def show_message(self, message: str, style: str = "bold") -> None:
         """Show a message until the next key. An empty one brings the hints back."""
-        self._message = Text(f" {one_line(as_launched(message), 400)}", style) if message else None
+        self._message = Text(f" {one_line(with_launch_command(message), 400)}", style) if message else None
         self.redraw()
 
     def show_error(self, message: str) -> None:

@@ -62,10 +62,10 @@ async def test_a_server_that_closes_idle_connections_fails_no_request():
 
 async def test_no_request_slips_between_two_holds():
     async with scripted_engine([answer([END], label="new")]) as (engine, _):
-        with engine.holding():
+        with engine.hold_requests():
             request = asyncio.create_task(engine.generate([1], 1, SAMPLING, "key"))
             await asyncio.sleep(0)
-        with engine.holding():
+        with engine.hold_requests():
             await asyncio.sleep(0)
             engine.now_serving(1, "new")
         assert (await request).version == 1

@@ -154,7 +154,7 @@ async def test_running_and_queued_turns_continue_after_an_update(server, engine,
     chats = [chat_with(engine, template, 30) for _ in range(SLOTS + 1)]
     replies = asyncio.gather(*(chat.reply(COUNT, prefill=COUNTING) for chat, _ in chats))
     await server.load_until(lambda load: (load.running, load.queued) == (SLOTS, 1))
-    with engine.holding():
+    with engine.hold_requests():
         await server.update(4)
         engine.now_serving(4, "4")
     assert len(set(await replies)) == 1

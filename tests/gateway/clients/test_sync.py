@@ -68,7 +68,7 @@ async def test_busy_agents_let_a_sync_flush_and_lose_no_token(template):
             for _ in range(4):
                 busy.sample()
             await busy.until_all_are_waiting()
-            with engine.holding():
+            with engine.hold_requests():
                 busy.abort()
                 await asyncio.sleep(0.2)
                 assert busy.flush()

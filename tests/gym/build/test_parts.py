@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from appliance.cli.recipes import chosen_recipe
+from appliance.cli.recipes import choose_recipe
 from appliance.errors import UserError
 from appliance.gym.build.install import extras_named_in, install_commands, with_extras
 from appliance.gym.build.recipe import few_easy_tasks_note, recipe_text
@@ -86,7 +86,7 @@ def gym_recipe(tmp_path):
     [(0, "135M", "builtin", ["0", "2", "3", "4"]), (1, "1.7B", "builtin", []), (8, "4B", "pi", [])],
 )
 def test_one_recipe_suits_each_machine(tmp_path, gym_recipe, gpus, model, agent, included):
-    _, recipe = chosen_recipe([gym_recipe], machine_with(gpus))
+    _, recipe = choose_recipe([gym_recipe], machine_with(gpus))
     assert model in recipe.model.name and bool(recipe.warm_start.demonstrations) == (not gpus)
     assert (recipe.agent.name, recipe.tasks.include, recipe.sandbox.memory_mib) == (agent, included, 999)
     assert (recipe.tasks.source, recipe.eval.split) == (str(tmp_path / "t.jsonl"), "test")
@@ -100,7 +100,7 @@ def test_a_small_machine_gets_every_easy_task_and_no_other(tmp_path):
     rows = [easy | {"instance_id": f"hard-{n}"} | each for n, each in enumerate(hard)]
     rows += [easy | {"instance_id": f"easy-{n}"} for n in range(6)]
     (tmp_path / "r.toml").write_text(recipe_text(tmp_path / "t.jsonl", rows, []))
-    _, recipe = chosen_recipe([str(tmp_path / "r.toml")], machine_with(0))
+    _, recipe = choose_recipe([str(tmp_path / "r.toml")], machine_with(0))
     assert recipe.tasks.include == [f"easy-{n}" for n in range(6)]
 
 
@@ -111,7 +111,7 @@ def test_too_few_easy_tasks_are_named_and_filled_up_with_those_that_the_example_
     rows = [easy, easy | {"instance_id": "indirect", "example": "caller()"}]
     rows += [easy | {"instance_id": f"long-{n}", "function": "a.py::long", "example": "long()"} for n in range(15)]
     (tmp_path / "r.toml").write_text(recipe_text(tmp_path / "t.jsonl", rows, []))
-    _, recipe = chosen_recipe([str(tmp_path / "r.toml")], machine_with(0))
+    _, recipe = choose_recipe([str(tmp_path / "r.toml")], machine_with(0))
     assert {row["instance_id"] for row in rows} - set(recipe.tasks.include) == {"indirect"}
     assert "Easy training tasks: 1 of 17." in few_easy_tasks_note(tmp_path / "t.jsonl", rows)
     assert not few_easy_tasks_note(tmp_path / "t.jsonl", [easy])
@@ -120,17 +120,17 @@ def test_too_few_easy_tasks_are_named_and_filled_up_with_those_that_the_example_
 def test_a_task_file_in_the_place_of_its_recipe_is_answered_with_the_recipe(tmp_path, gym_recipe):
     (tmp_path / "r.jsonl").write_text("{}\n")
     with pytest.raises(UserError, match="is a task file") as refusal:
-        chosen_recipe([str(tmp_path / "r.jsonl")], machine_with(0))
+        choose_recipe([str(tmp_path / "r.jsonl")], machine_with(0))
     assert gym_recipe in refusal.value.fix
 
 
 def test_a_run_keeps_its_recipe_on_another_machine(state, gym_recipe):
-    _, first = chosen_recipe([gym_recipe, "run.name=mine"], machine_with(0))
+    _, first = choose_recipe([gym_recipe, "run.name=mine"], machine_with(0))
     saved = run_folder("mine").recipe
     saved.parent.mkdir(parents=True)
     saved.write_text(dump_recipe(first))
     for words in ([gym_recipe, "run.name=mine"], ["run.name=mine"]):
-        assert chosen_recipe(words, machine_with(8))[1] == first
+        assert choose_recipe(words, machine_with(8))[1] == first
 
 
 def test_a_file_named_auto_is_still_extended(tmp_path):

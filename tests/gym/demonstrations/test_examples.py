@@ -53,7 +53,7 @@ def test_calls_are_learnt_in_the_models_own_format_and_results_are_not(real_mode
     row = {"conversations": [{"from": who, "value": said} for who, said in turns], "tools": json.dumps([TOOL])}
     ((example,),) = read(model, tmp_path, [row], context=4096)
     template, (call, last, rest) = ChatTemplate(model), text(model, example, [1]).split("<|im_end|>")
-    (found,) = template.tool_format.parsed(template.reasoning_and_rest(call)[1], [])[1]
+    (found,) = template.tool_format.parse_calls(template.split_reasoning(call)[1], [])[1]
     assert (found.name, found.arguments) == ("bash", {"command": "ls"})
     assert last.endswith("Done") and not rest and "RESULT" in text(model, example, [0])
     assert example["tokens"].count(2) == 5

@@ -8,7 +8,7 @@ import pytest
 from appliance.grading.grader import Grader
 from appliance.records import REGULAR, FileChange
 from appliance.tasks.loading import load_tasks, task_named
-from appliance.tasks.starter.build import functions, task_file
+from appliance.tasks.starter.build import starter_functions, task_file
 
 
 @pytest.fixture
@@ -28,9 +28,9 @@ def shape(source):
 
 
 def test_held_out_functions_have_no_near_relative_in_training(tasks):
-    assert len({task.function for task in tasks}) == len(list(functions())) >= 120
+    assert len({task.function for task in tasks}) == len(list(starter_functions())) >= 120
     splits = defaultdict(lambda: defaultdict(list))
-    for function in functions():
+    for function in starter_functions():
         for likeness in (function.family, shape(function.source)):
             splits[likeness][function.split].append(function.name)
     assert [dict(each) for each in splits.values() if len(each) > 1] == []

@@ -9,7 +9,7 @@ from appliance.grading.grader import Grader
 from appliance.tasks.loading import load_tasks
 from appliance.tasks.starter.build import task_file
 from appliance.tasks.starter.generator import read_functions
-from appliance.utils.paths import shipped
+from appliance.utils.paths import shipped_path
 
 
 @pytest.fixture
@@ -18,7 +18,7 @@ def tasks(state):
 
 
 def functions():
-    return [each for name in ("starter", "starter-tools") for each in read_functions(shipped("recipes") / name)]
+    return [each for name in ("starter", "starter-tools") for each in read_functions(shipped_path("recipes") / name)]
 
 
 def defined(task):

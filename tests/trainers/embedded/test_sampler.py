@@ -16,7 +16,7 @@ from appliance.trainers.embedded.worker import tree_cache
 from appliance.trainers.embedded.worker.cpu import linear
 from appliance.trainers.embedded.worker.learner import Learner
 from appliance.trainers.embedded.worker.models import load_model
-from appliance.trainers.embedded.worker.sampler import Request
+from appliance.trainers.embedded.worker.sampler import GenerationRequest
 from appliance.trainers.embedded.worker.server import start_engine
 from appliance.trainers.protocol import Command, TrainSample
 from tests.support.commands import until
@@ -70,7 +70,7 @@ def test_both_matrix_libraries_sample_and_train_alike(tiny_model, start_sampler,
 
 def test_the_cache_is_freed_only_while_no_request_uses_it(tiny_model, start_sampler):
     sampler = start_sampler(settings_for(tiny_model))
-    sampler.submit(running := Request(PROMPT, 100_000))
+    sampler.submit(running := GenerationRequest(PROMPT, 100_000))
     until(lambda: running.tokens, "a token")
     sampler.free_cache().result(60)
     assert sample(sampler, [PROMPT])[0].cached_tokens
@@ -127,7 +127,7 @@ def test_tokens_are_drawn_as_often_as_their_logprobs_say(real_model, start_sampl
 
 def test_an_update_aborts_with_partial_tokens_and_a_withdrawn_request_ends(tiny_model, start_sampler):
     sampler = start_sampler(settings_for(tiny_model))
-    kept, withdrawn = Request(PROMPT, 10**6), Request(PROMPT, 10**6)
+    kept, withdrawn = GenerationRequest(PROMPT, 10**6), GenerationRequest(PROMPT, 10**6)
     for request in (kept, withdrawn):
         sampler.submit(request)
     until(lambda: withdrawn.tokens, "a first token")

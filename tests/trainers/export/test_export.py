@@ -10,7 +10,7 @@ from appliance.trainers.checkpoints import find_checkpoint, hold_checkpoint
 from appliance.trainers.export import export_checkpoint
 from appliance.trainers.model import files
 from appliance.trainers.model.tensors import INDEX, tensors_in
-from appliance.trainers.slime.export import like_original
+from appliance.trainers.slime.export import arrange_like_original
 from tests.trainers.export.runs import rewrite, run_of, slime_checkpoint, weights
 
 EMBEDDING, LAYER = "model.embed_tokens.weight", "model.layers.0.mlp"
@@ -136,10 +136,10 @@ def test_only_what_slime_never_trains_comes_from_the_original(tmp_path):
     names = (EMBEDDING, f"{LAYER}.up_proj.weight", "lm_head.weight", "model.visual.patch.weight", "mtp.fc.weight")
     old = tensors_in(saved(tmp_path / "old", {name: torch.zeros(2) for name in names}))
     new = tensors_in(saved(tmp_path / "new", {name: torch.ones(2) for name in names[:2]}))
-    assert like_original(new, old, tied=True) == old | new | {"lm_head.weight": new[EMBEDDING]}
+    assert arrange_like_original(new, old, tied=True) == old | new | {"lm_head.weight": new[EMBEDDING]}
     with pytest.raises(InfraError, match=r"lacks 1 .* lm_head"):
-        like_original(new, old, tied=False)
+        arrange_like_original(new, old, tied=False)
     with pytest.raises(InfraError, match=r"lacks 1 .*up_proj"):
-        like_original({EMBEDDING: new[EMBEDDING]}, old, tied=True)
+        arrange_like_original({EMBEDDING: new[EMBEDDING]}, old, tied=True)
     with pytest.raises(InfraError, match=r"no place for 1 .* extra"):
-        like_original(new | {"extra": new[EMBEDDING]}, old, tied=True)
+        arrange_like_original(new | {"extra": new[EMBEDDING]}, old, tied=True)

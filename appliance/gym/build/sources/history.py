@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
-from appliance.grading.setup_files import is_mixed, is_setup, named_as_test
+from appliance.grading.setup_files import is_named_as_test, is_setup, is_shared_config
 from appliance.gym.build.candidates import Candidate, CandidateRejected
 from appliance.gym.build.project import is_secret
 from appliance.gym.build.project_tests import ProjectTests, is_benchmark, is_test_file, is_utf8
@@ -64,7 +64,7 @@ def fix_commits(folder: Path) -> Iterator[FixCommit]:
         tests = [path for path in paths if is_test_file(path)]
         code = [path for path in paths if _is_code(path)]
         changes_python = any(path.endswith(".py") for path in code)
-        if changes_python and len(code) <= _MAX_CODE_FILES and any(map(named_as_test, tests)):
+        if changes_python and len(code) <= _MAX_CODE_FILES and any(map(is_named_as_test, tests)):
             yield FixCommit(id=commit, parent=parents[0], code=code, tests=tests)
 
 
@@ -87,7 +87,7 @@ def commit_candidate(commit: FixCommit, folder: Path, tests: ProjectTests) -> Ca
         if file.path.endswith(".py"):
             functions += _changed_functions(old_files[file.path], file)
     test_files = [
-        file.path for file in new_tests if file.mode and named_as_test(file.path) and not is_benchmark(file.path)
+        file.path for file in new_tests if file.mode and is_named_as_test(file.path) and not is_benchmark(file.path)
     ]
     if not test_files or not functions:
         raise CandidateRejected("its tests do not tell it from its parent")
@@ -104,7 +104,7 @@ def commit_candidate(commit: FixCommit, folder: Path, tests: ProjectTests) -> Ca
 
 
 def _is_code(path: str) -> bool:
-    return not (is_test_file(path) or is_setup(path) or is_mixed(path) or _NOT_CODE.fullmatch(path))
+    return not (is_test_file(path) or is_setup(path) or is_shared_config(path) or _NOT_CODE.fullmatch(path))
 
 
 def _git(folder: Path, *arguments: str, stdin: bytes = b"") -> bytes:

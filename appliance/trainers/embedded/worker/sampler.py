@@ -32,7 +32,7 @@ _CPU_CACHE_BYTES = 1 << 30
 
 
 @dataclass(eq=False)
-class Request:
+class GenerationRequest:
     """A request for tokens after a prompt. The sampler fills in the fields from `tokens` on."""
 
     prompt: list[int]
@@ -67,13 +67,13 @@ class Sampler:
             self._cache = TreeCache(self._model, settings.device, _cache_bytes(settings.device))
             pack_linears(self._model)
         self._generator = torch.Generator(settings.device).manual_seed(settings.seed)
-        self._waiting: deque[Request] = deque()
-        self._running: dict[Request, Any] = {}
+        self._waiting: deque[GenerationRequest] = deque()
+        self._running: dict[GenerationRequest, Any] = {}
         """Each running request, with its sequence in the cache."""
         self._updates: deque[tuple[Callable[[], None], Future[None]]] = deque()
         self._has_work = threading.Event()
 
-    def submit(self, request: Request) -> None:
+    def submit(self, request: GenerationRequest) -> None:
         self._waiting.append(request)
         self._has_work.set()
 
@@ -164,14 +164,14 @@ class Sampler:
             for request, lookahead in batch:
                 self._accept_draws(request, lookahead, [next(draws) for _ in lookahead.rows])
 
-    def _accept_draws(self, request: Request, lookahead: Lookahead, draws: list[tuple[int, float]]) -> None:
+    def _accept_draws(self, request: GenerationRequest, lookahead: Lookahead, draws: list[tuple[int, float]]) -> None:
         """Accept the drawn tokens up to the first that differs from its draft, and that one too."""
         for (token, logprob), draft in zip(draws, [*lookahead.drafts, None], strict=True):
             self._accept(request, token, logprob)
             if request.finish_reason or token != draft:
                 return
 
-    def _accept(self, request: Request, token: int, logprob: float) -> None:
+    def _accept(self, request: GenerationRequest, token: int, logprob: float) -> None:
         request.tokens.append(token)
         request.logprobs.append(logprob)
         matched = token if token in request.stop_ids else self._matched_stop_string(request)
@@ -182,14 +182,14 @@ class Sampler:
         else:
             self._cache.append(self._running[request], token)
 
-    def _matched_stop_string(self, request: Request) -> str | None:
+    def _matched_stop_string(self, request: GenerationRequest) -> str | None:
         if not request.stop:
             return None
         tail_tokens = max(len(stop.encode()) for stop in request.stop) + 1
         tail = self.tokenizer.decode(request.tokens[-tail_tokens:], skip_special_tokens=False)
         return next((stop for stop in request.stop if stop in tail), None)
 
-    def _finish(self, request: Request, **reason: object) -> None:
+    def _finish(self, request: GenerationRequest, **reason: object) -> None:
         if request in self._running:
             self._cache.release(self._running.pop(request))
         request.finish_reason = reason

@@ -7,7 +7,7 @@ from typing import Any
 import orjson
 from aiohttp import web
 
-from appliance.trainers.embedded.worker.sampler import Request, Sampler
+from appliance.trainers.embedded.worker.sampler import GenerationRequest, Sampler
 
 # SGLang's own margins, so that a recipe behaves alike on both engines.
 _PROMPT_MARGIN = 6
@@ -49,7 +49,7 @@ async def start_engine(sampler: Sampler, context: int, socket_path: str) -> web.
     return runner
 
 
-def _parse_request(body: dict[str, Any], context: int, vocabulary_size: int) -> Request:
+def _parse_request(body: dict[str, Any], context: int, vocabulary_size: int) -> GenerationRequest:
     prompt = body["input_ids"]
     options = body.get("sampling_params") or {}
     if not prompt or not all(type(token) is int and 0 <= token < vocabulary_size for token in prompt):
@@ -59,7 +59,7 @@ def _parse_request(body: dict[str, Any], context: int, vocabulary_size: int) -> 
     if len(prompt) + int(options.get("max_new_tokens", 0)) > context:
         raise ValueError(f"The input and max_new_tokens together exceed the context of {context} tokens.")
     stop = options.get("stop") or []
-    request = Request(
+    request = GenerationRequest(
         prompt=prompt,
         max_new_tokens=min(int(options.get("max_new_tokens", 128)), context - _TOTAL_MARGIN - len(prompt)),
         temperature=float(options.get("temperature", 1.0)),

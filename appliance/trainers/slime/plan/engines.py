@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from appliance.errors import UserError
 from appliance.machine.detect import GIB
 from appliance.recipe.schema import Recipe
-from appliance.trainers.model.sizes import Sizes
+from appliance.trainers.model.sizes import ModelSizes
 from appliance.trainers.slime.plan.argv import to_argv
 from appliance.trainers.slime.plan.parallelism import allowed_sizes
 
@@ -23,7 +23,7 @@ _STATES_PER_EPISODE = 5
 class EngineLayout:
     """A division of the serving GPUs into engines, with an estimate of each GPU's memory."""
 
-    sizes: Sizes
+    sizes: ModelSizes
     context: int
     gpus: int
     gpus_per_engine: int
@@ -86,7 +86,7 @@ class EngineLayout:
 
 
 def choose_engine_layout(
-    recipe: Recipe, sizes: Sizes, *, gpus: int, memory_gib: float, memory_fraction: float
+    recipe: Recipe, sizes: ModelSizes, *, gpus: int, memory_gib: float, memory_fraction: float
 ) -> EngineLayout:
     """The layout with the smallest engines that hold enough episodes, or else the one with the largest."""
     to_divide = {

@@ -7,7 +7,7 @@ from pathlib import Path
 from appliance.errors import UserError
 from appliance.machine.detect import GIB
 from appliance.trainers.model.config import HubConfig
-from appliance.trainers.model.sizes import HYBRID, Sizes, sizes_of
+from appliance.trainers.model.sizes import HYBRID, ModelSizes, sizes_of
 from appliance.trainers.slime.plan.argv import flags_in, parse_number
 from appliance.utils.text import one_line
 
@@ -39,7 +39,7 @@ class MegatronModel:
     """A model's architecture, as Megatron's flags and as sizes for the memory estimate."""
 
     flags: tuple[str, ...]
-    sizes: Sizes
+    sizes: ModelSizes
 
     @property
     def parameters(self) -> int:
@@ -108,7 +108,7 @@ def read_model(folder: Path, model_flags: Sequence[str] = (), other_flags: Seque
     return MegatronModel((*flags, *model_flags), sizes)
 
 
-def _common_flags(config: HubConfig, sizes: Sizes) -> Iterator[_DerivedFlag]:
+def _common_flags(config: HubConfig, sizes: ModelSizes) -> Iterator[_DerivedFlag]:
     values = {
         "num_hidden_layers": sizes.layers,
         "hidden_size": sizes.hidden,
@@ -128,7 +128,7 @@ def _common_flags(config: HubConfig, sizes: Sizes) -> Iterator[_DerivedFlag]:
     yield _DerivedFlag("rope_theta", "--rotary-base", config.count("rope_theta", 10_000))
 
 
-def _family_flags(config: HubConfig, sizes: Sizes) -> Iterator[_DerivedFlag]:
+def _family_flags(config: HubConfig, sizes: ModelSizes) -> Iterator[_DerivedFlag]:
     hybrid = config.kind in HYBRID
     flags: dict[str, bool | str] = {
         "--group-query-attention": True,
@@ -164,7 +164,7 @@ def _rope_flags(config: HubConfig) -> Iterator[_DerivedFlag]:
             yield _DerivedFlag("rope_scaling", "--custom-model-provider-path", _ROPE_MODEL_PROVIDER)
 
 
-def _expert_flags(config: HubConfig, sizes: Sizes) -> Iterator[_DerivedFlag]:
+def _expert_flags(config: HubConfig, sizes: ModelSizes) -> Iterator[_DerivedFlag]:
     experts = sizes.experts
     if not experts.count:
         return
@@ -198,7 +198,7 @@ def _refuse_unsupported(config: HubConfig) -> None:
 
 def _unsupported(config: HubConfig, key: str, reason: str) -> UserError:
     return UserError(
-        f"{config.path} has {config.shown(key)}, which Slime cannot train: {reason}.",
+        f"{config.path} has {config.describe(key)}, which Slime cannot train: {reason}.",
         "Set model.name to a version of the model without it.",
     )
 
@@ -233,6 +233,6 @@ def _refuse_conflicts(config: HubConfig, derived: Sequence[_DerivedFlag], key: s
             given = one_line(f"{flag} {text}")
             meaning = " ".join(expected.words) or f"no {flag}"
             raise UserError(
-                f"{key} has {given}, but {config.path} has {config.shown(expected.field)}, which means {meaning}.",
+                f"{key} has {given}, but {config.path} has {config.describe(expected.field)}, which means {meaning}.",
                 f"Remove {flag} from {key}, or correct it.",
             )

@@ -10,9 +10,9 @@ from itertools import product
 
 from appliance.errors import UserError
 from appliance.machine.detect import GIB
-from appliance.machine.gpus import USABLE
+from appliance.machine.gpus import USABLE_GPU_SHARE
 from appliance.recipe.schema import Recipe
-from appliance.trainers.model.sizes import Sizes
+from appliance.trainers.model.sizes import ModelSizes
 from appliance.trainers.slime.plan.argv import to_argv
 
 _RUNTIME_GIB = 4.0
@@ -29,7 +29,7 @@ class Parallelism:
     """One choice of Megatron's tensor, context, expert and pipeline parallel sizes, with its memory estimate."""
 
     recipe: Recipe
-    sizes: Sizes
+    sizes: ModelSizes
     gpus: int
     tensor: int
     context: int
@@ -112,7 +112,7 @@ class Parallelism:
 
     def estimate_lines(self, memory_gib: float) -> list[str]:
         lines = [f"{gib:7.1f} GiB  {what}" for what, gib in self.memory_terms.items()]
-        usable = f"{USABLE * memory_gib:.1f} usable ({USABLE:.0%} of {memory_gib:g})"
+        usable = f"{USABLE_GPU_SHARE * memory_gib:.1f} usable ({USABLE_GPU_SHARE:.0%} of {memory_gib:g})"
         return [*lines, f"{self.gpu_gib:7.1f} GiB  in all, of {usable}"]
 
     @property
@@ -197,11 +197,11 @@ class Parallelism:
 
 
 def choose_parallelism(
-    recipe: Recipe, sizes: Sizes, *, gpus: int, memory_gib: float, host_gib: float, min_tokens: int
+    recipe: Recipe, sizes: ModelSizes, *, gpus: int, memory_gib: float, host_gib: float, min_tokens: int
 ) -> Parallelism:
     """The most preferred layout that fits `memory_gib` on each GPU, and `host_gib` of host memory."""
     layouts = sorted(_possible_layouts(recipe, sizes, gpus, min_tokens), key=_preference)
-    fitting_gpus = [layout for layout in layouts if layout.gpu_gib <= USABLE * memory_gib]
+    fitting_gpus = [layout for layout in layouts if layout.gpu_gib <= USABLE_GPU_SHARE * memory_gib]
     if not fitting_gpus:
         raise _gpu_memory_error(min(layouts, key=lambda layout: layout.gpu_gib), memory_gib)
     for layout in fitting_gpus:
@@ -247,7 +247,7 @@ def _preference(layout: Parallelism) -> tuple[int, ...]:
     )
 
 
-def _possible_layouts(recipe: Recipe, sizes: Sizes, gpus: int, min_tokens: int) -> list[Parallelism]:
+def _possible_layouts(recipe: Recipe, sizes: ModelSizes, gpus: int, min_tokens: int) -> list[Parallelism]:
     """Every layout that the model's sizes and the recipe allow, whatever memory it takes."""
     slime = recipe.slime
     nodes = recipe.cluster.train_nodes or 1

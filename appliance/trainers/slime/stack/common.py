@@ -8,7 +8,7 @@ from pathlib import Path
 
 from appliance.errors import InfraError
 from appliance.utils.hashing import digest
-from appliance.utils.locks import locked
+from appliance.utils.locks import file_lock
 from appliance.utils.paths import home
 from appliance.utils.progress import Progress
 
@@ -53,7 +53,7 @@ def start_reporting(what: str, progress: Progress) -> Callable[[str], None]:
 def build_lock(path: Path) -> Iterator[None]:
     """Keep other launches from building `path` during the block, and explain a full or unwritable disk."""
     try:
-        with locked(path.with_name(f".{path.name}.lock"), f"another launch to make {path}", LONG_SECONDS):
+        with file_lock(path.with_name(f".{path.name}.lock"), f"another launch to make {path}", LONG_SECONDS):
             yield
     except OSError as error:
         raise InfraError(f"Cannot make {path}: {error}.", "Check its permissions and free space.") from error

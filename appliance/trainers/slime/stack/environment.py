@@ -30,7 +30,7 @@ from appliance.trainers.slime.stack.preinstalled import Preinstalled, isolation
 from appliance.trainers.slime.stack.provider import StackRequirements
 from appliance.utils.commands import CommandFailed, run_command
 from appliance.utils.files import write_atomically
-from appliance.utils.paths import shipped
+from appliance.utils.paths import shipped_path
 from appliance.utils.progress import Progress
 
 _LOCKS = ("stack-tools", "stack", "stack-source")
@@ -166,7 +166,7 @@ class BuiltEnvironment(Preinstalled):
         shutil.rmtree(self._scratch, ignore_errors=True)
 
     def _uv_install(self, what: str, options: Sequence[str], variables: Mapping[str, str], progress: Progress) -> None:
-        command: list[str | Path] = ["bash", shipped("setup") / "pip_settings.sh", find_uv_bin(), "pip", "install"]
+        command: list[str | Path] = ["bash", shipped_path("setup") / "pip_settings.sh", find_uv_bin(), "pip", "install"]
         command += ["--python", self.python, "--no-deps", "--require-hashes", "--reinstall", *options]
         # A shared cache would hand out a flash-attn that was built for other GPUs.
         cache = {"UV_CACHE_DIR": str(self._scratch / "uv"), "UV_NO_CONFIG": "1"}

@@ -4,7 +4,7 @@ import tomllib
 
 from pydantic import BaseModel, ConfigDict
 
-from appliance.utils.paths import shipped
+from appliance.utils.paths import shipped_path
 
 
 class _Table(BaseModel):
@@ -71,4 +71,4 @@ class StackPins(_Table):
 
 
 def read_pins() -> StackPins:
-    return StackPins.model_validate(tomllib.loads((shipped("setup") / "stack.toml").read_text()))
+    return StackPins.model_validate(tomllib.loads((shipped_path("setup") / "stack.toml").read_text()))
