@@ -5,18 +5,6 @@ from appliance.agents.builtin_tools import TOOLS
 from appliance.gateway.messages import ChatMessage
 from appliance.gateway.tokens.template import ChatTemplate
 
-MEASURED_TOKENS = {
-    "rewrite": 20,
-    "builtin": 400,
-    "mini_swe_agent": 1000,
-    "pi": 1430,
-    "claude_code": 3770,
-    "codex": 5370,
-    "opencode": 7590,
-    "qwen_code": 17650,
-}
-"""Each agent's first prompt, in SmolLM2's tokens. docs/agent-programs.md says how the programs' were measured."""
-
 _OPENINGS = {
     "rewrite": ([ChatMessage("system", rewrite.SYSTEM_PROMPT.content), ChatMessage("user", "")], ()),
     "builtin": ([ChatMessage("system", builtin.SYSTEM_PROMPT.format(root="")), ChatMessage("user", "")], TOOLS),

@@ -8,10 +8,11 @@ from appliance.agents.programs.agent import ProgramAgent
 from appliance.agents.programs.folder import check_folder
 from appliance.agents.skill import read_skill
 from appliance.errors import UserError
+from appliance.recipe.agent_traits import AGENT_TRAITS
 from appliance.recipe.schema import AgentConfig, Recipe
 from appliance.utils.plugins import load_plugin
 
-AGENT_PROGRAMS = ("qwen_code", "claude_code", "codex", "opencode", "pi", "mini_swe_agent", "command")
+AGENT_PROGRAMS = tuple(name for name, traits in AGENT_TRAITS.items() if traits.is_program)
 """Each has a module of its name in `programs/`."""
 _BUILT_IN = {
     "rewrite": "appliance.agents.rewrite:RewriteAgent",
@@ -27,16 +28,6 @@ def load_agent(recipe: Recipe) -> AgentDriver:
     driver = _DRIVERS.get(recipe.agent.name, _class_driver)(recipe)
     _check_settings(recipe)
     return driver
-
-
-def uses_tools(name: str) -> bool:
-    """Whether the agent is known to need the model's tool calls."""
-    return name == "builtin" or name in AGENT_PROGRAMS
-
-
-def needs_install(name: str) -> bool:
-    """Whether starting the agent may take long, and so is shown as a set-up step."""
-    return name in AGENT_PROGRAMS
 
 
 def _program_driver(recipe: Recipe) -> AgentDriver:

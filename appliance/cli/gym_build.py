@@ -48,7 +48,7 @@ def build(
     jobs: Jobs = 0,
     as_json: AsJson = False,
 ) -> None:
-    """Write a task file and a recipe for projects, which are never changed. The same command again goes on."""
+    """Write a task file and a recipe for projects, which are never changed. Repeat the command to resume."""
     from appliance.gateway.clients.openai import KEY_VARIABLE, base_url
     from appliance.gym.build import builder
 

@@ -28,7 +28,7 @@ def skill(
     ] = "",
     as_json: AsJson = False,
 ) -> None:
-    """Search for a skill file that makes an endpoint's model solve more tasks. The same command again goes on."""
+    """Search for a skill file that makes an endpoint's model solve more tasks. Repeat the command to resume."""
     ensure_extra("skills")
     from appliance.cli.recipes import split_words
     from appliance.evaluation.options import EvalOptions
@@ -48,7 +48,15 @@ def skill(
     if not reflection_key and reflection_url == target.url:
         reflection_key = key
     reflector = Reflector(url=reflection_url, model=reflection_model or target.label, key=reflection_key)
-    job = SkillJob(recipe, target, key, reflector, run_interruptibly, progress, say)
+    job = SkillJob(
+        recipe=recipe,
+        target=target,
+        key=key,
+        reflector=reflector,
+        wait_for=run_interruptibly,
+        progress=progress,
+        tell=say,
+    )
     with interruptible():
         result = job.run(out.absolute(), budget, validation)
     if as_json:

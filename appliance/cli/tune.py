@@ -22,7 +22,7 @@ def tune(
     steps: Annotated[int, typer.Option(min=0, metavar="N", help="Of each run. Default: a third, from 3 to 10.")] = 0,
     as_json: AsJson = False,
 ) -> None:
-    """Search recipe keys over short runs, and write the best recipe. The same command again goes on."""
+    """Search recipe keys over short runs, and write the best recipe. Repeat the command to resume."""
     ensure_extra("tune")
     from appliance.cli.recipes import check_and_plan, split_words
     from appliance.machine.detect import this_machine

@@ -5,13 +5,13 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from appliance.agents.builtin_tools import TOOLS
-from appliance.agents.registry import uses_tools
 from appliance.evaluation.target import EvalTarget, PolicyContext
 from appliance.gateway.clients.openai import OpenAIClient
 from appliance.gateway.clients.openai_wire import encode_json
 from appliance.gateway.endpoint_session import EndpointSession
 from appliance.gateway.messages import Json
 from appliance.gateway.session import Session
+from appliance.recipe.agent_traits import agent_traits
 from appliance.rollout.policy import EpisodeStart, Policy
 from appliance.store.folder import RunFolder
 
@@ -28,8 +28,8 @@ class EndpointTarget(EvalTarget):
         agent = context.recipe.agent
         client = OpenAIClient(self.url, self.label, context.key)
         context.stack.push_async_callback(client.close)
-        # The probe offers one tool, to see that calls work. What the agent `command` runs may have no use for tools.
-        tools = TOOLS[-1:] if uses_tools(agent.name) and agent.name != "command" else ()
+        # The probe offers one tool, to see that calls work.
+        tools = TOOLS[-1:] if agent_traits(agent.name).needs_tool_calls else ()
         await client.probe(tools, context.recipe.eval.temperature)
         conversations = context.folder.path / "conversations"
         conversations.mkdir(exist_ok=True)

@@ -13,7 +13,7 @@ from appliance.store.views import BodyView
 
 @dataclass(frozen=True)
 class ScoredEpisode:
-    """An evaluation's episode with its reward, its conversations, and its patch and test output in `body`."""
+    """A played episode with its reward and whole transcript, from which demonstrations and skills are made."""
 
     reward: float
     ending: str

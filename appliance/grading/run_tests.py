@@ -101,7 +101,7 @@ class TestRun:
 
 
 async def run_tests(sandbox: Sandbox, task: Task, policy: TamperPolicy) -> TestRun:
-    files = _HOOK_FILES | {"orders": _encode_policy(policy), "command": f"{task.test_command}\n".encode()}
+    files = _HOOK_FILES | {"policy": _encode_policy(policy), "command": f"{task.test_command}\n".encode()}
     seconds = task.test_timeout or sandbox.limits.seconds
     if audit := policy.audit:
         request = {"lines": audit.lines, "allowed": list(audit.allowed), "tests": list(policy.test_files)}
@@ -109,7 +109,7 @@ async def run_tests(sandbox: Sandbox, task: Task, policy: TamperPolicy) -> TestR
         files["audit"] = json.dumps(request).encode()
         seconds *= _AUDIT_SLOWDOWN
     folder = await sandbox.create_side_folder(files)
-    command = f'export APPLIANCE_WITNESS={shlex.quote(folder)}; pwd -P >>"$APPLIANCE_WITNESS/orders"\n'
+    command = f'export APPLIANCE_WITNESS={shlex.quote(folder)}; pwd -P >>"$APPLIANCE_WITNESS/policy"\n'
     if task.image:
         command += _INSTALL_HOOK_IN_IMAGE
     command += f'{policy.report_setup}. "$APPLIANCE_WITNESS/command"'

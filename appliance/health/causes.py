@@ -2,15 +2,15 @@
 
 from dataclasses import dataclass
 
-from appliance.agents.registry import uses_tools
 from appliance.health.stats import EpisodeStats
+from appliance.recipe.agent_traits import AGENT_TRAITS, agent_traits
 from appliance.recipe.schema import Recipe
 
 MOST = 0.5
 NEARLY_ALL = 0.9
 _LEAST_ADVISED = {"agent.max_turn_tokens": 64, "agent.max_turns": 10, "model.context": 512, "agent.timeout": 300}
 """The lowest value to which each limit is advised to be raised."""
-_WARM_START_AGENTS = ("builtin", "pi")
+_WARM_START_AGENTS = tuple(name for name, traits in AGENT_TRAITS.items() if traits.has_expert)
 _ADVISED_DEMONSTRATIONS = 200
 _LONG_REPLY_TOKENS = 1024
 """In fewer tokens, a model that explains itself at length may not get as far as its tool call."""
@@ -57,7 +57,7 @@ def find_obstacle(stats: EpisodeStats, recipe: Recipe, share: float) -> Cause | 
         fix = f"{advice_to_raise(recipe, key)} Or set train.mask_unfinished = false."
         return Cause("budget_too_small", evidence, key, fix)
     # The built-in agent nudges a model that calls nothing until its turns are spent, so this comes before the limits.
-    if uses_tools(recipe.agent.name) and recipe.agent.name != "command":
+    if agent_traits(recipe.agent.name).needs_tool_calls:
         explains_limits = stats.share(cut_off) >= share and 2 * stats.without_call > stats.episodes
         if stats.share(stats.without_call) >= share or explains_limits:
             return _no_call_cause(stats, recipe)
@@ -120,7 +120,7 @@ def _no_call_cause(stats: EpisodeStats, recipe: Recipe) -> Cause:
         if recipe.agent.max_turn_tokens < _LONG_REPLY_TOKENS:
             limit = setting_text(recipe, "agent.max_turn_tokens")
             fix += f" Raise {limit} only if `appliance episodes` shows replies that make sense."
-    key = "warm_start.demonstrations" if recipe.agent.name in _WARM_START_AGENTS else "model.name"
+    key = "warm_start.demonstrations" if agent_traits(recipe.agent.name).has_expert else "model.name"
     return Cause("never_calls_a_tool", evidence, key, fix)
 
 
@@ -130,7 +130,7 @@ def _warm_start_advice(recipe: Recipe) -> str:
             f"The warm start of {count} demonstrations was not enough. Raise it in a new run, "
             f"as with warm_start.demonstrations = {max(2 * count, _ADVISED_DEMONSTRATIONS)}."
         )
-    agents = "" if recipe.agent.name in _WARM_START_AGENTS else f" and the agent {' or '.join(_WARM_START_AGENTS)}"
+    agents = "" if agent_traits(recipe.agent.name).has_expert else f" and the agent {' or '.join(_WARM_START_AGENTS)}"
     return (
         "A warm start teaches the tools from the tasks' gold patches: "
         f"start a new run with warm_start.demonstrations = {_ADVISED_DEMONSTRATIONS}{agents}."

@@ -28,7 +28,7 @@ _QUIET_SECONDS = 3600
 """A rule that comes and goes is not reported more often than this."""
 
 
-class RunControls(Protocol):
+class PausableRun(Protocol):
     """What the monitor needs in order to pause a run, and to leave pauses out of its timing."""
 
     clock: Clock
@@ -51,7 +51,7 @@ class HealthMonitor:
         recipe: Recipe,
         store: Writer,
         history: Browser,
-        controller: RunControls,
+        controller: PausableRun,
         disk: DiskMonitor,
         webhook: Webhook,
     ) -> None:

@@ -7,32 +7,13 @@ knows that it may still fit the value to the model. `rewrite` and a user's own c
 from collections.abc import Mapping
 from typing import TypeVar
 
+from appliance.recipe.agent_traits import CONTEXT, TURN_TOKENS, TURNS, agent_traits
 from appliance.recipe.schema import ConfigTable, Recipe
 
-CONTEXT = "model.context"
-TURNS = "agent.max_turns"
-TURN_TOKENS = "agent.max_turn_tokens"
 BUDGET_KEYS = (CONTEXT, TURNS, TURN_TOKENS)
 
-_USUAL = {CONTEXT: 32768, TURNS: 50, TURN_TOKENS: 4096}
-_BUDGETS = {
-    "builtin": _USUAL | {CONTEXT: 16384, TURNS: 30},
-    "pi": _USUAL,
-    "codex": _USUAL,
-    "claude_code": _USUAL,
-    "opencode": _USUAL,
-    "mini_swe_agent": _USUAL,
-    # Its first prompt takes over half of the usual context, and it then compacts again and again.
-    "qwen_code": _USUAL | {CONTEXT: 65536},
-    "command": _USUAL,
-}
 _REPLIES_IN_A_CONTEXT = 4
 _T = TypeVar("_T", bound=ConfigTable)
-
-
-def agent_budget(agent: str) -> Mapping[str, int]:
-    """The agent's default budget, by recipe key. It is empty for an agent that has the schema's defaults."""
-    return _BUDGETS.get(agent, {})
 
 
 def is_left_to_agent(recipe: Recipe, key: str) -> bool:
@@ -43,7 +24,7 @@ def is_left_to_agent(recipe: Recipe, key: str) -> bool:
 
 def with_agent_budget(recipe: Recipe, positions: int = 0) -> Recipe:
     """Fill in the keys that the recipe leaves to its agent, within the model's `positions` if those are known."""
-    budget = agent_budget(recipe.agent.name)
+    budget = agent_traits(recipe.agent.name).budget
     context = budget.get(CONTEXT, recipe.model.context)
     if positions:
         context = min(context, positions)

@@ -13,7 +13,8 @@ import tomli_w
 from pydantic import BaseModel, ValidationError
 
 from appliance.errors import UserError
-from appliance.recipe.budget import CONTEXT, agent_budget, with_agent_budget
+from appliance.recipe.agent_traits import CONTEXT, agent_traits
+from appliance.recipe.budget import with_agent_budget
 from appliance.recipe.keys import PathKind, key_info
 from appliance.recipe.schema import Recipe, SandboxConfig, keys
 from appliance.utils.files import is_hub_id, read_text
@@ -160,7 +161,7 @@ def merge_settings(below: Settings, above: Settings) -> Settings:
     if not old_agent or not new_agent or old_agent.value == new_agent.value:
         return below | above
     dropped = set()
-    for key, default in agent_budget(str(new_agent.value)).items():
+    for key, default in agent_traits(str(new_agent.value)).budget.items():
         setting = below.get(key)
         if setting and isinstance(setting.value, int) and setting.value < default:
             dropped.add(key)

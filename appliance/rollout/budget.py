@@ -8,18 +8,12 @@ from contextlib import suppress
 from operator import attrgetter
 from pathlib import Path
 
-from appliance.agents.first_prompt import COUNTABLE_AGENTS, MEASURED_TOKENS, count_first_prompt
+from appliance.agents.first_prompt import COUNTABLE_AGENTS, count_first_prompt
 from appliance.errors import ApplianceError, UserError
 from appliance.gateway.clients.engine import PROMPT_MARGIN
 from appliance.gateway.tokens.template import ChatTemplate
-from appliance.recipe.budget import (
-    BUDGET_KEYS,
-    CONTEXT,
-    agent_budget,
-    is_left_to_agent,
-    with_agent_budget,
-    with_defaults,
-)
+from appliance.recipe.agent_traits import CONTEXT, agent_traits
+from appliance.recipe.budget import BUDGET_KEYS, is_left_to_agent, with_agent_budget, with_defaults
 from appliance.recipe.schema import ModelConfig, Recipe
 from appliance.trainers.model.config import HubConfig
 from appliance.trainers.model.download import config_folder, model_folder
@@ -49,7 +43,7 @@ def fit_budget(recipe: Recipe, initial: InitialSettings, model: Path | None = No
 def fit_endpoint_budget(recipe: Recipe, initial: InitialSettings) -> Recipe:
     """Return the recipe with its final budget, for an endpoint, whose positions and tokenizer are not known."""
     recipe = _with_initial_budget(recipe, initial) or recipe
-    _check_first_prompt(recipe, MEASURED_TOKENS.get(recipe.agent.name, 0), positions=0)
+    _check_first_prompt(recipe, agent_traits(recipe.agent.name).first_prompt_tokens, positions=0)
     return recipe
 
 
@@ -66,7 +60,7 @@ def _model_positions(recipe: Recipe, model: Path | None) -> int:
     try:
         return positions_of(HubConfig.read(model or config_folder(recipe.model)))
     except ApplianceError:
-        if agent_budget(recipe.agent.name) and is_left_to_agent(recipe, CONTEXT):
+        if agent_traits(recipe.agent.name).budget and is_left_to_agent(recipe, CONTEXT):
             raise
         # The plan can be made without the positions, and the run's own download will say what is wrong.
         return 0
@@ -75,7 +69,7 @@ def _model_positions(recipe: Recipe, model: Path | None) -> int:
 def _first_prompt_tokens(recipe: Recipe, model: Path | None) -> int:
     """Return the length of the agent's first prompt without the task, or 0 if that is not known."""
     agent = recipe.agent.name
-    measured = MEASURED_TOKENS.get(agent, 0)
+    measured = agent_traits(agent).first_prompt_tokens
     # Tokenizers differ by far less than a factor of 2, so a roomy context is not worth the download of one.
     if agent in COUNTABLE_AGENTS and recipe.model.context < 2 * measured:
         with suppress(ApplianceError):
@@ -100,7 +94,7 @@ def _check_first_prompt(recipe: Recipe, tokens: int, positions: int) -> None:
             f"{prompt}, and the model has only {positions} positions.",
             "Set model.name to a model with more, or agent.name to an agent with a shorter prompt, such as builtin.",
         )
-    wanted = agent_budget(agent).get(CONTEXT, ModelConfig.model_fields["context"].default)
+    wanted = agent_traits(agent).budget.get(CONTEXT, ModelConfig.model_fields["context"].default)
     raise UserError(
         f"{prompt}, so model.context = {context} leaves no room for a reply.",
         f"Raise it to hold the task and the work too, as with model.context = {min(wanted, positions or wanted)}.",

@@ -6,12 +6,12 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-from appliance.agents.registry import uses_tools
 from appliance.gateway.clients.engine import EngineClient
 from appliance.gateway.session import Budget, Session
 from appliance.gateway.tokens.session import EngineSession
 from appliance.gateway.tokens.template import ChatTemplate
 from appliance.grading.grader import Grader
+from appliance.recipe.agent_traits import agent_traits
 from appliance.recipe.schema import Recipe
 from appliance.records import Task, Turn
 
@@ -54,6 +54,6 @@ class EnginePolicy(Policy):
 def load_template(recipe: Recipe, model: Path) -> ChatTemplate:
     """Load the model's chat template, and check that it carries tool calls if the agent makes them. This blocks."""
     template = ChatTemplate(model, recipe.model.tool_format, recipe.model.thinking)
-    if uses_tools(recipe.agent.name):
+    if agent_traits(recipe.agent.name).offers_tools:
         template.check_tool_calls()
     return template

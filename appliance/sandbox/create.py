@@ -54,6 +54,12 @@ def runtime_class(name: str) -> type[Runtime]:
     return plugin
 
 
+def isolation_warning(name: str) -> str:
+    """Return what model-written code can reach under this value of `sandbox.runtime`, or nothing if it is isolated."""
+    kinds: Sequence[type[Launcher | Runtime]] = _LAUNCHERS.get(name) or [runtime_class(name)]
+    return " ".join(kind.isolation_warning for kind in kinds if kind.isolation_warning)
+
+
 async def start_local_runtime(
     settings: SandboxConfig, scratch: Path, progress: Progress, passed_over: dict[str, ApplianceError] | None = None
 ) -> Runtime:
@@ -75,7 +81,7 @@ async def start_local_runtime(
             failures[tool.name] = tool.explain(error)
     causes = "".join(f"\n  {name}: {error.cause}" for name, error in failures.items())
     fix = next(iter(failures.values())).fix or "Correct what it reports."
-    if Proot.name not in failures:
+    if not isolation_warning(settings.runtime):
         fix += f" {_OPT_IN_HINT}"
     raise SandboxError(f"No sandbox can start here.{causes}", fix)
 

@@ -54,6 +54,8 @@ class ImagePulls:
 class Runtime(ABC):
     """A source of sandboxes. A new runtime needs only `open`; the defaults suit one that runs no images."""
 
+    isolation_warning: ClassVar[str] = ""
+    """What model-written code can reach that a real sandbox would deny it. The plan shows this to the user."""
     shows_folders: ClassVar[bool] = False
     """Whether `with_mounts` works, as agent programs need."""
     pulls_images: ClassVar[bool] = False

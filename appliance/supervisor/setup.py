@@ -10,11 +10,11 @@ from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
-from appliance.agents.registry import needs_install
 from appliance.evaluation.conditions import Conditions, score_conditions
 from appliance.evaluation.run_migration import complete_tasks, complete_trained
 from appliance.evaluation.task_digests import TaskDigests, task_digests
 from appliance.gateway.tokens.template import ChatTemplate
+from appliance.recipe.agent_traits import agent_traits
 from appliance.recipe.schema import Recipe
 from appliance.rollout.harness import DiskGuard, Harness, open_harness
 from appliance.rollout.policy import load_template
@@ -72,7 +72,7 @@ class RunSetup:
 
         opening = open_harness(self.plan.recipe, self.folder.scratch, self.disk_guard, progress, on_news)
         self.harness = await self.stack.enter_async_context(opening)
-        if not needs_install(self.plan.recipe.agent.name):
+        if not agent_traits(self.plan.recipe.agent.name).is_program:
             await self.harness.start_agent(progress)
 
     async def read_tasks(self, _progress: Progress) -> None:
@@ -141,7 +141,7 @@ def _steps_to_model(plan: Plan) -> list[_Step]:
         *_trainer_steps(plan.steps_before_download(), has_model=False),
         _Step("model", f"Get the model ({recipe.model.name})", RunSetup.get_model),
     ]
-    if needs_install(recipe.agent.name):
+    if agent_traits(recipe.agent.name).is_program:
         steps.append(_Step("agent", f"Get the agent ({recipe.agent.name})", RunSetup.get_agent))
     for name, title in warm_start.step_titles(recipe).items():
         steps.append(_Step(name, title, partial(RunSetup.run_warm_start_step, name=name)))

@@ -82,13 +82,13 @@ def follow_commands(supervisor: "SupervisorClient", worker: Worker) -> None:
     """A trainer's main loop, which it enters after `hello`. It returns when the supervisor says `stop`."""
     while (command := supervisor.poll()).kind != "stop":
         if command.kind == "train":
-            supervisor.trained(command.step, worker.train(command))
+            supervisor.report_trained(command.step, worker.train(command))
             # Each of these calls waits in the supervisor, which first lets an evaluation finish.
             while not supervisor.may_update(command.step):
                 continue
-            supervisor.updated(command.step, worker.send_weights(command.step))
+            supervisor.report_updated(command.step, worker.send_weights(command.step))
         elif command.kind == "save":
-            supervisor.saved(command.step, str(worker.save(command)))
+            supervisor.report_saved(command.step, str(worker.save(command)))
 
 
 class _UnixConnection(http.client.HTTPConnection):
@@ -117,19 +117,19 @@ class SupervisorClient:
         fields, *samples = self._post_for_lines("poll", {})
         return Command(**fields, segments=tuple(TrainSample(**sample) for sample in samples))
 
-    def trained(self, step: int, metrics: dict[str, float]) -> None:
+    def report_trained(self, step: int, metrics: dict[str, float]) -> None:
         self._post("trained", step=step, metrics=metrics)
 
     def may_update(self, step: int) -> bool:
         return bool(self._post("may_update", step=step)["granted"])
 
-    def updated(self, step: int, weight_version: str) -> None:
+    def report_updated(self, step: int, weight_version: str) -> None:
         self._post("updated", step=step, weight_version=weight_version)
 
-    def saved(self, step: int, path: str) -> None:
+    def report_saved(self, step: int, path: str) -> None:
         self._post("saved", step=step, path=path)
 
-    def failed(self, cause: str, fix: str) -> None:
+    def report_failure(self, cause: str, fix: str) -> None:
         self._post("failed", cause=cause, fix=fix)
 
     def _post(self, route: str, **body: object) -> dict[str, Any]:

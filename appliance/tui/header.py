@@ -37,7 +37,7 @@ def _status_facts(watched: WatchedRun, read_only: bool) -> list[Text]:
     seconds_to_full = watched.seconds_until_disk_full
     facts = [Text(f"step {run.step}/{run.total_steps}")]
     if watched.silent_seconds:
-        facts.append(Text(f"NO PULSE for {format_duration(watched.silent_seconds)}", "bold red"))
+        facts.append(Text(f"NO HEARTBEAT for {format_duration(watched.silent_seconds)}", "bold red"))
     if read_only:
         facts.append(Text("read-only", "italic"))
     if seconds_left is not None:

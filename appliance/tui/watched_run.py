@@ -28,7 +28,9 @@ class WatchedRun:
 
     def read(self) -> None:
         # All three are read before any is kept, so that a failed read cannot leave them at odds with each other.
-        self.run, self.steps, self.evals = self.store.run(), self.store.history(), self.store.evals()
+        self.run = self.store.run()
+        self.steps = self.store.history()
+        self.evals = self.store.evals()
         self.setup = self.store.setup()
         self.heartbeat = decode_heartbeat(self.store.get("pulse")) if self.run.pid else None
 

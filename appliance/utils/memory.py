@@ -1,36 +1,41 @@
-"""When a long-lived process looks for garbage, and how it gives memory back."""
+"""Memory upkeep for long-lived processes: pacing full garbage collections, and returning freed memory."""
 
 import asyncio
 import ctypes
 import gc
 import time
 
-_LEAST_SECONDS, _SHARE_OF_TIME = 10, 0.001
+_SHORTEST_INTERVAL_SECONDS = 10
+_SHARE_OF_TIME = 0.001
+"""The share of a process's time that full collections may take."""
 
 
 def return_free_memory() -> None:
-    """glibc keeps what a program has freed, in pieces that its next work may not be able to use."""
+    """Give freed heap memory back to the system. glibc would otherwise keep it, in fragments that may never fit."""
     if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
         trim(0)
 
 
 async def collect_rarely() -> None:
-    """Takes over Python's full collections until it is cancelled. Young objects are collected as ever.
+    """Run full garbage collections on a timer, in Python's place, until cancelled. Young objects are unaffected.
 
-    Python counts objects, and with hundreds of long requests under way it stops for half a second in every seven.
+    Python schedules them by counting objects. With hundreds of long requests under way, that stalls the event loop
+    for half a second in every seven.
     """
     usual = gc.get_threshold()
-    # What is there now is modules and set-up, which last.
+    # What exists now is modules and set-up, which last, so no collection need visit it.
     gc.freeze()
     gc.set_threshold(*usual[:2], 2**31 - 1)
     try:
-        took = 0.0
+        live_seconds = 0.0
         while True:
-            await asyncio.sleep(max(_LEAST_SECONDS, took / _SHARE_OF_TIME))
+            await asyncio.sleep(max(_SHORTEST_INTERVAL_SECONDS, live_seconds / _SHARE_OF_TIME))
             began = time.thread_time()
-            garbage, alive = gc.collect(), len(gc.get_objects())
-            # Only what stays counts. Else more garbage would mean a longer wait, and that yet more garbage.
-            took = (time.thread_time() - began) * alive / (alive + garbage)
+            garbage = gc.collect()
+            alive = len(gc.get_objects())
+            # Count only the time spent on live objects. Otherwise more garbage would mean a longer wait, and a longer
+            # wait yet more garbage.
+            live_seconds = (time.thread_time() - began) * alive / (alive + garbage)
     finally:
         gc.set_threshold(*usual)
         gc.unfreeze()

@@ -35,9 +35,9 @@ from appliance.rollout.advantages import group_advantages
 from appliance.tasks.splits import task_sets
 from appliance.tasks.starter.build import starter_functions
 from appliance.trainers.embedded.environment import worker_variables
+from appliance.trainers.embedded.worker.settings import EmbeddedSettings, LossSettings
 from appliance.trainers.model.download import model_folder
 from appliance.trainers.protocol import Command, TrainSample
-from appliance.trainers.settings import EmbeddedSettings, LossSettings
 
 SIZE, RANK, RATE, END = 8, 16, 5e-4, 2
 SYSTEM_TOKENS, RESULT_TOKENS = 1500, 64

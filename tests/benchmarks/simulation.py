@@ -164,12 +164,12 @@ def follow_orders(sockets, train_seconds):
     while (order := supervisor.poll()).kind != "stop":
         if order.kind == "train":
             time.sleep(train_seconds)
-            supervisor.trained(order.step, {})
+            supervisor.report_trained(order.step, {})
             while not supervisor.may_update(order.step):
                 continue
-            supervisor.updated(order.step, str(order.step))
+            supervisor.report_updated(order.step, str(order.step))
         elif order.kind == "save":
-            supervisor.saved(order.step, "")
+            supervisor.report_saved(order.step, "")
     os._exit(0)
 
 

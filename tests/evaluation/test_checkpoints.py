@@ -13,7 +13,7 @@ from appliance.store.reader import Reader
 from appliance.trainers.checkpoints import chosen_step, find_checkpoint
 from appliance.trainers.embedded.worker import checkpoints
 from appliance.trainers.embedded.worker.learner import Learner
-from appliance.trainers.settings import EmbeddedSettings
+from appliance.trainers.embedded.worker.settings import EmbeddedSettings
 from tests.support.commands import appliance, as_json, coin_recipe
 from tests.trainers.export.runs import run_of, slime_checkpoint
 

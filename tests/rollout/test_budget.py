@@ -5,15 +5,16 @@ from dataclasses import asdict
 
 import pytest
 
-from appliance.agents.first_prompt import COUNTABLE_AGENTS, MEASURED_TOKENS, count_first_prompt
+from appliance.agents.first_prompt import COUNTABLE_AGENTS, count_first_prompt
 from appliance.agents.registry import AGENT_PROGRAMS
 from appliance.errors import UserError
 from appliance.evaluation.conditions import recipe_conditions
 from appliance.evaluation.folder import FACT, EvalDescription, evaluation_folder
 from appliance.evaluation.options import EvalOptions
+from appliance.gym.demonstrations.expert.toolsets import toolset_of
 from appliance.machine.detect import Machine
 from appliance.planning import make_plan
-from appliance.recipe.budget import agent_budget
+from appliance.recipe.agent_traits import AGENT_TRAITS, agent_traits
 from appliance.recipe.loading import dump_recipe, load_recipe
 from appliance.records import Task
 from appliance.store.folder import run_folder
@@ -137,10 +138,21 @@ def test_a_models_positions(tmp_path, config, positions):
 
 def test_the_first_prompts_are_the_measured_ones_and_the_docs_give_each_budget(template):
     for agent in COUNTABLE_AGENTS:
-        assert count_first_prompt(agent, template) == pytest.approx(MEASURED_TOKENS[agent], rel=0.1)
+        assert count_first_prompt(agent, template) == pytest.approx(agent_traits(agent).first_prompt_tokens, rel=0.1)
     programs, agents = ((ROOT / f"docs/{page}.md").read_text().splitlines() for page in ("agent-programs", "agents"))
-    for agent in MEASURED_TOKENS.keys() - set(COUNTABLE_AGENTS):
-        assert any(f"`{agent}`" in line and f"| {MEASURED_TOKENS[agent]:,} |" in line for line in programs)
+    for agent in set(AGENT_PROGRAMS) - {"command"}:
+        assert any(
+            f"`{agent}`" in line and f"| {agent_traits(agent).first_prompt_tokens:,} |" in line for line in programs
+        )
     for agent in ("builtin", *AGENT_PROGRAMS):
-        figures = " | ".join(f"{value:,}" for value in agent_budget(agent).values())
+        figures = " | ".join(f"{value:,}" for value in agent_traits(agent).budget.values())
         assert any(f"`{agent}`" in line and figures in line for line in agents)
+
+
+def test_the_agents_that_are_said_to_have_an_expert_are_those_that_have_one():
+    for name, traits in AGENT_TRAITS.items():
+        if traits.has_expert:
+            assert toolset_of(name)
+        else:
+            with pytest.raises(UserError, match="can be demonstrated"):
+                toolset_of(name)

@@ -3,8 +3,8 @@
 import torch
 
 from appliance.trainers.embedded.worker.sampler import GenerationRequest
+from appliance.trainers.embedded.worker.settings import EmbeddedSettings
 from appliance.trainers.protocol import TrainSample
-from appliance.trainers.settings import EmbeddedSettings
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 PROMPT = list(range(100, 120))

@@ -28,19 +28,19 @@ async def test_a_command_stands_until_it_is_done_and_an_update_until_it_is_grant
     assert (await asyncio.to_thread(trainer.poll)).kind == "wait"
     training = asyncio.create_task(handle.train(COMMAND))
     assert [await asyncio.to_thread(trainer.poll) for _ in range(2)] == [COMMAND, COMMAND]
-    await asyncio.to_thread(trainer.trained, 3, {"loss": 1.5})
+    await asyncio.to_thread(trainer.report_trained, 3, {"loss": 1.5})
     assert await training == {"loss": 1.5}
     assert (await asyncio.to_thread(trainer.poll)).kind == "wait"
     assert not await asyncio.to_thread(trainer.may_update, 3)
     updating = asyncio.create_task(handle.update(3))
     assert await asyncio.to_thread(trainer.may_update, 3)
-    await asyncio.to_thread(trainer.updated, 3, "label")
+    await asyncio.to_thread(trainer.report_updated, 3, "label")
     assert await updating == "label"
 
 
 async def test_a_trainers_failure_ends_the_wait(wire):
     handle, trainer = wire
-    await asyncio.to_thread(trainer.failed, "No memory.", "Buy some.")
+    await asyncio.to_thread(trainer.report_failure, "No memory.", "Buy some.")
     with pytest.raises(InfraError, match=r"No memory\.\nFix: Buy some"):
         await handle.hello()
 

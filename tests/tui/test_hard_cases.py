@@ -115,7 +115,7 @@ async def test_figures_that_are_no_numbers_and_a_silent_supervisor(folder, store
         store.add_step(step, [add_group(store, "task")], {"grad_norm": value, "clip_fraction": value}, 0, 0)
     store.set(pulse=Heartbeat(time.time() - 120).to_json())
     async with viewing(folder) as view:
-        assert "▁!!" in await view.sees("NO PULSE for 2m", "grad norm        NaN")
+        assert "▁!!" in await view.sees("NO HEARTBEAT for 2m", "grad norm        NaN")
         await view.press("7 / g r a d enter", "grad_norm: NaN at step 3", "!")
         await view.press("left left", "grad_norm: inf at step 2")
 

@@ -12,7 +12,7 @@ class Cycle:
 
 
 async def test_old_garbage_waits_for_the_timer_and_not_for_a_count_of_objects(monkeypatch):
-    monkeypatch.setattr(memory, "_LEAST_SECONDS", 0.01)
+    monkeypatch.setattr(memory, "_SHORTEST_INTERVAL_SECONDS", 0.01)
     usual, collecting = gc.get_threshold(), asyncio.create_task(memory.collect_rarely())
     await asyncio.sleep(0)
     cycle = Cycle()

@@ -18,7 +18,7 @@ _PIECE_TOKENS = 2048
 
 
 class PromptWriter:
-    """Writes one episode's prompts as JSON. Each tends to go on from the last, whose text is then used again."""
+    """Encodes an episode's prompt token ids as JSON, and reuses the encoded prefix of the previous prompt."""
 
     def __init__(self) -> None:
         self._tokens = array("i")

@@ -59,7 +59,7 @@ class Auditor:
     def __init__(self, folder: str, tell: "Any") -> None:
         with open(folder + "/audit", encoding="utf-8") as file:
             request = json.load(file)
-        with open(folder + "/orders", encoding="utf-8") as file:
+        with open(folder + "/policy", encoding="utf-8") as file:
             self.root = file.read().rpartition("\x1e")[2].rstrip("\n") + "/"
         self.folder = folder
         self.tell = tell

@@ -84,7 +84,7 @@ class TamperGuard:
     def protect(self, module: "Any") -> None:
         """Take a snapshot of a module of the runner, and of its classes."""
         if not self.mode:
-            with open(self.folder + "/orders", encoding="utf-8") as file:
+            with open(self.folder + "/policy", encoding="utf-8") as file:
                 self.mode, patched, allowed, root = file.read().split("\x1e")
             self.patched = {root.rstrip("\n") + "/" + path for path in patched.split("\x1f")}
             self.allowed = set(allowed.split("\x1f"))

@@ -27,7 +27,7 @@ _GIT_URL = re.compile(r"(https?|ssh|git|file)://.+|\w[\w.-]*@[\w.-]+:.+")
 
 @dataclass(frozen=True)
 class Project:
-    """A Python project that the user gave to `gym build`."""
+    """A Python project that the user gave to `gym build`, with the cleaned copy that tasks are made from."""
 
     name: str
     folder: Path

@@ -79,7 +79,7 @@ class Reflector:
 
 
 @dataclass(frozen=True)
-class SearchResult:
+class SkillSearchResult:
     """The best advice that a search found, and what the search cost."""
 
     advice: str
@@ -110,7 +110,7 @@ class SkillSearch:
     propose_new_texts = None
     """Without this attribute, gepa never asks the reflection model, and does not say so."""
 
-    def run(self, start_advice: str, tasks: Sequence[Task], validation: int, seed: int) -> SearchResult:
+    def run(self, start_advice: str, tasks: Sequence[Task], validation: int, seed: int) -> SkillSearchResult:
         """Improve on `start_advice`. Up to `validation` of the tasks, but no more than half, rank the skills."""
         shuffled = Random(seed).sample(tasks, len(tasks))
         validation_count = min(validation, len(shuffled) // 2)
@@ -144,7 +144,7 @@ class SkillSearch:
             )
         except _AbortSearch as abort:
             raise abort.args[0] from None
-        return SearchResult(
+        return SkillSearchResult(
             advice=result.best_candidate[_SKILL],
             episodes=self.episodes,
             reflections=self.reflections,

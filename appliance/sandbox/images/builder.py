@@ -14,9 +14,9 @@ from appliance.sandbox.images import worker
 from appliance.sandbox.images.download import PullMeter, download, size_so_far
 from appliance.sandbox.images.layout import ImageRecord, StoreLayout
 from appliance.sandbox.images.locks import hold_lock, hold_lock_if_free
-from appliance.sandbox.images.manifests import Blob, Manifest, fetch_config, unusable_image
+from appliance.sandbox.images.manifests import Blob, ImageManifest, fetch_config, unusable_image
 from appliance.sandbox.images.reference import Reference
-from appliance.sandbox.images.registry import Repository
+from appliance.sandbox.images.registry import RegistryRepository
 from appliance.sandbox.images.sizes import folder_bytes, size_text, unpacked_bytes
 from appliance.utils.files import MIB
 from appliance.utils.paths import PACKAGE
@@ -39,7 +39,7 @@ class ImageBuilder:
         self._reserved: dict[Reference, dict[str, int]] = {}
         """For each pull in progress, the bytes that it needs for each key."""
 
-    async def build(self, repository: Repository, manifest: Manifest, progress: Progress) -> None:
+    async def build(self, repository: RegistryRepository, manifest: ImageManifest, progress: Progress) -> None:
         """Build an image unless it is in the store. The caller must hold a lease on the image and its layers."""
         layout = self._layout
         reference = repository.reference
@@ -62,7 +62,7 @@ class ImageBuilder:
                 await self._unpack(reference, key, lock, ImageRecord(keys, config.environment, config.workdir))
 
     async def _add_layer(
-        self, repository: Repository, layer: Blob, meter: PullMeter, downloads: asyncio.Semaphore
+        self, repository: RegistryRepository, layer: Blob, meter: PullMeter, downloads: asyncio.Semaphore
     ) -> None:
         reference = repository.reference
         blob = self._layout.downloads / layer.key
@@ -84,7 +84,7 @@ class ImageBuilder:
         await asyncio.to_thread(self._layout.empty_trash)
 
     @contextmanager
-    def _reserve_disk(self, reference: Reference, manifest: Manifest, missing: Sequence[Blob]) -> Iterator[None]:
+    def _reserve_disk(self, reference: Reference, manifest: ImageManifest, missing: Sequence[Blob]) -> Iterator[None]:
         """Reserve an image's disk during the block. Raises if it does not fit beside the other pulls."""
         layout = self._layout
         needs = {

@@ -1,14 +1,14 @@
 """Downloads a layer into a file that a later try, or a later process, can resume."""
 
 import asyncio
-import hashlib
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from appliance.errors import InfraError
 from appliance.sandbox.images.manifests import Blob
-from appliance.sandbox.images.registry import Repository
+from appliance.sandbox.images.registry import RegistryRepository
+from appliance.utils.hashing import file_sha256
 from appliance.utils.progress import Progress
 from appliance.utils.retry import TransientError, retry_with_progress
 
@@ -36,7 +36,7 @@ class PullMeter:
             self.report(detail)
 
 
-async def download(repository: Repository, layer: Blob, path: Path, meter: PullMeter) -> None:
+async def download(repository: RegistryRepository, layer: Blob, path: Path, meter: PullMeter) -> None:
     """Download a layer to `path`, and verify its digest. The caller holds the layer's lock."""
     reference = repository.reference
 
@@ -46,7 +46,7 @@ async def download(repository: Repository, layer: Blob, path: Path, meter: PullM
     # Twice, since what an earlier process left may be the damaged part.
     for _ in range(2):
         await retry_with_progress(attempt, f"pull {reference}", meter.report, reached=lambda: size_so_far(path))
-        if await asyncio.to_thread(_sha256, path) == layer.key:
+        if await asyncio.to_thread(file_sha256, path) == layer.key:
             return
         path.unlink()
     raise InfraError(
@@ -62,7 +62,7 @@ def size_so_far(path: Path) -> int:
         return 0
 
 
-async def _append(repository: Repository, layer: Blob, path: Path, on_bytes: Callable[[int], None]) -> None:
+async def _append(repository: RegistryRepository, layer: Blob, path: Path, on_bytes: Callable[[int], None]) -> None:
     with path.open("ab") as file:
         done = file.tell()
         if done >= layer.size:
@@ -84,8 +84,3 @@ async def _append(repository: Repository, layer: Blob, path: Path, on_bytes: Cal
                 on_bytes(done)
     if done < layer.size:
         raise TransientError(f"the layer {layer.key[:12]} ended after {done} of {layer.size} bytes")
-
-
-def _sha256(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()

@@ -10,7 +10,7 @@ from pydantic import BaseModel, Field, ValidationError
 from appliance.errors import InfraError, TaskError
 from appliance.sandbox.images.http import read_at_most
 from appliance.sandbox.images.reference import Reference
-from appliance.sandbox.images.registry import Repository
+from appliance.sandbox.images.registry import RegistryRepository
 from appliance.utils.files import MIB
 from appliance.utils.progress import Progress
 from appliance.utils.retry import NETWORK_FIX, TRIES, TransientError, retry_with_progress
@@ -54,7 +54,7 @@ class Blob(BaseModel):
         return self.digest.removeprefix("sha256:")
 
 
-class Manifest(BaseModel):
+class ImageManifest(BaseModel):
     """An image's list of parts: its config and its layers."""
 
     config: Blob
@@ -93,10 +93,10 @@ class ImageConfig(Platform):
         return (self.settings and self.settings.workdir) or ""
 
 
-_DOCUMENT_NAMES: dict[type[BaseModel], str] = {Manifest: "manifest", _Index: "index", ImageConfig: "config"}
+_DOCUMENT_NAMES: dict[type[BaseModel], str] = {ImageManifest: "manifest", _Index: "index", ImageConfig: "config"}
 
 
-async def fetch_manifest(repository: Repository, progress: Progress, tries: int = TRIES) -> Manifest:
+async def fetch_manifest(repository: RegistryRepository, progress: Progress, tries: int = TRIES) -> ImageManifest:
     reference = repository.reference
     name = reference.digest or reference.tag
     for _ in range(_NESTED_INDEXES):
@@ -104,14 +104,14 @@ async def fetch_manifest(repository: Repository, progress: Progress, tries: int 
         if document.get("schemaVersion") == 1:
             raise unusable_image(reference, "it is in Docker's retired format, schema 1")
         if "manifests" not in document:
-            manifest = _parse(Manifest, document, reference)
+            manifest = _parse(ImageManifest, document, reference)
             _check_layers(manifest, reference)
             return manifest
         name = _choose_manifest(_parse(_Index, document, reference), reference).digest
     raise unusable_image(reference, "its indexes are nested too deeply")
 
 
-async def fetch_config(repository: Repository, manifest: Manifest, progress: Progress) -> ImageConfig:
+async def fetch_config(repository: RegistryRepository, manifest: ImageManifest, progress: Progress) -> ImageConfig:
     reference = repository.reference
     document = await _fetch(repository, "blobs", manifest.config.digest, progress, TRIES)
     config = _parse(ImageConfig, document, reference)
@@ -126,7 +126,9 @@ def unusable_image(reference: Reference, reason: str) -> TaskError:
     return TaskError(f"The image {reference} is unusable: {reason}.", "Build and push it again, or name another.")
 
 
-async def _fetch(repository: Repository, kind: str, name: str, progress: Progress, tries: int) -> dict[str, object]:
+async def _fetch(
+    repository: RegistryRepository, kind: str, name: str, progress: Progress, tries: int
+) -> dict[str, object]:
     reference = repository.reference
     pinned = name.startswith("sha256:")
 
@@ -164,7 +166,7 @@ def _parse(model: type[_Model], document: dict[str, object], reference: Referenc
         raise unusable_image(reference, f"its {_DOCUMENT_NAMES[model]} has no valid {place}") from None
 
 
-def _check_layers(manifest: Manifest, reference: Reference) -> None:
+def _check_layers(manifest: ImageManifest, reference: Reference) -> None:
     for layer in manifest.layers:
         if layer.media_type and ("tar" not in layer.media_type or "encrypted" in layer.media_type):
             raise unusable_image(reference, f"it has a layer of type {one_line(layer.media_type)}")

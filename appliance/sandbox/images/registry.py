@@ -20,7 +20,7 @@ _PARAMETER = re.compile(r'(\w+)=(?:"([^"]*)"|([^\s,]*))')
 _TOKEN = re.compile(r"[!-~]+")
 
 
-class Repository:
+class RegistryRepository:
     """A client for one image's repository in a registry. It logs in when the registry asks."""
 
     def __init__(self, session: aiohttp.ClientSession, reference: Reference) -> None:

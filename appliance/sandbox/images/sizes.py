@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
-from appliance.sandbox.images.manifests import Blob, Manifest
+from appliance.sandbox.images.manifests import Blob, ImageManifest
 from appliance.utils.files import MIB
 
 _T = TypeVar("_T")
@@ -18,7 +18,7 @@ def unpacked_bytes(layer: Blob) -> int:
     return layer.size * (1 if layer.media_type.endswith("tar") else _EXPANSION)
 
 
-def folder_bytes(manifest: Manifest) -> int:
+def folder_bytes(manifest: ImageManifest) -> int:
     """Estimate the disk that an image's folders take. Images share their files, but cannot share folders."""
     return round(_FOLDERS_SHARE * sum(map(unpacked_bytes, manifest.layers)))
 
@@ -29,7 +29,7 @@ def sample(items: Sequence[_T]) -> list[_T]:
     return [items[(2 * number + 1) * len(items) // (2 * count)] for number in range(count)]
 
 
-def extrapolate(manifests: Sequence[Manifest], images: int, stored: Callable[[Blob], bool]) -> tuple[int, int]:
+def extrapolate(manifests: Sequence[ImageManifest], images: int, stored: Callable[[Blob], bool]) -> tuple[int, int]:
     """Estimate the bytes to download and the bytes on disk for `images` images, from a sample of manifests.
 
     A layer that several samples share counts once. Every other layer also stands for the images outside the sample.

@@ -14,9 +14,9 @@ from appliance.sandbox.images.http import new_session
 from appliance.sandbox.images.layout import NameRecord, StoreLayout, name_key, write_record
 from appliance.sandbox.images.leases import take_lease
 from appliance.sandbox.images.locks import hold_lock
-from appliance.sandbox.images.manifests import Manifest, fetch_manifest
+from appliance.sandbox.images.manifests import ImageManifest, fetch_manifest
 from appliance.sandbox.images.reference import Reference, parse_reference
-from appliance.sandbox.images.registry import Repository
+from appliance.sandbox.images.registry import RegistryRepository
 from appliance.sandbox.images.sizes import extrapolate, sample, size_text
 from appliance.utils.paths import home
 from appliance.utils.progress import Progress
@@ -69,7 +69,7 @@ class ImageStore:
         self._pulls = asyncio.Semaphore(parallel)
         self._name_locks: WeakValueDictionary[Reference, asyncio.Lock] = WeakValueDictionary()
         # Docker Hub counts each manifest against its rate limit, so a pull takes over the one from the estimate.
-        self._sampled: dict[Reference, Manifest] = {}
+        self._sampled: dict[Reference, ImageManifest] = {}
 
     async def pull(self, reference: str, progress: Progress) -> Image:
         """Return an image, and pull it first unless it is stored. It is safe from pruning until this process ends."""
@@ -88,7 +88,9 @@ class ImageStore:
             wanted = await asyncio.to_thread(self._not_stored, references)
             asked = sample(wanted)
             async with new_session() as session:
-                found = await gather_or_cancel(self._manifest_if_any(Repository(session, name)) for name in asked)
+                found = await gather_or_cancel(
+                    self._manifest_if_any(RegistryRepository(session, name)) for name in asked
+                )
             manifests = [manifest for manifest in found if manifest]
             images = len(wanted) - len(asked) + len(manifests)
             download, disk = extrapolate(manifests, images, lambda layer: bool(self._layout.layer(layer.key)))
@@ -123,7 +125,7 @@ class ImageStore:
                 return image
             progress(f"Looking up {name}")
             async with new_session() as session:
-                repository = Repository(session, name)
+                repository = RegistryRepository(session, name)
                 manifest = self._sampled.pop(name, None) or await fetch_manifest(repository, progress)
                 await take_lease(layout, [blob.key for blob in (manifest.config, *manifest.layers)], progress)
                 await self._builder.build(repository, manifest, progress)
@@ -140,7 +142,7 @@ class ImageStore:
         exists = self._layout.exists()
         return sorted((name for name in names if not (exists and self._find_stored(name))), key=str)
 
-    async def _manifest_if_any(self, repository: Repository) -> Manifest | None:
+    async def _manifest_if_any(self, repository: RegistryRepository) -> ImageManifest | None:
         name = repository.reference
         if name not in self._sampled:
             with suppress(TaskError):

@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Self
+from typing import ClassVar, Self
 
 from appliance.errors import InfraError
 from appliance.sandbox.client import Sandbox
@@ -61,6 +61,8 @@ class Launcher(ABC):
     """A container tool: how it keeps images, and the command that starts the guest in one."""
 
     name: str
+    isolation_warning: ClassVar[str] = ""
+    """What model-written code can reach that a real sandbox would deny it. The plan shows this to the user."""
     overlays: bool
     """Whether it makes the private copy of `ContainerSpec.workspace` itself."""
 

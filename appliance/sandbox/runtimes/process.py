@@ -25,6 +25,7 @@ from appliance.utils.files import remove_tree
 class ProcessRuntime(Runtime):
     """Opens each sandbox as a plain process in a temporary copy of the repository."""
 
+    isolation_warning = "model-written code runs with your rights, files and network."
     shows_folders = True
 
     def __init__(self, limits: Limits, scratch: Path) -> None:

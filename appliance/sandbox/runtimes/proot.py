@@ -33,6 +33,7 @@ class Proot(StoreLauncher):
     """Runs each sandbox through the `proot` command, in its own copy of the root file system."""
 
     name = "proot"
+    isolation_warning = "model-written code can reach the network, and can get out if it tries."
     overlays = False
 
     @asynccontextmanager

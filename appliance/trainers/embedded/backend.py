@@ -13,9 +13,10 @@ from appliance.store.folder import RunFolder
 from appliance.trainers.base import Backend, Checkpoint, ExportJob, Plan, SetupContext, TrainerLaunch, TrainerStep
 from appliance.trainers.embedded.environment import planned_python, trainer_python, trainer_ready, worker_variables
 from appliance.trainers.embedded.estimate import embedded_concurrency, embedded_estimate
+from appliance.trainers.embedded.worker.settings import EmbeddedSettings, LossSettings
 from appliance.trainers.model.download import config_folder
 from appliance.trainers.model.tensors import tensors_in
-from appliance.trainers.settings import EmbeddedSettings, LossSettings, Schedule
+from appliance.trainers.schedule import Schedule
 from appliance.utils.commands import run_command
 
 _WORKER = "appliance.trainers.embedded.worker"

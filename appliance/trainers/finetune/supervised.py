@@ -10,7 +10,7 @@ from transformers import Trainer, TrainingArguments
 from appliance.trainers.embedded.worker.cpu import cores
 from appliance.trainers.embedded.worker.cpu.linear import speed_up_frozen_linears
 from appliance.trainers.embedded.worker.learner import lora_config
-from appliance.trainers.embedded.worker.logprobs import Scorer
+from appliance.trainers.embedded.worker.logprobs import LogprobScorer
 from appliance.trainers.finetune.job import NOTE_PREFIX
 from appliance.trainers.protocol import TrainSample
 
@@ -20,7 +20,7 @@ class SupervisedTrainer(Trainer):
 
     def __init__(self, model: Any, arguments: TrainingArguments, rows: Any, lora_rank: int, bfloat16: bool) -> None:
         longest = max(len(example["tokens"]) for row in rows for example in row["examples"])
-        self._scorer = Scorer(model, longest, bfloat16=bfloat16)
+        self._scorer = LogprobScorer(model, longest, bfloat16=bfloat16)
         if reason := self._scorer.fallback_reason:
             print(f"\n{NOTE_PREFIX}This model can share no prefixes, and is slower: {reason}.", flush=True)
         trained = get_peft_model(model, lora_config(model, lora_rank)) if lora_rank else model

@@ -14,7 +14,7 @@ from appliance.store.folder import RunFolder
 from appliance.trainers.base import Backend, Checkpoint, ExportJob, Plan, SetupContext, TrainerLaunch, TrainerStep
 from appliance.trainers.checkpoints import is_whole
 from appliance.trainers.model.download import config_folder
-from appliance.trainers.settings import Schedule, SlimeSettings
+from appliance.trainers.schedule import Schedule
 from appliance.trainers.slime.convert import convert_weights, converted_folder
 from appliance.trainers.slime.export import export_model
 from appliance.trainers.slime.plan.flags import check_own_flags, slime_flags
@@ -27,6 +27,7 @@ from appliance.trainers.slime.stack.stack import Stack
 from appliance.trainers.slime.stack.variables import cluster_variables
 from appliance.trainers.slime.worker.checkpoints import TRAINER, CheckpointFolder, resized_file
 from appliance.trainers.slime.worker.parser import FLAGS_FIX, REFUSAL_PREFIX
+from appliance.trainers.slime.worker.settings import SlimeSettings
 from appliance.utils.commands import CommandFailed
 from appliance.utils.paths import home
 from appliance.utils.step_folders import step_folders

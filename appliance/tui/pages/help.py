@@ -28,7 +28,7 @@ _KEYS = {
         "J K": "scroll the lower pane",
         "o": "in Metrics: overlay a run. Choose this run to undo it",
     },
-    "Steering (recorded; S, X and E ask first)": {
+    "Controls (recorded; S, X and E ask first)": {
         "p": "pause, or resume",
         "c": "checkpoint now",
         "S": "save and stop",

@@ -17,8 +17,8 @@ from appliance.trainers.embedded.worker.cpu import cores
 from appliance.trainers.embedded.worker.learner import Learner
 from appliance.trainers.embedded.worker.loss import policy_loss
 from appliance.trainers.embedded.worker.packing import pack_segments
+from appliance.trainers.embedded.worker.settings import LossSettings
 from appliance.trainers.protocol import Command, TrainSample
-from appliance.trainers.settings import LossSettings
 from tests.support.models import save_tiny_model
 from tests.support.training import PROMPT, SEGMENTS, plain_logprobs, sample, segment, settings_for
 
@@ -233,7 +233,7 @@ def test_no_state_leaks_between_the_samples_of_a_recurrent_model(real_model, tmp
     """Field case 21. Packing would be wrong for this model, and both guards know it."""
     learner = Learner(settings_for(save_tiny_model(tmp_path, "qwen3_5_text", real_model)))
     monkeypatch.setattr(models, "_config_obstacle", lambda *_: "")
-    self_tested = logprobs_module.Scorer(models.load_model(str(tmp_path), "cpu"), 256)
+    self_tested = logprobs_module.LogprobScorer(models.load_model(str(tmp_path), "cpu"), 256)
     assert "layers other than" in learner.fallback_reason and "off by" in self_tested.fallback_reason
     with torch.no_grad():
         together = torch.cat([learner.scorer.score(pack).logprobs for pack in learner.scorer.packs(SEGMENTS)])

@@ -7,7 +7,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageText
 from appliance.errors import InfraError, UserError
 from appliance.trainers.embedded.worker import checkpoints
 from appliance.trainers.embedded.worker.learner import Learner
-from appliance.trainers.settings import EmbeddedSettings
+from appliance.trainers.embedded.worker.settings import EmbeddedSettings
 from tests.support.commands import as_json
 from tests.support.models import ARCHITECTURES
 from tests.trainers.export.runs import rewrite, run_of, save_qwen3_5, slime_checkpoint, weights

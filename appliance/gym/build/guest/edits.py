@@ -41,7 +41,7 @@ def cut_after(tree: ast.Module, line: int) -> None:
 
 
 def unroll_loops(tree: ast.Module, failure: ScriptResult) -> Iterator[ScriptEdit]:
-    """Replace a loop by its failing round."""
+    """Yield edits that replace a loop with the one iteration in which the script failed."""
     for block, index, loop in _statements(tree):
         if isinstance(loop, ast.For) and _spans_line(loop, failure.line):
             names = [node.id for node in ast.walk(loop.target) if isinstance(node, ast.Name)]

@@ -20,7 +20,7 @@ _ADDRESS = re.compile(r" (at 0x|id=')[0-9a-f]{6,}'?")
 
 @dataclass(frozen=True)
 class ScriptResult:
-    """How one run of a script ended."""
+    """How one run of an example script, which is meant to reproduce a bug, ended."""
 
     error: str = ""
     """The end of the traceback. It is empty if the script passes."""

@@ -9,8 +9,9 @@ import traceback
 from pathlib import Path
 
 from appliance.errors import ApplianceError
+from appliance.trainers.embedded.worker.settings import EmbeddedSettings, LossSettings
 from appliance.trainers.protocol import SupervisorClient, exit_when_input_closes
-from appliance.trainers.settings import EmbeddedSettings, LossSettings, Schedule
+from appliance.trainers.schedule import Schedule
 
 
 def main() -> int:
@@ -29,10 +30,12 @@ def main() -> int:
     try:
         asyncio.run(serve(settings, supervisor))
     except ApplianceError as error:
-        supervisor.failed(error.cause, error.fix)
+        supervisor.report_failure(error.cause, error.fix)
     except Exception as error:
         traceback.print_exc()
-        supervisor.failed(f"The trainer failed: {type(error).__name__}: {error}", "See `appliance logs --trainer`.")
+        supervisor.report_failure(
+            f"The trainer failed: {type(error).__name__}: {error}", "See `appliance logs --trainer`."
+        )
     else:
         return 0
     return 1

@@ -8,8 +8,8 @@ from safetensors.torch import load_file, save_file
 from appliance.errors import UserError
 from appliance.trainers.embedded.worker.export import write_trained_model
 from appliance.trainers.embedded.worker.learner import Learner
+from appliance.trainers.embedded.worker.settings import EmbeddedSettings
 from appliance.trainers.manifest import Manifest, read_own_manifest, remove_old_checkpoints, write_manifest
-from appliance.trainers.settings import EmbeddedSettings
 from appliance.utils.files import new_folder
 from appliance.utils.step_folders import step_folders, step_name
 

@@ -25,8 +25,8 @@ class Span:
 
 
 @dataclass
-class Cluster:
-    """Spans that get their attention in one product, over all the nodes that any of them sees."""
+class AttentionBatch:
+    """Spans of tokens with shared prefixes, whose attention is computed in one masked call."""
 
     spans: list[Span] = field(default_factory=list)
     queries: int = 0
@@ -64,9 +64,9 @@ def common_prefix(spans: Sequence[Span]) -> NodeArray:
     return first[: min(shared, computed)]
 
 
-def cluster_spans(spans: Sequence[Span]) -> list[Cluster]:
+def cluster_spans(spans: Sequence[Span]) -> list[AttentionBatch]:
     """Group the spans. Sorting makes neighbours of common prefixes. Each joins the one before if that is cheaper."""
-    clusters: list[Cluster] = []
+    clusters: list[AttentionBatch] = []
     for span in sorted(spans, key=lambda span: span.path.tobytes()):
         if clusters:
             last = clusters[-1]
@@ -75,7 +75,7 @@ def cluster_spans(spans: Sequence[Span]) -> list[Cluster]:
             if together <= _cost(last.queries, last.keys) + _cost(span.count, len(span.path)):
                 last.add(span, shared)
                 continue
-        clusters.append(Cluster())
+        clusters.append(AttentionBatch())
         clusters[-1].add(span, 0)
     return clusters
 

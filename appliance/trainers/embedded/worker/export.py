@@ -16,9 +16,9 @@ from torch import Tensor
 
 from appliance.errors import ApplianceError, InfraError
 from appliance.trainers.embedded.worker.learner import Learner, layer_number
+from appliance.trainers.embedded.worker.settings import EmbeddedSettings
 from appliance.trainers.model.files import check_finite, check_model, copy_other_files, write_model
 from appliance.trainers.model.tensors import StoredTensor, tensors_in
-from appliance.trainers.settings import EmbeddedSettings
 
 
 def write_trained_model(model: Any, weights: Mapping[str, Tensor], original: Path, folder: Path) -> None:

@@ -16,12 +16,12 @@ from transformers.pytorch_utils import Conv1D
 from appliance.errors import InfraError
 from appliance.trainers.embedded.worker.cpu import cores
 from appliance.trainers.embedded.worker.cpu.linear import speed_up_frozen_linears
-from appliance.trainers.embedded.worker.logprobs import Scorer
+from appliance.trainers.embedded.worker.logprobs import LogprobScorer
 from appliance.trainers.embedded.worker.loss import policy_loss
 from appliance.trainers.embedded.worker.models import is_bfloat16, load_model, to_bfloat16
 from appliance.trainers.embedded.worker.packing import Pack
+from appliance.trainers.embedded.worker.settings import EmbeddedSettings
 from appliance.trainers.protocol import NOT_FINITE, NOT_FINITE_FIX, Command, minibatches
-from appliance.trainers.settings import EmbeddedSettings
 
 TokenMetrics = dict[str, Tensor]
 """For each metric, its value at each trained token."""
@@ -175,9 +175,9 @@ class Learner:
         with self._peft_model.disable_adapter() if self._peft_model else nullcontext():
             return self._reference_scorer.score(pack).logprobs
 
-    def _make_scorer(self, model: Any) -> Scorer:
+    def _make_scorer(self, model: Any) -> LogprobScorer:
         settings = self._settings
-        return Scorer(model, settings.context, temperature=settings.loss.temperature, bfloat16=settings.bfloat16)
+        return LogprobScorer(model, settings.context, temperature=settings.loss.temperature, bfloat16=settings.bfloat16)
 
     def _optimizer_step(self, loss: float, lr: float) -> float:
         """Update the weights, unless the loss or the gradient is not finite. Returns the norm before clipping."""

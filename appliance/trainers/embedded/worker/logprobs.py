@@ -34,7 +34,7 @@ class Scores:
     entropy: Tensor
 
 
-class Scorer:
+class LogprobScorer:
     """Computes a model's logprobs over packs. Make it while the model is in float32, which its self-test needs."""
 
     def __init__(self, model: Any, context: int, temperature: float = 1.0, bfloat16: bool = False) -> None:

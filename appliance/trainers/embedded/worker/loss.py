@@ -10,7 +10,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from appliance.trainers.settings import LossSettings
+from appliance.trainers.embedded.worker.settings import LossSettings
 
 
 def policy_loss(

@@ -24,8 +24,8 @@ from appliance.trainers.embedded.worker.models import (
 )
 from appliance.trainers.embedded.worker.plain_cache import PlainCache
 from appliance.trainers.embedded.worker.sampling import Lookahead, draw_tokens
+from appliance.trainers.embedded.worker.settings import EmbeddedSettings
 from appliance.trainers.embedded.worker.tree_cache import TreeCache
-from appliance.trainers.settings import EmbeddedSettings
 
 _MAX_RUNNING = 256
 _CPU_CACHE_BYTES = 1 << 30

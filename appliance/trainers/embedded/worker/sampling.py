@@ -14,7 +14,10 @@ _GPU_LOGITS_AT_ONCE = 1 << 24
 
 @dataclass(frozen=True)
 class Lookahead:
-    """The rows of logits for a sequence's next tokens. A later row counts only if the drafts before it were drawn."""
+    """One sequence's part in a step of speculative decoding: its draft tokens, and the indices of its rows of logits.
+
+    A later row counts only if the drafts before it were drawn.
+    """
 
     rows: list[int]
     drafts: list[int]

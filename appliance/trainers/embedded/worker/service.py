@@ -14,8 +14,8 @@ from appliance.trainers.embedded.worker.learner import Learner
 from appliance.trainers.embedded.worker.out_of_memory import explain_out_of_memory
 from appliance.trainers.embedded.worker.sampler import Sampler
 from appliance.trainers.embedded.worker.server import start_engine
+from appliance.trainers.embedded.worker.settings import EmbeddedSettings
 from appliance.trainers.protocol import Command, SupervisorClient, follow_commands
-from appliance.trainers.settings import EmbeddedSettings
 from appliance.utils.memory import return_free_memory
 
 _UPDATE_SECONDS = 1800

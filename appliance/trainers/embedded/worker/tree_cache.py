@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 
 from appliance.trainers.embedded.worker.attention import Mask
-from appliance.trainers.embedded.worker.clusters import Cluster, NodeArray, Span, cluster_spans, common_prefix
+from appliance.trainers.embedded.worker.clusters import AttentionBatch, NodeArray, Span, cluster_spans, common_prefix
 from appliance.trainers.embedded.worker.cpu import cores, split_attention
 from appliance.trainers.embedded.worker.prefix_tree import PrefixTree
 from appliance.trainers.embedded.worker.sampling import Lookahead
@@ -238,15 +238,15 @@ class TreeCache:
                 return prefix
         return np.zeros(0, np.int64)
 
-    def _lane_batches(self, clusters: list[Cluster]) -> list[list[Cluster]]:
+    def _lane_batches(self, clusters: list[AttentionBatch]) -> list[list[AttentionBatch]]:
         """Divide the clusters among the lanes, or leave them in one batch if the shares would be small or uneven."""
-        batches: list[list[Cluster]] = [[] for _ in range(self._lane_count())]
+        batches: list[list[AttentionBatch]] = [[] for _ in range(self._lane_count())]
         for cluster in sorted(clusters, key=lambda cluster: -cluster.queries):
             min(batches, key=_query_count).append(cluster)
         is_even = min(map(_query_count, batches)) >= max(_MIN_LANE_TOKENS, _query_count(clusters) // 3)
         return batches if is_even else [clusters]
 
-    def _compute(self, clusters: list[Cluster], prefix: NodeArray) -> None:
+    def _compute(self, clusters: list[AttentionBatch], prefix: NodeArray) -> None:
         spans = [span for cluster in clusters for span in cluster.spans]
         nodes = [node for span in spans for node in span.path[-span.count :].tolist()]
         positions = [len(prefix) + len(span.path) - back for span in spans for back in range(span.count, 0, -1)]
@@ -278,5 +278,5 @@ def _nodes_left(sequence: TreeSequence) -> int:
     return len(sequence.path) - sequence.computed
 
 
-def _query_count(clusters: Sequence[Cluster]) -> int:
+def _query_count(clusters: Sequence[AttentionBatch]) -> int:
     return sum(cluster.queries for cluster in clusters)

@@ -61,7 +61,7 @@ class Parallelism:
 
     @property
     def memory_terms(self) -> dict[str, float]:
-        """The GiB on each GPU, by what takes them."""
+        """Return the estimated GiB on each training GPU, for each thing that takes memory."""
         parameters = self._parameters_per_gpu
         terms = {f"weights and gradients, {parameters / 1e9:.2f} billion x 6 bytes": 6 * parameters / GIB}
         if self.offload:

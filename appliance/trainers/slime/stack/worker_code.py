@@ -17,7 +17,7 @@ _SOURCES = (
     "trainers/__init__.py",
     "trainers/manifest.py",
     "trainers/protocol.py",
-    "trainers/settings.py",
+    "trainers/schedule.py",
     "trainers/slime/__init__.py",
     "trainers/slime/worker/**/*.py",
 )

@@ -10,8 +10,9 @@ import traceback
 from pathlib import Path
 
 from appliance.trainers.protocol import SupervisorClient
-from appliance.trainers.settings import Schedule, SlimeSettings
+from appliance.trainers.schedule import Schedule
 from appliance.trainers.slime.worker.failures import explain_failure
+from appliance.trainers.slime.worker.settings import SlimeSettings
 
 
 def main() -> int:
@@ -27,7 +28,7 @@ def main() -> int:
     except Exception as error:
         traceback.print_exc()
         failure = explain_failure(error, Path(settings.sockets))
-        supervisor.failed(failure.cause, failure.fix)
+        supervisor.report_failure(failure.cause, failure.fix)
         return 1
     return 0
 

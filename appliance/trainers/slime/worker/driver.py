@@ -13,13 +13,13 @@ from slime.utils.http_utils import find_available_port
 
 from appliance.errors import InfraError
 from appliance.trainers.protocol import Command, SupervisorClient, follow_commands
-from appliance.trainers.settings import SlimeSettings
 from appliance.trainers.slime.worker.checkpoints import CheckpointFolder, SlimeCheckpoint
 from appliance.trainers.slime.worker.cluster import SlimeCluster, shut_down_ray
 from appliance.trainers.slime.worker.failures import watch_engines
 from appliance.trainers.slime.worker.parser import parse_flags
 from appliance.trainers.slime.worker.probe import check_same_logprobs, probe_engines
 from appliance.trainers.slime.worker.relay import start_relay
+from appliance.trainers.slime.worker.settings import SlimeSettings
 
 _ROUTER_PORT = 3100
 

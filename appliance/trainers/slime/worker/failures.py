@@ -69,7 +69,7 @@ def watch_engines(
             failure = logs.memory_failure()
             if has_died and not failure:
                 failure = InfraError("An SGLang engine has died.", SEE_THE_LOG)
-        supervisor.failed(failure.cause, failure.fix)
+        supervisor.report_failure(failure.cause, failure.fix)
 
     threading.Thread(target=watch, daemon=True).start()
 

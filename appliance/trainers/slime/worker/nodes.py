@@ -12,7 +12,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from appliance.errors import UserError
 from appliance.sandbox.remote.ray_transport import OPEN_CLUSTER, OPEN_CLUSTER_FIX, open_node
-from appliance.trainers.settings import SlimeSettings
+from appliance.trainers.slime.worker.settings import SlimeSettings
 
 _CHECK_SECONDS = 300
 _T = TypeVar("_T")

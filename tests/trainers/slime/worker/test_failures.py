@@ -64,7 +64,7 @@ def test_an_engine_that_the_driver_shuts_down_has_not_died(tmp_path, monkeypatch
     with socket.socket() as refusing:
         refusing.bind(("127.0.0.1", 0))
         engine = f"http://127.0.0.1:{refusing.getsockname()[1]}"
-        watch_engines(tmp_path, [engine], SimpleNamespace(failed=lambda cause, _: causes.put(cause)), ending)
+        watch_engines(tmp_path, [engine], SimpleNamespace(report_failure=lambda cause, _: causes.put(cause)), ending)
         with pytest.raises(queue.Empty):
             causes.get(timeout=0.3)
         ending.clear()

@@ -1,0 +1,47 @@
+"""What the embedded trainer's worker is told when it starts."""
+
+from dataclasses import dataclass, field
+
+from appliance.trainers.schedule import Schedule
+
+
+@dataclass(frozen=True)
+class LossSettings:
+    """The settings of the policy loss. Each is the recipe's key of the same name under [train]."""
+
+    temperature: float = 1.0
+    clip_low: float = 0.2
+    clip_high: float = 0.28
+    kl: float = 0.0
+    importance_cap: float = 2.0
+    ratio: str = "token"
+    dual_clip: float = 0.0
+
+
+@dataclass(frozen=True)
+class EmbeddedSettings:
+    """The embedded worker's settings, as `trainer.json` holds them."""
+
+    model: str
+    folder: str
+    """The run's folder, which gets `checkpoints` and `model`."""
+    sockets: str
+    """A private folder with `supervisor.sock`, where the trainer may put its own socket."""
+    device: str = "cpu"
+    context: int = 4096
+    seed: int = 0
+    lr: float = 1e-5
+    lora_rank: int = 16
+    updates_per_step: int = 1
+    max_grad_norm: float = 1.0
+    keep_checkpoints: int = 2
+    loss: LossSettings = LossSettings()
+    adam_beta2: float = 0.99
+    weight_decay: float = 0.0
+    schedule: Schedule = field(default_factory=Schedule)
+    bfloat16: bool = False
+    lora_layers: int = 0
+    on_policy: bool = False
+    """Whether sampling waits for each update, so that the sampler has no use for its cache during training."""
+    serve_only: bool = False
+    """Whether only the engine runs, as for `eval`. No second copy of the model is loaded for training."""
