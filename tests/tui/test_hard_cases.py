@@ -62,7 +62,7 @@ async def test_hostile_text_stays_text_on_every_screen(folder, store):
         activity=HOSTILE,
         pulse=Heartbeat(time.time(), episodes={begin(store, HOSTILE): EpisodeStatus(None, HOSTILE, False)}).to_json(),
     )
-    for write in (store.alert, store.event, store.set_aside):
+    for write in (store.alert, store.add_event, store.set_aside):
         write(HOSTILE, huge)
     folder.log("supervisor").write_text(f"{'x' * 10_000_000}\n{HOSTILE}\n")
     async with viewing(folder, (120, 40)) as view:
