@@ -3,11 +3,8 @@
 import asyncio
 import ctypes
 import gc
-import time
 
-_SHORTEST_INTERVAL_SECONDS = 10
-_SHARE_OF_TIME = 0.001
-"""The share of a process's time that full collections may take."""
+_COLLECTION_INTERVAL_SECONDS = 60
 
 
 def return_free_memory() -> None:
@@ -27,15 +24,9 @@ async def collect_rarely() -> None:
     gc.freeze()
     gc.set_threshold(*usual[:2], 2**31 - 1)
     try:
-        live_seconds = 0.0
         while True:
-            await asyncio.sleep(max(_SHORTEST_INTERVAL_SECONDS, live_seconds / _SHARE_OF_TIME))
-            began = time.thread_time()
-            garbage = gc.collect()
-            alive = len(gc.get_objects())
-            # Count only the time spent on live objects. Otherwise more garbage would mean a longer wait, and a longer
-            # wait yet more garbage.
-            live_seconds = (time.thread_time() - began) * alive / (alive + garbage)
+            await asyncio.sleep(_COLLECTION_INTERVAL_SECONDS)
+            gc.collect()
     finally:
         gc.set_threshold(*usual)
         gc.unfreeze()
