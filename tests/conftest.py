@@ -34,7 +34,7 @@ SLOW_FIXTURES = {"bwrap", "sandbox_table", "podman", "image_registry", "tiny_mod
 
 
 def pytest_addoption(parser):
-    parser.addoption("--quick", action="store_true", help="Skip the tests that start sandboxes, servers or trainers.")
+    parser.addoption("--quick", action="store_true", help="Skip the tests that have a slow fixture or the mark `slow`.")
 
 
 def pytest_collection_modifyitems(config, items):

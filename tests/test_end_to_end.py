@@ -14,6 +14,8 @@ from appliance.store.folder import run_folder
 from appliance.store.reader import Reader
 from tests.support.commands import ROOT, two_sided_recipe, until
 
+pytestmark = pytest.mark.slow
+
 SMALL = ["train.groups=4", "train.group_size=4", "eval.limit=3", "eval.samples=2"]
 
 

@@ -16,6 +16,8 @@ import pytest
 from appliance.utils.paths import home
 from tests.install.mirror import Mirror, is_package_setting, link_programs, living, make_wheel, pin, wait_until
 
+pytestmark = pytest.mark.slow
+
 ROOT = Path(__file__).resolve().parent.parent
 PASSWORD = "hunter2"
 NOBODY = 65534

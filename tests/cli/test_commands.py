@@ -15,6 +15,7 @@ from tests.support.tasks import make_task
 pytestmark = pytest.mark.usefixtures("state")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("words", "expected"),
     [
@@ -47,6 +48,7 @@ def test_the_version_is_printed(words):
     assert done.stderr == ""
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "words",
     [
@@ -63,6 +65,7 @@ def test_a_misspelt_trainer_is_refused_with_a_suggestion_before_any_folder_is_ma
     assert not (state / "runs").exists() and not (state / "tunes").exists()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("command", "status"),
     [
@@ -106,6 +109,7 @@ def test_tasks_are_shown_and_graded(bwrap, tmp_path):
         assert (graded["reward"], graded["flags"]) == verdict
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("modules", "absent"),
     [

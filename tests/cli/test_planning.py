@@ -32,6 +32,7 @@ def with_gpus(count):
     return box(gpus=[GPUS["H100"]] * count)
 
 
+@pytest.mark.slow
 def test_eight_gpus_get_the_reference_recipe_from_its_config_alone(state, tmp_path):
     (machine := tmp_path / "box.json").write_text(json.dumps(box().model_dump()))
     words = ["plan", f"model.name={config_folder(tmp_path, 'Qwen/Qwen3.5-4B')}", "--machine", machine]

@@ -80,6 +80,7 @@ def test_mistakes_are_named(state, name, words, options, expected):
         target_of(name, *words, **options)
 
 
+@pytest.mark.slow
 def test_export_takes_best_and_refuses_public_without_push(state):
     slime_checkpoint(run_of("a/model"), 1)
     for option, expected in (("--public", "Add --push"), ("--best", "no best checkpoint")):

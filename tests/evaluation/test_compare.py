@@ -39,6 +39,7 @@ def store(state):
     store.close()
 
 
+@pytest.mark.slow
 def test_a_run_alone_is_its_first_evaluation_against_its_last(store):
     found = as_json("compare", "run")
     assert (found["a"]["name"], found["b"]["name"], found["verdict"]) == ("run:0", "run:9", "better")

@@ -329,6 +329,7 @@ async def test_bad_bodies_are_refused_and_other_episodes_go_on(serving, says, pa
         assert (await gateway.http.post("/episodes", headers={"Authorization": f"Bearer {good.key}"})).status == 401
 
 
+@pytest.mark.slow
 async def test_256_episodes_at_once_keep_their_own_tokens(serving, says, template_of):
     template, waiting = template_of("qwen3"), asyncio.Barrier(256)
 
@@ -351,6 +352,7 @@ async def test_256_episodes_at_once_keep_their_own_tokens(serving, says, templat
     assert trained == [f"{number} 0;{number} 1;{number} 2;" for number in range(256)]
 
 
+@pytest.mark.slow
 async def test_the_command_serves_alone(model_of, says, monkeypatch):
     monkeypatch.delenv("APPLIANCE_ADMIN_KEY", raising=False)
     assert "APPLIANCE_ADMIN_KEY is not set" in appliance("gateway", "--engine", "unix:none", check=False).stderr

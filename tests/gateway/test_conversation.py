@@ -134,6 +134,7 @@ def tokenizer_of(model):
     return Tokenizer.from_file(str(model / "tokenizer.json"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["qwen3", "qwen3_5_think", "smollm2"])
 @given(st.lists(st.tuples(st.sampled_from(HARMLESS * 2 + REAL), st.booleans()), min_size=1, max_size=10), st.integers())
 def test_each_sampled_token_is_trained_once_after_the_prompt_that_it_had(template_of, model_of, name, steps, seed):

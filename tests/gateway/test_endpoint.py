@@ -126,6 +126,7 @@ async def test_anthropics_client_reaches_the_endpoint_through_the_gateway():
     assert seen[1]["messages"][-1] == {"role": "tool", "content": "Text.", "tool_call_id": "c0"}
 
 
+@pytest.mark.slow
 async def test_what_may_pass_is_tried_again_and_takes_none_of_the_agents_time():
     newer = refuses(400, "Unsupported parameter: 'max_tokens'. Use 'max_completion_tokens' instead.")
     script = [

@@ -99,6 +99,7 @@ def test_a_malformed_call_is_refused(tool_format, text):
         tool_format.parse_calls(text, [TOOL])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", QWEN)
 def test_the_format_is_read_from_the_template_and_a_wrong_one_is_refused(template_of, name):
     assert template_of(name).check_tool_calls() == QWEN[name]
@@ -106,6 +107,7 @@ def test_the_format_is_read_from_the_template_and_a_wrong_one_is_refused(templat
         template_of(name, tool_format=next(each for each in FORMATS if each != QWEN[name])).check_tool_calls()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", QWEN)
 @pytest.mark.parametrize("thinking", ["auto", False])
 def test_turn_by_turn_with_tools_gives_what_transformers_gives_at_once(template_of, model_of, name, thinking):
@@ -133,6 +135,7 @@ def test_turn_by_turn_with_tools_gives_what_transformers_gives_at_once(template_
     assert template.opening([*ASK, as_text, *results], "", [tool]) == whole
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("tool_format", FORMATS)
 @pytest.mark.parametrize("name", ["smollm2", "gemma"])
 def test_a_template_without_tools_gets_them_described(template_of, name, tool_format):
@@ -145,6 +148,7 @@ def test_a_template_without_tools_gets_them_described(template_of, name, tool_fo
     assert ("<function=" in shown) == (tool_format == "qwen3_coder")
 
 
+@pytest.mark.slow
 def test_a_template_with_another_format_needs_a_choice(template_of):
     with pytest.raises(UserError, match="none of our formats"):
         template_of("glm4moe").check_tool_calls()

@@ -17,6 +17,7 @@ def plan(state, tmp_path):
     return lambda words: make_plan(load_recipe("swegym-qwen3.5-4b", [model, *SOUND.split(), *words.split()]), box())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("trainer", ["slime", "embedded"])
 @pytest.mark.parametrize(
     ("words", "note"),

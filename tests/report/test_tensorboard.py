@@ -6,12 +6,15 @@ import subprocess
 from contextlib import suppress
 
 import psutil
+import pytest
 from tensorboard.backend.event_processing.plugin_event_accumulator import EventAccumulator
 from tensorboard.plugin_util import markdown_to_safe_html
 from tensorboard.util.tensor_util import make_ndarray
 
 from appliance.report import reporters as reporting
 from appliance.report.process import reporter_command
+
+pytestmark = pytest.mark.slow
 
 ON = "report.tensorboard=true"
 

@@ -12,6 +12,8 @@ from appliance.report import reporters
 from tests.report.wandb_server import KEY
 from tests.support.processes import alive
 
+pytestmark = pytest.mark.slow
+
 HOSTILE = "</pre><script>alert(1)</script>\x1b[31m é\n" + "long " * 100_000
 
 

@@ -15,7 +15,7 @@ from tests.support.commands import appliance, as_json
 from tests.support.tasks import row as own_row
 from tests.tasks.synthetic import jsonl, parquet, swe_row
 
-pytestmark = pytest.mark.usefixtures("state")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("state")]
 
 COMMITS = {"main": "1" * 40, "v1": "2" * 40}
 CARD = b"""---

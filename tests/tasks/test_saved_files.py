@@ -105,6 +105,7 @@ def test_characters_and_line_endings_may_lie_across_chunks(tmp_path, monkeypatch
             read(tmp_path, f"{text}{{".encode(encoding))
 
 
+@pytest.mark.slow
 def test_csv_as_pandas_and_datasets_write_it(tmp_path):
     import pandas
     from datasets import Dataset

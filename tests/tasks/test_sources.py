@@ -182,6 +182,7 @@ def test_a_harbor_task_that_may_run_offline_is_kept(tmp_path, toml, tests):
     assert [task.id for task in load_tasks(write(tmp_path, harbor("good", toml, tests)))] == ["good"]
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("state")
 def test_the_commands_name_what_is_set_aside(tmp_path):
     rows = [swe_row(), swe_row(number=2, FAIL_TO_PASS=[]), swe_row(number=3, FAIL_TO_PASS=["é\x9b"])]

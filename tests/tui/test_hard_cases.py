@@ -52,6 +52,7 @@ def begin(store, task):
     return store.begin_episode(store.begin_group("train", Task(task, ""), 0, 0), 0)
 
 
+@pytest.mark.slow
 async def test_hostile_text_stays_text_on_every_screen(folder, store):
     huge = f"{HOSTILE}\n{HOSTILE}{'x' * 10_000_000}"
     store.add_setup("model", HOSTILE)
@@ -75,6 +76,7 @@ async def test_hostile_text_stays_text_on_every_screen(folder, store):
         await view.press("n 1", "FAILED", SHOWN, "goes on from step 0")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("size", [(80, 24), (20, 6)])
 async def test_an_empty_run_takes_every_key(folder, store, size):
     async with viewing(folder, size) as view:
@@ -220,6 +222,7 @@ async def test_a_page_that_comes_back_shows_what_changed_meanwhile(folder, store
         await view.press("2 / 2 escape 1", "at step 1")
 
 
+@pytest.mark.slow
 async def test_bursts_of_random_keys_break_nothing(folder, store):
     for step in (1, 2, 3):
         store.add_step(step, [add_group(store, "task")], {"loss": 1.0}, 0, 0)

@@ -11,6 +11,8 @@ from appliance.recipe.loading import load_recipe
 from appliance.tuning.space import parse_space
 from tests.support.commands import ROOT, appliance, as_json, coin_recipe, until
 
+pytestmark = pytest.mark.slow
+
 # The agent wins only with two turns or three, so the scores do not depend on luck.
 AGENT = """
 from appliance.agents import Message

@@ -20,6 +20,8 @@ from tests.gateway.clients.real import CONTEXT, SLOTS, running_embedded, running
 from tests.support.engine import END, tokens_of
 from tests.support.training import plain_logprobs
 
+pytestmark = pytest.mark.slow
+
 GREEDY = Sampling(0.0, [], [END])
 QUESTION, COUNT = Message("user", "What is the capital of France?"), Message("user", "Count to 500.")
 COUNTING = "1, 2, 3, 4,"

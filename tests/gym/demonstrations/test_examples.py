@@ -8,6 +8,8 @@ from appliance.gateway.tokens.template import ChatTemplate
 from appliance.gym.demonstrations.examples import ExampleReader
 from tests.support.templates import model_with_template
 
+pytestmark = pytest.mark.slow
+
 TALK = [("system", "Be brief."), ("user", "Hi"), ("assistant", "Hello"), ("user", "2+2\n\nSum"), ("assistant", "4")]
 MESSAGES = [{"role": role, "content": text} for role, text in TALK]
 NAMES = {"user": "human", "assistant": "gpt", "system": "system"}

@@ -10,6 +10,8 @@ from tests.sandbox.images.front import eventually, quiet
 from tests.support.commands import appliance, as_json
 from tests.support.registry import digest_of, layer
 
+pytestmark = pytest.mark.slow
+
 MIB = 1 << 20
 BASE = layer({"base": random.Random(0).randbytes(MIB)})
 

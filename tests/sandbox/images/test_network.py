@@ -206,6 +206,7 @@ async def test_the_proxy_is_used_except_for_loopback_and_its_password_is_not_sho
     assert not any("hunter2" in line for line in traceback.format_exception(raised.value, limit=0))
 
 
+@pytest.mark.slow
 async def test_a_certificate_is_verified(store, tmp_path):
     certificate, key, storage = tmp_path / "certificate", tmp_path / "key", tmp_path / "storage"
     subject = ["-subj", "/CN=tests", "-addext", "subjectAltName=IP:127.0.0.1"]

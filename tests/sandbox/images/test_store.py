@@ -74,6 +74,7 @@ async def test_an_absent_image_is_the_tasks_fault(store, pushed):
         await store.pull(pushed({}) + "-absent", quiet)
 
 
+@pytest.mark.slow
 async def test_coroutines_and_processes_fetch_and_store_a_shared_layer_once(store, pushed, front):
     base, released = noise(1), asyncio.Event()
     references = [front.name(pushed(base, {"own": str(number)})) for number in range(3)]
@@ -126,6 +127,7 @@ async def test_an_interrupted_download_goes_on_where_it_was(store, pushed, front
     assert [request.headers.get("Range") for request in front.asked_for(digest_of(blob))] == [None, "bytes=20000-"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ending", ["cancelled", "killed"])
 async def test_an_interrupted_extraction_leaves_no_worker_and_is_done_again(store, pushed, root, ending):
     reference = pushed({f"{number}": "" for number in range(4000)})
@@ -168,6 +170,7 @@ async def test_a_store_that_cannot_be_used_is_not_the_tasks_fault(store, pushed,
         await store.pull(pushed({}), quiet)
 
 
+@pytest.mark.slow
 async def test_an_estimate_samples_manifests_and_counts_shared_layers_once(store, pushed, front):
     base, own = noise(4, 500_000), [noise(seed) for seed in range(10, 25)]
     references = [front.name(pushed(base, blob)) for blob in own]

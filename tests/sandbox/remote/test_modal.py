@@ -11,6 +11,8 @@ import pytest
 from appliance.sandbox.remote import swerex_transport
 from tests.support.machines import swerex_server
 
+pytestmark = pytest.mark.slow
+
 TOKEN = "made-up-token"
 
 

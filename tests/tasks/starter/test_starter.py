@@ -27,6 +27,7 @@ def shape(source):
     return tuple(kinds)
 
 
+@pytest.mark.slow
 def test_held_out_functions_have_no_near_relative_in_training(tasks):
     assert len({task.function for task in tasks}) == len(list(starter_functions())) >= 120
     splits = defaultdict(lambda: defaultdict(list))

@@ -27,6 +27,7 @@ def defined(task):
     return {path: [node.name for node in ast.parse(path.read_text()).body] for path in modules}
 
 
+@pytest.mark.slow
 def test_the_faulty_function_hides_among_others_and_none_held_out_is_seen_elsewhere(tasks):
     names = {task: task.function.partition("::")[2] for task in tasks}
     training = {each.name for each in functions() if each.split == "train"}

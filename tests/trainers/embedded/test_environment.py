@@ -113,6 +113,7 @@ def test_the_locks_satisfy_pyproject(layers, requirements):
         assert versions and all(map(wanted.specifier.contains, versions)), f"{wanted}: run setup/lock.sh"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("cuda", "cpu_builds", "origin"),
     [
@@ -179,6 +180,7 @@ def test_progress_can_cancel_a_stalled_download(mirror):
     assert output(trainer_python(True, quiet), "import peft; print(peft.VERSION)") == "1"
 
 
+@pytest.mark.slow
 def test_the_real_locks_give_a_python_that_runs_the_trainers_packages(installed):
     installed(torch="1.0")
     code = (

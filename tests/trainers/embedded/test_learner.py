@@ -22,6 +22,8 @@ from appliance.trainers.protocol import Command, TrainSample
 from tests.support.models import save_tiny_model
 from tests.support.training import PROMPT, SEGMENTS, plain_logprobs, sample, segment, settings_for
 
+pytestmark = pytest.mark.slow
+
 
 def perturb(learner):
     """LoRA starts as no change at all, which would hide mistakes."""

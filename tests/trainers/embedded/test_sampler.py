@@ -23,6 +23,8 @@ from tests.support.commands import until
 from tests.support.engine import tokens_of
 from tests.support.training import DEVICE, PROMPT, SEGMENTS, plain_logprobs, sample, settings_for
 
+pytestmark = pytest.mark.slow
+
 
 @torch.no_grad()
 def assert_plain(model, requests):

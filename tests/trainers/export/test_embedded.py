@@ -12,6 +12,8 @@ from tests.support.commands import as_json
 from tests.support.models import ARCHITECTURES
 from tests.trainers.export.runs import rewrite, run_of, save_qwen3_5, slime_checkpoint, weights
 
+pytestmark = pytest.mark.slow
+
 TOKENS = torch.tensor([[5, 9, 14, 7, 21, 11]])
 
 

@@ -10,6 +10,8 @@ from safetensors.torch import save_file
 from tests.support.commands import appliance, as_json
 from tests.trainers.export.runs import run_of, slime_checkpoint
 
+pytestmark = pytest.mark.slow
+
 TOKEN = "hf_" + "made0up" * 5
 
 

@@ -99,6 +99,7 @@ def test_a_conversion_takes_as_few_gpus_as_hold_the_model(gib, count):
     assert conversion_gpus(gib, range(2, 8), present) == range(2, 2 + count)
 
 
+@pytest.mark.slow
 def test_ranks_meet_without_a_port_and_the_first_failure_ends_them(tmp_path):
     (tool := tmp_path / "tool.py").write_text(MEETING)
     command = [sys.executable, "-m", "appliance.trainers.slime.worker.tools", "2", tool, "--flag"]

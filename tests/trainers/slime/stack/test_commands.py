@@ -20,6 +20,8 @@ from tests.support.registry import layer, push
 from tests.support.runtimes import open_folder
 from tests.trainers.slime.stack.small import LITTER, SGLANG, evaluate, marked, quiet, write
 
+pytestmark = pytest.mark.slow
+
 LOOK = """
 import os, socket, sys, megatron.core, sglang.server, appliance.trainers.protocol
 snapshot, out, hidden, port = sys.argv[1:]

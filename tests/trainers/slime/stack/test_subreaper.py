@@ -35,6 +35,7 @@ def test_a_closed_input_or_a_signal_ends_everything(end):
     assert not marked(mark)
 
 
+@pytest.mark.slow
 def test_a_killed_holder_takes_with_it_even_what_ignores_sigterm():
     mark = uuid.uuid4().hex
     holder = "import subprocess, sys, time; held = subprocess.Popen(sys.argv[1:], stdin=-1); time.sleep(600)"

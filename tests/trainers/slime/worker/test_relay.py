@@ -1,6 +1,8 @@
 import asyncio
 import tempfile
 
+import pytest
+
 from appliance.gateway.clients.engine import Sampling
 from appliance.gateway.clients.sglang import SGLangClient
 from appliance.trainers.slime.worker.relay import connect_auth_proxy, start_auth_proxy, start_relay
@@ -11,6 +13,7 @@ def port_of(engine):
     return int(engine._url.split(":")[2].partition("/")[0])
 
 
+@pytest.mark.slow
 async def test_an_episode_stays_with_its_engine_behind_a_proxy_that_needs_the_secret():
     async with (
         scripted_engine(lambda _: answer([5])) as (one, seen),
