@@ -9,11 +9,10 @@ _OPENINGS = {
     "rewrite": ([ChatMessage("system", rewrite.SYSTEM_PROMPT.content), ChatMessage("user", "")], ()),
     "builtin": ([ChatMessage("system", builtin.SYSTEM_PROMPT.format(root="")), ChatMessage("user", "")], TOOLS),
 }
-COUNTABLE_AGENTS = tuple(_OPENINGS)
-"""The agents whose prompt is ours. A program's is known only once it runs."""
+"""The messages and tools of each built-in agent. A program's is known only once it runs."""
 
 
 def count_first_prompt(agent: str, template: ChatTemplate) -> int:
-    """Count the first prompt of one of the `COUNTABLE_AGENTS` agents, in the model's own template and tokens."""
+    """Count the first prompt of a built-in agent that is no program, in the model's own template and tokens."""
     messages, tools = _OPENINGS[agent]
     return len(template.opening(messages, tools=tools))

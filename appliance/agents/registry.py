@@ -8,7 +8,7 @@ from appliance.agents.programs.agent import ProgramAgent
 from appliance.agents.programs.folder import check_folder
 from appliance.agents.skill import read_skill
 from appliance.errors import UserError
-from appliance.recipe.agent_traits import AGENT_TRAITS
+from appliance.recipe.agent_traits import AGENT_TRAITS, agent_traits
 from appliance.recipe.schema import AgentConfig, Recipe
 from appliance.utils.plugins import load_plugin
 
@@ -19,8 +19,7 @@ _BUILT_IN = {
     "builtin": "appliance.agents.builtin:BuiltinAgent",
     **{name: f"appliance.agents.programs.{name}:PROGRAM" for name in AGENT_PROGRAMS},
 }
-_KEY_OWNERS = {"api": "pi", "command": "command", "folder": "command"}
-"""The keys of [agent] that only one agent reads."""
+_KEY_OWNERS = {key: name for name, traits in AGENT_TRAITS.items() for key in traits.own_keys}
 
 
 def load_agent(recipe: Recipe) -> AgentDriver:
@@ -47,13 +46,14 @@ _DRIVERS: dict[str, Callable[[Recipe], AgentDriver]] = dict.fromkeys(AGENT_PROGR
 
 def _check_settings(recipe: Recipe) -> None:
     settings = recipe.agent
+    own_keys = agent_traits(settings.name).own_keys
     for key, owner in _KEY_OWNERS.items():
-        if settings.name != owner and getattr(settings, key) != AgentConfig.model_fields[key].default:
+        if key not in own_keys and getattr(settings, key) != AgentConfig.model_fields[key].default:
             raise UserError(
                 f"agent.{key} is only for the agent `{owner}`, and agent.name is {settings.name!r}.",
                 f"Set agent.name={owner}, or remove agent.{key}.",
             )
-    if settings.name == "command" and not settings.command.strip():
+    if "command" in own_keys and not settings.command.strip():
         raise UserError("The agent `command` has nothing to run.", "Set agent.command to a shell command.")
     if settings.folder:
         check_folder(recipe)

@@ -104,7 +104,7 @@ class _RunPrinter:
         for alert in self._reader.alerts():
             # The cause of a pause is printed last, with the outcome.
             if alert.message != run.paused_for:
-                events.append((alert.time, ("alert", alert.id), f"Note: {alert.message}"))
+                events.append((alert.time, ("alert", alert.id), f"Warning: {alert.message}"))
         for evaluation in self._reader.evals():
             events.append((evaluation.ended, ("eval", evaluation.id), eval_line(evaluation)))
         for step in self._reader.steps():

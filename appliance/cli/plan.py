@@ -71,7 +71,7 @@ def _plan_lines(run_plan: "Plan", command: list[str], setup: list[str], notes: l
     lines.append("Set-up:")
     lines += [f"  {number}. {title}" for number, title in enumerate(setup, 1)]
     lines.append(f"Command: {shlex.join(command)}")
-    lines += [f"Note: {note}" for note in notes]
+    lines += [f"Warning: {note}" for note in notes]
     lines.append(f"\nThe recipe in full:\n\n{dump_recipe(recipe).rstrip()}")
     return lines
 

@@ -99,7 +99,7 @@ def check_and_plan(recipe: Recipe, machine: Machine, folder: RunFolder | None) -
     check_recipe(recipe)
     plan = make_plan(recipe, machine, folder)
     for note in plan.load_notes:
-        say(f"Note: {note}")
+        say(f"Warning: {note}")
     return plan.recipe
 
 

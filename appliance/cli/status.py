@@ -25,7 +25,7 @@ def status(run: RunName = None, as_json: AsJson = False) -> None:
         return
     lines = [step_line(step, view.total_steps) for step in steps[-_STEPS_SHOWN:]]
     # The cause of a pause is part of the outcome.
-    lines += [f"Note: {alert.message}" for alert in alerts if alert.message != view.paused_for]
+    lines += [f"Warning: {alert.message}" for alert in alerts if alert.message != view.paused_for]
     lines += outcome_lines(view, evals)
     lines += [losses_line(losses), view.activity]
     if view.pid:

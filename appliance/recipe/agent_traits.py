@@ -26,6 +26,8 @@ class AgentTraits:
     """How many turns fit into any context, because the agent shortens what its tools print."""
     has_expert: bool = False
     """Whether a warm start can demonstrate gold patches with it."""
+    own_keys: tuple[str, ...] = ()
+    """The keys under [agent] that no other agent reads."""
 
 
 _USUAL_BUDGET = {CONTEXT: 32768, TURNS: 50, TURN_TOKENS: 4096}
@@ -46,10 +48,10 @@ AGENT_TRAITS = {
     "claude_code": replace(_PROGRAM, first_prompt_tokens=3770),
     "codex": replace(_PROGRAM, first_prompt_tokens=5370),
     "opencode": replace(_PROGRAM, first_prompt_tokens=7590),
-    "pi": replace(_PROGRAM, first_prompt_tokens=1430, has_expert=True),
+    "pi": replace(_PROGRAM, first_prompt_tokens=1430, has_expert=True, own_keys=("api",)),
     "mini_swe_agent": replace(_PROGRAM, first_prompt_tokens=1000),
     # A user's own program may have no use for tools.
-    "command": replace(_PROGRAM, needs_tool_calls=False),
+    "command": replace(_PROGRAM, needs_tool_calls=False, own_keys=("command", "folder")),
 }
 
 

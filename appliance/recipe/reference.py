@@ -12,7 +12,7 @@ _MARKS = {
     Affects.EPISODES: ("E", "Groups that were played but not yet trained are played again."),
     Affects.SCORES: ("S", "Held-out scores from before and after the change do not compare."),
     Affects.SAMPLES: ("N", "Scores still compare, but an unfinished `eval` cannot go on."),
-    Affects.WARM_START: ("W", "A warm start on which no score or checkpoint rests yet begins again."),
+    Affects.WARM_START: ("W", "The warm start is done again, unless the run already has a score or a checkpoint."),
     Affects.CHECKPOINTS: ("C", "A run that has begun refuses the change, because its checkpoints depend on the key."),
 }
 _INTRODUCTION = """\

@@ -8,7 +8,7 @@ from contextlib import suppress
 from operator import attrgetter
 from pathlib import Path
 
-from appliance.agents.first_prompt import COUNTABLE_AGENTS, count_first_prompt
+from appliance.agents.first_prompt import count_first_prompt
 from appliance.errors import ApplianceError, UserError
 from appliance.gateway.clients.engine import PROMPT_MARGIN
 from appliance.gateway.tokens.template import ChatTemplate
@@ -69,9 +69,10 @@ def _model_positions(recipe: Recipe, model: Path | None) -> int:
 def _first_prompt_tokens(recipe: Recipe, model: Path | None) -> int:
     """Return the length of the agent's first prompt without the task, or 0 if that is not known."""
     agent = recipe.agent.name
-    measured = agent_traits(agent).first_prompt_tokens
+    traits = agent_traits(agent)
+    measured = traits.first_prompt_tokens
     # Tokenizers differ by far less than a factor of 2, so a roomy context is not worth the download of one.
-    if agent in COUNTABLE_AGENTS and recipe.model.context < 2 * measured:
+    if not traits.is_program and recipe.model.context < 2 * measured:
         with suppress(ApplianceError):
             return count_first_prompt(agent, _load_template(recipe.model, model))
     return measured

@@ -21,8 +21,8 @@ def recipe_notes(recipe: Recipe) -> list[str]:
     may_overflow = agent.offers_tools and recipe.agent.max_turns > agent.turns_that_always_fit
     if may_overflow and recipe.model.context < _LEAST_CONTEXT:
         notes.append(
-            f"model.context = {recipe.model.context} holds a whole episode with all its tools' output. "
-            "On real tasks most will be cut off, and score 0."
+            f"model.context = {recipe.model.context} is probably too small, since it must hold a whole episode with "
+            "all its tools' output. On real tasks most episodes will be cut off, and score 0."
         )
     least = _LEAST_THINKING if recipe.model.thinking is True else _LEAST_REPLY
     if recipe.agent.max_turn_tokens < least:

@@ -33,7 +33,9 @@ class _CardConfig(BaseModel):
     data_files: str | list[str | _DataFiles] | dict[str, str | list[str]] = []
 
 
-class _Card(BaseModel):
+class _DatasetCard(BaseModel):
+    """The YAML header of a data set's README."""
+
     configs: list[_CardConfig] = []
 
 
@@ -91,7 +93,7 @@ def _default_config(readme: Path) -> _CardConfig:
         return _CardConfig()
     try:
         # This loader leaves every value text, and a split may be called 2025_01.
-        configs = _Card.model_validate(yaml.load(front[1], yaml.BaseLoader)).configs or [_CardConfig()]
+        configs = _DatasetCard.model_validate(yaml.load(front[1], yaml.BaseLoader)).configs or [_CardConfig()]
     except (yaml.YAMLError, ValidationError, RecursionError) as error:
         cause = f"{readme}: its `configs` cannot be read: {one_line(str(error))}"
         raise UserError(cause, "Correct them, or give one of the data files as the source.") from None

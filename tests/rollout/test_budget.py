@@ -5,7 +5,7 @@ from dataclasses import asdict
 
 import pytest
 
-from appliance.agents.first_prompt import COUNTABLE_AGENTS, count_first_prompt
+from appliance.agents.first_prompt import count_first_prompt
 from appliance.agents.registry import AGENT_PROGRAMS
 from appliance.errors import UserError
 from appliance.evaluation.conditions import recipe_conditions
@@ -137,7 +137,7 @@ def test_a_models_positions(tmp_path, config, positions):
 
 
 def test_the_first_prompts_are_the_measured_ones_and_the_docs_give_each_budget(template):
-    for agent in COUNTABLE_AGENTS:
+    for agent in [name for name, traits in AGENT_TRAITS.items() if not traits.is_program]:
         assert count_first_prompt(agent, template) == pytest.approx(agent_traits(agent).first_prompt_tokens, rel=0.1)
     programs, agents = ((ROOT / f"docs/{page}.md").read_text().splitlines() for page in ("agent-programs", "agents"))
     for agent in set(AGENT_PROGRAMS) - {"command"}:

@@ -11,7 +11,7 @@ from appliance.gateway.apis.exchange import (
     join_text,
     objects,
     parse_tool,
-    required,
+    required_field,
     role_of,
     sse_event,
     stop_strings,
@@ -105,7 +105,7 @@ def _parse_message(message: Json) -> Iterator[ChatMessage]:
         yield ChatMessage("tool", text, call_id=field(result, "tool_use_id", ""))
     if role == "assistant":
         calls = tuple(
-            ToolCall(field(block, "id", ""), required(block, "name"), arguments_of(block, "input"))
+            ToolCall(field(block, "id", ""), required_field(block, "name"), arguments_of(block, "input"))
             for block in by_type["tool_use"]
         )
         reasoning = "\n".join(field(block, "thinking", "") for block in by_type["thinking"])

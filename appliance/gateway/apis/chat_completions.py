@@ -10,7 +10,7 @@ from appliance.gateway.apis.exchange import (
     field,
     objects,
     parse_tool,
-    required,
+    required_field,
     role_of,
     sse_event,
     stop_strings,
@@ -81,7 +81,7 @@ def parse_message(message: Json) -> ChatMessage:
 
 def _parse_call(call: Json) -> ToolCall:
     function = field(call, "function", {})
-    return ToolCall(field(call, "id", ""), required(function, "name"), arguments_of(function, "arguments"))
+    return ToolCall(field(call, "id", ""), required_field(function, "name"), arguments_of(function, "arguments"))
 
 
 def call_json(call: ToolCall) -> Json:

@@ -82,7 +82,7 @@ def field(owner: Json, name: str, default: _T) -> _T:
     return value
 
 
-def required(owner: Json, name: str) -> str:
+def required_field(owner: Json, name: str) -> str:
     """Return a text field that must not be empty."""
     value = field(owner, name, "")
     if not value:
@@ -120,7 +120,7 @@ def role_of(message: Json, allowed: tuple[str, ...]) -> str:
 
 def parse_tool(spec: Json, schema_field: str) -> Tool:
     parameters = field(spec, schema_field, {}) or {"type": "object", "properties": {}}
-    return Tool(required(spec, "name"), field(spec, "description", ""), parameters)
+    return Tool(required_field(spec, "name"), field(spec, "description", ""), parameters)
 
 
 def stop_strings(body: Json, name: str) -> list[str]:

@@ -12,7 +12,7 @@ from appliance.gateway.apis.exchange import (
     field,
     objects,
     parse_tool,
-    required,
+    required_field,
     role_of,
     sse_event,
     text_of,
@@ -98,7 +98,7 @@ class ResponsesExchange(Exchange):
             raise BadRequest(f"The model does not know the tool type {kind}. Give the tool as a function.")
         if kind == "namespace" and not namespace:
             for member in objects(spec, "tools"):
-                yield from self._parse_tools(member, required(spec, "name"))
+                yield from self._parse_tools(member, required_field(spec, "name"))
         elif kind in ("function", "custom"):
             is_custom = kind == "custom"
             tool = parse_tool(spec | {"parameters": _FREE_TEXT_SCHEMA} if is_custom else spec, "parameters")
@@ -177,7 +177,7 @@ def _parse_item(item: Json) -> ChatMessage:
         return ChatMessage("assistant", "", reasoning=text_of(item, "content") or text_of(item, "summary"))
     if kind in _CALLS:
         arguments = arguments_of(item, "arguments") if kind == "function_call" else {"input": field(item, "input", "")}
-        name = _full_name(field(item, "namespace", ""), required(item, "name"))
+        name = _full_name(field(item, "namespace", ""), required_field(item, "name"))
         return ChatMessage("assistant", "", (ToolCall(field(item, "call_id", ""), name, arguments),))
     if kind.removesuffix("_output") in _CALLS:
         return ChatMessage("tool", text_of(item, "output"), call_id=field(item, "call_id", ""))

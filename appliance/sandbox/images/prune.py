@@ -74,7 +74,7 @@ async def prune(
         snapshot = _StoreSnapshot(layout)
         chosen = _select_images(snapshot.images.values(), references, unused_days)
         removed = [image.reference for image in chosen if not image.in_use]
-        unneeded = snapshot.unneeded(set(removed))
+        unneeded = snapshot.unneeded_paths(set(removed))
         freed = sum(map(snapshot.size, unneeded))
         if not dry_run:
             _discard(layout, unneeded)
@@ -97,7 +97,7 @@ class _StoreSnapshot:
         found = {path.name: image for path in names if (image := self._image(path))}
         self.images = dict(sorted(found.items(), key=lambda pair: pair[1].reference))
 
-    def unneeded(self, removed: Collection[str]) -> list[Path]:
+    def unneeded_paths(self, removed: Collection[str]) -> list[Path]:
         """Return the parts that no process and no image needs, once the images with these references are gone."""
         needed = set(self._leased)
         for key, image in self.images.items():

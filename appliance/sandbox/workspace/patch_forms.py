@@ -24,12 +24,12 @@ def onto_old_names(patch: bytes) -> bytes:
     `diff -u core.py core_fixed.py` means a change to core.py, and git would look for the other.
     """
 
-    def renamed(names: re.Match[bytes]) -> bytes:
+    def rewrite_names(names: re.Match[bytes]) -> bytes:
         if b"/dev/null" in names.groups() or names[1].rpartition(b"/")[2] == names[2].rpartition(b"/")[2]:
             return names[0]
         return b"--- %s\n+++ %s\n@@ " % (names[1], names[1])
 
-    return patch if _GIT_SECTION.search(patch) else _PLAIN_NAMES.sub(renamed, patch)
+    return patch if _GIT_SECTION.search(patch) else _PLAIN_NAMES.sub(rewrite_names, patch)
 
 
 def prefix_option(patch: bytes) -> str:

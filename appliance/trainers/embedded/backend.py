@@ -3,12 +3,13 @@
 import asyncio
 import os
 from contextlib import suppress
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, fields
 from pathlib import Path
+from typing import Any
 
 from appliance.errors import ApplianceError, UserError
 from appliance.machine.detect import Machine, has_bfloat16, this_machine
-from appliance.recipe.schema import GpusConfig, Recipe, SlimeConfig, with_train
+from appliance.recipe.schema import GpusConfig, Recipe, SlimeConfig, TrainConfig, with_train
 from appliance.store.folder import RunFolder
 from appliance.trainers.base import Backend, Checkpoint, ExportJob, Plan, SetupContext, TrainerLaunch, TrainerStep
 from appliance.trainers.embedded.environment import planned_python, trainer_python, trainer_ready, worker_variables
@@ -57,36 +58,24 @@ class EmbeddedPlan(Plan):
 
     def worker_settings(self, folder: Path, model: Path, sockets: Path) -> EmbeddedSettings:
         train = self.recipe.train
-        loss = LossSettings(
-            temperature=train.temperature,
-            clip_low=train.clip_low,
-            clip_high=train.clip_high,
-            kl=train.kl,
-            importance_cap=train.importance_cap,
-            ratio=train.ratio,
-            dual_clip=train.dual_clip,
-        )
         return EmbeddedSettings(
             model=str(model),
             folder=str(folder),
             sockets=str(sockets),
             device="cuda" if self.cuda else "cpu",
             context=self.recipe.model.context,
-            seed=train.seed,
-            lr=train.lr,
-            lora_rank=train.lora_rank,
-            lora_layers=train.lora_layers,
-            updates_per_step=train.updates_per_step,
-            max_grad_norm=train.max_grad_norm,
-            keep_checkpoints=train.keep_checkpoints,
-            loss=loss,
-            adam_beta2=train.adam_beta2,
-            weight_decay=train.weight_decay,
+            loss=LossSettings(**_train_keys_in(LossSettings, train)),
             schedule=Schedule(train.steps, train.warmup_steps, train.lr_decay),
             bfloat16=self.precision == "bfloat16",
             on_policy=not train.max_staleness,
             serve_only=self.serve_only,
+            **_train_keys_in(EmbeddedSettings, train),
         )
+
+
+def _train_keys_in(settings: type[EmbeddedSettings | LossSettings], train: TrainConfig) -> dict[str, Any]:
+    """The values of the keys under [train] for which `settings` has a field of the same name."""
+    return train.model_dump(include={field.name for field in fields(settings)})
 
 
 class EmbeddedBackend(Backend):

@@ -19,8 +19,8 @@ class TreeAttention(Protocol):
 
 
 @dataclass
-class Mask:
-    """An attention mask: which keys each query sees."""
+class MaskedAttention:
+    """Attention under a boolean mask, which says which keys each query sees. It keeps the mask's bias for reuse."""
 
     visible: Tensor
     _bias: Tensor | None = None

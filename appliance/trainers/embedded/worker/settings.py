@@ -20,7 +20,10 @@ class LossSettings:
 
 @dataclass(frozen=True)
 class EmbeddedSettings:
-    """The embedded worker's settings, as `trainer.json` holds them."""
+    """The embedded worker's settings, as `trainer.json` holds them.
+
+    A field that is named like a key under [train] gets that key's value.
+    """
 
     model: str
     folder: str

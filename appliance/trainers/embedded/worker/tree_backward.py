@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import saved_tensors_hooks
 
-from appliance.trainers.embedded.worker.attention import Mask, TreeAttention
+from appliance.trainers.embedded.worker.attention import MaskedAttention, TreeAttention
 from appliance.trainers.embedded.worker.cpu import cores
 from appliance.trainers.embedded.worker.packing import Chunk
 
@@ -41,7 +41,7 @@ class _ChunkPass:
     ancestors: Sequence[_Ancestor]
     states: KeysAndValues = field(default_factory=dict)
     loss: Tensor | None = None
-    _mask: Mask | None = None
+    _mask: MaskedAttention | None = None
 
     def run(self, forward: Forward, with_gradients: bool, keep_activations: bool) -> None:
         """Run the pass. It is traced even without activations, to show which states have trained weights below."""
@@ -55,7 +55,7 @@ class _ChunkPass:
         if self._mask is None:
             sees_chunk = torch.from_numpy(self.chunk.trie.visibility()).to(query.device)
             sees_prefix = sees_chunk.new_ones(len(sees_chunk), self.chunk.start)
-            self._mask = Mask(torch.cat([sees_prefix, sees_chunk], dim=1))
+            self._mask = MaskedAttention(torch.cat([sees_prefix, sees_chunk], dim=1))
         keys = [ancestor.states[layer][0][:, :, ancestor.path] for ancestor in self.ancestors]
         values = [ancestor.states[layer][1][:, :, ancestor.path] for ancestor in self.ancestors]
         return self._mask.attend(query, torch.cat([*keys, key], dim=2), torch.cat([*values, value], dim=2), scale)

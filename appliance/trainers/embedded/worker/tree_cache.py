@@ -16,7 +16,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from appliance.trainers.embedded.worker.attention import Mask
+from appliance.trainers.embedded.worker.attention import MaskedAttention
 from appliance.trainers.embedded.worker.clusters import AttentionBatch, NodeArray, Span, cluster_spans, common_prefix
 from appliance.trainers.embedded.worker.cpu import cores, split_attention
 from appliance.trainers.embedded.worker.prefix_tree import PrefixTree
@@ -84,7 +84,7 @@ class _ClusterAttention:
     new_nodes: Tensor
     prefix_nodes: Tensor
     """The nodes that every query sees, if they are attended to apart from the clusters' own."""
-    clusters: list[tuple[Tensor, Mask]]
+    clusters: list[tuple[Tensor, MaskedAttention]]
 
     def __call__(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
         keys = self.buffers.put(("key", layer), self.new_nodes, key[0].transpose(0, 1))
@@ -255,7 +255,7 @@ class TreeCache:
         masks = []
         for cluster in clusters:
             key_nodes, visible = cluster.nodes_and_visibility()
-            masks.append((self._tensor(key_nodes), Mask(self._tensor(visible))))
+            masks.append((self._tensor(key_nodes), MaskedAttention(self._tensor(visible))))
         attention = _ClusterAttention(
             buffers=self._buffers,
             new_nodes=torch.tensor(nodes, device=self._device),

@@ -10,7 +10,7 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from appliance.trainers.embedded.worker.attention import Mask, stack_query_heads
+from appliance.trainers.embedded.worker.attention import MaskedAttention, stack_query_heads
 
 
 @cache
@@ -18,7 +18,7 @@ def is_available() -> bool:
     """Whether this PyTorch has the private operator, and takes the arguments that we give it."""
     states = torch.ones(1, 1, 2, 8)
     try:
-        _attend(states, states, states, Mask(torch.ones(2, 2, dtype=torch.bool)), 1.0)
+        _attend(states, states, states, MaskedAttention(torch.ones(2, 2, dtype=torch.bool)), 1.0)
     except (AttributeError, RuntimeError, TypeError, ValueError):
         return False
     return True
@@ -28,7 +28,7 @@ def attend_with_prefix(
     query: Tensor,
     prefix_keys: Tensor,
     prefix_values: Tensor,
-    clusters: Iterable[tuple[Tensor, Tensor, Tensor, Mask]],
+    clusters: Iterable[tuple[Tensor, Tensor, Tensor, MaskedAttention]],
     scale: float | None,
 ) -> Tensor:
     """Return the attention of `query` over a common prefix and over each cluster's own keys.
@@ -44,7 +44,7 @@ def attend_with_prefix(
 
 
 def _attend(
-    query: Tensor, keys: Tensor, values: Tensor, mask: Mask | None, scale: float | None
+    query: Tensor, keys: Tensor, values: Tensor, mask: MaskedAttention | None, scale: float | None
 ) -> tuple[Tensor, Tensor]:
     """Return the attention over some of a query's keys, and the log-sum-exp of its scores."""
     stacked = stack_query_heads(query, values)
