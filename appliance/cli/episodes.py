@@ -52,6 +52,8 @@ def episodes(
         views = reader.episodes(limit, step, task)
     if as_json:
         show_json(views)
+    elif not views:
+        show("There are no such episodes.")
     else:
         show_table(_HEADINGS, map(_table_row, views))
 

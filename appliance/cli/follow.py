@@ -8,12 +8,13 @@ import typer
 from appliance.cli.output import EXIT_INTERRUPTED, say, show
 from appliance.health.pilot import decode_pilot_report
 from appliance.records import RunState
-from appliance.store.describe import cold_line, eval_line, outcome_lines, setup_detail, step_line
+from appliance.store.describe import cold_line, eval_line, format_duration, outcome_lines, setup_detail, step_line
 from appliance.store.folder import RunFolder
 from appliance.store.reader import Reader
 from appliance.store.views import RunView, SetupView
 
 _POLL_SECONDS = 0.5
+_NEWS_SECONDS = 10
 _MAX_SILENCE_SECONDS = 30
 _ENDED_OR_PAUSED = [state for state in RunState if state.ended or state == RunState.PAUSED]
 _CLEAR_LINE = "\r\x1b[K"
@@ -82,12 +83,14 @@ class _RunPrinter:
             print(f"{_CLEAR_LINE}  {setup_detail(step)[:76]}", end="", file=sys.stderr, flush=True)
             self._bar_shown = True
             return
-        # A log gets a line for each tenth of the work, or for each ten seconds if the total is unknown.
+        # A log gets a line for each tenth of the work. If the total is unknown, it gets any news every ten seconds.
+        line = f"  {setup_detail(step)}"
         if step.total:
-            key = ("tenth", step.name, 10 * step.done // step.total)
-        else:
-            key = ("ten seconds", step.name, int(time.monotonic() / 10))
-        self._print_once(key, f"  {setup_detail(step)}")
+            self._print_once(("tenth", step.name, 10 * step.done // step.total), line)
+        elif time.monotonic() - self._printed_at > _NEWS_SECONDS:
+            self._print_once(("news", step.name, line), line)
+        if time.monotonic() - self._printed_at > _MAX_SILENCE_SECONDS:
+            self._print(f"{line} ({format_duration(time.time() - (step.started or 0))} into this step)")
 
     def _print_pilot(self, run: RunView) -> None:
         pilot = decode_pilot_report(self._reader.get("pilot"))

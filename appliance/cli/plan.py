@@ -16,7 +16,8 @@ if TYPE_CHECKING:
 def plan(
     words: RecipeWords = None,
     machine_file: Annotated[
-        Path | None, typer.Option("--machine", help="Plan for the machine in this `doctor --json` file.")
+        Path | None,
+        typer.Option("--machine", help="Plan for the machine in this JSON file, such as `doctor --json` prints."),
     ] = None,
     as_json: AsJson = False,
 ) -> None:
@@ -33,11 +34,11 @@ def plan(
     run_plan = make_plan(recipe, machine, run_folder(recipe.run.name) if recipe.run.name else None)
     command = run_plan.command(run_folder(recipe.run.name or "RUN").path)
     setup = list(setup_titles(run_plan).values())
-    notes = [*run_plan.notes, *run_plan.load_notes, *task_notes]
+    warnings = [*run_plan.notes, *run_plan.load_notes]
     if as_json:
-        show_json(_plan_json(run_plan, command, setup, notes))
+        show_json(_plan_json(run_plan, command, setup, warnings + task_notes))
     else:
-        show("\n".join(_plan_lines(run_plan, command, setup, notes)))
+        show("\n".join(_plan_lines(run_plan, command, setup, warnings, task_notes)))
 
 
 def _plan_json(run_plan: "Plan", command: list[str], setup: list[str], notes: list[str]) -> dict[str, object]:
@@ -53,7 +54,9 @@ def _plan_json(run_plan: "Plan", command: list[str], setup: list[str], notes: li
     }
 
 
-def _plan_lines(run_plan: "Plan", command: list[str], setup: list[str], notes: list[str]) -> list[str]:
+def _plan_lines(
+    run_plan: "Plan", command: list[str], setup: list[str], warnings: list[str], notes: list[str]
+) -> list[str]:
     from appliance.recipe.loading import dump_recipe
 
     recipe = run_plan.recipe
@@ -71,7 +74,8 @@ def _plan_lines(run_plan: "Plan", command: list[str], setup: list[str], notes: l
     lines.append("Set-up:")
     lines += [f"  {number}. {title}" for number, title in enumerate(setup, 1)]
     lines.append(f"Command: {shlex.join(command)}")
-    lines += [f"Warning: {note}" for note in notes]
+    lines += [f"Warning: {warning}" for warning in warnings]
+    lines += [f"Note: {note}" for note in notes]
     lines.append(f"\nThe recipe in full:\n\n{dump_recipe(recipe).rstrip()}")
     return lines
 

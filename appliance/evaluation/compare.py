@@ -68,7 +68,10 @@ def load_scores(first: str, second: str | None) -> tuple[TaskScores, TaskScores]
     with Reader(folder) as reader:
         steps = [result.step for result in reader.evals()]
     if step is not None or len(steps) < 2:
-        raise UserError(f"{one_line(first)} is not a run with two evaluations.", "Name two things to compare.")
+        raise UserError(
+            f"{one_line(first)} is not a run with two evaluations.",
+            "Name two things to compare, or wait for its second evaluation.",
+        )
     return _read_scores(folder, steps[0]), _read_scores(folder, steps[-1])
 
 

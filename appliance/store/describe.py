@@ -43,7 +43,7 @@ def step_line(step: StepView, total: int) -> str:
 
 
 def eval_line(result: EvalView) -> str:
-    when = f"after step {result.step}" if result.step else "before training"
+    when = f"after step {result.step}" if result.step else "before the first step"
     unscored = f"; {result.unscored} more could not be scored" if result.unscored else ""
     line = f"Held-out {when}: {result.rate:.1%} solved ({result.solved} of {result.episodes} episodes{unscored})"
     if result.differs_in:

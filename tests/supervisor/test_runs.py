@@ -40,7 +40,7 @@ def test_a_run_from_start_to_finish(recipe, state, tiny_model, monkeypatch):
     done = appliance("up", recipe, "train.steps=6")
     status = as_json("status")
     assert_whole_history(status, 6)
-    assert all(text in done.stdout for text in ("before training", "after step 6", status["model"]))
+    assert all(text in done.stdout for text in ("before the first step", "after step 6", status["model"]))
     assert "Step 6/6" in done.stderr and os.path.exists(f"{status['model']}/model.safetensors")
     assert status["steps"][0]["metrics"].get("logprob_gap", 0) < 1e-4
 

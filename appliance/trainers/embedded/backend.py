@@ -98,6 +98,7 @@ class EmbeddedBackend(Backend):
 
     def plan(self, recipe: Recipe, machine: Machine, folder: RunFolder | None) -> EmbeddedPlan:
         notes = []
+        estimate: list[str] = []
         if len(machine.gpus) > 1:
             idle = len(machine.gpus) - 1
             notes.append(f"The embedded trainer uses one GPU, the first in CUDA_VISIBLE_DEVICES, so {idle} stay idle.")
@@ -106,7 +107,8 @@ class EmbeddedBackend(Backend):
             # Without the model's config.json there is no estimate, and the run's own download will say why.
             with suppress(ApplianceError):
                 config = config_folder(recipe.model)
-                notes += embedded_estimate(recipe, machine, config)
+                estimate, warnings = embedded_estimate(recipe, machine, config)
+                notes += warnings
                 if needs_concurrency:
                     recipe = with_train(recipe, concurrency=embedded_concurrency(recipe, machine, config))
         if recipe.slime != SlimeConfig():
@@ -118,6 +120,7 @@ class EmbeddedBackend(Backend):
             train_gpus=gpus,
             serve_gpus=gpus,
             precision="bfloat16" if gpus and has_bfloat16(machine.gpus[0]) else "float32",
+            estimate=tuple(estimate),
             notes=tuple(notes),
         )
 

@@ -20,14 +20,14 @@ _SANDBOX_SHARE = 1 / 16
 _MAX_SAMPLED_AT_ONCE = 256
 
 
-def embedded_estimate(recipe: Recipe, machine: Machine, folder: Path) -> list[str]:
-    """Return the estimate as notes for the plan. There are none without a GPU, or if config.json lacks the sizes."""
+def embedded_estimate(recipe: Recipe, machine: Machine, folder: Path) -> tuple[list[str], list[str]]:
+    """Return the estimate's lines and any warning. There are none without a GPU, or if config.json lacks the sizes."""
     if not machine.gpus:
-        return []
+        return [], []
     try:
         sizes = sizes_of(HubConfig.read(folder))
     except UserError:
-        return []
+        return [], []
     gpu = machine.gpus[0]
     context = recipe.model.context
     number_bytes = _number_bytes(machine)
@@ -41,12 +41,16 @@ def embedded_estimate(recipe: Recipe, machine: Machine, folder: Path) -> list[st
     }
     total = sum(terms.values())
     parts = ", ".join(f"{gib:.1f} for {what}" for what, gib in terms.items())
-    notes = [f"The embedded trainer needs an estimated {total:.1f} of the GPU's {gpu.memory_gib:g} GiB: {parts}."]
+    warnings = []
+    figures = [f"The embedded trainer needs an estimated {total:.1f} of the GPU's {gpu.memory_gib:g} GiB: {parts}."]
     if total > USABLE_GPU_SHARE * gpu.memory_gib - gpu.used_gib:
         busy = f", with {gpu.used_gib:g} GiB in use already" if gpu.used_gib else ""
         lora = "" if recipe.train.lora_rank else ", set train.lora_rank"
-        notes.append(f"That may not fit{busy}. Lower model.context{lora}, or choose a smaller model.")
-    return notes
+        warnings.append(
+            f"The estimated {total:.1f} GiB may not fit the GPU{busy}. "
+            f"Lower model.context{lora}, or choose a smaller model."
+        )
+    return figures, warnings
 
 
 def embedded_concurrency(recipe: Recipe, machine: Machine, folder: Path) -> int:

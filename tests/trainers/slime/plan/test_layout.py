@@ -170,7 +170,8 @@ def test_the_default_recipe_fits_its_machine(fitted, tmp_path):
         chosen[gib, count] = name = default_recipe(machine)
         if name == "single-gpu":
             single = load_recipe(name)
-            assert len(embedded_estimate(single, machine, config_folder(tmp_path, single.model.name))) == 1
+            figures, warnings = embedded_estimate(single, machine, config_folder(tmp_path, single.model.name))
+            assert figures and not warnings
         elif name != "starter":
             layout = fitted("", machine, name)
             assert len(layout.train_gpus + layout.serve_gpus) == count and not layout.notes
@@ -180,9 +181,9 @@ def test_the_default_recipe_fits_its_machine(fitted, tmp_path):
 
 def test_the_embedded_estimate_warns_and_never_refuses(tmp_path):
     full, folder = load_recipe("single-gpu", ["train.lora_rank=0"]), config_folder(tmp_path, "Qwen3-8B")
-    figures, warning = embedded_estimate(full, box(count=1), folder)
+    (figures,), (warning,) = embedded_estimate(full, box(count=1), folder)
     assert "8.19 billion x 20 bytes" in figures and "train.lora_rank" in warning
-    assert embedded_estimate(full, box(count=0), folder) == embedded_estimate(full, box(count=1), tmp_path) == []
+    assert embedded_estimate(full, box(count=0), folder) == embedded_estimate(full, box(count=1), tmp_path) == ([], [])
 
 
 def test_a_split_that_would_lose_part_of_the_gradient_is_avoided(fitted):
