@@ -1,6 +1,7 @@
 import asyncio
 import gc
 import weakref
+from unittest.mock import Mock
 
 from appliance.utils import memory
 
@@ -11,7 +12,7 @@ class Cycle:
 
 
 async def test_old_garbage_waits_for_the_timer_and_not_for_a_count_of_objects(monkeypatch):
-    monkeypatch.setattr(memory, "_COLLECTION_INTERVAL_SECONDS", 0.01)
+    monkeypatch.setattr(memory, "_SHORTEST_INTERVAL_SECONDS", 0.01)
     usual, collecting = gc.get_threshold(), asyncio.create_task(memory.collect_rarely())
     await asyncio.sleep(0)
     cycle = Cycle()
@@ -25,3 +26,20 @@ async def test_old_garbage_waits_for_the_timer_and_not_for_a_count_of_objects(mo
     collecting.cancel()
     await asyncio.wait([collecting])
     assert gc.get_threshold() == usual
+
+
+async def test_more_garbage_does_not_put_the_next_collection_off(monkeypatch):
+    waits, clock, heaps = [], iter([0, 1, 0, 100]), iter([0, 99 * 5000])
+
+    async def sleep(seconds):
+        waits.append(seconds)
+        if len(waits) == 3:
+            raise asyncio.CancelledError
+
+    # A collection takes a second for each 5,000 objects, of which 5,000 stay.
+    monkeypatch.setattr(memory, "asyncio", Mock(sleep=sleep))
+    monkeypatch.setattr(memory, "time", Mock(thread_time=clock.__next__))
+    collector = Mock(collect=heaps.__next__, get_objects=lambda: range(5000), get_threshold=gc.get_threshold)
+    monkeypatch.setattr(memory, "gc", collector)
+    await asyncio.wait([asyncio.create_task(memory.collect_rarely())])
+    assert waits[0] < waits[1] == waits[2]
