@@ -88,7 +88,7 @@ def test_slime_spans_nodes_only_on_a_network_that_is_said_to_be_private(tmp_path
 )
 def test_a_short_context_is_noted_only_where_episodes_may_outgrow_it(settings, warns):
     notes = recipe_notes(load_recipe("gym-cpu", settings))
-    assert any("most will be cut off" in note for note in notes) == warns
+    assert any("is probably too small" in note for note in notes) == warns
 
 
 async def test_the_refusal_comes_before_any_set_up(tmp_path, state):
