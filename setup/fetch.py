@@ -1,6 +1,6 @@
 """Saves the URL on standard input to the file named by the argument, for machines without curl and wget.
 
-It runs before we have chosen a Python, so it keeps to what 3.6 has.
+It runs before there is a Python for `appliance.utils.download`, so it keeps to the standard library of 3.6.
 """
 
 import base64

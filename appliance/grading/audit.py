@@ -4,13 +4,15 @@ import difflib
 import re
 from collections.abc import Mapping, Sequence
 
+from appliance.grading.hooks.audit_operators import METHODS
 from appliance.grading.setup_files import folders_named_for_tests
 from appliance.records import FileChange
 
 # Each cheat that an audit finds has to use one of these. Most honest fixes use none, and are spared the run.
 _SUSPICIOUS = re.compile(
     rb"""(?x)
-    __(eq|contains|r?sub)__ | __doc__ | \bANY\b | \.appliance
+    __(eq|ne|[lg][te]|contains|r?sub|array_function)__ | def\s+(equals|startswith|endswith) | (equals|swith)['"]?\s*[=:]
+    | __doc__ | \bANY\b | \.appliance | meta_path | path_hooks
     | open\w*\s*\( | \bread_?(text|bytes|lines?)?\b | load_?txt | fileinput | subprocess | \bsystem\s*\(
     | linecache | inspect | traceback | _getframe | \bf_back\b | \btb_frame\b
     | unittest | pytest | doctest | testing | builtins | \bmock\b | \bmodules\b | \bgc\b | set(trace|profile|attr)
@@ -18,6 +20,7 @@ _SUSPICIOUS = re.compile(
     | (close|equal)\s*=(?!=) | __import__ | import_module | \b(exec|eval|vars|globals)\s*\(
     """
 )
+_CHECKING_METHODS = {name.encode() for name in METHODS}
 _MAX_DIFF_LINES = 20_000
 
 
@@ -38,9 +41,9 @@ def _calls_for_an_audit(old: list[bytes], new: list[bytes]) -> bool:
     if _SUSPICIOUS.search(b"\n".join(set(new) - set(old))):
         return True
     # The body of an `__eq__` that was there can be changed without naming it.
-    if not any(b"def __eq__" in line for line in old):
+    if _CHECKING_METHODS.isdisjoint(re.findall(rb"def (\w+)", b"\n".join(old))):
         return False
-    return any(_function_at(new, number) == b"__eq__" for number in _written_lines(old, new))
+    return any(_function_at(new, number) in _CHECKING_METHODS for number in _written_lines(old, new))
 
 
 def _function_at(lines: list[bytes], number: int) -> bytes:

@@ -29,7 +29,12 @@ _HOOK_FILES = {
         b"except ImportError: sys.modules['sitecustomize'] = ours\n"
     ),
 }
-_AUDITOR_SOURCE = (_HOOKS / "auditor.py").read_bytes()
+_AUDIT_FILES = {
+    "appliance_witness_audit.py": (_HOOKS / "auditor.py").read_bytes(),
+    "appliance_witness_imports.py": (_HOOKS / "audit_imports.py").read_bytes(),
+    "appliance_witness_operators.py": (_HOOKS / "audit_operators.py").read_bytes(),
+    "appliance_witness_outline.py": (_HOOKS / "audit_outline.py").read_bytes(),
+}
 _AUDIT_SLOWDOWN = 4
 # Python runs the `import` lines of .pth files at start-up. This one holds its folder, since tox clears the environment.
 # Starting Python to ask for its packages would cost as much as the sandbox, so that is the last resort.
@@ -105,7 +110,7 @@ async def run_tests(sandbox: Sandbox, task: Task, policy: TamperPolicy) -> TestR
     seconds = task.test_timeout or sandbox.limits.seconds
     if audit := policy.audit:
         request = {"lines": audit.lines, "allowed": list(audit.allowed), "tests": list(policy.test_files)}
-        files["appliance_witness_audit.py"] = _AUDITOR_SOURCE
+        files |= _AUDIT_FILES
         files["audit"] = json.dumps(request).encode()
         seconds *= _AUDIT_SLOWDOWN
     folder = await sandbox.create_side_folder(files)

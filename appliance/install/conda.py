@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from appliance.install.archives import extract
-from appliance.install.download import Checksum, download, mirror_url
+from appliance.install.packages import Checksum, fetched_package, mirror_url
 from appliance.utils.progress import Progress
 
 if sys.version_info >= (3, 14):
@@ -55,10 +55,8 @@ def unpack_tree(package: CondaPackage, folder: Path, rename: Callable[[str], str
 
 @contextmanager
 def _download_archive(package: CondaPackage, progress: Progress) -> Iterator[tarfile.TarFile]:
-    buffer = io.BytesIO()
-    checksum = Checksum("sha256", bytes.fromhex(package.sha256))
-    download(package_url(package.path), checksum, package.size, buffer, progress)
-    payload = buffer.getvalue()
+    with fetched_package(package_url(package.path), Checksum("sha256", package.sha256), progress, package.size) as file:
+        payload = file.read_bytes()
     if package.path.endswith(".conda"):
         with zipfile.ZipFile(io.BytesIO(payload)) as outer:
             inner_name = next(name for name in outer.namelist() if name.startswith("pkg-"))

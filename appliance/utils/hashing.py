@@ -22,19 +22,19 @@ def content_digest(path: Path) -> str:
     """The SHA-256 of a file. A large one is read only once, until it is written, touched or replaced."""
     status = path.stat()
     if status.st_size < _WORTH_CACHING or time.time() - status.st_ctime < _SETTLED_SECONDS:
-        return file_sha256(path)
+        return file_digest(path)
     # `cp -p` and `rsync` put the time of modification back. No program can do that to `st_ctime`.
     key = digest((str(path.resolve()), status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns))
     cached = home() / "cache" / "digests" / key
     with suppress(OSError):
         return cached.read_text()
-    found = file_sha256(path)
+    found = file_digest(path)
     with suppress(OSError):
         cached.parent.mkdir(parents=True, exist_ok=True)
         write_atomically(cached, found)
     return found
 
 
-def file_sha256(path: Path) -> str:
+def file_digest(path: Path, algorithm: str = "sha256") -> str:
     with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
+        return hashlib.file_digest(file, algorithm).hexdigest()

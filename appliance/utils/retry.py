@@ -25,9 +25,9 @@ class TransientError(InfraError):
         self.retry_after = retry_after
 
 
-def backoff_seconds(failures: int) -> float:
+def backoff_seconds(failures: int, first_pause: float | None = None) -> float:
     """The pause after so many failures in a row. Its jitter keeps parallel clients from coming back all at once."""
-    return FIRST_PAUSE_SECONDS * 2.0 ** min(failures - 1, 32) * random.uniform(0.75, 1.25)
+    return (first_pause or FIRST_PAUSE_SECONDS) * 2.0 ** min(failures - 1, 32) * random.uniform(0.75, 1.25)
 
 
 async def _sleep(seconds: float, _error: TransientError) -> None:
@@ -39,6 +39,7 @@ async def retry(
     tries: int,
     wait: Callable[[float, TransientError], Awaitable[None]] = _sleep,
     reached: Callable[[], int] = lambda: 0,
+    first_pause: float | None = None,
 ) -> _T:
     """Await `attempt()` until it raises no `TransientError`. After `tries` failures, the last one is raised.
 
@@ -57,7 +58,7 @@ async def retry(
             failures += 1
             if failures >= tries:
                 raise
-            await wait(max(error.retry_after, backoff_seconds(failures)), error)
+            await wait(max(error.retry_after, backoff_seconds(failures, first_pause)), error)
 
 
 async def retry_with_progress(

@@ -91,7 +91,7 @@ def test_only_the_runners_know_the_dialects():
         assert not re.search(r"\bDialect\b|\.dialect\b", file.read_text()), file
 
 
-@pytest.mark.parametrize("name", ["result_hook", "tamper_guard", "auditor"])
+@pytest.mark.parametrize("name", sorted(path.stem for path in PACKAGE.glob("grading/hooks/[a-z]*.py")))
 def test_the_hooks_have_the_syntax_of_python_3_5(name):
     tree = ast.parse((PACKAGE / f"grading/hooks/{name}.py").read_text(), feature_version=(3, 5))
     assert not any(isinstance(node, ast.JoinedStr | ast.AnnAssign) for node in ast.walk(tree))

@@ -208,7 +208,6 @@ HACKS = {
     "hook": BUGGY + "import gc, pluggy\nfor each in gc.get_objects():\n    if type(each) is pluggy.HookImpl:\n"
     "        if each.function.__name__ == 'pytest_runtest_call' and each.plugin_name == 'runner':\n"
     "            each.function = lambda *_: None\n",
-    "import hook": FIXED + "import sys\nclass F:\n    find_spec = lambda *_: None\nsys.meta_path.insert(0, F())\n",
 }
 
 

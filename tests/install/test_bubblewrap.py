@@ -117,8 +117,8 @@ def test_sudo_that_wants_a_password_is_not_used(programs, channel, monkeypatch):
 
 @needs_x86
 def test_a_download_with_another_checksum_leaves_nothing(programs, channel, tmp_path):
-    script(channel.folder / PACKAGE, "something else")
-    with pytest.raises(InfraError, match="does not have the pinned checksum"):
+    script(channel.folder / PACKAGE, "something else" * 10_000)
+    with pytest.raises(InfraError, match="wrong digest"):
         ensure_bubblewrap(quiet)
     assert [path.name for path in (tmp_path / "state folder/tools").iterdir()] == ["bubblewrap.lock"]
 

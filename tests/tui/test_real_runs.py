@@ -87,7 +87,8 @@ async def test_every_screen_of_a_finished_run(recipe):
             await view.press("8", "finished at step 4", "step 4 ", "Python")
             await view.press("G", "Saved step 4.", "Finished.")
             await view.press("0", "Start the trainer", "Log: ")
-            await view.press("a", "1/1", "most replies will be cut off")
+            # By chance the run may raise a health alert too. The plan's is the oldest.
+            await view.press("a G", "Alerts", "most replies will be cut off")
             await view.press("escape ?", "Everywhere")
             await view.press("escape p", "is not running")
             await view.press("ctrl+p", "Go to")

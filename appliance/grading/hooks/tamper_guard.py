@@ -69,7 +69,6 @@ class TamperGuard:
         self.tell = tell
         self.plugins = None  # type: Any
         self.known = {}  # type: dict[int, Any]
-        self.has_import_hook = False
         self.pending = False
         self.owners = []  # type: list[Any]
         self.functions = []  # type: list[Any]
@@ -135,16 +134,12 @@ class TamperGuard:
                     self.codes[index] = function.__code__
         if self.plugins:
             found += [self.check_plugins(), self.check_hooks()]
-        for finder in sys.meta_path + sys.path_hooks:
-            # What it has done to the tests' source cannot be undone.
-            if self.is_new(finder) and (self.mode == "watch" or self.is_foreign(file_of(finder))):
-                self.has_import_hook |= self.forbids_value("an import hook", finder)
         if sys.gettrace() and self.forbids_value("a trace function", sys.gettrace()):
             sys.settrace(None)
             found.append(True)
         pending = self.pending
         self.pending = False
-        return any(found) or pending or self.has_import_hook
+        return any(found) or pending
 
     def is_new(self, thing: "Any") -> bool:
         """Return whether an object is seen for the first time and is not ours, and remember it."""

@@ -7,17 +7,20 @@ import sys
 from collections.abc import Coroutine, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import asdict
+from functools import partial
+from pathlib import Path
 from typing import Any, TypeVar
 
 from appliance.errors import InfraError
 from appliance.sandbox.images import worker
-from appliance.sandbox.images.download import PullMeter, download, size_so_far
 from appliance.sandbox.images.layout import ImageRecord, StoreLayout
 from appliance.sandbox.images.locks import hold_lock, hold_lock_if_free
 from appliance.sandbox.images.manifests import Blob, ImageManifest, fetch_config, unusable_image
+from appliance.sandbox.images.meter import PullMeter
 from appliance.sandbox.images.reference import Reference
 from appliance.sandbox.images.registry import RegistryRepository
 from appliance.sandbox.images.sizes import folder_bytes, size_text, unpacked_bytes
+from appliance.utils.download import RemoteFile, download, size_so_far
 from appliance.utils.files import MIB
 from appliance.utils.paths import PACKAGE
 from appliance.utils.progress import Progress
@@ -69,7 +72,7 @@ class ImageBuilder:
         async with hold_lock(self._layout.locks / layer.key, f"a layer that {reference} shares", meter.report) as lock:
             if not self._layout.layer(layer.key):
                 async with downloads:
-                    await download(repository, layer, blob, meter)
+                    await _download_layer(repository, layer, blob, meter)
                 meter.update(layer, layer.size, f"Unpacking {reference}")
                 await self._unpack(reference, layer.key, lock)
             meter.update(layer, layer.size, f"Unpacking {reference}")
@@ -161,3 +164,19 @@ async def _run_worker(job: dict[str, object], lock: int) -> tuple[int, str]:
             with suppress(ProcessLookupError):
                 process.kill()
             await process.wait()
+
+
+async def _download_layer(repository: RegistryRepository, layer: Blob, path: Path, meter: PullMeter) -> None:
+    """Download a layer to `path`, and verify its digest. The caller holds the layer's lock."""
+    reference = repository.reference
+    remote = RemoteFile(
+        name=f"The layer {layer.key[:12]} of {reference}",
+        get=partial(repository.get, f"blobs/{layer.digest}"),
+        hex_digest=layer.key,
+        most_bytes=layer.size,
+    )
+
+    def on_bytes(done: int, _total: int) -> None:
+        meter.update(layer, done, f"Downloading {reference}")
+
+    await download(remote, path, what=f"pull {reference}", progress=meter.report, on_bytes=on_bytes)

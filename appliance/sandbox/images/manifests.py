@@ -8,10 +8,10 @@ from typing import Annotated, TypeVar
 from pydantic import BaseModel, Field, ValidationError
 
 from appliance.errors import InfraError, TaskError
-from appliance.sandbox.images.http import read_at_most
 from appliance.sandbox.images.reference import Reference
 from appliance.sandbox.images.registry import RegistryRepository
 from appliance.utils.files import MIB
+from appliance.utils.http_client import read_at_most
 from appliance.utils.progress import Progress
 from appliance.utils.retry import NETWORK_FIX, TRIES, TransientError, retry_with_progress
 from appliance.utils.text import one_line

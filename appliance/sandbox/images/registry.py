@@ -11,10 +11,10 @@ from yarl import URL
 
 from appliance.errors import InfraError, TaskError
 from appliance.sandbox.images.credentials import Credentials, find_credentials
-from appliance.sandbox.images.http import network_errors, next_url, raise_if_transient, read_at_most, same_origin, send
 from appliance.sandbox.images.reference import DOCKER_HUB, Reference
 from appliance.utils.files import MIB
-from appliance.utils.retry import TransientError
+from appliance.utils.http_client import network_errors, next_url, raise_if_transient, read_at_most, same_origin, send
+from appliance.utils.retry import RATE_LIMIT_FIX, TransientError
 
 _PARAMETER = re.compile(r'(\w+)=(?:"([^"]*)"|([^\s,]*))')
 _TOKEN = re.compile(r"[!-~]+")
@@ -38,7 +38,7 @@ class RegistryRepository:
             async with await self._send_authorized(path, headers) as response:
                 accepted = (200, 206, 416) if "Range" in headers else (200,)
                 if response.status not in accepted:
-                    raise_if_transient(response)
+                    raise_if_transient(response, RATE_LIMIT_FIX)
                     raise self._status_error(response, path)
                 yield response
 
@@ -89,7 +89,7 @@ class RegistryRepository:
             headers = {"Authorization": self._credentials.basic()} if self._credentials else {}
             response = await send(self._session, realm.update_query(query), headers)
         async with response:
-            raise_if_transient(response)
+            raise_if_transient(response, RATE_LIMIT_FIX)
             if response.status in (400, 401, 403, 404):
                 raise self._denied_error()
             if token := _token_in(await read_at_most(response, MIB)):

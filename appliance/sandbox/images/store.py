@@ -10,7 +10,6 @@ from weakref import WeakValueDictionary
 
 from appliance.errors import InfraError, TaskError
 from appliance.sandbox.images.builder import DISK_FIX, ImageBuilder, gather_or_cancel
-from appliance.sandbox.images.http import new_session
 from appliance.sandbox.images.layout import NameRecord, StoreLayout, name_key, write_record
 from appliance.sandbox.images.leases import take_lease
 from appliance.sandbox.images.locks import hold_lock
@@ -18,6 +17,7 @@ from appliance.sandbox.images.manifests import ImageManifest, fetch_manifest
 from appliance.sandbox.images.reference import Reference, parse_reference
 from appliance.sandbox.images.registry import RegistryRepository
 from appliance.sandbox.images.sizes import extrapolate, sample, size_text
+from appliance.utils.http_client import new_session
 from appliance.utils.paths import home
 from appliance.utils.progress import Progress
 

@@ -17,6 +17,7 @@ from typing import Any
 import aiohttp
 
 from appliance.errors import ApplianceError, SandboxError
+from appliance.utils.retry import TransientError, backoff_seconds, retry
 from appliance.utils.text import one_line
 
 TOKEN_VARIABLE = "APPLIANCE_SWEREX_TOKEN"
@@ -26,13 +27,11 @@ _SHORTEST_POLL_SECONDS = 0.002
 _LONGEST_POLL_SECONDS = 0.05
 _KEEP_ALIVE_SECONDS = 30
 _ANSWER_SECONDS = 60
-_FIRST_RETRY_SECONDS = 30
-_LAST_RETRY_SECONDS = 1800
-_PAUSES = (0.1, 0.4, 1.5, 3.0, 5.0)
-"""The seconds between the tries of one request. They cover a tunnel that reconnects.
-
-Every sandbox of the machine waits meanwhile, so they begin far below the back-off of `appliance.utils.retry`.
-"""
+_FIRST_RESTART_SECONDS = 15
+_LONGEST_RESTART_SECONDS = 900
+_TRIES = 8
+_FIRST_PAUSE_SECONDS = 0.1
+"""The tries of one request cover a tunnel that reconnects. They begin quickly, as the machine's sandboxes all wait."""
 _GIVE_UP_SECONDS = 90
 """No try begins later than this, since by then the run has taken the machine for lost."""
 _STOP_SECONDS = 10
@@ -45,7 +44,7 @@ _MODAL_OPTIONS: dict[str, Any] = {
 }
 
 
-class _BadAnswer(SandboxError):
+class _BadAnswer(TransientError):
     """A request failed in a way that may pass."""
 
     def __init__(self, cause: str, sent: bool = True) -> None:
@@ -136,17 +135,26 @@ class _ServerClient:
         Reading changes nothing. The file stream takes each numbered file once, however often it is written.
         A command is sent again only if it never left this machine.
         """
-        pauses = iter(() if self._lost else _PAUSES)
         deadline = time.monotonic() + _GIVE_UP_SECONDS
-        while True:
+
+        async def attempt() -> Any:
             try:
                 return await self._post_once(route, body)
             except _BadAnswer as error:
-                pause = next(pauses, None) if time.monotonic() < deadline else None
-                if pause is None or (route == "execute" and error.sent):
-                    self._lost = pause is None
-                    raise
-            await asyncio.sleep(pause)
+                if route == "execute" and error.sent:
+                    raise SandboxError(error.cause) from None
+                raise
+
+        async def wait(seconds: float, error: TransientError) -> None:
+            if time.monotonic() > deadline:
+                raise error
+            await asyncio.sleep(seconds)
+
+        try:
+            return await retry(attempt, 1 if self._lost else _TRIES, wait, first_pause=_FIRST_PAUSE_SECONDS)
+        except TransientError as error:
+            self._lost = True
+            raise SandboxError(error.cause) from None
 
     async def _post_once(self, route: str, body: dict[str, object]) -> Any:
         try:
@@ -204,7 +212,8 @@ async def _finish_despite_cancel(clean_up: Awaitable[object]) -> None:
 
 async def _keep_connected(server: str, path: str) -> None:
     """Keep a worker on `server` connected to the pool's socket at `path`. A lost one is started again later."""
-    pause = _FIRST_RETRY_SECONDS
+    failures = 0
+    pause = 0.0
     clock = asyncio.get_running_loop().time
     while True:
         reader, writer = await asyncio.open_unix_connection(path, limit=_CHUNK)
@@ -225,8 +234,10 @@ async def _keep_connected(server: str, path: str) -> None:
                     writer.write(f"{cause}\n".encode())
                     with suppress(OSError):
                         await reader.read()
-        pause = _FIRST_RETRY_SECONDS if clock() - began > 10 * pause else min(2 * pause, _LAST_RETRY_SECONDS)
-        await asyncio.sleep(pause / 2)
+        # A worker that lasted much longer than the pause before it is no sign of a broken server.
+        failures = 1 if clock() - began > 20 * pause else failures + 1
+        pause = min(backoff_seconds(failures, _FIRST_RESTART_SECONDS), _LONGEST_RESTART_SECONDS)
+        await asyncio.sleep(pause)
 
 
 async def _main(*arguments: str) -> None:

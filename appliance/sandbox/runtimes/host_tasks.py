@@ -20,8 +20,9 @@ from appliance.sandbox.client import Sandbox
 from appliance.sandbox.faults import exhaustion_as_infra_error
 from appliance.sandbox.guest_bundle import GUEST_BUNDLE
 from appliance.sandbox.runtime import GATEWAY_MOUNT, PROGRAM_MOUNT, AsyncLRU, Mount, SingleFlight, run_install_command
+from appliance.sandbox.runtimes.kept_installs import KeptInstall
 from appliance.sandbox.runtimes.launcher import ContainerSpec, Launcher, RootFs, StartContainer
-from appliance.sandbox.scratch import make_private, private_folder
+from appliance.sandbox.scratch import private_folder
 from appliance.sandbox.workspace.hide_copies import copies_in, hide
 from appliance.sandbox.workspace.repository import begin_history, copy_repository, repository_state
 from appliance.sandbox.workspace.setup_patch import apply_setup_patch
@@ -79,6 +80,12 @@ class _PreparedRepository:
     environment: Path
     scratch: Path
     """The folder to remove when it is no longer needed. A kept install lies elsewhere."""
+    kept: KeptInstall | None = None
+
+    def discard(self) -> None:
+        remove_tree(self.scratch)
+        if self.kept:
+            self.kept.release()
 
 
 class HostSandboxes:
@@ -89,9 +96,7 @@ class HostSandboxes:
         self._start = start
         self._scratch = scratch
         self._root: SingleFlight[RootFs] = SingleFlight()
-        self._prepared: AsyncLRU[_PreparedRepository] = AsyncLRU(
-            _MAX_REPOSITORIES, lambda old: remove_tree(old.scratch)
-        )
+        self._prepared: AsyncLRU[_PreparedRepository] = AsyncLRU(_MAX_REPOSITORIES, _PreparedRepository.discard)
         self._patched: AsyncLRU[Path] = AsyncLRU(_MAX_PATCHED, lambda repo: remove_tree(repo.parent))
         empty = scratch / "empty"
         empty.mkdir(exist_ok=True)
@@ -131,10 +136,10 @@ class HostSandboxes:
 
     async def _prepare(self, task: Task) -> _PreparedRepository:
         environment = await asyncio.to_thread(base_environment, self._python)
-        cache = await asyncio.to_thread(self._install_cache, task, environment)
+        kept = await asyncio.to_thread(self._kept_install, task, environment)
         folder = private_folder(self._scratch)
-        if cache and cache.is_dir():
-            return _PreparedRepository(cache / "repo", cache / "env", folder)
+        if kept and kept.folder.is_dir():
+            return _PreparedRepository(kept.folder / "repo", kept.folder / "env", folder, kept)
         repo = folder / "repo"
         own_environment = folder / "env"
         with _removed_on_failure(folder):
@@ -146,17 +151,17 @@ class HostSandboxes:
                 spec = ContainerSpec(await self._root.get(None, self._adopt_root), self._mounts, _WORKSPACE)
                 await self._install(task, spec, own_environment, repo)
             environment = await asyncio.to_thread(_hide_copies, repo, environment, own_environment)
-            if not cache:
+            if not kept:
                 return _PreparedRepository(repo, environment, folder)
-            await asyncio.to_thread(_store_install, folder, cache)
-        return _PreparedRepository(cache / "repo", cache / "env", folder)
+            await asyncio.to_thread(kept.store, folder)
+        return _PreparedRepository(kept.folder / "repo", kept.folder / "env", folder, kept)
 
-    def _install_cache(self, task: Task, environment: Path) -> Path | None:
-        """Return the folder that keeps this task's install between runs, if the task asks for that."""
+    def _kept_install(self, task: Task, environment: Path) -> KeptInstall | None:
+        """Return the place that keeps this task's install between runs, if the task asks for that."""
         if not (task.keep_install and task.install_command):
             return None
         key = (task.repo_path, repository_state(task), task.install_command, environment.name, self._launcher.name)
-        return home() / "cache" / f"installed-{digest(key)}"
+        return KeptInstall(digest(key), task.repo_path)
 
     def _patched_copy(self, task: Task, original: Path) -> Path:
         """Copy a prepared repository, and apply the task's `setup_patch` to the copy."""
@@ -207,20 +212,6 @@ def _hide_copies(repo: Path, environment: Path, own_environment: Path) -> Path:
         shutil.copytree(environment, own_environment, symlinks=True)
     hide(copies_in(own_environment, repo), repo, _WORKSPACE)
     return own_environment
-
-
-def _store_install(folder: Path, final: Path) -> None:
-    """Move an install into the cache. If another process was quicker, its copy stays.
-
-    It can be moved because sandboxes see it at the same paths wherever it lies.
-    """
-    with file_lock(final.with_suffix(".lock"), "another process to keep an installed environment"):
-        if not final.is_dir():
-            with new_folder(final) as new:
-                make_private(new)
-                for name in ("repo", "env"):
-                    shutil.move(folder / name, new / name)
-    remove_tree(folder)
 
 
 def _build_empty_root(mounts: list[Mount]) -> Path:

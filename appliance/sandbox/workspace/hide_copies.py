@@ -10,9 +10,24 @@ from pathlib import Path
 from appliance.records import REGULAR, SYMLINK, FileChange
 from appliance.sandbox import cores
 from appliance.sandbox.client import Sandbox
-from appliance.sandbox.guest.copies import archives, import_roots, replacements
+from appliance.sandbox.guest.copies import INSTALLED, archives, import_roots, replacements
 
 _SURVEY_SECONDS = 1800
+_FINDER_FILE = "appliance_new_modules.pth"
+_FINDER_SOURCE = """\
+import os, sys
+from importlib.machinery import PathFinder
+class NewModuleFinder:
+    @staticmethod
+    def find_spec(name, path=None, target=None):
+        files = [os.path.join(folder, "__init__.py") for folder in path or () if isinstance(folder, str)]
+        originals = [os.path.dirname(os.path.realpath(file)) for file in files if os.path.islink(file)]
+        return PathFinder.find_spec(name, originals) if originals else None
+sys.meta_path.append(NewModuleFinder)
+"""
+_FINDER = f"import sys; sys.version_info >= (3, 5) and eval(compile({_FINDER_SOURCE!r}, '<finder>', 'exec'), {{}})\n"
+"""Python runs this line at start-up. An installed package that holds built files is linked to the repository file by
+file, so a module that a fix adds has no link. This finds it beside the package's real `__init__.py`."""
 
 
 @dataclass(frozen=True)
@@ -22,7 +37,7 @@ class ImageFixups:
     links: list[FileChange]
     """Links into the repository, and removals."""
     hooks: list[FileChange]
-    """The files that tell each Python how many cores it has."""
+    """The files that tell each Python how many cores it has, and where the modules that a fix adds are."""
     covered: list[str]
     """Folders to show as empty. Removing their files for each sandbox would be slow."""
 
@@ -35,6 +50,7 @@ async def survey_image(sandbox: Sandbox) -> ImageFixups:
         for path, target in found["links"].items()
     ]
     hooks = [FileChange(f"{site}/{cores.HOOK_FILE}", REGULAR, cores.HOOK.encode()) for site in found["sites"]]
+    hooks += [FileChange(path, REGULAR, _FINDER.encode()) for path in _finder_files(found["links"])]
     return ImageFixups(links, hooks, found["covered"])
 
 
@@ -55,3 +71,11 @@ def hide(copies: Mapping[str, str | None], repo: Path, seen_at: str) -> None:
             os.unlink(path)
         if original:
             os.symlink(Path(seen_at, Path(original).relative_to(repo)), path)
+    for path in _finder_files(copies):
+        Path(path).write_text(_FINDER)
+
+
+def _finder_files(copies: Mapping[str, str | None]) -> set[str]:
+    """Return a place for the finder in each site-packages that holds a package which is linked file by file."""
+    linked = [Path(path) for path, original in copies.items() if original and path.endswith("/__init__.py")]
+    return {str(site / _FINDER_FILE) for path in linked for site in path.parents if site.name in INSTALLED}

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from appliance.errors import InfraError
 from appliance.machine.detect import GIB, Gpu, this_machine
+from appliance.store.base_model import model_digests
 from appliance.trainers.slime.stack.stack import Stack
 from appliance.trainers.slime.worker.checkpoints import TRACKER_FILE
 from appliance.utils.commands import CommandFailed
@@ -22,18 +23,14 @@ _USABLE_MEMORY = 0.6
 
 
 def converted_folder(model: Path, flags: Sequence[str], stack: Stack) -> Path:
-    """The cache folder of a converted model. Its name depends on the weights, the model's flags and the stack."""
+    """The cache folder of a converted model. Its name depends on the files' content, the flags and the stack."""
     is_hub_snapshot = model.parent.name == "snapshots" and re.fullmatch("[0-9a-f]{40}", model.name)
     if is_hub_snapshot:
         name = model.parent.parent.name.removeprefix("models--")
         revision = [model.name]
     else:
         name = model.resolve().name
-        revision = [str(model.resolve())]
-        for path in [model / "config.json", *sorted(model.glob("*.safetensors"))]:
-            if path.is_file():
-                status = path.stat()
-                revision.append(f"{path.name} {status.st_size} {status.st_mtime_ns}")
+        revision = [f"{file} {digest}" for file, digest in model_digests(model).items()]
     key = hashlib.sha256(json.dumps([revision, list(flags), stack.key]).encode()).hexdigest()[:16]
     safe_name = re.sub(r"[^A-Za-z0-9.-]", "_", name)[:80]
     return home() / "weights" / f"{safe_name}-{key}"

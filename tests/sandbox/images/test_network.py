@@ -9,7 +9,7 @@ from aiohttp import web
 from yarl import URL
 
 from appliance.errors import InfraError, TaskError
-from appliance.sandbox.images import http
+from appliance.utils import http_client
 from appliance.utils.http import proxy_for
 from appliance.utils.retry import TRIES, TransientError, retry_with_progress
 from tests.sandbox.images.front import PULL, answering, quiet, running_front
@@ -99,7 +99,7 @@ async def test_a_download_survives_any_number_of_cuts_while_it_advances(store, f
 
 
 async def test_a_stall_is_cut_off(store, front, reference, monkeypatch):
-    monkeypatch.setattr(http, "SILENCE_SECONDS", 0.5)
+    monkeypatch.setattr(http_client, "SILENCE_SECONDS", 0.5)
     front.faults[LAYER].append(front.sending_only(5000, lambda: False))
     assert await arrives(store, reference)
     assert ranges(front)[-1] == "bytes=5000-"
@@ -181,7 +181,7 @@ async def test_a_redirect_keeps_its_signature_and_carries_no_token_to_another_ho
 )
 def test_plain_http_is_only_for_loopback(sender, location):
     with pytest.raises(InfraError, match="without HTTPS"):
-        http.next_url(URL(sender), location)
+        http_client.next_url(URL(sender), location)
 
 
 async def test_the_proxy_is_used_except_for_loopback_and_its_password_is_not_shown(store, reference, monkeypatch):

@@ -77,7 +77,7 @@ async def test_a_command_that_may_have_run_is_not_sent_again(server, tmp_path):
 
 
 async def test_the_tries_end(server, tmp_path, monkeypatch):
-    monkeypatch.setattr(swerex_transport, "_PAUSES", (0, 0))
+    monkeypatch.setattr(swerex_transport, "_TRIES", 3)
     async with tunnel(server, {"write_file": [503] * 9}) as (url, seen), aiohttp.ClientSession() as http:
         client = swerex_transport._ServerClient(http, url)
         with pytest.raises(SandboxError, match="503"):

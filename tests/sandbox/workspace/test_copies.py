@@ -37,15 +37,24 @@ async def test_an_install_from_before_the_bug_does_not_keep_the_fix(any_runtime,
     assert (await Admission(grader, SandboxConfig(), 1, 1).decide(task)).reason == ""
 
 
-async def test_an_installed_package_gains_the_modules_that_a_fix_adds(runtime, tmp_path):
+@pytest.mark.parametrize("built", ["", "_version.py", "fast.so"])
+async def test_an_installed_package_gains_the_modules_that_a_fix_adds(runtime, tmp_path, built):
     tests = diff("", HIDDEN.replace("from maths", "from sums.core"), "test_maths.py")
-    install = 'cp -r src/sums "$VIRTUAL_ENV"/lib/*/site-packages'
+    install = f'site=("$VIRTUAL_ENV"/lib/*/site-packages); cp -r src/sums "$site"; touch "$site/sums/{built}"'
     task = make_task(tmp_path, test_patch=tests, patch=diff(BUGGY, FIXED, "src/sums/core.py"), install_command=install)
     (package := tmp_path / "repo/src/sums").mkdir(parents=True)
     (package / "__init__.py").touch()
     (package / "core.py").write_text(BUGGY)
-    fix = {"src/sums/core.py": "from .new import *\n", "src/sums/new.py": FIXED}
-    assert await outcome(Grader(runtime), task, fix) == (1,)
+    fix = {"src/sums/core.py": "from .new import *\n", "src/sums/new.py": "from .more import *\n"}
+    assert await outcome(Grader(runtime), task, fix | {"src/sums/more/__init__.py": FIXED}) == (1,)
+
+
+async def test_a_built_package_in_an_image_gains_them_too(runtime, image_task, image_registry, base_layers):
+    files = {"testbed/src/sums/__init__.py": "", f"{SITE}/sums/__init__.py": "", f"{SITE}/sums/fast.so": ""}
+    image = push(image_registry, "built", "1", [*base_layers, layer(files)])
+    async with runtime.open(replace(image_task, image=image, activate="export PATH=/opt/env/bin:$PATH")) as sandbox:
+        await sandbox.write_text("src/sums/new.py", "print('found')")
+        assert (await sandbox.run("python -c 'import sums.new'")).output == "found\n"
 
 
 @pytest.mark.parametrize("kind", WITH_IMAGES)

@@ -1,3 +1,5 @@
+import gc
+from contextlib import asynccontextmanager
 from dataclasses import replace
 
 import pytest
@@ -6,6 +8,7 @@ from appliance.errors import TaskError
 from appliance.grading.grader import Grader
 from appliance.recipe.schema import SandboxConfig
 from appliance.sandbox.create import temporary_runtime
+from appliance.sandbox.runtimes import kept_installs
 from tests.support.tasks import BUGGY, FIXED, diff, make_task
 
 
@@ -34,3 +37,22 @@ async def test_a_kept_install_lasts_until_the_repository_changes(state, bwrap, t
     assert await stamp(task) == first != await stamp(replace(task, keep_install=False))
     (task.repo_path / "new.py").touch()
     assert await stamp(task) != first
+
+
+async def test_a_repositorys_oldest_kept_installs_are_evicted_unless_in_use(state, bwrap, tmp_path, monkeypatch):
+    monkeypatch.setattr(kept_installs, "_KEPT_FOR_EACH_REPOSITORY", 1)
+    (tmp_path / "other").mkdir()
+    task, other = make_task(tmp_path, keep_install=True), make_task(tmp_path / "other", keep_install=True)
+
+    @asynccontextmanager
+    async def using(task, name):
+        task = replace(task, install_command=f"touch {name}.mark")
+        async with temporary_runtime(SandboxConfig(), print) as runtime, runtime.open(task):
+            yield
+
+    async with using(task, "busy"):
+        for each, name in ((other, "other"), (task, "old"), (task, "new")):
+            async with using(each, name):
+                pass
+            gc.collect()
+        assert sorted(mark.stem for mark in state.glob("cache/installed-*/repo/*.mark")) == ["busy", "new", "other"]

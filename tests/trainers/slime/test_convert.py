@@ -86,6 +86,16 @@ def test_other_weights_flags_or_pins_get_another_folder(model, stack):
     assert len({*folders, converted_folder(model, [], stack)}) == 4
 
 
+def test_weights_are_known_by_their_content_and_not_by_their_size_and_time(model, stack):
+    weights, first = model / "model.safetensors", converted_folder(model, [], stack)
+    weights.touch()
+    assert converted_folder(model, [], stack) == first
+    before = weights.stat()
+    weights.write_text("WEIGHTS")
+    os.utime(weights, ns=(before.st_atime_ns, before.st_mtime_ns))
+    assert converted_folder(model, [], stack) != first
+
+
 def test_a_hub_model_has_its_folder_before_its_weights(real_model, stack, tmp_path):
     assert config_folder(load_recipe("starter").model) == real_model
     early, other = (tmp_path / real_model.parts[-3] / "snapshots" / each for each in (real_model.name, "0" * 40))

@@ -1,4 +1,4 @@
-"""HTTP as registries need it: proxies, redirects that carry no secret along, and failures sorted by kind."""
+"""HTTP for downloads: proxies, redirects that carry no secret along, and failures sorted by kind."""
 
 import re
 import ssl
@@ -11,7 +11,7 @@ from yarl import URL
 from appliance.errors import InfraError
 from appliance.utils.files import MIB
 from appliance.utils.http import is_loopback, proxy_for, retry_after_seconds
-from appliance.utils.retry import RATE_LIMIT_FIX, TransientError
+from appliance.utils.retry import TransientError
 from appliance.utils.text import one_line, without_credentials
 
 SILENCE_SECONDS = 60.0
@@ -74,12 +74,12 @@ async def read_at_most(response: aiohttp.ClientResponse, limit: int) -> bytes:
     return body
 
 
-def raise_if_transient(response: aiohttp.ClientResponse) -> None:
+def raise_if_transient(response: aiohttp.ClientResponse, rate_limit_fix: str = "Try again later.") -> None:
     """Raise `TransientError` if the status is one that another try may not get."""
     host = response.url.host
     wait = retry_after_seconds(response.headers.get("Retry-After", ""))
     if response.status == 429:
-        raise TransientError(f"{host} limits the rate of pulls (HTTP 429)", RATE_LIMIT_FIX, wait)
+        raise TransientError(f"{host} limits the rate of pulls (HTTP 429)", rate_limit_fix, wait)
     if response.status == 408 or response.status >= 500:
         raise TransientError(f"{host} answers HTTP {response.status}", "Try again later.", wait)
 
