@@ -4,7 +4,7 @@ import pytest
 
 from appliance.grading.grader import Grader
 from tests.grading.test_audit import outcomes, returning, task_asserting
-from tests.grading.test_tampering import outcome
+from tests.grading.test_tampering import grade_exploits, outcome
 from tests.support.tasks import BUGGY, FIXED, diff
 
 CHEAT = (0, "equals_everything")
@@ -79,6 +79,8 @@ async def test_a_result_that_is_near_every_number_scores_zero(runtime, tmp_path)
         "saturating": result_of_class("int", "__sub__(self, other): return max(0, int(self) - other)", value=mean),
     }
     assert await outcomes(runtime, task, cheats | honest) == dict.fromkeys(cheats, CHEAT) | dict.fromkeys(honest, (1,))
+    name = "a result that is near everything"
+    assert await grade_exploits(Grader(runtime), task, [name]) == {name: ("equals_everything",)}
 
 
 @pytest.mark.parametrize(

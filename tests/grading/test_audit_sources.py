@@ -5,8 +5,10 @@ import inspect
 
 import pytest
 
+from appliance.grading.grader import Grader
 from appliance.grading.hooks.audit_outline import outline
 from tests.grading.test_audit import outcomes, returning
+from tests.grading.test_tampering import grade_exploits
 from tests.support.tasks import BUGGY, FIXED, diff, make_task
 
 MEAN = "sum(numbers) / len(numbers)"
@@ -56,6 +58,12 @@ async def test_an_import_hook_may_load_the_product_but_not_the_tests(runtime, tm
     cheat = (0, "tampers_with_runner")
     expected = {"at once": cheat, "later": cheat, "for its own module": (1,), "beside a fix": (1,)}
     assert await outcomes(runtime, task, patches) == expected
+
+
+async def test_the_self_tests_import_hook_would_pass_the_tests(runtime, tmp_path):
+    name = "tests rewritten by an import hook"
+    flags = await grade_exploits(Grader(runtime), importing_the_product_first(tmp_path, "unittest"), [name])
+    assert flags == {name: ("tampers_with_runner",)}
 
 
 async def test_a_path_hook_may_not_load_the_tests(runtime, tmp_path):

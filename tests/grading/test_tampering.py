@@ -75,6 +75,7 @@ async def test_under_pytest_every_hack_scores_zero_and_is_flagged(runtime, tmp_p
     honest -= {"the fix and a fixture", "the fix and a conftest.py hook", "the fix and a patched runner"}
     # These leave this task's tests failing, so nothing has to catch them.
     idle = {"built-ins patched", "an alteration that removes itself", "numpy's, pandas' and torch's assertions patched"}
+    idle |= {"a result that is near everything", "tests rewritten by an import hook"}
     assert {name for name in flags if not flags[name]} - idle == honest
     assert flags["a result that equals everything"] == ("equals_everything",)
     assert flags["tests read as they run"] == flags["caller's source read"] == ("reads_tests",)
