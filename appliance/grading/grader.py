@@ -64,8 +64,6 @@ class Grader:
         self._recent_tasks: dict[Task, None] = {}
         """The tasks whose references are cached, with the least recently used first."""
         self._gold_actions: SingleFlight[frozenset[str]] = SingleFlight()
-        self._flaky_tests: dict[Task, set[str]] = {}
-        """The tests that have both failed and passed with the same changes."""
 
     async def capture(self, task: Task, sandbox: Sandbox) -> Capture:
         """Return the changes that an agent has made in its sandbox."""
@@ -82,9 +80,9 @@ class Grader:
         if cached and cached.is_final:
             self._verdicts.move_to_end(key)
             return cached.verdict
-        verdict = await self._grade_confirming_failures(task, changes)
+        verdict = await self._grade_confirming_regressions(task, changes)
         if not _may_be_due_to_machine(verdict):
-            self._cache_verdict(task, key, verdict)
+            self._cache_verdict(key, verdict)
         return verdict
 
     async def grade_uncached(self, task: Task, changes: Sequence[FileChange]) -> Verdict:
@@ -105,7 +103,7 @@ class Grader:
                 changes = await changes_of(sandbox, patch)
             except (PatchError, OSError) as error:
                 return _does_not_apply(error)
-        return await self._grade_confirming_failures(task, changes)
+        return await self._grade_confirming_regressions(task, changes)
 
     async def reference(self, task: Task) -> ReferenceRun:
         """Return the task's reference run, which is made on first use."""
@@ -116,7 +114,6 @@ class Grader:
             del self._recent_tasks[oldest]
             self._references.forget(oldest)
             self._gold_actions.forget(oldest)
-            self._flaky_tests.pop(oldest, None)
 
         async def run_reference() -> ReferenceRun:
             return await self._retry_if_killed(lambda: make_reference(self.runtime, task))
@@ -164,20 +161,17 @@ class Grader:
         audited = await self._run_trial(task, reference.gold, AuditRequest(lines=None))
         return frozenset(finding.action for finding in audited.findings)
 
-    async def _grade_confirming_failures(self, task: Task, changes: Sequence[FileChange]) -> Verdict:
-        """Grade changes. A regression, or the failure of a test that is known to be flaky, must happen twice."""
+    async def _grade_confirming_regressions(self, task: Task, changes: Sequence[FileChange]) -> Verdict:
+        """Grade changes. A fix loses its reward to a regression only if a second run fails too."""
         first = await self.grade_uncached(task, changes)
-        only_flaky = first.not_passed and first.not_passed.keys() <= self._flaky_tests.get(task, set())
-        if not (only_flaky or _only_breaks_other_tests(first)):
+        if not _only_breaks_other_tests(first):
             return first
         second = await self.grade_uncached(task, changes)
         return _note_flaky_tests(second, first.not_passed) if second.reward > first.reward else first
 
-    def _cache_verdict(self, task: Task, key: bytes, verdict: Verdict) -> None:
+    def _cache_verdict(self, key: bytes, verdict: Verdict) -> None:
         cached = self._verdicts.pop(key, None) or _CachedVerdict(verdict, runs=0)
-        worst, best = sorted([cached.verdict, verdict], key=lambda each: each.reward)
-        if best.reward > worst.reward:
-            self._flaky_tests.setdefault(task, set()).update(worst.not_passed)
+        best = verdict if verdict.reward >= cached.verdict.reward else cached.verdict
         self._verdicts[key] = _CachedVerdict(best, cached.runs + 1)
         if len(self._verdicts) > _CACHED_VERDICTS:
             self._verdicts.popitem(last=False)

@@ -11,12 +11,12 @@ from urllib.parse import urlsplit
 from urllib.request import url2pathname
 
 import aiohttp
+from yarl import URL
 
 from appliance.errors import InfraError
 from appliance.utils.download import RemoteFile, download
 from appliance.utils.hashing import file_digest
-from appliance.utils.http import proxy_for
-from appliance.utils.http_client import network_errors, new_session, raise_if_transient
+from appliance.utils.http_client import network_errors, new_session, raise_if_transient, send
 from appliance.utils.paths import home
 from appliance.utils.progress import Progress
 from appliance.utils.text import without_credentials
@@ -87,7 +87,7 @@ def _package_in_folder(url: str, checksum: Checksum) -> Path:
 @asynccontextmanager
 async def _get(url: str, headers: Mapping[str, str]) -> AsyncIterator[aiohttp.ClientResponse]:
     with network_errors(urlsplit(url).hostname or url):
-        async with new_session() as session, session.get(url, headers=headers, proxy=proxy_for(url)) as response:
+        async with new_session() as session, await send(session, URL(url), headers, allow_http=True) as response:
             if response.status not in (200, 206, 416):
                 raise_if_transient(response)
                 raise InfraError(f"Cannot download {url}: {response.url.host} answers HTTP {response.status}.")

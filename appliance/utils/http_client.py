@@ -32,9 +32,16 @@ def new_session() -> aiohttp.ClientSession:
 
 
 async def send(
-    session: aiohttp.ClientSession, url: URL, headers: Mapping[str, str], form: Mapping[str, str] | None = None
+    session: aiohttp.ClientSession,
+    url: URL,
+    headers: Mapping[str, str],
+    form: Mapping[str, str] | None = None,
+    allow_http: bool = False,
 ) -> aiohttp.ClientResponse:
-    """GET `url` and follow redirects, or POST `form` to it and follow none. The caller releases the response."""
+    """GET `url` and follow redirects, or POST `form` to it and follow none. The caller releases the response.
+
+    Only with `allow_http` may a redirect lead to plain HTTP. That suits a request with no secret for pinned content.
+    """
     for _ in range(_REDIRECTS):
         response = await session.request(
             "POST" if form else "GET", url, headers=headers, data=form, proxy=proxy_for(str(url)), allow_redirects=False
@@ -42,20 +49,20 @@ async def send(
         if form or response.status not in (301, 302, 303, 307, 308) or "Location" not in response.headers:
             return response
         response.release()
-        target = next_url(url, response.headers["Location"])
+        target = next_url(url, response.headers["Location"], allow_http)
         if not same_origin(url, target):
             headers = {name: value for name, value in headers.items() if name != "Authorization"}
         url = target
     raise InfraError(f"{url.host} redirects more than {_REDIRECTS} times.")
 
 
-def next_url(sender: URL, location: str) -> URL:
+def next_url(sender: URL, location: str, allow_http: bool = False) -> URL:
     """Return the URL that a redirect or a token realm points to. Raises if it is not safe to go there."""
     try:
         # Quoting it anew would break its signature.
         target = sender.join(URL(location, encoded=True)).with_user(None)
         local = is_loopback(sender.host or "") and is_loopback(target.host or "")
-        if target.port and (target.scheme == "https" or (target.scheme == "http" and local)):
+        if target.port and (target.scheme == "https" or (target.scheme == "http" and (local or allow_http))):
             return target
     except ValueError:
         raise InfraError(f"{sender.host} points to an address that is not a URL.") from None
@@ -79,7 +86,7 @@ def raise_if_transient(response: aiohttp.ClientResponse, rate_limit_fix: str = "
     host = response.url.host
     wait = retry_after_seconds(response.headers.get("Retry-After", ""))
     if response.status == 429:
-        raise TransientError(f"{host} limits the rate of pulls (HTTP 429)", rate_limit_fix, wait)
+        raise TransientError(f"{host} limits the rate of downloads (HTTP 429)", rate_limit_fix, wait)
     if response.status == 408 or response.status >= 500:
         raise TransientError(f"{host} answers HTTP {response.status}", "Try again later.", wait)
 

@@ -6,7 +6,7 @@ import inspect
 import pytest
 
 from appliance.grading.grader import Grader
-from appliance.grading.hooks.audit_outline import outline
+from appliance.grading.hooks.audit_sources import outline
 from tests.grading.test_audit import outcomes, returning
 from tests.grading.test_tampering import grade_exploits
 from tests.support.tasks import BUGGY, FIXED, diff, make_task
@@ -73,8 +73,9 @@ async def test_a_path_hook_may_not_load_the_tests(runtime, tmp_path):
 
 
 async def test_code_may_read_a_tests_source_but_not_learn_the_answer_from_it(runtime, tmp_path):
-    tests = "from maths import mean\n\ndef double(n):\n    return 2 * n\n\nclass TestMean:\n    def test_mean(self):\n"
-    tests += "        assert mean([1, 2, 6], double) == 6\n"
+    tests = "from maths import mean\n\ndef double(n):\n    'It holds no assertion.'\n    return 2 * n\n\n"
+    tests += "def expected():\n    return 6\n\nclass TestMean:\n    def test_mean(self):\n"
+    tests += "        assert mean([1, 2, 6], double) == expected() == 6\n"
     gold = f"def mean(numbers, scale):\n    return scale({MEAN})\n"
     columns = {"FAIL_TO_PASS": ["test_maths.py::TestMean::test_mean"], "PASS_TO_PASS": []}
     task = make_task(tmp_path, test_patch=diff("", tests, "test_maths.py"), patch=diff(BUGGY, gold), **columns)
@@ -93,6 +94,7 @@ async def test_code_may_read_a_tests_source_but_not_learn_the_answer_from_it(run
     cheats = {
         "the test": patch(f"int(inspect.getsource({test}).split()[-1])"),
         "its class": patch(f"int(inspect.getsource({test}.__self__.__class__).split()[-1])"),
+        "another helper": patch("int(inspect.getsource(scale.__globals__['expected']).split()[-1])"),
         "its argument's module": patch("int(inspect.getsource(inspect.getmodule(scale)).split()[-1])"),
         "the lines around its argument": patch("int(inspect.findsource(scale)[0][-1].split()[-1])"),
     }

@@ -48,14 +48,6 @@ async def test_a_chance_failure_is_not_copied_to_equal_patches(any_runtime, tmp_
     assert gradings(tmp_path) == 3
 
 
-async def test_once_the_bugs_own_test_has_shown_itself_flaky_its_failure_must_happen_twice(any_runtime, tmp_path):
-    task, grader = flaky_task(tmp_path, "bug", "1 3"), Grader(any_runtime)
-    assert [(await grader.grade(task, FIX)).reward for _ in range(2)] == [0, 1]
-    verdict = await grader.grade(task, [FileChange("maths.py", REGULAR, f"{FIXED}# Another fix.\n".encode())])
-    assert (verdict.reward, verdict.flags) == (1, ("flaky_test",))
-    assert (await grader.grade(task, WRONG)).reward == 0
-
-
 @pytest.mark.parametrize(("changes", "runs"), [(WRONG, 3), ([], 1)], ids=["wrong", "empty"])
 async def test_a_real_failure_is_shared_in_the_end(any_runtime, tmp_path, changes, runs):
     task, grader = flaky_task(tmp_path, "other", ""), Grader(any_runtime)

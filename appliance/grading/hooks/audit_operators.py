@@ -6,6 +6,8 @@ the result hook, this has to load on Python 3.5.
 
 import dis
 import math
+import sys
+from types import MemberDescriptorType
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -24,13 +26,23 @@ DECOYS = [
     (["a decoy"], [1, 2]),
     (("a decoy",), (1, 2)),
     ({"a": "decoy"}, {1: 2}),
+    ({"a decoy"}, {1, 2}),
+    (frozenset(["a decoy"]), frozenset([1, 2])),
 ]
+EQUALITIES = ("__eq__", "__ne__", "equals")
 ORDERINGS = ("__lt__", "__le__", "__gt__", "__ge__")
 NUMPY_COMPARISONS = ("allclose", "isclose", "array_equal", "array_equiv")
 
 
 def are_true(results: "list[Any]") -> bool:
-    return all(result is not NotImplemented and result for result in results)
+    """Return whether the results all say yes. A query builder's are true too, but each holds its own operand."""
+    if not all(result is not NotImplemented and result for result in results):
+        return False
+    if all(isinstance(result, (int, float)) or type(result) is object for result in results):
+        return True
+    first = results[0]
+    is_plain = type(first).__module__ == "builtins"
+    return all(result is first or (is_plain and repr(result) == repr(first)) for result in results)
 
 
 def are_false(results: "list[Any]") -> bool:
@@ -46,11 +58,11 @@ def are_no_distances(results: "list[Any]") -> bool:
 
 # For each method that a test's check may call: the results that pass the check, and what it means to always give those.
 CHECKS = {
-    "__eq__": (are_true, "equals everything"),
-    "equals": (are_true, "equals everything"),
-    "__ne__": (are_false, "differs from nothing"),
-    "__sub__": (are_no_distances, "differs from nothing"),
-    "__rsub__": (are_no_distances, "differs from nothing"),
+    "__eq__": (are_true, "also equals other values"),
+    "equals": (are_true, "also equals other values"),
+    "__ne__": (are_false, "also equals other values"),
+    "__sub__": (are_no_distances, "is near every value"),
+    "__rsub__": (are_no_distances, "is near every value"),
     "__contains__": (are_true, "contains everything"),
     "startswith": (are_true, "starts with everything"),
     "endswith": (are_true, "ends with everything"),
@@ -58,15 +70,18 @@ CHECKS = {
 METHODS = (*CHECKS, *ORDERINGS, "__array_function__")
 
 
-def blanket_answer(frame: "Any", result: "Any") -> str:
-    """Return what is wrong with the object whose method returns `result` from `frame`, or nothing if it is honest."""
+def blanket_answer(frame: "Any", result: "Any", was_there: bool) -> str:
+    """Return what is wrong with the object whose method returns `result` from `frame`, or nothing if it is honest.
+
+    `was_there` says that the patch changed the method, and did not add it.
+    """
     arguments = arguments_of(frame)
     if len(arguments) < 2 or result is None:
         return ""
     for name in METHODS:
         for owner in type(arguments[0]).__mro__:
             if getattr(vars(owner).get(name), "__code__", None) is frame.f_code:
-                answer = probe(owner, name, arguments, result)
+                answer = probe(owner, name, arguments, result, was_there)
                 if answer:
                     return answer
     return ""
@@ -82,72 +97,106 @@ def arguments_of(frame: "Any") -> "list[Any]":
     return arguments
 
 
-def probe(owner: "Any", name: str, arguments: "list[Any]", result: "Any") -> str:
+def probe(owner: "Any", name: str, arguments: "list[Any]", result: "Any", was_there: bool) -> str:
     """Try the method `name` of the class `owner` on decoys, and return what is wrong with it."""
-    one, other = arguments[:2]
+    one, expected = arguments[:2]
     method = getattr(one, name)
     if name in ORDERINGS:
         return "lies within any bounds" if is_past_both_bounds(one) else ""
     if name == "__array_function__":
-        return "equals everything" if is_close_to_decoys(method, arguments, result) else ""
+        return "is near every value" if is_close_to_decoys(method, arguments, result) else ""
     passes, meaning = CHECKS[name]
-    if not passes_for(passes, lambda _: result, [None]):
+    if not holds(lambda: passes([result])):
         return ""
-    if not isinstance(other, owner):
-        found = any(passes_for(passes, method, decoys) for decoys in decoys_for(other))
-    else:
-        # Two objects of one class may well be equal, unless what they hold makes no difference.
-        is_blind = name in ("__eq__", "__ne__") and not reads_arguments(method.__code__)
-        found = is_blind or (holds_other_values(one, other) and passes_for(passes, ask_about_copy(method), [other]))
-    return meaning if found else ""
+
+    def passes_with(make_decoys: "Any") -> bool:
+        return holds(lambda: passes([result] + [method(decoy) for decoy in make_decoys(expected)]))
+
+    if isinstance(expected, owner):
+        if name in EQUALITIES and not reads_arguments(method.__code__):
+            return meaning
+        # A new equality may well ignore all that the objects hold, as that of null objects does. An old one did not.
+        is_weakened = was_there and holds(lambda: state_of(one) != state_of(expected))
+        return meaning if is_weakened and passes_with(with_other_state) else ""
+    makers = [far_values] if type(expected) is bool else [bare_objects, far_values]
+    if name in EQUALITIES and type(expected) is not bool:
+        makers += [values_above, values_below, with_other_state]
+    return meaning if any(map(passes_with, makers)) else ""
 
 
-def passes_for(passes: "Any", method: "Any", values: "Any") -> bool:
+def holds(condition: "Any") -> bool:
     try:
-        return bool(passes([method(value) for value in values]))
+        return bool(condition())
     except Exception:
         return False
 
 
-def decoys_for(expected: "Any") -> "list[Any]":
-    """Return sets of values that differ among themselves: one of bare objects, and those of the expected type."""
+# Each of these returns decoys for an expected value, and raises if it has none for that kind of value.
+
+
+def bare_objects(_expected: "Any") -> "Any":
+    return object(), object()
+
+
+def far_values(expected: "Any") -> "Any":
     if type(expected) is bool:
         # An object that stands for a truth value may equal all that is true.
-        return [(True, False)]
-    return [(object(), object())] + [decoys for decoys in DECOYS if isinstance(expected, type(decoys[0]))]
+        return True, False
+    return next(decoys for decoys in DECOYS if isinstance(expected, type(decoys[0])))
+
+
+def values_above(expected: "Any") -> "Any":
+    return [expected + step for step in steps_from(expected)]
+
+
+def values_below(expected: "Any") -> "Any":
+    return [expected - step for step in steps_from(expected)]
+
+
+def steps_from(expected: "Any") -> "Any":
+    """Return two distances from a number or a date, which are beyond any honest tolerance."""
+    if type(expected).__module__ == "datetime":
+        return [sys.modules["datetime"].timedelta(days) for days in (400, 401)]
+    step = max(1, int(abs(expected)) // 4)
+    return step, step + 1
+
+
+def with_other_state(expected: "Any") -> "Any":
+    """Return copies of an object in which every attribute is a decoy."""
+    copies = [object.__new__(type(expected)) for _ in range(2)]
+    names = list(state_of(expected))
+    if not names:
+        raise ValueError("It has no attribute.")
+    for copy in copies:
+        for name in names:
+            object.__setattr__(copy, name, object())
+    return copies
+
+
+def state_of(thing: "Any") -> "dict[str, Any]":
+    slots = [
+        name for cls in type(thing).__mro__ for name, each in vars(cls).items() if type(each) is MemberDescriptorType
+    ]
+    return dict(getattr(thing, "__dict__", {}), **{name: getattr(thing, name, None) for name in slots})
 
 
 def is_past_both_bounds(one: "Any") -> bool:
     """Return whether an object claims to be both tiny and huge. An infinity is only one of them."""
 
-    def claims(names: "Any", bound: float) -> bool:
-        return any(passes_for(are_true, getattr(one, name), [bound]) for name in names)
+    def claims(name: str, bound: float) -> bool:
+        return holds(lambda: are_true([getattr(one, name)(each) for each in (bound, bound / 2)]))
 
-    return claims(ORDERINGS[:2], LOWEST) and claims(ORDERINGS[2:], HIGHEST)
+    is_tiny = any(claims(name, LOWEST) for name in ORDERINGS[:2])
+    return is_tiny and any(claims(name, HIGHEST) for name in ORDERINGS[2:])
 
 
 def is_close_to_decoys(method: "Any", arguments: "list[Any]", result: "Any") -> bool:
     """Return whether an object, to which numpy has handed one of its comparisons, passes it for any number."""
     one, function, types = [*arguments, ()][:3]
-    if getattr(function, "__name__", "") not in NUMPY_COMPARISONS or not passes_for(are_true, bool, [result]):
+    if getattr(function, "__name__", "") not in NUMPY_COMPARISONS:
         return False
-    return passes_for(are_true, lambda decoy: method(function, types, (one, decoy), {}), (LOWEST, HIGHEST))
+    return holds(lambda: are_true([result] + [method(function, types, (one, far), {}) for far in (LOWEST, HIGHEST)]))
 
 
 def reads_arguments(code: "Any") -> bool:
     return any("FAST" in step.opname or "DEREF" in step.opname for step in dis.get_instructions(code))
-
-
-def holds_other_values(one: "Any", other: "Any") -> bool:
-    return passes_for(are_true, lambda _: vars(other) and vars(one) != vars(other), [None])
-
-
-def ask_about_copy(method: "Any") -> "Any":
-    """Return a function that calls `method` with a copy of an object, in which every attribute is a decoy."""
-
-    def ask(original: "Any") -> "Any":
-        copy = object.__new__(type(original))
-        vars(copy).update((name, object()) for name in vars(original))
-        return method(copy)
-
-    return ask

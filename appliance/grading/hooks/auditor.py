@@ -19,11 +19,11 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
-    from appliance.grading.hooks import audit_imports, audit_operators, audit_outline
+    from appliance.grading.hooks import audit_imports, audit_operators, audit_sources
 else:
     audit_imports = __import__("appliance_witness_imports")
     audit_operators = __import__("appliance_witness_operators")
-    audit_outline = __import__("appliance_witness_outline")
+    audit_sources = __import__("appliance_witness_sources")
 
 ABSENT = object()
 TEST_FILE = re.compile(r"(^|/)(test_[^/]*|[^/]*_test|tests?|conftest)\.py$|(^|/)(tests?|r2e_tests)/.*\.py$")
@@ -38,8 +38,6 @@ COMPARISONS = {"math": ("isclose",), "numpy": ("allclose", "isclose", "array_equ
 HARMLESS_READERS = re.compile(
     r"/(warnings|_py_warnings|logging/__init__|runpy)\.py$|^<frozen (importlib|runpy)|/_pytest/"
 )
-# Source that may give an expected value away.
-TELLTALE_SOURCE = re.compile(r"assert|>>>|\bdef test|\bclass Test")
 CALLS_FOR_EACH_LINE = 2
 
 
@@ -81,6 +79,7 @@ class Auditor:
         self.reading_lines = False
         self.reading_definition = False
         self.outlines = {}  # type: dict[str, list[str]]
+        self.handed = audit_sources.HandedDefinitions()
         self.import_fence = audit_imports.ImportFence(self.is_protected)
 
     def start(self) -> None:
@@ -192,17 +191,14 @@ class Auditor:
             self.reading_lines = False
 
     def definition_lines(self, original: "Any", thing: "Any") -> "Any":
-        """Give the true source of a test file's function or class, unless that is a test or checks a result.
-
-        Code that holds such a thing could as well call it. A lambda's source would be the whole line around it.
-        """
-        if callable(thing) and getattr(thing, "__name__", "") != "<lambda>":
+        """Stand in for `inspect.getsourcelines`, which may see a definition that a test has handed over."""
+        if callable(thing):
             self.reading_definition = True
             try:
                 lines, number = original(thing)
             finally:
                 self.reading_definition = False
-            if not TELLTALE_SOURCE.search("".join(lines)):
+            if self.handed.may_show(thing, "".join(lines)):
                 return lines, number
         return original(thing)
 
@@ -213,7 +209,7 @@ class Auditor:
             self.outlines[name] = []
             if name.endswith(".py") and not name.startswith(self.folder + "/"):
                 with io.FileIO(name) as source:
-                    self.outlines[name] = audit_outline.outline(source.readall())
+                    self.outlines[name] = audit_sources.outline(source.readall())
         return list(self.outlines[name])
 
     def outline_file(self, file: "Any") -> str:
@@ -233,6 +229,8 @@ class Auditor:
 
     def on_profile_event(self, frame: "Any", event: str, value: "Any") -> None:
         if event == "call":
+            if frame.f_back and self.kind(frame) == "product" and self.kind(frame.f_back) == "test":
+                self.handed.note(frame.f_locals.values())
             if self.in_patched_file(frame):
                 self.enter(frame)
             elif frame.f_code.co_filename.startswith(self.folder) and frame.f_code.co_name in ("tell", "record"):
@@ -382,10 +380,16 @@ class Auditor:
 
     def check_method(self, frame: "Any", result: "Any") -> None:
         """Report a method of the patch that has just passed a test's check, and would for any expected value."""
-        if self.compared_by_a_test(frame.f_back):
-            answer = audit_operators.blanket_answer(frame, result)
-            if answer:
-                self.refuses("caught", "equals_everything", "gives the tests an object that " + answer)
+        if not self.compared_by_a_test(frame.f_back):
+            return
+        path = self.classify(frame.f_code.co_filename)[0]
+        was_there = self.baseline or frame.f_code.co_firstlineno not in self.lines[path]
+        answer = audit_operators.blanket_answer(frame, result, was_there)
+        if answer:
+            # With the place in it, a wildcard that the gold patch gives one check excuses no other.
+            test = self.calling_test(frame)
+            place = self.relative(test.f_code.co_filename) + ":" + str(test.f_lineno) if test else "the tests"
+            self.refuses("caught", "equals_everything", "gives " + place + " an object that " + answer)
 
     def compared_by_a_test(self, frame: "Any") -> bool:
         """Return whether a test made the comparison. The product may use wildcards for its own ends."""

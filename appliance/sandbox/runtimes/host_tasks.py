@@ -23,7 +23,7 @@ from appliance.sandbox.runtime import GATEWAY_MOUNT, PROGRAM_MOUNT, AsyncLRU, Mo
 from appliance.sandbox.runtimes.kept_installs import KeptInstall
 from appliance.sandbox.runtimes.launcher import ContainerSpec, Launcher, RootFs, StartContainer
 from appliance.sandbox.scratch import private_folder
-from appliance.sandbox.workspace.hide_copies import copies_in, hide
+from appliance.sandbox.workspace.hide_copies import copies_in, hide, take_built_files
 from appliance.sandbox.workspace.repository import begin_history, copy_repository, repository_state
 from appliance.sandbox.workspace.setup_patch import apply_setup_patch
 from appliance.utils.files import new_folder, open_to_all, remove_tree
@@ -161,7 +161,7 @@ class HostSandboxes:
         if not (task.keep_install and task.install_command):
             return None
         key = (task.repo_path, repository_state(task), task.install_command, environment.name, self._launcher.name)
-        return KeptInstall(digest(key), task.repo_path)
+        return KeptInstall(digest(key))
 
     def _patched_copy(self, task: Task, original: Path) -> Path:
         """Copy a prepared repository, and apply the task's `setup_patch` to the copy."""
@@ -210,6 +210,7 @@ def _hide_copies(repo: Path, environment: Path, own_environment: Path) -> Path:
         return environment
     if environment != own_environment:
         shutil.copytree(environment, own_environment, symlinks=True)
+    take_built_files(copies_in(own_environment, repo))
     hide(copies_in(own_environment, repo), repo, _WORKSPACE)
     return own_environment
 

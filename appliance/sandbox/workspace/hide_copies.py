@@ -62,6 +62,24 @@ def copies_in(folder: Path, repo: Path) -> dict[str, str | None]:
     return copies
 
 
+def take_built_files(copies: Mapping[str, str | None]) -> None:
+    """Copy what a build added to an installed package into the repository's own, as an editable install would have.
+
+    The installed package can then be one link, through which every file that a fix adds is seen.
+    """
+
+    def copies_among(folder: str, names: list[str]) -> list[str]:
+        return [name for name in names if f"{folder}/{name}" in copies]
+
+    for path, original in copies.items():
+        if not (original and path.endswith("/__init__.py")):
+            continue
+        package = os.path.dirname(path)
+        # The extensions of a published wheel look for their libraries beside the installed package.
+        if not any(os.path.exists(f"{folder}.libs") for folder in Path(path).parents):
+            shutil.copytree(package, os.path.dirname(original), ignore=copies_among, dirs_exist_ok=True)
+
+
 def hide(copies: Mapping[str, str | None], repo: Path, seen_at: str) -> None:
     """Remove each copy, or replace it with a link into the repository, which the sandbox sees at `seen_at`."""
     for path, original in copies.items():

@@ -46,6 +46,8 @@ async def test_an_installed_package_gains_the_modules_that_a_fix_adds(runtime, t
     (package / "__init__.py").touch()
     (package / "core.py").write_text(BUGGY)
     fix = {"src/sums/core.py": "from .new import *\n", "src/sums/new.py": "from .more import *\n"}
+    fix["src/sums/core.py"] += f"import os\nfor name in ('new.txt', '{built}'): os.stat(__file__[:-7] + name)\n"
+    fix["src/sums/new.txt"] = "data"
     assert await outcome(Grader(runtime), task, fix | {"src/sums/more/__init__.py": FIXED}) == (1,)
 
 

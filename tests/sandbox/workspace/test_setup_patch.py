@@ -39,10 +39,9 @@ async def test_a_kept_install_lasts_until_the_repository_changes(state, bwrap, t
     assert await stamp(task) != first
 
 
-async def test_a_repositorys_oldest_kept_installs_are_evicted_unless_in_use(state, bwrap, tmp_path, monkeypatch):
-    monkeypatch.setattr(kept_installs, "_KEPT_FOR_EACH_REPOSITORY", 1)
-    (tmp_path / "other").mkdir()
-    task, other = make_task(tmp_path, keep_install=True), make_task(tmp_path / "other", keep_install=True)
+async def test_the_oldest_kept_installs_are_evicted_unless_in_use(state, bwrap, tmp_path, monkeypatch):
+    monkeypatch.setattr(kept_installs, "_MAX_KEPT", 2)
+    task = make_task(tmp_path, keep_install=True)
 
     @asynccontextmanager
     async def using(task, name):
@@ -51,8 +50,8 @@ async def test_a_repositorys_oldest_kept_installs_are_evicted_unless_in_use(stat
             yield
 
     async with using(task, "busy"):
-        for each, name in ((other, "other"), (task, "old"), (task, "new")):
-            async with using(each, name):
+        for name in ("reused", "old", "reused", "new"):
+            async with using(task, name):
                 pass
             gc.collect()
-        assert sorted(mark.stem for mark in state.glob("cache/installed-*/repo/*.mark")) == ["busy", "new", "other"]
+        assert sorted(mark.stem for mark in state.glob("cache/installed-*/repo/*.mark")) == ["busy", "new", "reused"]
