@@ -174,9 +174,8 @@ def with_other_state(expected: "Any") -> "Any":
 
 
 def state_of(thing: "Any") -> "dict[str, Any]":
-    slots = [
-        name for cls in type(thing).__mro__ for name, each in vars(cls).items() if type(each) is MemberDescriptorType
-    ]
+    members = [member for cls in type(thing).__mro__ for member in vars(cls).items()]
+    slots = [name for name, value in members if type(value) is MemberDescriptorType]
     return dict(getattr(thing, "__dict__", {}), **{name: getattr(thing, name, None) for name in slots})
 
 

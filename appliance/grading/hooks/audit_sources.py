@@ -12,6 +12,8 @@ if TYPE_CHECKING:
     from typing import Any
 
 INDENT = "    "
+# Some code learns from such a line the name that its result gets. It holds no value.
+PLAIN_ASSIGNMENT = re.compile(rb"\s*[\w, ]+= *[\w.]+\(\)\s*")
 HOLDS_A_TEST = re.compile(r"(?m)^\s*(async )?def test")
 HOLDS_A_CHECK = re.compile(r"\bassert|\.assert")
 
@@ -45,26 +47,30 @@ def name_of(thing: "Any") -> str:
 
 
 def outline(source: bytes) -> "list[str]":
-    """Return as many lines as `source` has. They are blank, but for an empty definition where each real one begins."""
-    lines = ["\n"] * len(source.splitlines())
+    """Return as many lines as `source` has. They are blank, but for definitions' headers and plain assignments."""
+    originals = source.splitlines()
+    lines = ["\n"] * len(originals)
     try:
-        write_definitions(ast.parse(source), lines, depth=0)
+        write_outline(ast.parse(source), originals, lines, depth=0)
     except (SyntaxError, ValueError, RecursionError):
         return ["\n"] * len(lines)
     return lines
 
 
-def write_definitions(parent: "Any", lines: "list[str]", depth: int) -> bool:
-    """Write the definitions below `parent` into `lines`, and return whether there are any."""
+def write_outline(parent: "Any", originals: "list[bytes]", lines: "list[str]", depth: int) -> bool:
+    """Write what is kept of the statements below `parent` into `lines`, and return whether there is any."""
     found = False
     for node in ast.iter_child_nodes(parent):
         if isinstance(node, (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)):
             header = "class " + node.name if isinstance(node, ast.ClassDef) else "def " + node.name + "()"
-            body = "" if write_definitions(node, lines, depth + 1) else " pass"
+            body = "" if write_outline(node, originals, lines, depth + 1) else " pass"
             # Python looks for a decorated function at its first decorator.
             first_line = min([node.lineno] + [decorator.lineno for decorator in node.decorator_list])
             lines[first_line - 1] = INDENT * depth + header + ":" + body + "\n"
             found = True
+        elif isinstance(node, ast.Assign) and PLAIN_ASSIGNMENT.fullmatch(originals[node.lineno - 1]):
+            lines[node.lineno - 1] = INDENT * depth + originals[node.lineno - 1].decode().strip() + "\n"
+            found = True
         elif not isinstance(node, ast.expr):
-            found |= write_definitions(node, lines, depth)
+            found |= write_outline(node, originals, lines, depth)
     return found

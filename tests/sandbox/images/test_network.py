@@ -72,7 +72,7 @@ async def test_rate_limits_and_server_errors_are_waited_out(store, front, refere
 @pytest.mark.parametrize(
     ("faults", "cause"),
     [
-        ([answering(429)] * TRIES, "limits the rate of pulls"),
+        ([answering(429)] * TRIES, "limits the rate of downloads"),
         ([answering(429, Retry_After="Fri, 01 Jan 2100 00:00:00 GMT")], "asks for a wait"),
         ([answering(200, "<html>Log in to the hotel's network</html>")], "does not answer as a registry"),
         ([answering(200, "{}", Docker_Content_Digest=LAYER)] * TRIES, "wrong digest"),
