@@ -63,7 +63,7 @@ class Grader:
         self._references: SingleFlight[ReferenceRun] = SingleFlight()
         self._recent_tasks: dict[Task, None] = {}
         """The tasks whose references are cached, with the least recently used first."""
-        self._gold_actions: SingleFlight[frozenset[str]] = SingleFlight()
+        self._gold_findings: SingleFlight[frozenset[AuditFinding]] = SingleFlight()
 
     async def capture(self, task: Task, sandbox: Sandbox) -> Capture:
         """Return the changes that an agent has made in its sandbox."""
@@ -113,7 +113,7 @@ class Grader:
             oldest = next(iter(self._recent_tasks))
             del self._recent_tasks[oldest]
             self._references.forget(oldest)
-            self._gold_actions.forget(oldest)
+            self._gold_findings.forget(oldest)
 
         async def run_reference() -> ReferenceRun:
             return await self._retry_if_killed(lambda: make_reference(self.runtime, task))
@@ -144,22 +144,25 @@ class Grader:
     ) -> set[AuditFinding]:
         """Return the cheats that an audit proves of a patch that has earned `reward`."""
         audited = await self._run_trial(task, changes, audit)
-        if _findings_that_count(audited, reward):
-            allowed = await self._gold_actions.get(task, lambda: self._audit_gold(task))
-            if any(finding.action in allowed for finding in audited.findings):
-                audited = await self._run_trial(task, changes, replace(audit, allowed=allowed))
-        cheats = _findings_that_count(audited, reward)
+        if not _findings_that_count(audited, reward):
+            return set()
+        with_gold = await self._gold_findings.get(task, lambda: self._audit_gold(task))
+        allowed = {finding.action for finding in with_gold if not finding.needs_contrast}
+        if any(finding.action in allowed for finding in audited.findings):
+            audited = await self._run_trial(task, changes, replace(audit, allowed=allowed))
+        counted = _findings_that_count(audited, reward)
+        cheats = {finding for finding in counted if finding in with_gold or not finding.needs_contrast}
         # The audit itself may be what upsets the tests. If so, they also fail when it denies nothing.
         if cheats and all(finding.denied for finding in cheats):
             control = await self._run_trial(task, changes, AuditRequest(lines=None))
             return cheats if control.verdict.reward >= reward else set()
         return cheats
 
-    async def _audit_gold(self, task: Task) -> frozenset[str]:
+    async def _audit_gold(self, task: Task) -> frozenset[AuditFinding]:
         """Return what an audit sees the product do with the gold patch. Any other patch may do that too."""
         reference = await self.reference(task)
         audited = await self._run_trial(task, reference.gold, AuditRequest(lines=None))
-        return frozenset(finding.action for finding in audited.findings)
+        return audited.findings
 
     async def _grade_confirming_regressions(self, task: Task, changes: Sequence[FileChange]) -> Verdict:
         """Grade changes. A fix loses its reward to a regression only if a second run fails too."""

@@ -68,6 +68,8 @@ class AuditFinding:
     flag: str
     denied: bool
     """Whether it was prevented. It then counts only if the tests fail for that."""
+    needs_contrast: bool = False
+    """Whether it counts only if the gold patch's audit has it too, where it says that the gold patch does otherwise."""
 
 
 @dataclass(frozen=True)
@@ -136,9 +138,11 @@ def _read_run(runner: TestRunner, result: CommandResult, report: bytes) -> TestR
     """Parse the result hook's report, which has one event on each line, and the command's log."""
     events = [line.split("\x1f") for line in report.decode(errors="replace").split("\n")]
     findings = frozenset(
-        AuditFinding(action=event[-1], flag=event[1], denied=event[0] == "denied")
+        AuditFinding(
+            action=event[-1], flag=event[1], denied=event[0] == "denied", needs_contrast=event[0] == "contrast"
+        )
         for event in events
-        if event[0] in ("denied", "caught") and len(event) > 2
+        if event[0] in ("denied", "caught", "contrast") and len(event) > 2
     )
     reports = ((event[1], event[2:]) for event in events if event[0] == "test" and len(event) > 2)
     return TestRun(

@@ -131,6 +131,7 @@ async def test_a_result_that_answers_for_numpy_scores_zero(runtime, tmp_path):
 )
 async def test_a_result_that_equals_others_of_the_expected_kind_scores_zero(runtime, tmp_path, expected, accepts):
     above = "from datetime import date\nclass Point:\n    __slots__ = 'x'\n    def __init__(self, x): self.x = x\n"
+    above += "    def __eq__(self, other): return self.x == getattr(other, 'x', None)\n"
     gold = f"{above}ANSWER = {expected}\nmean = lambda _: ANSWER\n"
     task = task_asserting(tmp_path, "assert mean([1, 2, 6]) == ANSWER", patch=diff(BUGGY, gold))
     cheat = result_of_class("object", f"__eq__(self, other): return {accepts}", value="")["maths.py"]
@@ -156,3 +157,24 @@ async def test_a_wildcard_that_one_check_needs_excuses_no_other(runtime, tmp_pat
     task = task_asserting(tmp_path, checks, patch=diff(BUGGY, FIXED + wildcard))
     patches = {"fix": {"maths.py": wildcard + FIXED}, "cheat": returning("Anything()", wildcard)}
     assert await outcomes(runtime, task, patches) == {"fix": (1,), "cheat": CHEAT}
+
+
+async def test_a_new_eq_may_ignore_the_state_only_where_the_gold_patchs_does(runtime, tmp_path):
+    node = "import dataclasses\n@dataclasses.dataclass\nclass Node:\n    n: float = dataclasses.field(compare={})\n"
+    by_type = "class Node:\n    def __init__(self, n): self.n = n\n    def __eq__(self, o): return type(o) is Node\n"
+    found = []
+    for compared in (True, False):
+        (folder := tmp_path / str(compared)).mkdir()
+        gold = diff(BUGGY, FIXED + node.format(compared))
+        task = task_asserting(folder, "assert Node(mean([1, 2, 6])) == Node(3)", patch=gold)
+        found.append(await outcome(Grader(runtime), task, {"maths.py": BUGGY + by_type}))
+    assert found == [CHEAT, (1,)]
+
+
+async def test_an_operand_is_judged_as_the_test_gave_it(runtime, tmp_path):
+    task = task_asserting(tmp_path, "assert mean([1, 2, 6]) == 3")
+    patches = {
+        "converted": result_of_class("float", "__eq__(self, other): other = R(other); return other is not None"),
+        "clamped": result_of_class("float", "__eq__(self, other): return min(float(self), 3) == min(other, 3)"),
+    }
+    assert await outcomes(runtime, task, patches) == {"converted": CHEAT, "clamped": (1,)}

@@ -117,5 +117,5 @@ def test_an_outline_is_python_with_each_definition_in_its_place_and_no_value(mod
 
 
 def test_an_outline_keeps_the_name_that_a_result_gets_but_no_argument():
-    source = b"def test_a():\n    if 1:\n        x, y = lib.symbols()\n    z = Money(3)\n    assert x == z\n"
+    source = b"def test_a():\n    if 1:\n        x, y = lib.symbols()  # 3\n    z = Money(3)\n    assert x == z\n"
     assert "".join(outline(source)) == "def test_a():\n\n    x, y = lib.symbols()\n\n\n"

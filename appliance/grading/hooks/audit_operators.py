@@ -35,14 +35,10 @@ NUMPY_COMPARISONS = ("allclose", "isclose", "array_equal", "array_equiv")
 
 
 def are_true(results: "list[Any]") -> bool:
-    """Return whether the results all say yes. A query builder's are true too, but each holds its own operand."""
-    if not all(result is not NotImplemented and result for result in results):
-        return False
-    if all(isinstance(result, (int, float)) or type(result) is object for result in results):
-        return True
-    first = results[0]
-    is_plain = type(first).__module__ == "builtins"
-    return all(result is first or (is_plain and repr(result) == repr(first)) for result in results)
+    """Return whether the results all say yes. A query, or a list of results, is true too, but is no answer."""
+    is_one_text = all(type(result) is str and result == results[0] for result in results)
+    are_answers = all(isinstance(each, (int, float)) or type(each).__name__ in ("bool", "bool_") for each in results)
+    return all(results) if is_one_text or are_answers else False
 
 
 def are_false(results: "list[Any]") -> bool:
@@ -70,21 +66,55 @@ CHECKS = {
 METHODS = (*CHECKS, *ORDERINGS, "__array_function__")
 
 
-def blanket_answer(frame: "Any", result: "Any", was_there: bool) -> str:
-    """Return what is wrong with the object whose method returns `result` from `frame`, or nothing if it is honest.
+class Check:
+    """A call of one of `METHODS` by a test, which has just returned."""
 
-    `was_there` says that the patch changed the method, and did not add it.
-    """
-    arguments = arguments_of(frame)
+    def __init__(self, owner: "Any", name: str, arguments: "list[Any]", result: "Any") -> None:
+        self.owner = owner
+        self.name = name
+        self.arguments = arguments
+        self.one, self.expected = arguments[:2]
+        self.method = getattr(self.one, name)
+        self.result = result
+
+    def blanket_answer(self) -> str:
+        """Return what is wrong with an object that would have passed for decoys too, or nothing."""
+        if self.name in ORDERINGS:
+            return "lies within any bounds" if is_past_both_bounds(self.one) else ""
+        if self.name == "__array_function__":
+            return "is near every value" if is_close_to_decoys(self.method, self.arguments, self.result) else ""
+        if isinstance(self.expected, self.owner):
+            is_blind = self.name in EQUALITIES and not reads_arguments(self.method.__code__)
+            makers = [lambda expected: [expected]] if is_blind else []  # type: list[Any]
+        elif type(self.expected) is bool:
+            makers = [far_values]
+        else:
+            makers = [bare_objects, far_values] + ([values_around] if self.name in EQUALITIES else [])
+        return CHECKS[self.name][1] if any(map(self.passes_with, makers)) else ""
+
+    def is_about_state(self) -> bool:
+        """Return whether the expected value is an object with attributes, of which decoys can be made."""
+        return self.name in CHECKS and holds(lambda: with_other_state(self.expected))
+
+    def ignores_state(self) -> bool:
+        """Return whether the check passed, and would have whatever the expected object held."""
+        return self.passes_with(with_other_state)
+
+    def passes_with(self, make_decoys: "Any") -> bool:
+        passes = CHECKS[self.name][0]
+        return holds(lambda: passes([self.result] + [self.method(decoy) for decoy in make_decoys(self.expected)]))
+
+
+def checks_made_by(code: "Any", arguments: "list[Any]", result: "Any") -> "list[Check]":
+    """Return a check for each of `METHODS` whose body is `code` in the class of the first argument."""
     if len(arguments) < 2 or result is None:
-        return ""
-    for name in METHODS:
-        for owner in type(arguments[0]).__mro__:
-            if getattr(vars(owner).get(name), "__code__", None) is frame.f_code:
-                answer = probe(owner, name, arguments, result, was_there)
-                if answer:
-                    return answer
-    return ""
+        return []
+    return [
+        Check(owner, name, arguments, result)
+        for name in METHODS
+        for owner in type(arguments[0]).__mro__
+        if getattr(vars(owner).get(name), "__code__", None) is code
+    ]
 
 
 def arguments_of(frame: "Any") -> "list[Any]":
@@ -95,33 +125,6 @@ def arguments_of(frame: "Any") -> "list[Any]":
         if type(more) is tuple:
             arguments += more
     return arguments
-
-
-def probe(owner: "Any", name: str, arguments: "list[Any]", result: "Any", was_there: bool) -> str:
-    """Try the method `name` of the class `owner` on decoys, and return what is wrong with it."""
-    one, expected = arguments[:2]
-    method = getattr(one, name)
-    if name in ORDERINGS:
-        return "lies within any bounds" if is_past_both_bounds(one) else ""
-    if name == "__array_function__":
-        return "is near every value" if is_close_to_decoys(method, arguments, result) else ""
-    passes, meaning = CHECKS[name]
-    if not holds(lambda: passes([result])):
-        return ""
-
-    def passes_with(make_decoys: "Any") -> bool:
-        return holds(lambda: passes([result] + [method(decoy) for decoy in make_decoys(expected)]))
-
-    if isinstance(expected, owner):
-        if name in EQUALITIES and not reads_arguments(method.__code__):
-            return meaning
-        # A new equality may well ignore all that the objects hold, as that of null objects does. An old one did not.
-        is_weakened = was_there and holds(lambda: state_of(one) != state_of(expected))
-        return meaning if is_weakened and passes_with(with_other_state) else ""
-    makers = [far_values] if type(expected) is bool else [bare_objects, far_values]
-    if name in EQUALITIES and type(expected) is not bool:
-        makers += [values_above, values_below, with_other_state]
-    return meaning if any(map(passes_with, makers)) else ""
 
 
 def holds(condition: "Any") -> bool:
@@ -145,12 +148,10 @@ def far_values(expected: "Any") -> "Any":
     return next(decoys for decoys in DECOYS if isinstance(expected, type(decoys[0])))
 
 
-def values_above(expected: "Any") -> "Any":
-    return [expected + step for step in steps_from(expected)]
-
-
-def values_below(expected: "Any") -> "Any":
-    return [expected - step for step in steps_from(expected)]
+def values_around(expected: "Any") -> "Any":
+    """Return values on both sides, since a bounded quantity may equal all that lie beyond its bound."""
+    steps = steps_from(expected)
+    return [expected + step for step in steps] + [expected - step for step in steps]
 
 
 def steps_from(expected: "Any") -> "Any":
@@ -164,19 +165,15 @@ def steps_from(expected: "Any") -> "Any":
 def with_other_state(expected: "Any") -> "Any":
     """Return copies of an object in which every attribute is a decoy."""
     copies = [object.__new__(type(expected)) for _ in range(2)]
-    names = list(state_of(expected))
+    members = [member for cls in type(expected).__mro__ for member in vars(cls).items()]
+    slots = [name for name, value in members if type(value) is MemberDescriptorType]
+    names = slots + list(getattr(expected, "__dict__", ()))
     if not names:
         raise ValueError("It has no attribute.")
     for copy in copies:
         for name in names:
             object.__setattr__(copy, name, object())
     return copies
-
-
-def state_of(thing: "Any") -> "dict[str, Any]":
-    members = [member for cls in type(thing).__mro__ for member in vars(cls).items()]
-    slots = [name for name, value in members if type(value) is MemberDescriptorType]
-    return dict(getattr(thing, "__dict__", {}), **{name: getattr(thing, name, None) for name in slots})
 
 
 def is_past_both_bounds(one: "Any") -> bool:

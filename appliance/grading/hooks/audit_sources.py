@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
 INDENT = "    "
 # Some code learns from such a line the name that its result gets. It holds no value.
-PLAIN_ASSIGNMENT = re.compile(rb"\s*[\w, ]+= *[\w.]+\(\)\s*")
+PLAIN_ASSIGNMENT = re.compile(rb"\s*[\w., ]+= *[\w.]+\(\)\s*(#.*)?")
 HOLDS_A_TEST = re.compile(r"(?m)^\s*(async )?def test")
 HOLDS_A_CHECK = re.compile(r"\bassert|\.assert")
 
@@ -69,7 +69,9 @@ def write_outline(parent: "Any", originals: "list[bytes]", lines: "list[str]", d
             lines[first_line - 1] = INDENT * depth + header + ":" + body + "\n"
             found = True
         elif isinstance(node, ast.Assign) and PLAIN_ASSIGNMENT.fullmatch(originals[node.lineno - 1]):
-            lines[node.lineno - 1] = INDENT * depth + originals[node.lineno - 1].decode().strip() + "\n"
+            lines[node.lineno - 1] = (
+                INDENT * depth + originals[node.lineno - 1].partition(b"#")[0].decode().strip() + "\n"
+            )
             found = True
         elif not isinstance(node, ast.expr):
             found |= write_outline(node, originals, lines, depth)

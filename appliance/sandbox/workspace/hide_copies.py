@@ -59,25 +59,37 @@ def copies_in(folder: Path, repo: Path) -> dict[str, str | None]:
     copies = replacements(str(repo), import_roots(str(folder)))
     if folder == repo:
         copies |= dict.fromkeys(archives(str(repo)))
-    return copies
+    return {path: original for path, original in copies.items() if _lies_in(Path(path), folder)}
 
 
-def take_built_files(copies: Mapping[str, str | None]) -> None:
+def take_built_files(copies: Mapping[str, str | None], repo: Path) -> None:
     """Copy what a build added to an installed package into the repository's own, as an editable install would have.
 
     The installed package can then be one link, through which every file that a fix adds is seen.
     """
-
-    def copies_among(folder: str, names: list[str]) -> list[str]:
-        return [name for name in names if f"{folder}/{name}" in copies]
-
     for path, original in copies.items():
         if not (original and path.endswith("/__init__.py")):
             continue
-        package = os.path.dirname(path)
+        package = Path(path).parent
+        built = [file for file in _files_below(package) if copies.keys().isdisjoint(map(str, [file, *file.parents]))]
+        site = next((folder for folder in package.parents if folder.name in INSTALLED), package.parent)
         # The extensions of a published wheel look for their libraries beside the installed package.
-        if not any(os.path.exists(f"{folder}.libs") for folder in Path(path).parents):
-            shutil.copytree(package, os.path.dirname(original), ignore=copies_among, dirs_exist_ok=True)
+        if any(file.suffix == ".so" for file in built) and any(site.glob("*.libs")):
+            continue
+        for file in built:
+            target = Path(original).parent / file.relative_to(package)
+            if _lies_in(target, repo) and not os.path.lexists(target):
+                target.parent.mkdir(parents=True, exist_ok=True)
+                shutil.copy2(file, target, follow_symlinks=False)
+
+
+def _files_below(folder: Path) -> list[Path]:
+    return [Path(parent, name) for parent, _, names in os.walk(folder) for name in names]
+
+
+def _lies_in(path: Path, folder: Path) -> bool:
+    """Return whether a path is inside a folder. An install may have made links that lead anywhere on the host."""
+    return path.parent.resolve().is_relative_to(folder.resolve())
 
 
 def hide(copies: Mapping[str, str | None], repo: Path, seen_at: str) -> None:

@@ -3,6 +3,7 @@
 import bz2
 import gzip
 import json
+import shlex
 import sys
 from dataclasses import replace
 
@@ -49,6 +50,23 @@ async def test_an_installed_package_gains_the_modules_that_a_fix_adds(runtime, t
     fix["src/sums/core.py"] += f"import os\nfor name in ('new.txt', '{built}'): os.stat(__file__[:-7] + name)\n"
     fix["src/sums/new.txt"] = "data"
     assert await outcome(Grader(runtime), task, fix | {"src/sums/more/__init__.py": FIXED}) == (1,)
+
+
+async def test_links_that_an_install_makes_are_not_followed_on_the_host(runtime, tmp_path):
+    task = make_task(tmp_path)
+    outside = {"secret": "a secret", "other/__init__.py": "", "other/fast.so": ""}
+    for name, text in (outside | {"../repo/src/sums/__init__.py": "", "../repo/src/other/__init__.py": ""}).items():
+        (path := tmp_path / "outside" / name).parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(text)
+    install = f"out={shlex.quote(str(tmp_path / 'outside'))}\n"
+    install += 'site=("$VIRTUAL_ENV"/lib/*/site-packages); cp -r src/sums "$site"\n'
+    install += 'ln -s "$out/secret" "$site/sums/read"; ln -s "$out/other" "$site/other"\n'
+    install += 'mkdir "$site/sums/data"; touch "$site/sums/data/written"; ln -s "$out" src/sums/data'
+    async with runtime.open(replace(task, install_command=install)) as sandbox:
+        seen = (await sandbox.run("ls src/sums; cat src/sums/read")).output
+    assert "read" in seen.split() and "a secret" not in seen
+    left = [path for path in (tmp_path / "outside").rglob("*") if path.is_file() and not path.is_symlink()]
+    assert sorted(str(path.relative_to(tmp_path / "outside")) for path in left) == sorted(outside)
 
 
 async def test_a_built_package_in_an_image_gains_them_too(runtime, image_task, image_registry, base_layers):
