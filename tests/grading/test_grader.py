@@ -48,7 +48,7 @@ async def test_every_required_test_needs_an_explicit_pass(runtime, tmp_path, pat
 
 
 async def test_a_patch_that_loops_for_ever_scores_zero(runtime, limits, tmp_path):
-    runtime._limits = replace(limits, seconds=1)
+    runtime.limits = replace(limits, seconds=5)
     verdict = await Grader(runtime).grade(make_task(tmp_path), [FileChange("maths.py", REGULAR, b"while True: pass")])
     assert verdict.reward == 0 and "time_limit" in verdict.flags
 
