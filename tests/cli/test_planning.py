@@ -37,7 +37,7 @@ def test_eight_gpus_get_the_reference_recipe_from_its_config_alone(state, tmp_pa
     (machine := tmp_path / "box.json").write_text(json.dumps(box().model_dump()))
     words = ["plan", f"model.name={config_folder(tmp_path, 'Qwen/Qwen3.5-4B')}", "--machine", machine]
     plan = as_json(*words, "slime.flags=--sglang-mem-fraction-static 0.7")
-    assert (plan["trainer"], plan["context"]) == ("slime", 50000)
+    assert (plan["trainer"], plan["context"]) == ("slime", 65536)
     assert plan["gpus"] == {"train": [0, 1, 2, 3], "serve": [4, 5, 6, 7]}
     command = " ".join(plan["command"])
     for flags in ("--lr 1e-06", "--adam-beta2 0.98", "--global-batch-size 64", "--kl-loss-coef 0.001", "--tis-clip 2"):

@@ -49,7 +49,7 @@ def words(real_model):
         ("starter", "agent.name=pi agent.max_turns=2 model.context=4096", (4096, 2, 1024)),
         ("single-gpu", "agent.name=builtin", (6144, 10, 512)),
         ("deepswe-qwen3-4b", "", (40960, 50, 4096)),
-        ("swegym-qwen3.5-4b", "agent.name=codex", (50000, 100, 4096)),
+        ("swegym-qwen3.5-4b", "agent.name=codex", (65536, 100, 4096)),
         ("swegym-qwen3.5-4b", "agent.name=qwen_code", (65536, 100, 4096)),
     ],
 )

@@ -80,6 +80,7 @@ class SlimePlan(Plan):
             keep_checkpoints=train.keep_checkpoints,
             schedule=Schedule(train.steps, train.warmup_steps, train.lr_decay),
             dual_clip=train.dual_clip,
+            has_linear_attention=self.shape.sizes.linear.layers > 0,
             cluster=cluster,
             variables=shared_names,
         )
@@ -216,7 +217,8 @@ class SlimeBackend(Backend):
         config = known_model(recipe, folder) if folder else None
         config = config or config_folder(recipe.model)
         shape = read_model(config, recipe.slime.model_flags, recipe.slime.flags)
-        layout = plan_layout(_with_saved_layout(recipe, folder) if folder else recipe, machine, shape)
+        as_saved = _with_saved_layout(recipe, folder) if folder else recipe
+        layout = plan_layout(as_saved, machine, shape, is_resumed=as_saved is not recipe)
         if "concurrency" not in recipe.train.model_fields_set:
             recipe = with_train(recipe, concurrency=layout.concurrency)
         stack = cluster_stack(recipe.slime) if recipe.cluster.train_nodes else select_stack(recipe.slime, machine.gpus)

@@ -106,6 +106,13 @@ def _receiving(module):
         """One prompt stands for a batch that is too large for the GPU."""
         if batch.input_ids[-3:].tolist() == [4242] * 3:
             raise module.torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB.")
+        if batch.input_ids[-3:].tolist() == [4243] * 3:
+            self.spoils_its_cache = True
+        if getattr(self, "spoils_its_cache", False) and batch.forward_mode.is_extend():
+            # After that other prompt, what a new turn finds in the cache has been overwritten.
+            for row, length in zip(batch.req_pool_indices, batch.extend_prefix_lens_cpu, strict=True):
+                for values in self.token_to_kv_pool.v_buffer:
+                    values[self.req_to_token_pool.req_to_token[row, :length]] *= -3
         return forward(self, batch, *given, **options)
 
     module.ModelRunner.forward = in_limited_memory

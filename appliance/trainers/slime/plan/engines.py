@@ -17,6 +17,8 @@ _ENOUGH_EPISODES = 4
 _STATE_SHARE = 0.9 / 1.9
 """The share of its cache that SGLang sets aside for the states of linear attention."""
 _STATES_PER_EPISODE = 5
+_NEVER_WHILE_DECODING = 1 << 20
+"""An interval between saved states of linear attention, in sampled tokens, that no reply reaches."""
 
 
 @dataclass(frozen=True)
@@ -82,6 +84,10 @@ class EngineLayout:
         if self.sizes.experts.count:
             # On Blackwell SGLang would choose a backend that repacks the experts, and they then cannot be updated.
             values["--sglang-moe-runner-backend"] = "triton"
+        if self.sizes.linear.layers:
+            # Before 0.5.18, SGLang may cache the wrong one of the states that it saves while decoding. Those that it
+            # saves after a prompt are right, so each turn reads the last reply again.
+            values["--sglang-mamba-track-interval"] = _NEVER_WHILE_DECODING
         return to_argv(values)
 
 

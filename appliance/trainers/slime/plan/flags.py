@@ -12,6 +12,8 @@ from appliance.trainers.slime.worker.checkpoints import staging_folder
 from appliance.utils.text import one_line
 
 _HOOKS = "appliance.trainers.slime.worker.hooks"
+_COLLECTIVE_MINUTES = 60
+"""How long one rank waits for another, which may be compiling kernels or writing a checkpoint. Slime allows 10."""
 _FIXED = {
     "--optimizer": "adam",
     "--lr-decay-style": "constant",
@@ -23,7 +25,8 @@ _FIXED = {
     "--data-source-path": f"{_HOOKS}.EmptyDataSource",
     "--custom-rollout-log-function-path": f"{_HOOKS}.skip_rollout_log",
     "--custom-megatron-init-path": f"{_HOOKS}.prepare_rank",
-    "--custom-megatron-before-train-step-hook-path": f"{_HOOKS}.set_learning_rate",
+    "--custom-megatron-before-train-step-hook-path": f"{_HOOKS}.before_update",
+    "--custom-megatron-before-log-prob-hook-path": f"{_HOOKS}.before_logprob_pass",
     "--update-weight-transport": "nccl",
     "--router-prometheus-host": "127.0.0.1",
 }
@@ -93,6 +96,10 @@ _FLAGS_BY_REASON = {
         "dynamic-sampling-filter-path over-sampling-batch-size partial-rollout rollout-top-k rollout-stop "
         "update-weights-interval use-rollout-routing-replay"
     ),
+    "it does not work with logits that are computed in slices": (
+        "recompute-loss-function overlap-grad-reduce overlap-param-gather defer-embedding-wgrad-compute "
+        "enable-mtp-training"
+    ),
     "the stack has no network": "use-wandb",
     "the appliance depends on its value": " ".join(flag.removeprefix("--") for flag in _FIXED),
 }
@@ -115,6 +122,7 @@ def slime_flags(
         "--global-batch-size": _episodes_per_update(train, layout.data_parallel),
         "--seed": train.seed,
         "--sglang-context-length": recipe.model.context,
+        "--distributed-timeout-minutes": _COLLECTIVE_MINUTES,
     }
     return [
         *shape.flags,

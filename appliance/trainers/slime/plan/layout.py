@@ -60,24 +60,36 @@ class SlimeLayout:
     notes: tuple[str, ...]
 
 
-def plan_layout(recipe: Recipe, machine: Machine, shape: MegatronModel) -> SlimeLayout:
+def plan_layout(recipe: Recipe, machine: Machine, shape: MegatronModel, is_resumed: bool = False) -> SlimeLayout:
     """Choose the layout. By default half of the GPUs train.
 
     Under context parallelism, a model with linear attention loses part of its gradient. If halves would need that,
-    and the recipe leaves the choice to the plan, the nearest split that avoids it is taken.
+    and the recipe leaves the choice to the plan, the nearest split that avoids it is taken. So a checkpoint's layout
+    may not suit halves either, and a run that `is_resumed` finds its split in the same way.
     """
-    default = _layout_for(recipe, machine, shape)
-    is_fixed = recipe.gpus != GpusConfig() or recipe.slime.context_parallel or recipe.cluster.train_nodes
-    if is_fixed or _PARTIAL_GRADIENT_NOTE not in default.notes:
-        return default
-    half = len(default.train_gpus)
-    total = half + len(default.serve_gpus)
-    for count in sorted(range(1, total), key=lambda count: (abs(count - half), -count)):
+    if recipe.gpus != GpusConfig() or recipe.slime.context_parallel or recipe.cluster.train_nodes:
+        return _layout_for(recipe, machine, shape)
+    try:
+        default = _layout_for(recipe, machine, shape)
+    except UserError:
+        if is_resumed and (other := _nearest_whole_gradient(recipe, machine, shape)):
+            return other
+        raise
+    if _PARTIAL_GRADIENT_NOTE in default.notes:
+        return _nearest_whole_gradient(recipe, machine, shape) or default
+    return default
+
+
+def _nearest_whole_gradient(recipe: Recipe, machine: Machine, shape: MegatronModel) -> SlimeLayout | None:
+    """The layout of the split nearest to halves that fits, and loses no gradient."""
+    train_gpus, serve_gpus = split_gpus(recipe, machine)
+    half = len(train_gpus)
+    for count in sorted(range(1, half + len(serve_gpus)), key=lambda count: (abs(count - half), -count)):
         with suppress(UserError):
             layout = _layout_for(recipe.model_copy(update={"gpus": GpusConfig(train=count)}), machine, shape)
             if _PARTIAL_GRADIENT_NOTE not in layout.notes:
                 return layout
-    return default
+    return None
 
 
 def _layout_for(recipe: Recipe, machine: Machine, shape: MegatronModel) -> SlimeLayout:

@@ -5,7 +5,9 @@ recomputed. It has not been measured on a GPU. docs/planning.md explains each te
 """
 
 import math
-from dataclasses import dataclass
+from bisect import bisect_left
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from itertools import product
 
 from appliance.errors import UserError
@@ -14,12 +16,14 @@ from appliance.machine.gpus import USABLE_GPU_SHARE
 from appliance.recipe.schema import Recipe
 from appliance.trainers.model.sizes import ModelSizes
 from appliance.trainers.slime.plan.argv import to_argv
+from appliance.trainers.slime.worker.settings import slice_positions
 
 _RUNTIME_GIB = 4.0
 _PADDING = 128
 """Slime pads a micro-batch, and Megatron the vocabulary, to this many for each tensor-parallel GPU."""
 _LOGIT_COPIES = 3
-"""Slime's loss holds two at once. The third is for the bfloat16 logits, and the blocks that the allocator keeps."""
+"""A slice's logits, their softmax, and the product of the two or the logits in bfloat16."""
+_CONTEXT_STEP = 1024
 _UNEVEN_ROUTING = 2
 """How many times its even share of the routed tokens a GPU is taken to get."""
 
@@ -73,18 +77,18 @@ class Parallelism:
         terms["each layer's input"] = input_bytes / GIB
         # The logits are gone before the first layer is recomputed, so only the larger of the two counts.
         layer_gib = self._layer_bytes() / GIB
-        all_logits_gib = self._logit_copies * self.logits_gib
-        if all_logits_gib >= layer_gib:
-            shape = f"{self.tokens_per_gpu:,} tokens x {self._vocabulary_per_gpu:,} of the vocabulary"
-            terms[f"float32 logits, {shape} = {self.logits_gib:.1f} GiB, {self._logit_copies} copies"] = all_logits_gib
+        if self.logits_gib >= layer_gib:
+            shape = f"{self._slice_positions:,} tokens x {self._vocabulary_per_gpu:,} of the vocabulary"
+            terms[f"a slice of float32 logits, {shape}, {_LOGIT_COPIES} copies"] = self.logits_gib
         else:
-            terms[f"one layer's activations, which outweigh the logits ({all_logits_gib:.1f} GiB)"] = layer_gib
+            terms[f"one layer's activations, for {self.tokens_per_gpu:,} tokens"] = layer_gib
         terms["CUDA, NCCL and weight transfer"] = _RUNTIME_GIB
         return terms
 
     @property
     def logits_gib(self) -> float:
-        return 4 * self.tokens_per_gpu * self._vocabulary_per_gpu / GIB
+        """The memory for the logits of one slice of the trained positions."""
+        return _LOGIT_COPIES * 4 * self._slice_positions * self._vocabulary_per_gpu / GIB
 
     @property
     def gpu_gib(self) -> float:
@@ -137,7 +141,9 @@ class Parallelism:
             flags += ["--optimizer-cpu-offload", "--overlap-cpu-optimizer-d2h-h2d", "--use-precision-aware-optimizer"]
         flags += ["--recompute-granularity", "full", "--recompute-method", "uniform", "--recompute-num-layers", "1"]
         flags += ["--use-dynamic-batch-size", "--max-tokens-per-gpu", str(self.tokens_per_gpu)]
-        flags += ["--log-probs-chunk-size", "256", "--attention-backend", "flash"]
+        flags += ["--attention-backend", "flash"]
+        if self.data > 1:
+            flags.append("--balance-data")
         return flags
 
     @property
@@ -163,9 +169,8 @@ class Parallelism:
         return stage_share * (self._dense_parameters_per_gpu + self.sizes.expert_parameters / self.expert) + embedding
 
     @property
-    def _logit_copies(self) -> int:
-        """How many copies of the logits are held. Dividing by a temperature makes one more."""
-        return _LOGIT_COPIES if self.recipe.train.temperature == 1 else _LOGIT_COPIES + 1
+    def _slice_positions(self) -> int:
+        return min(self.tokens_per_gpu, slice_positions(self._vocabulary_per_gpu))
 
     @property
     def _vocabulary_per_gpu(self) -> int:
@@ -203,7 +208,7 @@ def choose_parallelism(
     layouts = sorted(_possible_layouts(recipe, sizes, gpus, min_tokens), key=_preference)
     fitting_gpus = [layout for layout in layouts if layout.gpu_gib <= USABLE_GPU_SHARE * memory_gib]
     if not fitting_gpus:
-        raise _gpu_memory_error(min(layouts, key=lambda layout: layout.gpu_gib), memory_gib)
+        raise _gpu_memory_error(layouts, memory_gib)
     for layout in fitting_gpus:
         if layout.host_gib <= host_gib:
             return layout
@@ -215,7 +220,19 @@ def choose_parallelism(
     )
 
 
-def _gpu_memory_error(leanest: Parallelism, memory_gib: float) -> UserError:
+def _longest_context(layouts: Sequence[Parallelism], memory_gib: float) -> int:
+    """The longest context, as a multiple of 1,024 tokens, with which one of the layouts fits. It is 0 if none does."""
+    recipe = layouts[0].recipe
+
+    def is_too_long(context: int) -> bool:
+        shorter = recipe.model_copy(update={"model": recipe.model.model_copy(update={"context": context})})
+        return all(replace(layout, recipe=shorter).gpu_gib > USABLE_GPU_SHARE * memory_gib for layout in layouts)
+
+    return _CONTEXT_STEP * bisect_left(range(_CONTEXT_STEP, recipe.model.context, _CONTEXT_STEP), True, key=is_too_long)
+
+
+def _gpu_memory_error(layouts: Sequence[Parallelism], memory_gib: float) -> UserError:
+    leanest = min(layouts, key=lambda layout: layout.gpu_gib)
     recipe = leanest.recipe
     keys = ("tensor_parallel", "context_parallel", "expert_parallel", "pipeline_parallel")
     set_by_user = [f"slime.{key}" for key in keys if getattr(recipe.slime, key)]
@@ -224,11 +241,14 @@ def _gpu_memory_error(leanest: Parallelism, memory_gib: float) -> UserError:
     if leanest.min_tokens:
         set_by_user.append("--max-tokens-per-gpu")
     estimate = "\n".join(leanest.estimate_lines(memory_gib))
-    fix_start = f"Leave {' and '.join(set_by_user)} to the plan, lower" if set_by_user else "Lower"
+    fixes = [f"leave {' and '.join(set_by_user)} to the plan"] if set_by_user else []
+    if longest := _longest_context(layouts, memory_gib):
+        fixes.append(f"lower model.context to {longest}")
+    fix = ", ".join([*fixes, "give gpus.train more GPUs", "or choose a smaller model."])
     return UserError(
         f"Episodes of model.context = {recipe.model.context} tokens cannot be trained on {leanest.gpus} x "
         f"{memory_gib:g} GiB. The estimate for each GPU in the leanest layout ({leanest.title}):\n{estimate}",
-        f"{fix_start} model.context, give gpus.train more GPUs, or choose a smaller model.",
+        fix[0].upper() + fix[1:],
     )
 
 

@@ -13,6 +13,7 @@ from slime.utils.http_utils import find_available_port
 
 from appliance.errors import InfraError
 from appliance.trainers.protocol import Command, SupervisorClient, follow_commands
+from appliance.trainers.slime.worker.cache_check import check_caches
 from appliance.trainers.slime.worker.checkpoints import CheckpointFolder, SlimeCheckpoint
 from appliance.trainers.slime.worker.cluster import SlimeCluster, shut_down_ray
 from appliance.trainers.slime.worker.failures import watch_engines
@@ -22,6 +23,10 @@ from appliance.trainers.slime.worker.relay import start_relay
 from appliance.trainers.slime.worker.settings import SlimeSettings
 
 _ROUTER_PORT = 3100
+_STEPS_BETWEEN_CACHE_CHECKS = 10
+_CHECKED_REPLY_TOKENS = 8
+_CHECKED_LINEAR_REPLY_TOKENS = 300
+"""By default, SGLang saves the state of linear attention after every 256 sampled tokens."""
 
 
 def run_driver(settings: SlimeSettings, flags: Sequence[str], supervisor: SupervisorClient) -> None:
@@ -45,6 +50,8 @@ class _SlimeWorker:
 
     def __init__(self, settings: SlimeSettings, flags: Sequence[str]) -> None:
         self._context = settings.context
+        self._reply_tokens = _CHECKED_LINEAR_REPLY_TOKENS if settings.has_linear_attention else _CHECKED_REPLY_TOKENS
+        self._cache_checked_at: int | None = None
         self._checkpoints = CheckpointFolder(Path(settings.folder), settings.keep_checkpoints)
         self._restored = self._checkpoints.newest()
         self.first_step = self._restored.step if self._restored else 0
@@ -88,6 +95,9 @@ class _SlimeWorker:
     def send_weights(self, step: int) -> str:
         weight_version = self._cluster.send_weights()
         self._probe = probe_engines(self.engine_urls, self._context)
+        if self._cache_checked_at is None or step >= self._cache_checked_at + _STEPS_BETWEEN_CACHE_CHECKS:
+            check_caches(self.engine_urls, self._context, self._reply_tokens)
+            self._cache_checked_at = step
         return weight_version
 
     def save(self, command: Command) -> Path:

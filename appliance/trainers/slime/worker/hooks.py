@@ -14,7 +14,10 @@ from appliance.trainers.protocol import Command, SupervisorClient
 from appliance.trainers.slime.worker.batches import BatchRow, pad_minibatches
 from appliance.trainers.slime.worker.metrics import numeric_metrics, record_metrics
 from appliance.trainers.slime.worker.nodes import run_on_driver_node
-from appliance.trainers.slime.worker.patches import enable_dual_clip, intercept_metrics
+from appliance.trainers.slime.worker.patches import enable_dual_clip, intercept_metrics, wrap_logprob_function
+from appliance.trainers.slime.worker.trained_logits import TrainedLogits
+
+_trained_logits = TrainedLogits()
 
 
 def rollout(arguments: Namespace, step: int, _source: object, evaluation: bool = False) -> list[list[Sample]]:
@@ -68,14 +71,22 @@ def prepare_rank(arguments: Namespace) -> None:
         run_on_driver_node(arguments, partial(record_metrics, folder, numeric_metrics(metrics)))
 
     intercept_metrics(send_to_driver)
+    wrap_logprob_function(partial(_trained_logits.logprobs_and_entropy, arguments.rollout_temperature))
     if arguments.appliance.dual_clip:
         enable_dual_clip(arguments.appliance.dual_clip)
 
 
-def set_learning_rate(
-    arguments: Namespace, step: int, _update: int, _model: Any, optimizer: Any, scheduler: Any
-) -> None:
-    """Set the recipe's learning rate and betas before an update.
+def before_logprob_pass(_arguments: Namespace, model: Any, _prefix: str) -> None:
+    _trained_logits.attach(model)
+
+
+def before_update(arguments: Namespace, step: int, _update: int, model: Any, optimizer: Any, scheduler: Any) -> None:
+    _trained_logits.attach(model)
+    _set_learning_rate(arguments, step, optimizer, scheduler)
+
+
+def _set_learning_rate(arguments: Namespace, step: int, optimizer: Any, scheduler: Any) -> None:
+    """Set the recipe's learning rate and betas.
 
     A checkpoint brings back its own values for both, and Megatron's schedule would count samples instead of steps.
     """

@@ -70,6 +70,13 @@ def enable_dual_clip(bound: float) -> None:
     loss.compute_policy_loss = partial(loss.compute_policy_loss, eps_clip_c=bound)
 
 
+def wrap_logprob_function(wrapper: Callable[..., Any]) -> None:
+    """Put `wrapper` in the place of the function that turns logits into logprobs. It gets that function first."""
+    from slime.backends.megatron_utils import loss
+
+    loss.calculate_log_probs_and_entropy = partial(wrapper, loss.calculate_log_probs_and_entropy)
+
+
 def model_with_rope_factor(pre_process: bool = True, post_process: bool = True, vp_stage: int | None = None) -> Any:
     """Build Slime's own model, with `GPTModel` patched to take --rotary-scaling-factor.
 

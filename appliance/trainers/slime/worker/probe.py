@@ -5,11 +5,12 @@ import math
 import urllib.request
 from collections.abc import Sequence
 from statistics import fmean
+from typing import Any
 
 from appliance.errors import InfraError
 from appliance.trainers.slime.worker.failures import SEE_THE_LOG
 
-_TEXT = '''def median(values):
+TEXT = '''def median(values):
     """Return the middle value of a list of numbers, or the mean of the two in the middle."""
     ordered = sorted(values)
     middle = len(ordered) // 2
@@ -17,14 +18,14 @@ _TEXT = '''def median(values):
 '''
 _SECONDS = 900
 # In nats a token: well above the noise of bfloat16, and well below what a misplaced tensor does.
-_TOLERANCE = 0.25
-_FIX = "Run `appliance doctor --full`, and attach its report to a bug report."
+TOLERANCE = 0.25
+BUG_REPORT_FIX = "Run `appliance doctor --full`, and attach its report to a bug report."
 
 
 def probe_engines(engine_urls: Sequence[str], context: int) -> list[float]:
     """Return the logprobs of the fixed text. Raises `InfraError` unless all engines agree on them."""
     # A token is at least one character, so this much of the text fits the context.
-    text = _TEXT[: context - 8]
+    text = TEXT[: context - 8]
     first_url, *other_urls = engine_urls
     logprobs = _prompt_logprobs(first_url, text)
     for url in other_urls:
@@ -37,21 +38,31 @@ def check_same_logprobs(expected: Sequence[float], actual: Sequence[float], caus
     """Raise `InfraError`, beginning with `cause`, if two probes differ by more than noise."""
     # A smaller context cuts the text, and its last token may then be another.
     gap = fmean(abs(a - b) for a, b in zip(expected[:-1], actual[:-1], strict=False))
-    if gap > _TOLERANCE:
-        raise InfraError(f"{cause}: the logprobs of a fixed text differ by {gap:.2f} nats a token.", _FIX)
+    if gap > TOLERANCE:
+        raise InfraError(f"{cause}: the logprobs of a fixed text differ by {gap:.2f} nats a token.", BUG_REPORT_FIX)
 
 
-def _prompt_logprobs(url: str, text: str) -> list[float]:
-    sampling = {"max_new_tokens": 1, "temperature": 0}
-    body = {"text": text, "sampling_params": sampling, "return_logprob": True, "logprob_start_len": 0}
+def generate(url: str, prompt: dict[str, Any], *, new_tokens: int = 1, score_prompt: bool = False) -> Any:
+    """Sample so many tokens from an engine, and return the `meta_info` of its answer.
+
+    With `score_prompt` it holds the prompt's logprobs too. The engine then takes nothing from its cache.
+    """
+    sampling = {"max_new_tokens": new_tokens, "temperature": 0 if score_prompt else 1, "ignore_eos": True}
+    body = prompt | {"sampling_params": sampling, "return_logprob": True}
+    if score_prompt:
+        body["logprob_start_len"] = 0
     request = urllib.request.Request(f"{url}/generate", json.dumps(body).encode(), {"Content-Type": "application/json"})
     without_proxy = urllib.request.build_opener(urllib.request.ProxyHandler({}))
     try:
         with without_proxy.open(request, timeout=_SECONDS) as response:
-            rows = json.load(response)["meta_info"]["input_token_logprobs"]
+            return json.load(response)["meta_info"]
     except OSError as error:
         raise InfraError(f"The engine {url} does not answer: {error}.", SEE_THE_LOG) from error
+
+
+def _prompt_logprobs(url: str, text: str) -> list[float]:
+    rows = generate(url, {"text": text}, score_prompt=True)["input_token_logprobs"]
     logprobs = [math.nan if row[0] is None else row[0] for row in rows[1:]]
     if not logprobs or not all(map(math.isfinite, logprobs)):
-        raise InfraError(f"The engine {url} gives logprobs that are not finite.", _FIX)
+        raise InfraError(f"The engine {url} gives logprobs that are not finite.", BUG_REPORT_FIX)
     return logprobs

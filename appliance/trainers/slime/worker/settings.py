@@ -4,6 +4,13 @@ from dataclasses import dataclass
 
 from appliance.trainers.schedule import Schedule
 
+_LOGITS_AT_ONCE = 1 << 27
+
+
+def slice_positions(vocabulary_per_gpu: int) -> int:
+    """How many positions' logits a training GPU computes at once."""
+    return max(1, _LOGITS_AT_ONCE // vocabulary_per_gpu)
+
 
 @dataclass(frozen=True)
 class SlimeSettings:
@@ -16,6 +23,7 @@ class SlimeSettings:
     keep_checkpoints: int
     schedule: Schedule
     dual_clip: float
+    has_linear_attention: bool = False
     cluster: str = ""
     """The address of the Ray cluster whose nodes Slime uses. Without one it starts a private Ray."""
     variables: tuple[str, ...] = ()

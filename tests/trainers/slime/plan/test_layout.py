@@ -1,3 +1,4 @@
+import re
 from itertools import product
 
 import pytest
@@ -73,12 +74,27 @@ def test_mixed_gpus_are_noticed_and_each_side_is_planned_for_its_smallest(fitted
     assert "mixed" in mixed.notes[0] and not fitted().notes
 
 
-def test_logits_that_no_card_holds_are_refused_with_their_size(fitted):
-    with pytest.raises(UserError, match=r"65,536 tokens x 248,320 .* = 60\.6 GiB"):
-        fitted("model.context=65536 gpus.train=1")
-    with pytest.raises(UserError, match=r"(?s)60\.6 GiB.*Leave slime\.tensor_parallel and slime\.context_parallel"):
-        fitted("model.context=65536 slime.tensor_parallel=1 slime.context_parallel=1")
-    assert "--optimizer-cpu-offload" in fitted("model.context=65536").flags
+def test_a_refusal_gives_the_longest_context_that_fits(fitted):
+    with pytest.raises(UserError, match=r"Lower model\.context to \d+,") as refusal:
+        fitted("model.context=262144")
+    longest = int(re.search(r"\d+", refusal.value.fix)[0])
+    assert fitted(f"model.context={longest} gpus.train=4")
+    with pytest.raises(UserError, match=f"to {longest},"):
+        fitted(f"model.context={longest + 1024}")
+    with pytest.raises(UserError, match=r"Leave slime\.tensor_parallel and slime\.context_parallel to the plan, lower"):
+        fitted("model.context=131072 slime.tensor_parallel=1 slime.context_parallel=1")
+
+
+def test_eight_h100s_hold_long_episodes_in_halves_and_the_default_has_a_tenth_to_spare(fitted):
+    for layout in (fitted("model.context=131072"), fitted(name="swegym-qwen3.5-9b")):
+        assert (len(layout.train_gpus), layout.notes) == (4, ())
+    needed, usable = map(float, re.search(r"([\d.]+) GiB  in all, of ([\d.]+)", "\n".join(fitted().estimate)).groups())
+    assert needed <= 0.9 * usable and recipe().model.context == load_recipe("swegym-qwen3.5-9b").model.context >= 65536
+
+
+def test_linear_attentions_state_is_never_cached_while_decoding(fitted):
+    interval = int(dict(flags_in(fitted().flags))["--sglang-mamba-track-interval"])
+    assert interval > 262144 and "--sglang-mamba-track-interval" not in fitted(name="swegym-qwen3-8b").flags
 
 
 def test_every_layout_holds_a_whole_episode_and_uses_each_gpu_once(fitted):
@@ -97,11 +113,7 @@ def test_every_layout_holds_a_whole_episode_and_uses_each_gpu_once(fitted):
 
 
 def test_the_estimate_agrees_with_what_others_report(fitted):
-    """A fork of the reference recipe fits 16,384 tokens on an H100 and not 30,000. Slime's MoE script offloads."""
-    fork = "slime.tensor_parallel=2 slime.context_parallel=1 slime.optimizer_offload=false"
-    assert fitted(f"{fork} model.context=16384").data_parallel == 2
-    with pytest.raises(UserError, match="cannot be trained"):
-        fitted(f"{fork} model.context=30000")
+    """Slime's script for this mixture of experts offloads."""
     script = "model.name=x/Qwen3-30B-A3B model.context=20480 gpus.train=8 slime.tensor_parallel=4"
     flags = dict(flags_in(fitted(script, box(count=16)).flags))
     assert flags["--expert-model-parallel-size"] == "8" and "--optimizer-cpu-offload" in flags
@@ -109,11 +121,11 @@ def test_the_estimate_agrees_with_what_others_report(fitted):
 
 def test_overrides_are_honoured(fitted):
     settings = "slime.tensor_parallel=2 slime.context_parallel=2 slime.optimizer_offload=true slime.gpus_per_engine=4"
-    layout = fitted(settings, flags="--max-tokens-per-gpu 30000 --sglang-mem-fraction-static=0.5")
+    layout = fitted(settings, flags="--max-tokens-per-gpu 40000 --sglang-mem-fraction-static=0.5")
     flags = dict(flags_in(layout.flags))
     assert (flags["--tensor-model-parallel-size"], flags["--context-parallel-size"]) == ("2", "2")
     assert (flags["--rollout-num-gpus-per-engine"], flags["--sglang-mem-fraction-static"]) == ("4", "0.5")
-    assert "--optimizer-cpu-offload" in flags and "30,208 tokens" in "".join(layout.estimate)
+    assert "--optimizer-cpu-offload" in flags and "40,192 tokens" in "".join(layout.estimate)
     assert "no gradient" in layout.notes[0]
 
 
@@ -146,7 +158,7 @@ def test_a_large_mixture_gets_wider_engines_and_needs_host_memory(fitted):
 
 
 def test_concurrency_is_the_least_that_batches_caches_cores_and_memory_allow(fitted):
-    assert fitted().concurrency == 2 * 4 * 16
+    assert fitted("model.context=8192 train.max_staleness=1").concurrency == 2 * 4 * 16
     assert fitted("gpus.train=4 gpus.serve=1").concurrency < 64
     assert fitted("", box(cpus=10)).concurrency == 20
     assert fitted("", box(memory_gib=fitted().host_memory_gib + 41)).concurrency == 10
@@ -187,9 +199,16 @@ def test_the_embedded_estimate_warns_and_never_refuses(tmp_path):
 
 
 def test_a_split_that_would_lose_part_of_the_gradient_is_avoided(fitted):
-    layout = fitted("", box(count=6), f"{REFERENCE}-32k")
+    layout = fitted("model.context=98304", box(count=6))
     assert (len(layout.train_gpus), dict(flags_in(layout.flags))["--context-parallel-size"]) == (4, "1")
-    assert "no gradient" in fitted("gpus.train=3", box(count=6), f"{REFERENCE}-32k").notes[-1]
+    assert "no gradient" in fitted("model.context=98304 gpus.train=3", box(count=6)).notes[-1]
+
+
+def test_a_resumed_run_finds_a_split_that_suits_its_checkpoint(tmp_path):
+    saved, shape = recipe("slime.tensor_parallel=4"), read_model(config_folder(tmp_path, "Qwen3.5-4B"))
+    assert len(plan_layout(saved, box(count=6), shape, is_resumed=True).train_gpus) == 4
+    with pytest.raises(UserError, match="does not divide the 3 training GPUs"):
+        plan_layout(saved, box(count=6), shape)
 
 
 def test_a_displays_card_does_not_decide_the_run(fitted):
@@ -201,7 +220,7 @@ def test_a_displays_card_does_not_decide_the_run(fitted):
 
 
 def test_a_checkpoint_counts_what_tensor_parallelism_repeats(fitted):
-    assert fitted().checkpoint_gib == pytest.approx(88.8, abs=0.1)
+    assert fitted("slime.tensor_parallel=4").checkpoint_gib == pytest.approx(88.8, abs=0.1)
 
 
 @pytest.mark.parametrize(("gpu", "count"), [("H200", 8), ("B200", 4)])
