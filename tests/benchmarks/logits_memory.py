@@ -54,9 +54,8 @@ def main(contexts, longest_stock):
                 print(f"Slime's, {context:6,} tokens: {peak:.2f} GiB")
             else:
                 estimate = estimate_gib(model, context)
-                print(
-                    f"Ours,    {context:6,} tokens: {peak:.2f} GiB; estimate {estimate:.2f} ({estimate / peak - 1:+.0%})"
-                )
+                error = estimate / peak - 1
+                print(f"Ours,    {context:6,} tokens: {peak:.2f} GiB; estimate {estimate:.2f} ({error:+.0%})")
 
 
 if __name__ == "__main__":

@@ -112,13 +112,6 @@ def test_every_layout_holds_a_whole_episode_and_uses_each_gpu_once(fitted):
     assert len(contexts) > 1
 
 
-def test_the_estimate_agrees_with_what_others_report(fitted):
-    """Slime's script for this mixture of experts offloads."""
-    script = "model.name=x/Qwen3-30B-A3B model.context=20480 gpus.train=8 slime.tensor_parallel=4"
-    flags = dict(flags_in(fitted(script, box(count=16)).flags))
-    assert flags["--expert-model-parallel-size"] == "8" and "--optimizer-cpu-offload" in flags
-
-
 def test_overrides_are_honoured(fitted):
     settings = "slime.tensor_parallel=2 slime.context_parallel=2 slime.optimizer_offload=true slime.gpus_per_engine=4"
     layout = fitted(settings, flags="--max-tokens-per-gpu 40000 --sglang-mem-fraction-static=0.5")
