@@ -43,7 +43,7 @@ def main(contexts, longest_stock):
         runs += [(context, True) for context in contexts if context <= longest_stock]
         cases = []
         for context, stock in runs:
-            flags = flags_for(model, "gpus.train=1", "train.kl=0", f"model.context={context}")
+            flags = flags_for(model, "agent.name=rewrite", "gpus.train=1", "train.kl=0", f"model.context={context}")
             if stock:
                 flags += ["--log-probs-chunk-size", "256"]
             cases.append({"flags": flags, "lengths": [context], "share": 0.6, "updates": 2, "stock": stock})

@@ -175,9 +175,10 @@ async def test_a_weight_update_in_the_middle_of_a_turn_loses_nothing(box, cpu_st
 
 async def test_an_engine_whose_cached_state_is_corrupted_stops_the_run(box, cpu_stack, tiny_model, tmp_path):
     async with trainer("slime", tiny_model, tmp_path, "train.steps=20", ON_CPU, gpus=2) as (handle, hello):
-        await handle.update(10)
+        command = await uneven_batch(hello.engine)
+        await train_steps(handle, command, [10])
         engine = SGLangClient(hello.engine)
         await engine.generate([4243] * 3, 1, Sampling(1, [], []), "0")
         await engine.close()
         with pytest.raises(InfraError, match="samples from a wrong state when it reuses its cache"):
-            await handle.update(20)
+            await train_steps(handle, command, [20])
