@@ -3,17 +3,18 @@
 import math
 import os
 import shutil
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Annotated, Self
+from typing import Annotated, NamedTuple, Self
 
 import orjson
-import psutil
 import pynvml
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
 from appliance.errors import UserError
 from appliance.machine.headroom import idle_cores, memory_pools
+from appliance.machine.limits import cpu_limit, slurm_memory
 from appliance.utils.files import read_text
 from appliance.utils.paths import home, nearest_existing
 from appliance.utils.text import one_line
@@ -31,7 +32,7 @@ class _StrictModel(BaseModel):
 
 
 class Gpu(_StrictModel):
-    """One NVIDIA GPU."""
+    """One NVIDIA GPU, or one MIG instance of it."""
 
     name: str
     memory_gib: float = Field(gt=0)
@@ -82,16 +83,12 @@ class Machine(_StrictModel):
 
 def this_machine() -> Machine:
     """Detect this machine's hardware and its present load."""
-    cpus = len(os.sched_getaffinity(0))
-    memory = psutil.virtual_memory().total
-    # A container sees the whole host, and is held to its control group's share.
-    with suppress(OSError, ValueError):
-        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
-        cpus = min(cpus, math.ceil(int(quota) / int(period)))
-    with suppress(OSError, ValueError):
-        memory = min(memory, int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    cpus = cpu_limit()
+    pools = memory_pools()
+    memory = min(total for _, total in pools)
+    memory = min(memory, slurm_memory() or memory)
     disk = shutil.disk_usage(nearest_existing(home())).free
-    free_memory = min(free for free, _ in memory_pools())
+    free_memory = min(free for free, _ in pools)
     gpus, driver, cuda = _query_nvidia()
     return Machine(
         gpus=gpus,
@@ -123,40 +120,93 @@ def _gib(size: int) -> float:
     return round(size / GIB, 1)
 
 
-def _query_nvidia() -> tuple[list[Gpu], str, str]:
-    """Return the visible GPUs, the driver's version, and the newest CUDA version that it runs.
+class _Device(NamedTuple):
+    """A GPU or a MIG instance, as NVML knows it."""
 
-    The GPUs are in the order that CUDA gives them when it counts by PCI bus.
-    """
-    if os.environ.get("CUDA_VISIBLE_DEVICES") == "":
-        return [], "", ""
-    try:
-        pynvml.nvmlInit()
-    except pynvml.NVMLError:
-        return [], "", ""
-    try:
-        handles = [pynvml.nvmlDeviceGetHandleByIndex(index) for index in range(pynvml.nvmlDeviceGetCount())]
-        uuids = [pynvml.nvmlDeviceGetUUID(handle) for handle in handles]
-        indices = visible_gpu_indices(os.environ.get("CUDA_VISIBLE_DEVICES"), uuids)
+    gpu_index: int
+    gpu: object
+    handle: object
+    """The handle of the MIG instance, or else that of the GPU again."""
+
+
+def gpu_uuids() -> dict[int, str]:
+    """The UUID of each visible GPU or MIG instance, by its index."""
+    with _nvml() as present:
+        devices = _visible_devices() if present else []
+        return {device.gpu_index: pynvml.nvmlDeviceGetUUID(device.handle) for device in devices}
+
+
+def _query_nvidia() -> tuple[list[Gpu], str, str]:
+    """Return the visible GPUs, the driver's version, and the newest CUDA version that it runs."""
+    with _nvml() as present:
+        if not present:
+            return [], "", ""
         major, minor = divmod(pynvml.nvmlSystemGetCudaDriverVersion() // 10, 100)
-        gpus = [_describe_gpu(index, handles[index]) for index in indices]
-        return gpus, pynvml.nvmlSystemGetDriverVersion(), f"{major}.{minor}"
+        return list(map(_describe_gpu, _visible_devices())), pynvml.nvmlSystemGetDriverVersion(), f"{major}.{minor}"
+
+
+@contextmanager
+def _nvml() -> Iterator[bool]:
+    """Start NVML for the block, and yield whether there is a driver that we may use."""
+    present = False
+    if os.environ.get("CUDA_VISIBLE_DEVICES") != "":
+        with suppress(pynvml.NVMLError):
+            pynvml.nvmlInit()
+            present = True
+    try:
+        yield present
     except pynvml.NVMLError as error:
         raise UserError(
             f"The NVIDIA driver does not describe its GPUs: {error}.",
             "Check `nvidia-smi`. To train on the CPU, set CUDA_VISIBLE_DEVICES to nothing.",
         ) from error
     finally:
-        pynvml.nvmlShutdown()
+        if present:
+            pynvml.nvmlShutdown()
 
 
-def _describe_gpu(index: int, handle: object) -> Gpu:
-    memory = pynvml.nvmlDeviceGetMemoryInfo(handle)
+def _visible_devices() -> list[_Device]:
+    """Return the devices that CUDA shows, in its order when it counts by PCI bus.
+
+    NCCL cannot join MIG instances, and CUDA hides whole GPUs beside one. So the first instance is the only device.
+    """
+    setting = os.environ.get("CUDA_VISIBLE_DEVICES")
+    gpus = [pynvml.nvmlDeviceGetHandleByIndex(index) for index in range(pynvml.nvmlDeviceGetCount())]
+    first_entry = (setting or "").split(",")[0].strip()
+    if first_entry.startswith("MIG-"):
+        instances = [each for index, gpu in enumerate(gpus) for each in _mig_instances(index, gpu)]
+        return [each for each in instances if pynvml.nvmlDeviceGetUUID(each.handle).startswith(first_entry)][:1]
+    indices = visible_gpu_indices(setting, [pynvml.nvmlDeviceGetUUID(gpu) for gpu in gpus])
+    instances = [each for index in indices for each in _mig_instances(index, gpus[index])]
+    return instances[:1] or [
+        _Device(index, gpus[index], gpus[index]) for index in indices if not _is_split(gpus[index])
+    ]
+
+
+def _is_split(gpu: object) -> bool:
+    """Whether a GPU is in MIG mode. It then computes only through its instances."""
+    try:
+        return bool(pynvml.nvmlDeviceGetMigMode(gpu)[0] == pynvml.NVML_DEVICE_MIG_ENABLE)
+    except pynvml.NVMLError:
+        return False
+
+
+def _mig_instances(index: int, gpu: object) -> list[_Device]:
+    instances = []
+    for slot in range(pynvml.nvmlDeviceGetMaxMigDeviceCount(gpu) if _is_split(gpu) else 0):
+        # A slot may be empty, or belong to another container.
+        with suppress(pynvml.NVMLError):
+            instances.append(_Device(index, gpu, pynvml.nvmlDeviceGetMigDeviceHandleByIndex(gpu, slot)))
+    return instances
+
+
+def _describe_gpu(device: _Device) -> Gpu:
+    memory = pynvml.nvmlDeviceGetMemoryInfo(device.handle)
     return Gpu(
-        name=pynvml.nvmlDeviceGetName(handle),
+        name=pynvml.nvmlDeviceGetName(device.handle),
         memory_gib=_gib(memory.total),
-        capability=".".join(map(str, pynvml.nvmlDeviceGetCudaComputeCapability(handle))),
-        index=index,
+        capability=".".join(map(str, pynvml.nvmlDeviceGetCudaComputeCapability(device.gpu))),
+        index=device.gpu_index,
         used_gib=_gib(memory.used),
     )
 

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 
 from appliance.errors import UserError
+from appliance.machine.detect import gpu_uuids
 from appliance.utils.locks import try_lock
 from appliance.utils.paths import home
 from appliance.utils.text import one_line
@@ -16,10 +17,12 @@ def lock_gpus(indices: Iterable[int], holder: str) -> Iterator[None]:
     The kernel releases the locks if we die.
     """
     folder = home() / "gpus"
+    # Every Slurm job and container counts its GPUs from 0, and the MIG instances of a GPU share its number.
+    uuids = gpu_uuids()
     with ExitStack() as locks:
         for index in sorted(set(indices)):
             folder.mkdir(parents=True, exist_ok=True)
-            file = locks.enter_context((folder / str(index)).open("a+"))
+            file = locks.enter_context((folder / uuids.get(index, str(index))).open("a+"))
             if not try_lock(file):
                 file.seek(0)
                 raise UserError(

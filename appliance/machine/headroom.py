@@ -9,6 +9,8 @@ from pathlib import Path
 
 import psutil
 
+from appliance.machine.limits import cgroup_memory
+
 _SPARE_MEMORY = 0.08
 _RUNNABLE_ON_A_CORE = 4
 _POLL_SECONDS = 0.02
@@ -55,14 +57,10 @@ class Headroom:
 
 
 def memory_pools() -> list[tuple[int, int]]:
-    """The free and total bytes of the machine, and of any limit on our container. Cached files count as free."""
+    """The free and total bytes of the machine, and of each control group that limits us. Cached files are free."""
     memory = psutil.virtual_memory()
-    pools = [(memory.available, memory.total)]
-    with suppress(OSError, ValueError, KeyError):
-        limit = int(Path("/sys/fs/cgroup/memory.max").read_text())
-        used = dict(map(str.split, Path("/sys/fs/cgroup/memory.stat").read_text().splitlines()))
-        pools.append((limit - int(used["anon"]) - int(used["shmem"]), limit))
-    return pools
+    limited = [(free, total) for free, total in cgroup_memory() if 0 < total < memory.total]
+    return [(memory.available, memory.total), *limited]
 
 
 def free_memory_share() -> float:
