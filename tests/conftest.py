@@ -1,4 +1,5 @@
 import os
+import platform
 import shutil
 import signal
 from pathlib import Path
@@ -13,6 +14,7 @@ from appliance.recipe.loading import load_recipe
 from appliance.recipe.schema import SandboxConfig
 from appliance.sandbox.client import Limits
 from appliance.sandbox.create import temporary_runtime
+from appliance.sandbox.guest.confinement.landlock import OLDEST_ABI, abi_version
 from appliance.sandbox.images.store import ImageStore
 from appliance.sandbox.runtimes.bubblewrap import Bubblewrap
 from appliance.sandbox.runtimes.container import ContainerRuntime
@@ -30,7 +32,7 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 # Whatever needs one of these starts sandboxes or servers, or loads PyTorch.
-SLOW_FIXTURES = {"bwrap", "sandbox_table", "podman", "image_registry", "tiny_model", "any_model"}
+SLOW_FIXTURES = {"bwrap", "landlock", "sandbox_table", "podman", "image_registry", "tiny_model", "any_model"}
 
 
 def pytest_addoption(parser):
@@ -81,6 +83,14 @@ def bwrap():
     return find_bubblewrap() or missing("bubblewrap 0.11 or newer is missing; `bash launch.sh test` installs it.")
 
 
+@pytest.fixture(scope="session")
+def landlock():
+    if not shutil.which("proot"):
+        missing("proot is missing.")
+    if platform.machine() != "x86_64" or abi_version() < OLDEST_ABI:
+        missing("The runtime landlock needs x86_64, and Linux 6.12 with Landlock.")
+
+
 @pytest.fixture
 def limits():
     return Limits(seconds=60, memory_bytes=256 << 20, output_bytes=1 << 20, processes=64)
@@ -103,6 +113,8 @@ def sandbox_table(kind, request, state, shared_cache, monkeypatch):
     """The [sandbox] table for the runtime `kind`, which is made ready to run."""
     if kind == "bubblewrap":
         request.getfixturevalue("bwrap")
+    elif kind == "landlock":
+        request.getfixturevalue("landlock")
     elif kind != "process" and not shutil.which(kind):
         missing(f"{kind} is missing.")
     if kind in ("podman", "docker"):

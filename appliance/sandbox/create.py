@@ -15,6 +15,7 @@ from appliance.sandbox.runtimes.apptainer import Apptainer
 from appliance.sandbox.runtimes.bubblewrap import Bubblewrap
 from appliance.sandbox.runtimes.container import ContainerRuntime
 from appliance.sandbox.runtimes.docker import Docker, Podman
+from appliance.sandbox.runtimes.landlock import Landlock
 from appliance.sandbox.runtimes.launcher import Launcher
 from appliance.sandbox.runtimes.proot import Proot
 from appliance.sandbox.scratch import scratch_folder
@@ -24,12 +25,13 @@ from appliance.utils.progress import Progress
 from appliance.utils.text import one_line
 
 _LAUNCHERS: dict[str, Sequence[type[Launcher]]] = {
-    # The quickest to start comes first, and the one that needs a daemon last.
-    "auto": (Bubblewrap, Apptainer, Podman, Docker),
+    # The quickest to start comes first. Landlock comes last, since not every task runs under it.
+    "auto": (Bubblewrap, Apptainer, Podman, Docker, Landlock),
     "bubblewrap": (Bubblewrap,),
     "apptainer": (Apptainer,),
     "podman": (Podman,),
     "docker": (Docker,),
+    "landlock": (Landlock,),
     "proot": (Proot,),
 }
 """The container tools that each value of `sandbox.runtime` tries, in order."""
@@ -81,6 +83,8 @@ async def start_local_runtime(
             failures[tool.name] = tool.explain(error)
     causes = "".join(f"\n  {name}: {error.cause}" for name, error in failures.items())
     fix = next(iter(failures.values())).fix or "Correct what it reports."
+    if settings.runtime == "auto" and failures[Landlock.name].fix:
+        fix += f" The runtime {Landlock.name} needs no namespaces: {failures[Landlock.name].fix}"
     if not isolation_warning(settings.runtime):
         fix += f" {_OPT_IN_HINT}"
     raise SandboxError(f"No sandbox can start here.{causes}", fix)

@@ -14,7 +14,7 @@ from appliance.sandbox.base_env import PYTHON
 from appliance.sandbox.client import GUEST
 from appliance.utils.files import new_folder, open_to_all
 from appliance.utils.locks import file_lock
-from appliance.utils.paths import home
+from appliance.utils.paths import PACKAGE, home
 from appliance.utils.text import one_line
 
 GUEST_BUNDLE = "/.appliance/kit"
@@ -24,8 +24,11 @@ _SOURCES = {
     "relay.py": GUEST.with_name("relay.py"),
     "signal_watch.py": GUEST.with_name("signal_watch.py"),
     "copies.py": GUEST.with_name("copies.py"),
+    "confined.py": GUEST.with_name("confined.py"),
 }
 """The guest's source files, by their names in the bundle."""
+_CONFINEMENT = "appliance.sandbox.guest.confinement"
+"""The package that the bundle holds among its standard modules."""
 _LIBRARY = f"{sys.platlibdir}/python{sys.version_info.major}.{sys.version_info.minor}"
 # The TUI knows a sandbox's process by the words `import guest` in its command line.
 _START = f"import sys; sys.path.append('{GUEST_BUNDLE}'); import guest; guest.main()"
@@ -33,9 +36,11 @@ _START = f"import sys; sys.path.append('{GUEST_BUNDLE}'); import guest; guest.ma
 # loaded under its short name, which the process's memory map does not show.
 _PROBE = """
 import ctypes, sys
-for source in sys.argv[1:]:
+for source in sys.argv[2:]:
     exec(compile(open(source).read(), "guest", "exec"), {"__name__": "guest"})
-import _blake2, encodings.ascii, encodings.latin_1
+import _blake2, array, encodings.ascii, encodings.latin_1
+sys.path.append(sys.argv[1])
+import appliance.sandbox.guest.confinement.probe
 for name, module in list(sys.modules.items()):
     print("module", name, getattr(module, "__file__", None) or "", sep="\\t")
 @ctypes.CFUNCTYPE(ctypes.c_int, ctypes.POINTER(ctypes.c_char_p), ctypes.c_size_t, ctypes.c_void_p)
@@ -48,15 +53,17 @@ ctypes.CDLL(None).dl_iterate_phdr(show, None)
 
 def guest_command(*flags: str) -> list[str]:
     """Return the command that starts the guest in a container. guest/main.py describes the flags."""
-    loader = [
-        f"{GUEST_BUNDLE}/ld.so",
-        "--inhibit-cache",
-        "--inhibit-rpath",
-        "",
-        "--library-path",
-        f"{GUEST_BUNDLE}/libraries",
-    ]
-    return [*loader, f"{GUEST_BUNDLE}/bin/python", "-I", "-S", "-B", "-X", "utf8", "-c", _START, *flags]
+    return [*_python_command(GUEST_BUNDLE), "-c", _START, *flags]
+
+
+def confinement_command(bundle: Path, module: str, *arguments: str) -> list[str]:
+    """Return the command that runs a module of guest/confinement/ on the host, where `nobody` can use the bundle."""
+    return [*_python_command(str(bundle)), "-c", f"from {_CONFINEMENT}.{module} import main; main()", *arguments]
+
+
+def _python_command(bundle: str) -> list[str]:
+    loader = [f"{bundle}/ld.so", "--inhibit-cache", "--inhibit-rpath", "", "--library-path", f"{bundle}/libraries"]
+    return [*loader, f"{bundle}/bin/python", "-I", "-S", "-B", "-X", "utf8"]
 
 
 def build_guest_bundle() -> Path:
@@ -72,7 +79,8 @@ def build_guest_bundle() -> Path:
 
 @cache
 def _key() -> str:
-    sources = b"".join(map(Path.read_bytes, [*_SOURCES.values(), Path(__file__)]))
+    confinement = sorted(GUEST.parent.glob("confinement/*.py"))
+    sources = b"".join(map(Path.read_bytes, [*_SOURCES.values(), *confinement, Path(__file__)]))
     return hashlib.sha256(f"{sys.version}{PYTHON}".encode() + sources).hexdigest()[:16]
 
 
@@ -90,7 +98,7 @@ def _build(folder: Path) -> None:
 
 def _bundle_files() -> dict[str, Path]:
     """Return each file that the guest needs, by its path in the bundle."""
-    command = [PYTHON, "-I", "-S", "-c", _PROBE, *_SOURCES.values()]
+    command = [PYTHON, "-I", "-S", "-B", "-c", _PROBE, PACKAGE.parent, *_SOURCES.values()]
     probe = subprocess.run(list(map(str, command)), capture_output=True, text=True, env={})
     if probe.returncode:
         raise SandboxError(f"{PYTHON} cannot run the guest: {one_line(probe.stderr, 600)}", "Use a Python with ctypes.")

@@ -56,7 +56,7 @@ def main():
         os.environ.update(podman, APPLIANCE_HOME=str(folder), PATH=f"{podman['PATH']}:{os.environ['PATH']}")
         task, _ = push_task(folder / "task", registry, [shell_layer(folder / "shell"), python_layer(folder / "python")])
         roots, times = {}, {}
-        for name in WITH_IMAGES:
+        for name in [*WITH_IMAGES, "proot"]:
             roots[name], *times[name] = asyncio.run(ours(name, task))
         times["apptainer instance"] = peer = apptainer_instance(roots["apptainer"].handle)
     print(f"{'Median':<20}{'first command':>24}{'each further one':>24}")

@@ -27,12 +27,13 @@ async def test_a_server_on_the_host_is_out_of_reach(any_runtime, tmp_path):
 
 
 @pytest.mark.parametrize("kind", ISOLATING)
-async def test_the_hosts_files_are_absent_and_the_system_is_read_only(any_runtime, state, tmp_path):
+async def test_the_hosts_files_are_absent_and_the_system_is_read_only(kind, any_runtime, state, tmp_path):
+    refusal = "Permission denied" if kind == "landlock" else "Read-only"
     async with any_runtime.open(make_task(tmp_path)) as sandbox:
         for path in (tmp_path, state, PACKAGE, *Path.home().iterdir()):
             assert (await sandbox.run(f"test -e '{path}'")).exit_code == 1, path
         for folder in ("/usr/lib", "/opt/env", "/.appliance/kit"):
-            assert "Read-only" in (await sandbox.run(f"touch {folder}/appliance-test")).output
+            assert refusal in (await sandbox.run(f"touch {folder}/appliance-test")).output
         assert (await sandbox.run("python -c 'import appliance'")).exit_code == 1
 
 
@@ -80,9 +81,20 @@ def without_namespaces(state, bwrap, tmp_path, monkeypatch):
 async def test_where_nothing_isolates_the_opt_ins_are_offered_and_not_taken(without_namespaces, monkeypatch):
     Path(without_namespaces, "proot").symlink_to(shutil.which("proot") or "/bin/true")
     monkeypatch.setenv("PATH", without_namespaces)
-    with pytest.raises(SandboxError, match=r'(?s)user namespaces.*docker: It is not.*Fix: .*proot.* = "process"'):
+    monkeypatch.setattr("appliance.sandbox.runtimes.landlock.abi_version", lambda: 5)
+    causes = "user namespaces.*docker: It is not.*landlock: It (needs version 6|runs only on)"
+    with pytest.raises(SandboxError, match=f'(?s){causes}.*Fix: .*proot.* = "process"'):
         async with temporary_runtime(SandboxConfig(), print):
             pass
+
+
+@pytest.mark.parametrize("kind", ["landlock"])
+async def test_without_namespaces_auto_takes_landlock(sandbox_table, without_namespaces, monkeypatch):
+    for name in ("proot", "cp", "mv", "find", "chown"):
+        Path(without_namespaces, name).symlink_to(shutil.which(name))
+    monkeypatch.setenv("PATH", without_namespaces)
+    async with temporary_runtime(SandboxConfig(), print) as runtime:
+        assert runtime.name == "landlock"
 
 
 @pytest.mark.parametrize("kind", ["apptainer"])

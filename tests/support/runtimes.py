@@ -18,8 +18,9 @@ from appliance.utils.files import remove_tree
 from tests.support.commands import until
 from tests.support.registry import layer
 
-ISOLATING = ["bubblewrap", "apptainer", "podman", "docker"]
-WITH_IMAGES = [*ISOLATING, "proot"]
+ISOLATING = ["bubblewrap", "apptainer", "podman", "docker", "landlock"]
+WITH_IMAGES = ISOLATING
+"""Plain proot is left out, since landlock runs nearly all of its code. tests/sandbox/test_proot.py has the rest."""
 _PROGRAMS = "bash sh cat chmod cp env grep head ln ls mkdir mv rm seq setsid sleep touch yes"
 
 

@@ -5,7 +5,8 @@ sequence number and a list of byte strings. A new request, or the end of input, 
 nothing outlives the host. Limits are polled: they stop accidents, and can be overshot for one tick.
 
 A request names a function of this module and gives its arguments, so those functions' names are the protocol.
-The flag `sealed` says that the guest has a process namespace of its own, and `traced` that proot traces it.
+The flag `sealed` says that the guest has a process namespace of its own, `traced` that proot traces it, and
+`confined` that it runs under the broker of confinement/.
 """
 
 import _ctypes
@@ -470,8 +471,10 @@ def send(number: int, parts: list[bytes]) -> None:
 
 
 def main() -> None:
-    # If the machine runs out of memory, the kernel takes a sandbox before the trainer.
-    if os.access("/proc/self/oom_score_adj", os.W_OK):
+    if "confined" in sys.argv:
+        watches.append(import_late("confined").start())
+    elif os.access("/proc/self/oom_score_adj", os.W_OK):
+        # If the machine runs out of memory, the kernel takes a sandbox before the trainer.
         with open("/proc/self/oom_score_adj", "w") as file:
             file.write("1000")
     # Commands share our user. This keeps them from our memory and our pipe, and hands us their orphans.

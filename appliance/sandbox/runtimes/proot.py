@@ -1,26 +1,29 @@
 """The opt-in launcher for machines without namespaces. proot rewrites the paths in each system call.
 
 That shows code an image, and keeps it from stumbling on the host's files. It does not confine code that tries to get
-out, and the host's network and processes stay in reach.
+out, and the host's network and processes stay in reach. landlock.py confines it, on kernels that can.
 """
 
 import asyncio
 import errno
 import os
 import platform
+import shutil
 import stat
 import struct
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 from pathlib import Path
 
-from appliance.errors import SandboxError
+from appliance.errors import InfraError, SandboxError
 from appliance.sandbox.guest_bundle import guest_command
+from appliance.sandbox.runtime import Mount
 from appliance.sandbox.runtimes.host_tasks import ENVIRONMENT
 from appliance.sandbox.runtimes.launcher import ContainerLaunch, ContainerSpec, StoreLauncher
 from appliance.sandbox.runtimes.tools import run_tool
 from appliance.sandbox.scratch import NOBODY, private_folder
 from appliance.utils.files import remove_tree
+from appliance.utils.progress import Progress
 
 _COPY_SECONDS = 1800
 # renameat2, execveat and statx; then clone3, openat2, faccessat2 and fchmodat2. Debian's proot does not know them, so
@@ -36,32 +39,56 @@ class Proot(StoreLauncher):
     isolation_warning = "model-written code can reach the network, and can get out if it tries."
     overlays = False
 
+    @classmethod
+    async def find_program(cls, progress: Progress) -> Path:
+        found = shutil.which("proot")
+        if not found:
+            raise InfraError("proot is not installed.", "Put proot on PATH, as `apt-get install proot` does.")
+        return Path(found).resolve()
+
     @asynccontextmanager
     async def launch(self, spec: ContainerSpec) -> AsyncIterator[ContainerLaunch]:
-        user = NOBODY if os.geteuid() == 0 else None
+        async with self._private_root(spec) as root:
+            mounts = []
+            for mount in spec.mounts:
+                if not sandbox_user() and not mount.writable and mount.target == ENVIRONMENT:
+                    # proot has no read-only mounts, and a `pip install` must not reach other sandboxes.
+                    await run_tool("cp", "-aT", str(mount.source), f"{root}{mount.target}", seconds=_COPY_SECONDS)
+                else:
+                    mounts.append(mount)
+            yield self._proot_launch(root, mounts)
+
+    @asynccontextmanager
+    async def _private_root(self, spec: ContainerSpec) -> AsyncIterator[Path]:
+        """Yield a copy of the root file system in a folder of its own, and lend the writable mounts to its user."""
+        user = sandbox_user()
         folder = private_folder(self._scratch)
         writable = [str(mount.source) for mount in spec.mounts if mount.writable and user]
         try:
             root = folder / "root"
             if user:
-                _check_reachable(Path(spec.root.handle), *(mount.source for mount in spec.mounts), root)
+                check_reachable(Path(spec.root.handle), *(mount.source for mount in spec.mounts), root)
             await _copy_root(spec, root, user)
-            command = [self._program, "-v", "-1", "-0", "-r", str(root), "-w", "/", "-b", "/proc", "-b", "/dev"]
-            for mount in spec.mounts:
-                if not user and not mount.writable and mount.target == ENVIRONMENT:
-                    # proot has no read-only mounts, and a `pip install` must not reach other sandboxes.
-                    await run_tool("cp", "-aT", str(mount.source), f"{root}{mount.target}", seconds=_COPY_SECONDS)
-                else:
-                    command += ["-b", f"{mount.source}:{mount.target}"]
             if writable:
                 await run_tool("chown", "-hR", f"{user}:{user}", *writable, seconds=_COPY_SECONDS)
-            environment = {"PROOT_TMP_DIR": f"{root}/.appliance", "PROOT_NO_SECCOMP": "1"}
-            command += guest_command("traced")
-            yield ContainerLaunch(command, environment, user=user, seccomp=_seccomp_filter())
+            yield root
         finally:
             if writable:
                 await run_tool("chown", "-hR", "0:0", *writable, seconds=_COPY_SECONDS)
             await asyncio.shield(asyncio.to_thread(remove_tree, folder))
+
+    def _proot_launch(self, root: Path, mounts: Sequence[Mount], *guest_flags: str) -> ContainerLaunch:
+        command = [self._program, "-v", "-1", "-0", "-r", str(root), "-w", "/", "-b", "/proc", "-b", "/dev"]
+        for mount in mounts:
+            command += ["-b", f"{mount.source}:{mount.target}"]
+        command += guest_command("traced", *guest_flags)
+        environment = {"PROOT_TMP_DIR": f"{root}/.appliance", "PROOT_NO_SECCOMP": "1"}
+        return ContainerLaunch(command, environment, user=sandbox_user(), seccomp=_seccomp_filter())
+
+
+def sandbox_user() -> int | None:
+    """Return the user that proot runs as, or None if that is our own."""
+    return NOBODY if os.geteuid() == 0 else None
 
 
 async def _copy_root(spec: ContainerSpec, root: Path, user: int | None) -> None:
@@ -84,7 +111,7 @@ async def _copy_root(spec: ContainerSpec, root: Path, user: int | None) -> None:
         await run_tool("chown", "-hR", owner, str(repository), seconds=_COPY_SECONDS)
 
 
-def _check_reachable(*paths: Path) -> None:
+def check_reachable(*paths: Path) -> None:
     """Raise unless `nobody` may enter every folder above these paths."""
     for folder in {parent for path in paths for parent in path.resolve().parents}:
         if not _nobody_may_enter(folder.stat()):

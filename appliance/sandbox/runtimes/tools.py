@@ -5,21 +5,27 @@ import os
 import signal
 from collections.abc import Mapping
 from contextlib import suppress
+from typing import Any
 
 from appliance.errors import SandboxError
 from appliance.utils.text import one_line, without_credentials
 
 
 async def run_tool(
-    *command: str, seconds: float = 120, stdin: bytes = b"", environment: Mapping[str, str] | None = None
+    *command: str,
+    seconds: float = 120,
+    stdin: bytes = b"",
+    environment: Mapping[str, str] | None = None,
+    user: int | None = None,
 ) -> bytes:
     """Run a command and return its standard output. A failure raises `SandboxError`, which quotes standard error."""
     pipe = asyncio.subprocess.PIPE
     name = f"{os.path.basename(command[0])} {command[1]}"
+    identity: dict[str, Any] = {} if user is None else {"user": user, "group": user, "extra_groups": []}
     # asyncio can wait for ever for a process whose start it has cancelled, so a start always runs to its end.
     starting = asyncio.ensure_future(
         asyncio.create_subprocess_exec(
-            *command, stdin=pipe, stdout=pipe, stderr=pipe, env=environment, cwd="/", start_new_session=True
+            *command, stdin=pipe, stdout=pipe, stderr=pipe, env=environment, cwd="/", start_new_session=True, **identity
         )
     )
     try:
