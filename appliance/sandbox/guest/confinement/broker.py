@@ -117,7 +117,7 @@ def _handlers(policy: Policy, processes: Processes) -> dict[int, _Handler]:
 def _serve(listener: int, child: int, handlers: dict[int, _Handler]) -> None:
     """Answer calls until the child ends."""
     speed_up(listener)
-    child_ended = os.pidfd_open(child)
+    child_ended = system_call(Call.PIDFD_OPEN, child)
     events = select.poll()
     events.register(listener, select.POLLIN)
     events.register(child_ended, select.POLLIN)

@@ -37,8 +37,8 @@ def _set_up_attempts(servers: ExitStack) -> _Attempts:
     tcp = servers.enter_context(socket.create_server(("127.0.0.1", 0)))
     udp = servers.enter_context(socket.socket(type=socket.SOCK_DGRAM))
     udp.bind(("127.0.0.1", 0))
-    named = servers.enter_context(socket.create_server("socket", family=socket.AF_UNIX))  # type: ignore[arg-type]
-    abstract = servers.enter_context(socket.create_server("", family=socket.AF_UNIX))  # type: ignore[arg-type]
+    named = servers.enter_context(socket.create_server("socket", family=socket.AF_UNIX))
+    abstract = servers.enter_context(socket.create_server("", family=socket.AF_UNIX))
     process = os.getpid()
     priority = os.getpriority(os.PRIO_PROCESS, process)
     return {

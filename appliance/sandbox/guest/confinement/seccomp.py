@@ -39,6 +39,7 @@ _WAIT_KILLABLE = 1 << 5
 _CLONE_UNTRACED = 0x0080_0000
 _CLONE_NEWUSER = 0x1000_0000
 _SOCKET_TYPE = 0xF
+_MSG_FASTOPEN = 0x2000_0000
 _IOCTL_TYPE = 0xFF00
 _TERMINAL_IOCTLS = 0x5400
 _IOPRIO_WHO_PROCESS = 1
@@ -135,7 +136,7 @@ def _socket_rules(network: bool) -> list[bytes]:
             _rule(Call.CONNECT, _ASK_BROKER),
             # TCP Fast Open connects as it sends.
             *(
-                _rule(call, _ERRNO | errno.EOPNOTSUPP, _has_flag(position, socket.MSG_FASTOPEN))
+                _rule(call, _ERRNO | errno.EOPNOTSUPP, _has_flag(position, _MSG_FASTOPEN))
                 for call, position in ((Call.SENDTO, 3), (Call.SENDMSG, 2), (Call.SENDMMSG, 3))
             ),
         ]
