@@ -241,7 +241,10 @@ class SandboxConfig(ConfigTable):
         path=PathKind.PLUGIN,
     )
     command_timeout: Seconds = key(
-        300.0, "One command, such as the tests, may take this many seconds.", affects=Affects.EPISODES | Affects.SCORES
+        300.0,
+        "One command may take this many seconds. That holds for the hidden tests, and for the commands of "
+        "[an agent program](agent-programs.md#the-time-limit-on-commands).",
+        affects=Affects.EPISODES | Affects.SCORES,
     )
     memory_mib: int = key(
         4096,

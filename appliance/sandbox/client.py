@@ -99,7 +99,7 @@ class Sandbox:
             answer = await self.call("run", command, fifo, *map(str, bounds), seconds=seconds)
         finally:
             self.current_command = ""
-        code, limit, output, report, since_signal = answer
+        code, limit, output, report, since_signal, _ = answer
         return self._result(code, output, limit, own_signal=math.isfinite(float(since_signal))), report
 
     async def watch_signals(self) -> None:
@@ -114,17 +114,26 @@ class Sandbox:
         """Open a loopback port that leads to the Unix socket `socket` during the next `run_agent`, and return it."""
         return int((await self.call("forward", socket))[0])
 
+    async def limit_commands(self, seconds: float, folder: str, note: str) -> None:
+        """Limit each command of the next `run_agent`, whose program lies in `folder`. `note` tells the model."""
+        await self.call("limit_commands", str(seconds), folder, note)
+
     async def run_agent(self, command: str, variables: Mapping[str, str], seconds: float) -> CommandResult:
         """Run an agent program, with `variables` added to the task's. Long output loses its middle."""
         bounds = (seconds, _AGENT_OUTPUT_BYTES, self.limits.memory_bytes, self.limits.processes)
         added = map("=".join, variables.items())
         answer = await self.call("run", command, "", *map(str, bounds), *added, seconds=seconds)
-        code, limit, output, _, since_signal = answer
-        return self._result(code, output, limit, own_signal=float(since_signal) < _OWN_SIGNAL_SECONDS)
+        code, limit, output, _, since_signal, stopped_any = answer
+        own_signal = float(since_signal) < _OWN_SIGNAL_SECONDS
+        return self._result(code, output, limit, own_signal, stopped_any=bool(stopped_any))
 
-    def _result(self, code: bytes, output: bytes, limit: bytes, own_signal: bool) -> CommandResult:
+    def _result(
+        self, code: bytes, output: bytes, limit: bytes, own_signal: bool, stopped_any: bool = False
+    ) -> CommandResult:
         explained = limit or own_signal
-        if not explained and (int(code) in _SIGNAL_EXIT_CODES or _KILLED_CHILD.search(output)):
+        # Some programs print what their commands do, and so what bash said of a command that we stopped.
+        lost_child = not stopped_any and _KILLED_CHILD.search(output)
+        if not explained and (int(code) in _SIGNAL_EXIT_CODES or lost_child):
             self.killed_from_outside = True
         return CommandResult(int(code), output.decode(errors="replace"), limit.decode())
 

@@ -23,6 +23,7 @@ _SOURCES = {
     "guest.py": GUEST,
     "relay.py": GUEST.with_name("relay.py"),
     "signal_watch.py": GUEST.with_name("signal_watch.py"),
+    "command_timer.py": GUEST.with_name("command_timer.py"),
     "copies.py": GUEST.with_name("copies.py"),
     "confined.py": GUEST.with_name("confined.py"),
 }

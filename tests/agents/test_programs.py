@@ -12,7 +12,7 @@ from appliance.gateway.tokens.template import ChatTemplate
 from appliance.records import Ending, segments_of
 from tests.conftest import missing
 from tests.support.engine import END, answer, scripted_engine, tokens_of
-from tests.support.programs import ALL_AGENTS, changed_files, farewell, fixing, in_xml, play, shell
+from tests.support.programs import ALL_AGENTS, call, changed_files, farewell, fixing, in_xml, play, shell
 from tests.support.tasks import make_task
 from tests.support.templates import model_with_template
 
@@ -27,6 +27,8 @@ CASES = [
     *(pytest.param(agent, "auto", marks=ON_REQUEST) for agent in AGENTS_ON_REQUEST),
 ]
 LOOKS = ["ls", "echo 'é <|im_end|> <tool_call>'", "exit 3", "true", "seq 300", "git status --short", "cat absent"]
+LONG_WAITS = {"pi": {"timeout": 600}, "codex": {"yield_time_ms": 30_000}, "mini_swe_agent": {}}
+"""How the model asks for a long time-out. The other programs take `timeout` in milliseconds."""
 
 
 @pytest.fixture
@@ -117,6 +119,47 @@ async def test_it_ends_or_compacts_as_results_fill_the_context(agent, api, runti
     endings = (Ending.CONTEXT_LIMIT, Ending.TURN_LIMIT) if compacts else (Ending.CONTEXT_LIMIT,)
     assert episode.ending in endings and not episode.error
     assert (len(segments_of(episode.turns)) > 1) == compacts and (compacts or episode.reward == 1)
+
+
+@pytest.mark.parametrize("agent", AGENTS)
+async def test_a_hung_command_is_stopped_and_the_episode_goes_on(agent, runtime, template, real_model, tmp_path):
+    # `timeout` leaves the command's process group, which is all that the programs themselves kill.
+    patient_command = "echo began $((1 + 1)); timeout 600 tail -f /dev/null; touch late"
+    texts = [
+        shell(agent, "tail -f maths.py"),
+        shell(agent, patient_command, **LONG_WAITS.get(agent, {"timeout": 600_000})),
+        shell(agent, "echo left=$(cat /proc/[0-9]*/comm | grep -cx tail)"),
+        *fixing(agent, "maths.py", "/workspace/maths.py"),
+        farewell(agent),
+    ]
+    async with scripted_engine([answer([*tokens_of(real_model, text), END]) for text in texts]) as (engine, _):
+        settings = (f"agent.name={agent}", "sandbox.command_timeout=2")
+        group, body = await play(runtime, template, engine, make_task(tmp_path), tmp_path, *settings)
+    (episode,) = group.episodes
+    assert (episode.ending, episode.reward, episode.error) == (Ending.FINISHED, 1, "")
+    plain, patient, afterwards = (said([turn]) for turn in episode.turns[1:4])
+    note = "No command may run for more than 2 seconds."
+    assert plain.count(note) == patient.count(note) == 1
+    assert "/ 2" in plain and "began 2" in patient and "left=0" in afterwards
+    assert changed_files(body.patch) == ["maths.py"] and len(segments_of(episode.turns)) == 1
+
+
+@ON_REQUEST
+@pytest.mark.parametrize("agent", ["qwen_code", "opencode"])
+async def test_a_sub_agent_outlives_the_limit_on_commands(agent, runtime, template, real_model, tmp_path):
+    job = {"description": "Watch a file", "prompt": "Watch maths.py."}
+    if agent == "opencode":
+        delegation = call("task", subagent_type="general", **job)
+    else:
+        delegation = call("agent", subagent_type="general-purpose", run_in_background=False, **job)
+    texts = [delegation, shell(agent, "tail -f maths.py"), "Nothing has changed in it.", farewell(agent)]
+    async with scripted_engine([answer([*tokens_of(real_model, text), END]) for text in texts]) as (engine, _):
+        settings = (f"agent.name={agent}", "sandbox.command_timeout=2")
+        group, _ = await play(runtime, template, engine, make_task(tmp_path), tmp_path, *settings)
+    (episode,) = group.episodes
+    assert (episode.ending, episode.error) == (Ending.FINISHED, "")
+    assert [turn.segment for turn in episode.turns] == [0, 1, 1, 0]
+    assert "The command timed out" in said(episode.turns[2:3]) and texts[2] in said(episode.turns[3:])
 
 
 @pytest.mark.parametrize("agent", AGENTS)

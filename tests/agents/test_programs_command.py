@@ -68,8 +68,10 @@ async def test_what_the_policy_causes_is_graded(runtime, play_script, real_model
 
 async def test_the_limit_on_one_command_is_not_the_programs(runtime, play_script, tmp_path):
     runtime.limits = replace(runtime.limits, seconds=3)
-    group, _ = await play_script(runtime, own_agent(tmp_path, "ask", "sleep 3.5", "ask"))
+    steps = ("ask", "setsid -w sleep 3.5 && echo limit=$APPLIANCE_COMMAND_TIMEOUT", "ask")
+    group, _ = await play_script(runtime, [*own_agent(tmp_path, *steps), "sandbox.command_timeout=2.5"])
     assert [(each.ending, len(each.turns)) for each in group.episodes] == [(Ending.FINISHED, 2)]
+    assert group.episodes[0].turns[1].messages[-1].content.strip() == "limit=3"
 
 
 @pytest.mark.parametrize(

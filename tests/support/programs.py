@@ -51,8 +51,8 @@ def in_xml(text):
     return re.sub(r"<tool_call>\n(.*)\n</tool_call>", rewritten, text)
 
 
-def shell(agent, command):
-    arguments = {"cmd": command} if agent == "codex" else {"command": command}
+def shell(agent, command, **options):
+    arguments = {"cmd" if agent == "codex" else "command": command, **options}
     if agent in ("claude_code", "opencode", "qwen_code"):
         arguments["description"] = "Look ~ around"
     return call(_SHELLS.get(agent, "bash"), **arguments)

@@ -2,12 +2,14 @@
 
 import asyncio
 import inspect
+import math
 import shlex
 from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager
 from pathlib import Path
 
 from appliance.agents.driver import AgentDriver, AgentOutcome
+from appliance.agents.programs.command_limit import limit_commands
 from appliance.agents.programs.folder import prepare_program_folder
 from appliance.agents.programs.program import LaunchContext, Program
 from appliance.errors import InfraError, SandboxError, UserError
@@ -130,9 +132,15 @@ class ProgramAgent(AgentDriver):
         await sandbox.write_anywhere(*changes)
         variables = {"HOME": home, **_no_proxy_variables(sandbox.variables), **invocation.variables}
         variables |= {f"XDG_{kind}_HOME": f"{home}/{name}" for kind, name in _XDG_FOLDERS.items()}
+        command = f"{shlex.join(invocation.argv)} <{shlex.quote(launch.problem_file)}"
+        seconds = self.recipe.sandbox.command_timeout
         if self.program.pinned:
             variables["PATH"] = f"{sandbox.variables['PATH']}:{self.folder}/path"
-        return f"{shlex.join(invocation.argv)} <{shlex.quote(launch.problem_file)}", variables
+            command = await limit_commands(sandbox, seconds, self.folder, home) + command
+        else:
+            # Nothing tells its commands from a shell or a server that it keeps, so it must apply the limit itself.
+            variables["APPLIANCE_COMMAND_TIMEOUT"] = str(math.ceil(seconds))
+        return command, variables
 
     def _check_exit(self, result: CommandResult, session: Session, key: str) -> None:
         """Raise if the program ended before the model's first reply, or passed a limit of the sandbox."""

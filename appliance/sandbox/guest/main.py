@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     import struct
     from typing import Any
 
+    from appliance.sandbox.guest.command_timer import CommandTimer
     from appliance.sandbox.guest.relay import Relay
     from appliance.sandbox.guest.signal_watch import SignalWatch
 else:
@@ -44,6 +45,7 @@ baseline: dict[bytes, tuple[int, ...]] = {}
 environment: dict[bytes, bytes] = {}
 in_memory: list[bytes] = []
 relays: "list[Relay]" = []
+timers: "list[CommandTimer]" = []
 watches: "list[SignalWatch]" = []
 
 
@@ -126,6 +128,16 @@ def descendants() -> dict[int, int]:
     return found
 
 
+def kill(pid: int) -> None:
+    try:
+        if watches:
+            watches[0].kill(pid)
+        else:
+            os.kill(pid, signal.SIGKILL)
+    except OSError:
+        return
+
+
 def end_descendants() -> None:
     while True:
         try:
@@ -136,19 +148,12 @@ def end_descendants() -> None:
         # As process 1 of a sandbox we can end them all at once, which a fork bomb cannot outrun.
         is_init = os.getpid() == 1 and "sealed" in sys.argv
         for pid in [-1] if is_init else descendants():
-            try:
-                if watches:
-                    watches[0].kill(pid)
-                else:
-                    os.kill(pid, signal.SIGKILL)
-            except OSError:
-                continue
+            kill(pid)
         time.sleep(0.002)
 
 
-def exceeded_limit(memory: int, processes: int) -> bytes:
+def exceeded_limit(resident: dict[int, int], memory: int, processes: int) -> bytes:
     """Return the name of the limit that the running command is over, or nothing."""
-    resident = descendants()
     if len(resident) > processes:
         return b"processes"
     folders = [os.statvfs(folder) for folder in in_memory if kind_of(folder, follow_links=True)]
@@ -211,18 +216,25 @@ def forward(socket: bytes) -> list[bytes]:
     return [b"%d" % relays[0].port]
 
 
+def limit_commands(seconds: bytes, folder: bytes, note: bytes) -> list[bytes]:
+    """Limit the time of each command that the next command, an agent program, starts."""
+    timers[:] = [import_late("command_timer").CommandTimer(float(seconds), folder, note, kill)]
+    return []
+
+
 def run(
     command: bytes, fifo: bytes, seconds: bytes, output_bytes: bytes, memory: bytes, processes: bytes, *variables: bytes
 ) -> list[bytes]:
     """Run a shell command under the limits.
 
-    The answer is the exit status, the limit that was hit, the output, what was written to the named pipe `fifo`, and
-    how many seconds before the end the command last sent a deadly signal.
+    The answer is the exit status, the limit that was hit, the output, what was written to the named pipe `fifo`, how
+    many seconds before the end the command last sent a deadly signal, and whether `limit_commands` stopped anything.
 
     A command with a forwarded port is an agent, and one that writes to the pipe is a test runner. They may print as
     much as they like, and the middle of their output is left out.
     """
     relay = relays.pop() if relays else None
+    timer = timers.pop() if timers else None
     reader, writer = os.pipe()
     if fifo:
         os.mkfifo(fifo)
@@ -270,7 +282,10 @@ def run(
         elif (len(output) > max_output and not (relay or report)) or len(report) > MAX_REPORT:
             limit = b"output"
         elif now >= next_check:
-            limit = exceeded_limit(int(memory), int(processes))
+            resident = descendants()
+            limit = exceeded_limit(resident, int(memory), int(processes))
+            if timer:
+                timer.check(pid, resident)
             # A slow check is made less often, so that it takes at most a fifth of a core.
             next_check = now + max(TICK, 5 * (time.monotonic() - now))
     signalled = watches[0].last_seen if watches and watches[0].last_seen >= started else float("-inf")
@@ -284,7 +299,8 @@ def run(
         shorten(output, max_output)
     if not limit and len(output) > max_output:
         limit = b"output"
-    return [b"%d" % code, limit, bytes(output[:max_output]), bytes(report), b"%f" % since_signal]
+    stopped_any = b"yes" if timer and timer.stopped_any else b""
+    return [b"%d" % code, limit, bytes(output[:max_output]), bytes(report), b"%f" % since_signal, stopped_any]
 
 
 def shorten(output: bytearray, size: int) -> None:
