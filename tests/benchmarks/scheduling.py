@@ -1,14 +1,19 @@
 """Steps in an hour: a simulation of our scheduling, beside a barrier at each step and beside one step of overlap.
 
     bash launch.sh benchmark scheduling [--steps 60] [--median 0.5] [--seeds 3]
+    bash launch.sh benchmark scheduling --recipe [--staleness 2 3] [--command-timeout 180 900] [--hanging 0.01]
 
 4 groups of 16, and 64 episodes at once. Durations are log-normal, with the 95th percentile at 4 medians and a cap at 8,
 and a step trains for one median. An episode's duration follows from its task and its place in the group, so all three
 play the same work. Ours may be 3 steps stale, and drops nothing.
+
+With --recipe, it simulates whole runs of the default recipe instead, under the assumptions in simulation_recipe.py. The
+first row has the settings of commit 9a425a3: a staleness of 1, no limit on commands, and 15 usable held-out tasks.
 """
 
 import argparse
 import asyncio
+import itertools
 import math
 from collections import Counter
 from random import Random
@@ -17,6 +22,8 @@ from statistics import NormalDist, fmean
 from appliance.agents import Message
 from appliance.rollout.scheduler import Scheduler
 from tests.benchmarks.simulation import NO_SANDBOXES, Run, state_folder, tasks_in
+from tests.benchmarks.simulation_clock import run_simulated
+from tests.benchmarks.simulation_recipe import Case, SimulatedRun
 
 SIGMA, CAP = math.log(4) / NormalDist().inv_cdf(0.95), 8
 LEFT_OUT = 4
@@ -51,7 +58,7 @@ def one_step_of_overlap(_folder):
 KINDS = {"ours": (3, lambda _: None), "barrier": (0, lambda _: None), "overlap": (1, one_step_of_overlap)}
 
 
-def main(steps, median, seeds):
+def compare_schedulers(steps, median, seeds):
     from tests.benchmarks import scheduling
 
     with state_folder() as folder:
@@ -76,9 +83,42 @@ def main(steps, median, seeds):
         print(f"{kind:<8} {fmean(each):.2f} medians a step; ours is {ratio:.2f} times as fast ({ratios})")
 
 
+def compare_settings(options):
+    circumstances = {"hanging": options.hanging, "repeats": options.repeats, "pulls": not options.no_pulls}
+    cases = [Case(staleness=1, command_timeout=math.inf, held_out=15, **circumstances)]
+    for staleness, seconds in itertools.product(options.staleness, options.command_timeout):
+        cases.append(Case(staleness, seconds, options.held_out, **circumstances))
+    print("Staleness  Limit  Held out  Steps/h  Ratio (seeds)     The trainer's minutes")
+    baseline = []
+    for case in cases:
+        runs = [SimulatedRun(case, seed) for seed in range(options.seeds)]
+        spent = [run_simulated(run.run()) for run in runs]
+        hours = [seconds.total() / 3600 for seconds in spent]
+        baseline = baseline or hours
+        ratios = [before / after for before, after in zip(baseline, hours, strict=True)]
+        minutes = ", ".join(f"{name} {fmean(seconds[name] for seconds in spent) / 60:.0f}" for name in sorted(spent[0]))
+        print(
+            f"{case.staleness:>9}  {case.command_timeout:>5g}  {case.held_out:>8}  "
+            f"{runs[0].recipe.train.steps / fmean(hours):>7.1f}  "
+            f"{fmean(baseline) / fmean(hours):.2f} ({min(ratios):.2f}-{max(ratios):.2f})  {minutes}"
+        )
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--steps", type=int, default=60)
     parser.add_argument("--median", type=float, default=0.5, help="In seconds.")
     parser.add_argument("--seeds", type=int, default=3)
-    main(**vars(parser.parse_args()))
+    recipe = parser.add_argument_group("the default recipe")
+    recipe.add_argument("--recipe", action="store_true")
+    recipe.add_argument("--staleness", type=int, nargs="+", default=[1, 2, 3, 4])
+    recipe.add_argument("--command-timeout", type=float, nargs="+", default=[180, 900], help="In seconds.")
+    recipe.add_argument("--held-out", type=int, default=100, help="The number of tasks in an evaluation.")
+    recipe.add_argument("--hanging", type=float, default=0.01, help="The share of episodes with a hung command.")
+    recipe.add_argument("--repeats", type=float, default=0.0, help="The chance that a hung command is run again.")
+    recipe.add_argument("--no-pulls", action="store_true", help="All images are there from the start.")
+    options = parser.parse_args()
+    if options.recipe:
+        compare_settings(options)
+    else:
+        compare_schedulers(options.steps, options.median, options.seeds)

@@ -1,0 +1,224 @@
+"""A whole run of the default recipe on a simulated clock, with hung commands, image pulls and evaluations.
+
+The scheduler, the dispatcher and the admission queue are the product's. `SimulatedRun._train` follows the order of
+`TrainLoop`, without the pilot. Every duration is an assumption for Qwen3.5-4B on 8 H100s, and none was measured. The
+registry has no quota, and every task is admitted.
+"""
+
+import asyncio
+import itertools
+import math
+from array import array
+from collections import Counter
+from dataclasses import dataclass
+from random import Random
+
+from appliance.grading.admission import AdmissionDecision
+from appliance.recipe.loading import load_recipe
+from appliance.records import Episode, Group, Task, Turn
+from appliance.rollout.dispatcher import Dispatcher
+from appliance.rollout.scheduler import Scheduler
+from appliance.rollout.task_queue import AdmissionQueue
+from tests.benchmarks.simulation_clock import now
+
+RECIPE = "swegym-qwen3.5-4b"
+TRAINING_TASKS = 293
+
+# A pair is the median and the sigma of a log-normal distribution. Durations are in seconds.
+TURNS = (27, 0.5)
+MOST_TURNS = 56
+"""So many turns fill 65,536 tokens."""
+TOKENS_PER_TURN = 1170
+SAMPLED_PER_TURN = 225
+QUICK_COMMAND = (0.3, 1.0)
+TEST_COMMAND = (5, 1.2)
+TEST_COMMAND_SHARE = 0.1
+SANDBOX_START = 5
+GRADING = (20, 1.0)
+"""Drawn once for each task. Admission takes twice as long."""
+MOST_GRADING = 900
+PULL = (120, 0.5)
+ENGINES = 4
+SECONDS_PER_TOKEN = 0.006
+SECONDS_PER_TOKEN_AND_REQUEST = 0.0003
+"""What each request on an engine adds to the time of every token there."""
+MIXED_SHARE = 0.5
+TRAINED_TOKENS_PER_SECOND = 12_000
+UPDATE = 10
+SAVE = 30
+MOST_EPISODES = 192
+"""What the plan allows on 96 free cores."""
+
+_TURNS_AT_ONCE = 8
+"""An episode looks at the engines' load once in so many turns, which keeps the simulation fast."""
+_ANY_TURN = Turn(number=0, segment=0, messages=[], prompt_ids=array("i"), started=0)
+"""The scheduler takes a group without turns for a failure."""
+
+
+@dataclass(frozen=True)
+class Case:
+    """The settings and the circumstances of one simulated run."""
+
+    staleness: int
+    command_timeout: float
+    held_out: int
+    hanging: float = 0.01
+    """The share of episodes that run a command which never ends."""
+    repeats: float = 0.0
+    """The chance that the model runs such a command again after it has timed out."""
+    pulls: bool = True
+
+
+def _draw(random, distribution):
+    median, sigma = distribution
+    return random.lognormvariate(math.log(median), sigma)
+
+
+class _NoStore:
+    """Numbers the scheduler's groups, and keeps nothing."""
+
+    def __init__(self):
+        self._ids = itertools.count()
+
+    def begin_group(self, _kind, task, epoch, version):
+        return Group(next(self._ids), task, epoch, version)
+
+    def end_group(self, _group, _state):
+        pass
+
+
+class SimulatedRun:
+    """One run. An episode's work follows from the seed, its task and its place, so all cases play the same work."""
+
+    def __init__(self, case, seed):
+        self.case = case
+        self.seed = seed
+        self.recipe = load_recipe(RECIPE, [f"train.max_staleness={case.staleness}"])
+        self.seconds = Counter()
+        """The trainer's time, by what it did or waited for."""
+        train = self.recipe.train
+        concurrency = min(MOST_EPISODES, train.groups * train.group_size * (case.staleness + 1))
+        self._dispatcher = Dispatcher(self._play, concurrency)
+        self._admission = AdmissionQueue(self._admit, alert=print)
+        self._store = _NoStore()
+        self._tasks = [Task(f"train-{number}", "") for number in range(TRAINING_TASKS)]
+        self._held_out = [Task(f"held-out-{number}", "") for number in range(case.held_out)]
+        self._pulls = {}
+        self._pull_slots = asyncio.Semaphore(self.recipe.sandbox.parallel_pulls)
+        self._sampling = 0
+        self._engines_open = asyncio.Event()
+        self._engines_open.set()
+        self._tokens = Counter()
+
+    async def run(self):
+        """Play the run from its first pull to its last evaluation, and return `seconds`."""
+        train = self.recipe.train
+        order = ((epoch, task) for epoch in itertools.count() for task in self._tasks)
+        tasks = self._admission.feed(order, len(self._tasks), ahead=2 * train.groups)
+        scheduler = Scheduler(train, tasks, self._dispatcher, self._store, step=0, ready=[])
+        images = iter(self._tasks[: train.groups] + self._held_out + self._tasks[train.groups :])
+        async with asyncio.TaskGroup() as background:
+            for _ in range(self.recipe.sandbox.parallel_pulls):
+                background.create_task(self._prefetch(images))
+            admitting = background.create_task(scheduler.admit())
+            await self._train(scheduler)
+            admitting.cancel()
+        return self.seconds
+
+    async def _train(self, scheduler):
+        steps = self.recipe.train.steps
+        evaluation = asyncio.create_task(self._evaluate(0))
+        for step in range(1, steps + 1):
+            batch = await self._timed("episodes", scheduler.next_batch())
+            tokens = sum(self._tokens[group] for group in batch if group.mixed)
+            await self._timed("training", asyncio.sleep(tokens / TRAINED_TOKENS_PER_SECOND))
+            await self._timed("first evaluation" if step == 1 else "later evaluations", evaluation)
+            self._engines_open.clear()
+            await self._timed("updates and saves", asyncio.sleep(UPDATE if tokens else 0))
+            self._engines_open.set()
+            scheduler.set_version(step)
+            is_evaluated = step % self.recipe.eval.every == 0
+            if is_evaluated or step % self.recipe.train.save_every == 0 or step == steps:
+                await self._timed("updates and saves", asyncio.sleep(SAVE))
+            if is_evaluated and step < steps:
+                evaluation = asyncio.create_task(self._evaluate(step))
+        await self._timed("last evaluation", self._evaluate(steps))
+
+    async def _timed(self, activity, work):
+        began = now()
+        result = await work
+        self.seconds[activity] += now() - began
+        return result
+
+    async def _evaluate(self, step):
+        # The scheduler asks for the first training tasks before the held-out ones are checked.
+        await asyncio.sleep(0)
+        tasks = await self._admission.admitted_among(self._held_out)
+        samples = range(self.recipe.eval.samples)
+        async with asyncio.TaskGroup() as playing:
+            for task in tasks:
+                group = self._store.begin_group("eval", task, epoch=step, version=step)
+                playing.create_task(self._dispatcher.play_group(group, samples, 1.0))
+
+    # Images and admission
+
+    async def _prefetch(self, tasks):
+        for task in tasks:
+            await self._image_of(task)
+
+    def _image_of(self, task):
+        if task.id not in self._pulls:
+            self._pulls[task.id] = asyncio.create_task(self._pull(task))
+        return self._pulls[task.id]
+
+    async def _pull(self, task):
+        async with self._pull_slots:
+            await asyncio.sleep(_draw(self._random("pull", task.id), PULL) if self.case.pulls else 0)
+
+    async def _admit(self, task):
+        await self._image_of(task)
+        await asyncio.sleep(2 * self._grading_seconds(task))
+        return AdmissionDecision()
+
+    def _grading_seconds(self, task):
+        return min(MOST_GRADING, _draw(self._random("grading", task.id), GRADING))
+
+    # Episodes
+
+    async def _play(self, group, rollout, _temperature):
+        commands = self._commands(self._random("episode", group.task.id, group.epoch, rollout))
+        await asyncio.sleep(SANDBOX_START)
+        deadline = now() + self.recipe.agent.timeout
+        for start in range(0, len(commands), _TURNS_AT_ONCE):
+            if now() >= deadline:
+                break
+            stretch = commands[start : start + _TURNS_AT_ONCE]
+            await self._sample(SAMPLED_PER_TURN * len(stretch))
+            self._tokens[group] += TOKENS_PER_TURN * len(stretch)
+            waiting = sum(min(seconds, self.case.command_timeout) for seconds in stretch)
+            await asyncio.sleep(min(waiting, deadline - now()))
+        await asyncio.sleep(self._grading_seconds(group.task))
+        is_mixed = self._random("rewards", group.task.id, group.epoch).random() < MIXED_SHARE
+        group.episodes.append(Episode(rollout, [_ANY_TURN], reward=float(is_mixed and rollout % 2)))
+
+    def _commands(self, random):
+        """Return how long the command of each turn would take without a limit."""
+        turns = min(MOST_TURNS, math.ceil(_draw(random, TURNS)))
+        kinds = [TEST_COMMAND if random.random() < TEST_COMMAND_SHARE else QUICK_COMMAND for _ in range(turns)]
+        commands = [_draw(random, kind) for kind in kinds]
+        if random.random() < self.case.hanging:
+            turn = random.randrange(turns)
+            commands[turn] = math.inf
+            while turn + 1 < turns and random.random() < self.case.repeats:
+                turn += 1
+                commands[turn] = math.inf
+        return commands
+
+    async def _sample(self, tokens):
+        await self._engines_open.wait()
+        self._sampling += 1
+        await asyncio.sleep(tokens * (SECONDS_PER_TOKEN + SECONDS_PER_TOKEN_AND_REQUEST * self._sampling / ENGINES))
+        self._sampling -= 1
+
+    def _random(self, *names):
+        return Random(repr((self.seed, *names)))
