@@ -59,7 +59,7 @@ class Admission:
         self._grader = grader
         self._runs = runs
         self._slots = asyncio.Semaphore(parallel)
-        limits = settings.model_dump(include={*_LIMIT_KEYS.values(), "cores"})
+        limits = settings.model_dump(include={*_LIMIT_KEYS.values(), "cores", "test_timeout"})
         self._conditions = (grader.runtime.name, runs, limits)
 
     async def decide(self, task: Task, again: bool = False, warm: bool = False) -> AdmissionDecision:
@@ -204,7 +204,8 @@ def _explain_failure(task: Task, headline: str, verdict: Verdict) -> AdmissionDe
     raise_if_exhausted(verdict.output)
     for limit, key in _LIMIT_KEYS.items():
         if f"{limit}_limit" in verdict.flags:
-            return AdmissionDecision(f"{headline}: it hit the {limit} limit (sandbox.{key}).", lasting=limit != "time")
+            keys = f"sandbox.{key} or sandbox.test_timeout" if limit == "time" else f"sandbox.{key}"
+            return AdmissionDecision(f"{headline}: it hit the {limit} limit ({keys}).", lasting=limit != "time")
     first_test = next(iter(verdict.not_passed), "")
     if verdict.not_passed:
         headline += f": {one_line(first_test)} ({verdict.not_passed[first_test]})"

@@ -109,7 +109,7 @@ class TestRun:
 
 async def run_tests(sandbox: Sandbox, task: Task, policy: TamperPolicy) -> TestRun:
     files = _HOOK_FILES | {"policy": _encode_policy(policy), "command": f"{task.test_command}\n".encode()}
-    seconds = task.test_timeout or sandbox.limits.seconds
+    seconds = task.test_timeout or max(sandbox.limits.seconds, sandbox.limits.test_seconds)
     if audit := policy.audit:
         request = {"lines": audit.lines, "allowed": list(audit.allowed), "tests": list(policy.test_files)}
         files |= _AUDIT_FILES

@@ -156,7 +156,8 @@ class HealthMonitor:
 
     def _check_stall(self, phase: _Phase) -> None:
         seconds = self._controller.clock.now() - phase.began
-        first_limit = 3600 + self._recipe.agent.timeout + self._recipe.sandbox.command_timeout
+        sandbox = self._recipe.sandbox
+        first_limit = 3600 + self._recipe.agent.timeout + max(sandbox.command_timeout, sandbox.test_timeout)
         self.report(rules.stalled(phase.activity, seconds, self.durations[phase.name], first_limit))
 
     def _check_disk_trend(self) -> None:

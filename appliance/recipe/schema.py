@@ -242,9 +242,16 @@ class SandboxConfig(ConfigTable):
     )
     command_timeout: Seconds = key(
         300.0,
-        "One command may take this many seconds. That holds for the hidden tests, and for the commands of "
-        "[an agent program](agent-programs.md#the-time-limit-on-commands).",
+        "One command may take this many seconds. That holds for "
+        "[an agent program's](agent-programs.md#the-time-limit-on-commands) too.",
         affects=Affects.EPISODES | Affects.SCORES,
+    )
+    test_timeout: float = key(
+        0.0,
+        "The hidden tests may take this many seconds, or `sandbox.command_timeout` if that is more.",
+        affects=Affects.EPISODES | Affects.SCORES,
+        ge=0,
+        le=7 * 86400,
     )
     memory_mib: int = key(
         4096,

@@ -48,6 +48,8 @@ class Limits:
     output_bytes: int
     processes: int
     cores: int = 2
+    test_seconds: float = 0
+    """The hidden tests get so long, if that is more than `seconds`."""
 
 
 @dataclass(frozen=True)

@@ -139,6 +139,7 @@ async def report_pulls(runtime: Runtime, tasks: Sequence[Task], progress: Progre
 def _limits(settings: SandboxConfig) -> Limits:
     return Limits(
         seconds=settings.command_timeout,
+        test_seconds=settings.test_timeout,
         memory_bytes=settings.memory_mib * MIB,
         output_bytes=settings.output_kib * 1024,
         processes=settings.processes,

@@ -85,7 +85,7 @@ def compare_schedulers(steps, median, seeds):
 
 def compare_settings(options):
     circumstances = {"hanging": options.hanging, "repeats": options.repeats, "pulls": not options.no_pulls}
-    cases = [Case(staleness=1, command_timeout=math.inf, held_out=15, **circumstances)]
+    cases = [Case(staleness=1, command_timeout=math.inf, held_out=15, most_episodes=128, **circumstances)]
     for staleness, seconds in itertools.product(options.staleness, options.command_timeout):
         cases.append(Case(staleness, seconds, options.held_out, **circumstances))
     print("Staleness  Limit  Held out  Steps/h  Ratio (seeds)     The trainer's minutes")

@@ -46,8 +46,6 @@ MIXED_SHARE = 0.5
 TRAINED_TOKENS_PER_SECOND = 12_000
 UPDATE = 10
 SAVE = 30
-MOST_EPISODES = 192
-"""What the plan allows on 96 free cores."""
 
 _TURNS_AT_ONCE = 8
 """An episode looks at the engines' load once in so many turns, which keeps the simulation fast."""
@@ -67,6 +65,8 @@ class Case:
     repeats: float = 0.0
     """The chance that the model runs such a command again after it has timed out."""
     pulls: bool = True
+    most_episodes: int = 112
+    """What the plan allows at once on 8 H100s, where the engines' caches are the limit."""
 
 
 def _draw(random, distribution):
@@ -97,7 +97,7 @@ class SimulatedRun:
         self.seconds = Counter()
         """The trainer's time, by what it did or waited for."""
         train = self.recipe.train
-        concurrency = min(MOST_EPISODES, train.groups * train.group_size * (case.staleness + 1))
+        concurrency = min(case.most_episodes, train.groups * train.group_size * (case.staleness + 1))
         self._dispatcher = Dispatcher(self._play, concurrency)
         self._admission = AdmissionQueue(self._admit, alert=print)
         self._store = _NoStore()

@@ -4,7 +4,9 @@ import pytest
 
 from appliance.errors import TaskError
 from appliance.grading.grader import Grader
+from appliance.recipe.schema import SandboxConfig
 from appliance.records import REGULAR, SYMLINK, FileChange
+from appliance.sandbox.create import temporary_runtime
 from tests.support.tasks import BUGGY, FIXED, HIDDEN, diff, make_task
 
 SKIPS = BUGGY.replace("return sum(numbers) / 2", "import pytest; pytest.skip()")
@@ -51,6 +53,14 @@ async def test_a_patch_that_loops_for_ever_scores_zero(runtime, limits, tmp_path
     runtime.limits = replace(limits, seconds=5)
     verdict = await Grader(runtime).grade(make_task(tmp_path), [FileChange("maths.py", REGULAR, b"while True: pass")])
     assert verdict.reward == 0 and "time_limit" in verdict.flags
+
+
+async def test_the_tests_may_have_longer_than_an_agents_commands(state, bwrap, tmp_path):
+    task = make_task(tmp_path, test_command="sleep 2; python -m pytest")
+    async with temporary_runtime(SandboxConfig(command_timeout=1, test_timeout=60), print) as runtime:
+        assert (await Grader(runtime).reference(task)).verdict.reward == 1
+        async with runtime.open(task) as sandbox:
+            assert (await sandbox.run("sleep 2")).limit == "time"
 
 
 async def test_tests_that_the_repository_had_are_put_back(runtime, tmp_path):
