@@ -4,6 +4,7 @@ import os
 import shutil
 import signal
 from collections import Counter
+from contextlib import suppress
 from pathlib import Path
 
 import psutil
@@ -53,12 +54,19 @@ def of_the_stack(box):
     found = []
     for process in psutil.process_iter(["environ"]):
         if (process.info["environ"] or {}).get("HOME", "").startswith(f"{box}/stack"):
-            found += [process, *process.children(recursive=True)]
+            with suppress(psutil.NoSuchProcess):
+                found += [process, *process.children(recursive=True)]
     return set(found)
 
 
 def alive(processes):
-    return [each for each in processes if each.is_running() and each.status() != psutil.STATUS_ZOMBIE]
+    """Those that still run, by name. The writers of a checkpoint may end while we look."""
+    by_name = {}
+    for each in processes:
+        with suppress(psutil.NoSuchProcess):
+            if each.is_running() and each.status() != psutil.STATUS_ZOMBIE:
+                by_name[each.name()] = each
+    return by_name
 
 
 def running_past(name, step, box):
@@ -67,7 +75,7 @@ def running_past(name, step, box):
         until(lambda: (run := reader.run()).error or (run.checkpoint_step or 0) >= step, "a checkpoint", 1800)
         assert reader.run().state == "running", reader.run().error
     processes = of_the_stack(box)
-    assert {"raylet", "gcs_server", "sglang::scheduler"} <= {each.name() for each in alive(processes)}
+    assert {"raylet", "gcs_server", "sglang::scheduler"} <= set(alive(processes))
     return processes
 
 
@@ -122,7 +130,7 @@ def test_a_killed_engine_is_started_again_with_its_trainer(box, folder, tiny_mod
     recipe = coin_recipe(folder, shutil.copytree(tiny_model, folder / "model"))
     appliance("up", recipe, "run.name=engine", *SLIME, "train.lr=1e-5", "train.steps=8", "--detach")
     processes = running_past("engine", 1, box)
-    next(each for each in alive(processes) if each.name() == "sglang::scheduler").kill()
+    alive(processes)["sglang::scheduler"].kill()
     until(lambda: not alive(processes), "the first stack to end", 300)
     with Reader(run_folder("engine")) as reader:
         until(lambda: not reader.run().pid, "the run to end", 1800)
