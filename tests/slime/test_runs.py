@@ -162,13 +162,18 @@ def test_weights_that_change_on_their_way_to_the_engines_stop_the_run(box, folde
     """Field case 5. The converted model is made of other weights than those that the engines start with."""
     model = shutil.copytree(tiny_model, folder / "model")
     recipe = coin_recipe(folder, model)
+
+    def converted_folder():
+        command = as_json("plan", recipe, *SLIME)["command"]
+        return Path(command[command.index("--ref-load") + 1])
+
     appliance("up", recipe, "run.name=sound", *SLIME, "train.steps=1", "train.groups=8")
-    times = (model / "model.safetensors").stat()
+    sound = converted_folder()
     other = AutoModelForCausalLM.from_pretrained(tiny_model)
     other.model.norm.weight.data.mul_(3)
     other.save_pretrained(folder / "other")
     shutil.copyfile(folder / "other/model.safetensors", model / "model.safetensors")
-    os.utime(model / "model.safetensors", ns=(times.st_atime_ns, times.st_mtime_ns))
+    shutil.copytree(sound, converted_folder())
     done = appliance("up", recipe, "run.name=unsound", *SLIME, check=False)
     assert done.returncode == 1 and "The weights of the converted model reached the engines changed" in done.stderr
     assert not as_json("episodes", "unsound") and not of_the_stack(box)
