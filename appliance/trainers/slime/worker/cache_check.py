@@ -34,8 +34,8 @@ def check_caches(engine_urls: Sequence[str], context: int, reply_tokens: int) ->
     lengths = [max(1, min(reply_tokens, room - _RESULT_TOKENS) - number) for number in range(_EPISODES)]
     episodes = [(url, length) for url in engine_urls for length in lengths]
     with ThreadPoolExecutor(len(episodes)) as pool:
-        gaps = list(pool.map(lambda episode: _largest_gap(*episode, prompt_characters=room), episodes))
-    gap, (url, _) = max(zip(gaps, episodes, strict=True))
+        playing = [(pool.submit(_largest_gap, url, length, room), url) for url, length in episodes]
+    gap, url = max((future.result(), url) for future, url in playing)
     if gap > TOLERANCE:
         raise InfraError(
             f"The engine {url} samples from a wrong state when it reuses its cache: in a later turn, its logprobs "
