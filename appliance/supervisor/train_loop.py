@@ -111,9 +111,12 @@ class TrainLoop:
         batch = await asyncio.to_thread(build_batch, step, groups, self._recipe)
         metrics: dict[str, float] = {}
         if batch:
+            if self._plan.evaluates_before_training:
+                await self._wait_for_evaluation()
+            training_began = time.time()
             metrics = await self._train_on(batch)
             if step == 1:
-                self._context.pilot.record_train_time(time.time() - batched)
+                self._context.pilot.record_train_time(time.time() - training_began)
         if self._context.pilot.only_pilot:
             raise Stopped
         await self._update_weights(step, changed=batch is not None)
@@ -184,9 +187,6 @@ class TrainLoop:
 
     async def _train_on(self, batch: Command) -> dict[str, float]:
         """Have the trainer train one step, and return its metrics."""
-        if self._plan.takes_turns:
-            # The evaluation's episodes would run out of time while the engine sleeps.
-            await self._wait_for_evaluation()
         with self._health.phase("train", f"Training step {batch.step}"):
             metrics = await self._trainer.train(batch)
         if not all(math.isfinite(metrics.get(name, 0)) for name in ("loss", "grad_norm")):

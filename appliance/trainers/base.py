@@ -83,8 +83,8 @@ class Plan(ABC):
         return 30
 
     @property
-    def takes_turns(self) -> bool:
-        """Whether the engine cannot sample while the worker trains."""
+    def evaluates_before_training(self) -> bool:
+        """Whether a step is trained only once the evaluation that is under way has ended."""
         return False
 
     @abstractmethod

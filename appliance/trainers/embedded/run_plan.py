@@ -82,6 +82,14 @@ class EmbeddedPlan(Plan):
         return self.layout.takes_turns
 
     @property
+    def evaluates_before_training(self) -> bool:
+        if self.takes_turns:
+            # The evaluation's episodes would run out of time while the engine sleeps.
+            return True
+        # Both at once would be no faster on the same cores, and would hold the sampler's cache beside the activations.
+        return self.layout.engine == OWN and not self.cuda and not self.recipe.train.max_staleness
+
+    @property
     def cuda(self) -> bool:
         return bool(self.train_gpus or self.serve_gpus)
 

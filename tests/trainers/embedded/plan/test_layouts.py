@@ -31,6 +31,12 @@ def flags_of(planned):
     return dict(flags_in(settings_of(planned).engine.flags))
 
 
+def test_a_step_waits_for_the_evaluation_where_both_at_once_would_gain_nothing():
+    on_policy = "train.max_staleness=0"
+    assert plan(RTX4090).evaluates_before_training and plan(CPU, on_policy).evaluates_before_training
+    assert not plan(H100, on_policy).evaluates_before_training and not plan(CPU).evaluates_before_training
+
+
 def test_a_large_gpu_is_shared_and_a_small_one_is_taken_in_turns():
     shared, turns = plan(H100), plan(RTX4090)
     assert [each.takes_turns for each in (shared, turns)] == [False, True]
