@@ -2,12 +2,12 @@
 
 from collections.abc import Callable, Sequence
 from datetime import timedelta
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, distribute_tensor
 from transformers.modeling_layers import GradientCheckpointingLayer
@@ -86,7 +86,8 @@ class Ranks:
         if self.count == 1:
             model.to(device)
             return lambda run_pass: run_pass()
-        mesh = init_device_mesh(self._device_type, (self.count,))
+        # The ranks get here one at a time, so a mesh that made a group of its own would wait for ever.
+        mesh = DeviceMesh.from_group(cast(dist.ProcessGroup, dist.group.WORLD), self._device_type)
         kept_whole = {weight for weight in model.parameters() if is_quantized(weight)}
         layers = [module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)]
         root = _Root(model)
