@@ -24,8 +24,12 @@ WHOLE = {"qwen3": "Qwen/Qwen3-4B", "qwen3_5_text": "Qwen/Qwen3.5-4B"}
 def shipped_settings(family, whole=False):
     """The family's model at its real width. Unless it is `whole`, it has one layer of each kind, or two."""
     name, fewer_layers = ONE_LAYER_OF_EACH_KIND[family]
-    settings = SHIPPED_MODELS[WHOLE[family]] if whole else SHIPPED_MODELS[name] | fewer_layers
-    left_out = {"quantization_config", "num_hidden_layers" if family == "nemotron_h" else ""}
+    return unquantized(SHIPPED_MODELS[WHOLE[family]] if whole else SHIPPED_MODELS[name] | fewer_layers)
+
+
+def unquantized(settings):
+    """Settings from which transformers builds a plain model. Nemotron's layers are counted from their pattern."""
+    left_out = {"quantization_config", "num_hidden_layers" if "hybrid_override_pattern" in settings else ""}
     return {key: value for key, value in settings.items() if key not in left_out}
 
 

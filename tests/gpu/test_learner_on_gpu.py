@@ -32,6 +32,8 @@ needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="There is 
 DEVICES = ["cpu", pytest.param("cuda:0", marks=needs_cuda)]
 MEAN_GAP = 0.06
 """What bfloat16 may move a logprob by, on average."""
+MEAN_GAP_WITH_EXPERTS = 0.15
+"""A random router scores its experts nearly alike, so rounding often changes its choice."""
 STEP = Command("train", 1, tuple(SEGMENTS), 5)
 
 
@@ -60,10 +62,16 @@ def settings_on(device, model, folder="", **options):
     return settings_for(model, folder, devices=[device], bfloat16=True, **options)
 
 
-def trained_logprobs(model):
-    """Those of `SEGMENTS`, in the order of the learner's packs."""
-    in_order = sorted(SEGMENTS, key=lambda each: each.tokens)
-    return [plain_logprobs(model, each.tokens)[torch.tensor(each.loss_mask[1:]) > 0] for each in in_order]
+def long_group():
+    """Three episodes with one prompt, in the order of the learner's packs. They outgrow gpt-oss's window."""
+    generator = random.Random(0)
+    prompt = generator.choices(range(256), k=150)
+    replies = [[episode, *generator.choices(range(256), k=length)] for episode, length in enumerate([200, 40, 50])]
+    return [segment(0, episode, 1.0, prompt, reply) for episode, reply in enumerate(replies)]
+
+
+def trained_logprobs(model, segments):
+    return torch.cat([plain_logprobs(model, each.tokens)[-sum(each.loss_mask) :] for each in segments]).cpu()
 
 
 def flat_gradient(weights):
@@ -71,15 +79,23 @@ def flat_gradient(weights):
 
 
 def test_logprobs_and_gradients_are_those_of_plain_transformers(device, model):
-    learner = Learner(settings_on(device, model))
-    packs = learner.scorer.packs(SEGMENTS)
+    """Rounding changes which experts a token gets, so the measure is how far plain bfloat16 is from float32."""
+    segments = long_group()
+    learner = Learner(settings_on(device, model, context=512))
+    learner.scorer.chunk_nodes = 128
+    packs = learner.scorer.packs(segments)
     ours = torch.cat([learner.scorer.score(pack, lambda _, logprobs: logprobs.sum()).logprobs for pack in packs])
     our_gradient = flat_gradient(learner.trainable)
-    plain = AutoModelForCausalLM.from_pretrained(model, dtype=torch.bfloat16).to(device).requires_grad_(False)
-    assert (ours - torch.cat(trained_logprobs(plain))).abs().mean() < MEAN_GAP
+    load = AutoModelForCausalLM.from_pretrained
+    with torch.no_grad():
+        exact = trained_logprobs(load(model, dtype=torch.float32), segments)
+        plain = trained_logprobs(load(model, dtype=torch.bfloat16).to(device), segments)
+    our_gap, plain_gap = ((each.cpu() - exact).abs().mean() for each in (ours, plain))
+    print(f"{model.name}: {our_gap:.3f} nats from float32, and plain transformers {plain_gap:.3f}")
+    assert our_gap < 1.5 * plain_gap
 
     learner.optimizer.zero_grad()
-    torch.cat(trained_logprobs(learner.model)).sum().backward()
+    trained_logprobs(learner.model, segments).sum().backward()
     assert torch.cosine_similarity(our_gradient, flat_gradient(learner.trainable), 0) > 0.98
 
 
@@ -109,7 +125,7 @@ def test_the_sampler_computes_what_the_learner_does(device, model):
     (serving := threading.Thread(target=sampler.serve, args=[stopping])).start()
     try:
         sampler.load(sampling_weights(learner.model, bfloat16=True), 1).result(120)
-        replies = [GenerationRequest(prompt, 6) for prompt in (PROMPT, PROMPT, PROMPT[:9])]
+        replies = [GenerationRequest(prompt, 24) for prompt in (PROMPT, PROMPT, PROMPT[:9])]
         # They join one batch together, so that the tokens drawn do not depend on when each arrives.
         sampler._run_between_batches(lambda: sampler._waiting.extend(replies))
         for each in replies:
@@ -120,7 +136,21 @@ def test_the_sampler_computes_what_the_learner_does(device, model):
     with torch.no_grad():
         wanted = [plain_logprobs(learner.model, each.prompt + each.tokens)[-len(each.tokens) :] for each in replies]
     sampled = torch.tensor([each.logprobs for each in replies])
-    assert (sampled - torch.stack(wanted).cpu()).abs().mean() < MEAN_GAP
+    has_experts = any("experts" in name for name, _ in learner.model.named_modules())
+    assert (sampled - torch.stack(wanted).cpu()).abs().mean() < (MEAN_GAP_WITH_EXPERTS if has_experts else MEAN_GAP)
+
+
+@needs_cuda
+def test_gpt_oss_trains_on_many_lengths_without_holding_the_square_of_one(tmp_path):
+    model = shapes.save_random_model("gpt_oss", shapes.shipped_settings("gpt_oss"), "cuda:0", tmp_path / "model")
+    learner = Learner(settings_on("cuda:0", model, context=16_384, loss=LossSettings(kl=0.01)))
+    torch.cuda.reset_peak_memory_stats()
+    for length in (50, 128, 129, 1024, 1025, 5000, 16_384):
+        tokens = random.Random(length).choices(range(20_000), k=length)
+        assert learner.train(Command("train", 1, (segment(0, 0, 1.0, tokens[:9], tokens[9:]),), 1))["grad_norm"] > 0
+    # One layer's scores would take 32 GiB.
+    assert torch.cuda.max_memory_allocated() < 16 << 30
+    shutil.rmtree(model)
 
 
 @pytest.mark.parametrize("family", shapes.WHOLE)

@@ -14,7 +14,6 @@ from appliance.trainers.model.sizes import HYBRID
 from appliance.utils.commands import quick_output
 
 _WITH_FLA = (*HYBRID, "qwen3_5_text", "qwen3_5_moe_text")
-_WITH_FLEX_ATTENTION = ("gpt_oss",)
 
 
 def check_compiler(machine: Machine, config: HubConfig) -> None:
@@ -31,7 +30,7 @@ def check_compiler(machine: Machine, config: HubConfig) -> None:
 
 
 def _uses_triton(config: HubConfig) -> bool:
-    return config.kind in _WITH_FLEX_ATTENTION or (config.kind in _WITH_FLA and trainer_has_fla())
+    return config.kind in _WITH_FLA and trainer_has_fla()
 
 
 def _what_triton_lacks() -> str:

@@ -36,7 +36,6 @@ class Tuner(Learner):
         model, scorer = super()._load()
         if self._method.qat != "none":
             round_in_forward(model, self._method.qat, self.settings.bfloat16)
-            scorer.always_recompute = self._device != "cpu"
         return model, scorer
 
     def step(self, rows: Sequence[Row], lr: float) -> float:

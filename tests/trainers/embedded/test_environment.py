@@ -185,14 +185,14 @@ def test_the_driver_is_compared_with_the_pytorch_that_would_run(installed, own_c
         check_driver(gpu_machine(**fields))
 
 
-@pytest.mark.parametrize("kind", ["qwen3_5", "qwen3_next", "gpt_oss"])
+@pytest.mark.parametrize("kind", ["qwen3_5", "qwen3_next"])
 def test_a_model_with_triton_kernels_is_refused_without_a_compiler_or_headers(installed, tmp_path, monkeypatch, kind):
     installed()
     config = HubConfig(tmp_path, {"model_type": kind})
     monkeypatch.delenv("CC", raising=False)
     monkeypatch.setenv("PATH", str(tmp_path / "bin"))
     monkeypatch.setattr(sysconfig, "get_path", lambda *_, **__: str(tmp_path))
-    check_compiler(gpu_machine(), HubConfig(tmp_path, {"model_type": "qwen3"}))
+    check_compiler(gpu_machine(), HubConfig(tmp_path, {"model_type": "gpt_oss"}))
     check_compiler(gpu_machine(described=True), config)
     check_compiler(gpu_machine(gpus=[]), config)
     with pytest.raises(UserError, match=r"(?s)need a C compiler\..*apt-get install gcc"):

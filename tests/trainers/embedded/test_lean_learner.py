@@ -16,10 +16,12 @@ from appliance.trainers.embedded.worker.weights import changed_weights, sampling
 from appliance.trainers.model.tensors import tensors_in
 from appliance.trainers.protocol import Command
 from tests.support.models import FAMILIES, save_tiny_model
-from tests.support.training import PROMPT, SEGMENTS, perturb, plain_logprobs, sample, settings_for
+from tests.support.training import DEVICE, PROMPT, SEGMENTS, perturb, plain_logprobs, sample, settings_for
 
 pytestmark = pytest.mark.slow
 STEP = Command("train", 1, tuple(SEGMENTS), 5)
+EXPORT_GAP = 1e-4 if DEVICE == "cpu" else 0.03
+"""An export quantises the base on the CPU. A GPU rounds a few weights the other way, and a tiny model shows each."""
 
 
 def logprobs_of(model):
@@ -52,7 +54,7 @@ def test_the_sampler_and_the_export_compute_the_quantised_function(tiny_model, t
     wanted = plain_logprobs(learner.model, PROMPT + reply.tokens)[-len(reply.tokens) :]
     assert reply.logprobs == pytest.approx(wanted.tolist(), abs=1e-4)
     model = exported(learner, settings, tmp_path / "out")
-    torch.testing.assert_close(logprobs_of(model), logprobs_of(learner.model), atol=1e-4, rtol=0)
+    torch.testing.assert_close(logprobs_of(model), logprobs_of(learner.model), atol=EXPORT_GAP, rtol=0)
     with pytest.raises(UserError, match="again would undo that training"):
         Learner(settings_for(tmp_path / "out", quantize=quantize))
 
@@ -135,12 +137,13 @@ def test_each_shipped_family_takes_a_step_and_exports(real_model, tmp_path, fami
     learner.train(STEP)
     after = logprobs_of(learner.model)
     assert (after - before).abs().max() > 0.01
-    torch.testing.assert_close(logprobs_of(exported(learner, settings, tmp_path / "out")), after, atol=1e-4, rtol=0)
+    written = exported(learner, settings, tmp_path / "out")
+    torch.testing.assert_close(logprobs_of(written), after, atol=1e-4 if DEVICE == "cpu" else 1e-3, rtol=0)
 
 
 @pytest.mark.parametrize(("quantize", "passes"), [("none", 1), ("int8", 2)])
 def test_a_short_segment_is_recomputed_so_that_no_dequantised_weight_is_kept(tiny_model, quantize, passes):
-    learner = Learner(settings_for(tiny_model, quantize=quantize, whole_segments=True))
+    learner = Learner(settings_for(tiny_model, devices=["cpu"], quantize=quantize, whole_segments=True))
     (pack, *_) = learner.scorer.packs(SEGMENTS)
     learner.scorer.score(pack)
     calls = []

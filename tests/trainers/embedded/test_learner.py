@@ -1,4 +1,5 @@
 import copy
+import gc
 import threading
 import weakref
 from collections import Counter
@@ -66,19 +67,40 @@ def test_gradients_match_plain_transformers(any_model, lora_rank):
     check_gradients(learner, settings)
 
 
+@pytest.mark.parametrize("recomputes_layers", [False, True])
 @pytest.mark.parametrize(("chunk_nodes", "kept_nodes"), [(1, 0), (4, 0), (9, 100), (100, 0)])
-def test_chunks_slices_and_recomputed_activations_change_no_gradient(tiny_model, monkeypatch, chunk_nodes, kept_nodes):
+def test_chunks_slices_and_recomputed_activations_change_no_gradient(
+    tiny_model, monkeypatch, chunk_nodes, kept_nodes, recomputes_layers
+):
     monkeypatch.setattr(logprobs_module, "_LOGITS_AT_ONCE", 2 * 49152)
     learner = perturb(Learner(settings := settings_for(tiny_model)))
     learner.scorer.chunk_nodes, learner.scorer.kept_nodes = chunk_nodes, kept_nodes
+    learner.scorer.recomputes_layers = recomputes_layers
     check_gradients(learner, settings)
+    assert learner.model.is_activation_checkpointing == recomputes_layers
 
 
 @pytest.mark.parametrize("kept_nodes", [0, 100])
-def test_lora_on_the_last_layer_backpropagates_no_further_and_is_exported(tiny_model, tmp_path, kept_nodes):
+def test_no_pass_outlives_its_step_when_layers_are_recomputed(tiny_model, monkeypatch, kept_nodes):
+    learner, passes, real_run = Learner(settings_for(tiny_model)), [], tree_backward._ChunkPass.run
+    learner.scorer.chunk_nodes, learner.scorer.kept_nodes, learner.scorer.recomputes_layers = 6, kept_nodes, True
+
+    def run(self, *arguments, **options):
+        passes.append(weakref.ref(self))
+        real_run(self, *arguments, **options)
+
+    monkeypatch.setattr(tree_backward._ChunkPass, "run", run)
+    learner.train(Command("train", 1, tuple(SEGMENTS), 5))
+    gc.collect()
+    assert passes and not any(each() for each in passes)
+
+
+@pytest.mark.parametrize(("kept_nodes", "recomputes"), [(0, False), (100, False), (100, True)])
+def test_lora_on_the_last_layer_backpropagates_no_further_and_is_exported(tiny_model, tmp_path, kept_nodes, recomputes):
     learner = perturb(Learner(settings := settings_for(tiny_model, tmp_path, lora_layers=1)))
     assert all(".layers.1." in name for name in learner.trainable)
     learner.scorer.chunk_nodes, learner.scorer.kept_nodes = 6, kept_nodes
+    learner.scorer.recomputes_layers = recomputes
     traced = set()
     learner.model.model.layers[0].mlp.register_forward_hook(lambda *given: traced.add(given[-1].requires_grad))
     check_gradients(learner, settings)
@@ -132,6 +154,22 @@ def test_a_long_prompt_is_computed_once_for_its_group_and_few_activations_are_al
     metrics = learner.train(Command("train", 1, tuple(segments), 8))
     assert metrics["computed_tokens"] == passes[True] == 3000 + 8 * 140
     assert passes[False] < 3000 - 1024 + 256 and max(most_alive) <= 1024 + 2 * 256
+
+
+def test_an_agent_that_rewrites_its_history_leaves_no_more_keys_in_memory_than_its_context(tiny_model, monkeypatch):
+    """Each turn's long reply is a branch of its own, beside the short history that goes on."""
+    history = list(range(100, 160))
+    segments = [segment(0, 0, 1.0, history[:turn], [turn] * 12) for turn in range(1, 60)]
+    learner, held, real_run = Learner(settings_for(tiny_model)), [], tree_backward._ChunkPass.run
+    learner.scorer.chunk_nodes = 128
+
+    def run(self, *arguments, **options):
+        held.append(sum(next(iter(each.states.values()))[0].shape[2] for each in self.ancestors))
+        real_run(self, *arguments, **options)
+
+    monkeypatch.setattr(tree_backward._ChunkPass, "run", run)
+    assert learner.train(Command("train", 1, tuple(segments), 1))["computed_tokens"] > 600
+    assert 0 < max(held) <= len(history)
 
 
 @given(st.lists(st.lists(st.integers(0, 2), min_size=2, max_size=30), min_size=1, max_size=12), st.integers(1, 20))

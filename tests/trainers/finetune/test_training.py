@@ -26,7 +26,7 @@ from appliance.trainers.finetune.training import train
 from appliance.trainers.finetune.tuner import Tuner
 from tests.support.commands import ROOT
 from tests.support.models import save_tiny_model
-from tests.support.training import plain_logprobs
+from tests.support.training import DEVICE, plain_logprobs
 
 load = AutoModelForCausalLM.from_pretrained
 
@@ -63,7 +63,7 @@ def make_job(model, folder, name="sft", rows=None, held_out=(), bfloat16=False, 
         longest=16,
         work=str(folder / "work"),
         out=str(folder / "out"),
-        devices=["cpu"],
+        devices=[DEVICE],
         bfloat16=bfloat16,
     )
 
@@ -96,8 +96,8 @@ def dpo_loss(model, reference):
 def quantized(folder, method):
     """The model as a run with `train.quantize` holds it."""
     model = load(folder)
-    quantize_layers(model, list(linear_layers(model)), method, "cpu")
-    return model
+    quantize_layers(model, list(linear_layers(model)), method, DEVICE)
+    return model.to(DEVICE)
 
 
 @pytest.mark.parametrize("name", ["sft", "dpo"])
@@ -181,7 +181,7 @@ def test_quantising_the_result_of_qat_gives_the_model_that_was_trained(model, tm
     if method == "nf4":
         result = quantized(job.out, method)
     else:
-        result = load(job.out, quantization_config=TorchAoConfig(configs[method]))
+        result = load(job.out, quantization_config=TorchAoConfig(configs[method]), device_map=DEVICE, use_kernels=False)
     assert sft_loss(result).item() == pytest.approx(best_loss(history), abs=1e-5)
     assert sft_loss(load(job.out)).item() != pytest.approx(best_loss(history), abs=1e-4)
 
@@ -235,10 +235,10 @@ def stop_after(steps, job, monkeypatch):
 def test_two_ranks_resume_one_process_and_end_as_it_does(model, tmp_path, monkeypatch, name, options):
     """A batch has three rows or two, so one rank sometimes makes passes only to keep in step."""
     options = {"batch_size": 3, "epochs": 2, "lr": 1e-3} | options
-    alone = make_job(model, tmp_path / "alone", name, **options)
+    alone = replace(make_job(model, tmp_path / "alone", name, **options), devices=["cpu"])
     wanted = run(alone)
 
-    job = make_job(model, tmp_path / "ranks", name, **options)
+    job = replace(make_job(model, tmp_path / "ranks", name, **options), devices=["cpu"])
     stop_after(1, job, monkeypatch)
     replace(job, devices=["cpu", "cpu"]).write(tmp_path / "job.json")
     command = [sys.executable, "-m", "appliance.trainers.finetune", tmp_path / "job.json"]
@@ -265,5 +265,5 @@ def test_full_weights_resume_from_a_checkpoint_of_the_first_release(model, tmp_p
     assert restore_first_format(tuner, Path(job.work)).losses == [trainer.state.log_history[0]["loss"]]
     for name, weight in trainer.model.named_parameters():
         restored = tuner.trainable[name]
-        assert restored.equal(weight)
-        assert tuner.optimizer.state[restored]["exp_avg"].equal(trainer.optimizer.state[weight]["exp_avg"])
+        assert restored.cpu().equal(weight)
+        assert tuner.optimizer.state[restored]["exp_avg"].cpu().equal(trainer.optimizer.state[weight]["exp_avg"])

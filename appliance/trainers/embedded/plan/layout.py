@@ -7,6 +7,7 @@ from appliance.trainers.embedded.plan.engines import OWN, SGLANG
 from appliance.trainers.embedded.plan.learner_memory import LearnerMemory
 from appliance.trainers.engine_memory import EngineMemory
 
+SAMPLER_CACHE = "the sampler's cache"
 _PROCESS_GIB = 3.0
 """Host memory for the process behind each GPU."""
 
@@ -57,7 +58,8 @@ class EmbeddedLayout:
     def gpu_gib(self) -> float:
         """The estimate for each of the trainer's own processes, which is what a rehearsal measures."""
         if self.engine == OWN:
-            return self.total_gib
+            # A rehearsal samples nothing, so the cache stays empty.
+            return self.total_gib - self.beside_learner.get(SAMPLER_CACHE, 0)
         return sum(self.learner.terms.values()) if self.learner else 0
 
     @property

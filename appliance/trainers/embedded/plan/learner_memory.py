@@ -6,6 +6,7 @@ It counts what the worker's code allocates. A rehearsal measures it on the user'
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from appliance.trainers.embedded.worker.settings import GPU_CHUNK_TOKENS
 from appliance.trainers.model.sizes import ModelSizes
 
 # The GPU tests load this file where only the trainer's packages are installed.
@@ -16,8 +17,10 @@ GIB = 1 << 30
 _RUNTIME_GIB = 2.0
 _NCCL_GIB = 1.0
 _QUANTIZED_BYTES = {"nf4": 0.52, "int8": 1.0, "fp8": 1.0}
-_LIVE_TOKENS = 2048
-"""The tokens whose activations are held at once, when prefixes are shared."""
+_HEAD_BYTES = 10
+"""For each weight of a trained head: a copy in bfloat16, and two gradients on their way to being added."""
+_MASK_BYTES = 5
+"""For each pair of tokens in a pass with branches: the mask, and two copies of it as a bias on the scores."""
 _GATHERED_LAYERS = 3
 """FSDP holds the layer at work, the next one, and the buffer that this arrives in."""
 _MAMBA_COPIES = 14
@@ -42,6 +45,8 @@ class LearnerMemory:
         terms = self._weights() | self._activations()
         if self.ranks > 1:
             terms["the weights that FSDP gathers"] = self._gathered_bytes()
+        elif not self.train.lora_rank:
+            terms["copies of the head and its gradient"] = _HEAD_BYTES * self.sizes.vocabulary * self.sizes.hidden
         runtime = _RUNTIME_GIB + (_NCCL_GIB if self.ranks > 1 else 0)
         return {what: size / GIB for what, size in terms.items()} | {"CUDA, and a slice of logits": runtime}
 
@@ -65,10 +70,7 @@ class LearnerMemory:
         if not train.lora_rank:
             # The KL term needs a float32 copy as its reference.
             each = trained_bytes + (4 if train.kl else 0)
-            terms = {f"weights, gradients and optimizer, at {each} bytes each": each * parameters / self.ranks}
-            if self.shares_prefixes and self.number_bytes == 2:
-                terms["the weights in bfloat16, for the backward pass"] = 2 * parameters
-            return terms
+            return {f"weights, gradients and optimizer, at {each} bytes each": each * parameters / self.ranks}
         terms = {"frozen weights": self.number_bytes * (parameters - self._quantized) / self.ranks}
         if self._quantized:
             terms[f"frozen linear layers, in {train.quantize}"] = _QUANTIZED_BYTES[train.quantize] * self._quantized
@@ -86,21 +88,20 @@ class LearnerMemory:
     def _activations(self) -> dict[str, float]:
         sizes = self.sizes
         number = self.number_bytes
-        if not self.shares_prefixes:
-            # Trained embeddings keep the residual stream in float32.
-            input_bytes = number if self.train.lora_rank else 4
-            return {
-                "each layer's input": input_bytes * sizes.layers * sizes.hidden * self.context,
-                f"one layer's activations, for {self.context:,} tokens": self._layer_bytes() * self.context,
-            }
-        # One path's keys and values are held with their gradients, and once more for the chunk at work.
-        states = 3 * 2 * number * sizes.attention_layers * sizes.kv_heads * sizes.head_size * self.context
-        live = min(self.context, _LIVE_TOKENS)
-        token_bytes = number * sizes.layers * (12 * sizes.hidden + 5 * self._ffn_width)
-        return {
-            f"keys and values, for {self.context:,} tokens": states,
-            f"all layers' activations, for {live:,} tokens": token_bytes * live,
+        # Trained embeddings keep the residual stream in float32.
+        stream_bytes = number if self.train.lora_rank else 4
+        tokens = min(self.context, GPU_CHUNK_TOKENS) if self.shares_prefixes else self.context
+        terms: dict[str, float] = {
+            "each layer's input": stream_bytes * sizes.layers * sizes.hidden * self.context,
+            f"one layer's activations, for {tokens:,} tokens": self._layer_bytes() * tokens,
         }
+        if self.shares_prefixes:
+            # The passes above the one at work hold their keys and values, with their gradients.
+            above = 2 * (stream_bytes + number) * sizes.attention_layers * sizes.kv_heads * sizes.head_size
+            # The layer at work holds the same for each of its heads.
+            at_work = 4 * number * sizes.heads * sizes.head_size + _MASK_BYTES * tokens
+            terms["keys and values of shared prefixes"] = above * (self.context - tokens) + at_work * self.context
+        return terms
 
     @property
     def _ffn_width(self) -> int:

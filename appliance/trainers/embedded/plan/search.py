@@ -8,7 +8,7 @@ from appliance.errors import UserError
 from appliance.machine.detect import GIB, has_bfloat16
 from appliance.machine.gpus import USABLE_GPU_SHARE
 from appliance.trainers.embedded.plan.engines import OWN, SGLANG, VLLM, adapter_modules, fixed_memory_fraction
-from appliance.trainers.embedded.plan.layout import EmbeddedLayout
+from appliance.trainers.embedded.plan.layout import SAMPLER_CACHE, EmbeddedLayout
 from appliance.trainers.embedded.plan.learner_memory import LearnerMemory
 from appliance.trainers.embedded.plan.workload import Workload
 from appliance.trainers.engine_memory import ENOUGH_EPISODES, EngineMemory, counts_to_divide, suits_kv_heads
@@ -137,8 +137,7 @@ def learner_layouts(workload: Workload, engine: str, gpus: tuple[int, ...]) -> I
         shares_prefixes=False,
     )
     can_share = workload.has_plain_attention and len(gpus) == 1
-    # torchao keeps a layer's dequantised weight for the backward pass, so only one layer may be live at a time.
-    if can_share and workload.recipe.train.quantize not in ("int8", "fp8"):
+    if can_share:
         yield replace(layout, learner=replace(learner, shares_prefixes=True))
     yield replace(layout, learner=learner, whole_segments=can_share)
 
@@ -154,7 +153,7 @@ def _with_own_sampler(workload: Workload) -> Iterator[EmbeddedLayout]:
     sampler = {}
     if workload.sizes:
         sampler["the sampler's weights"] = number_bytes(workload, gpu) * workload.sizes.parameters / GIB
-        sampler["the sampler's cache"] = SAMPLER_CACHE_SHARE * memory_gib
+        sampler[SAMPLER_CACHE] = SAMPLER_CACHE_SHARE * memory_gib
     layouts = [EmbeddedLayout(memory_gib=memory_gib)] if workload.serve_only else learner_layouts(workload, OWN, gpu)
     for layout in layouts:
         yield replace(layout, serve_gpus=gpu, beside_learner=sampler)

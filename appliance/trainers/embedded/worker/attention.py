@@ -5,6 +5,7 @@ from typing import Any, Protocol
 
 import torch
 from torch import Tensor
+from torch.nn.attention.bias import causal_lower_right
 from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
@@ -37,6 +38,20 @@ class MaskedAttention:
             bias = torch.where(self.visible, 0.0, -torch.inf).to(stacked.dtype)
             self._bias = bias.repeat(stacked.shape[2] // len(bias), 1)
         return self._bias
+
+
+def attend_with_all_heads(
+    query: Tensor, keys: Tensor, values: Tensor, visible: Tensor | None, scale: float | None
+) -> Tensor:
+    """Attention for many queries on a GPU. Each head gets a copy of its keys, so that one mask serves them all.
+
+    Without a mask, the queries are the last tokens of one sequence, and FlashAttention can take them.
+    """
+    copies = query.shape[1] // keys.shape[1]
+    keys = keys.to(values.dtype).repeat_interleave(copies, dim=1)
+    values = values.repeat_interleave(copies, dim=1)
+    mask = causal_lower_right(query.shape[2], keys.shape[2]) if visible is None else visible
+    return scaled_dot_product_attention(query.to(values.dtype), keys, values, mask, scale=scale)
 
 
 def stack_query_heads(query: Tensor, values: Tensor) -> Tensor:

@@ -55,8 +55,9 @@ class Learner:
         if settings.lora_rank:
             adapt(model, settings.lora_rank, settings.lora_layers, settings.rslora, settings.quantize, self._device)
         scorer.place(self._device)
-        # torchao keeps each layer's dequantised weight for the backward pass.
-        scorer.always_recompute = settings.quantize in ("int8", "fp8")
+        if settings.quantize in ("int8", "fp8"):
+            # torchao keeps each layer's dequantised weight for the backward pass.
+            scorer.recomputes_layers = True
         if not settings.bfloat16 and self.ranks.count == 1:
             speed_up_frozen_linears(model)
         return model, scorer

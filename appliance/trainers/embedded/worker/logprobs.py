@@ -17,18 +17,17 @@ from appliance.trainers.embedded.worker.models import (
     BRANCH_B,
     TRUNK,
     adopt_tree_attention,
-    prepare_for_gpu,
+    prepare_gpu_kernels,
 )
 from appliance.trainers.embedded.worker.packing import Chunk, Pack, pack_segments, padding_pack
 from appliance.trainers.embedded.worker.ranks import Ranks
+from appliance.trainers.embedded.worker.settings import GPU_CHUNK_TOKENS
 from appliance.trainers.embedded.worker.tree_backward import TreeWalk
 from appliance.trainers.protocol import TrainSample
 
 _LOGITS_AT_ONCE = 1 << 25
 _CPU_CHUNK_NODES = 256
 _CPU_KEPT_NODES = 1280
-_GPU_CHUNK_NODES = 1024
-_GPU_KEPT_NODES = 1024
 
 LossFunction = Callable[[Tensor, Tensor], Tensor]
 """Returns the summed loss of some of a pack's trained tokens, from their indices in it and their logprobs."""
@@ -55,6 +54,7 @@ class LogprobScorer:
         whole_segments: bool = False,
     ) -> None:
         self._model = model
+        self._context = context
         self._temperature = temperature
         self._bfloat16 = bfloat16
         self._ranks = ranks or Ranks()
@@ -63,8 +63,8 @@ class LogprobScorer:
         """The most tokens in one forward pass."""
         self.kept_nodes = _CPU_KEPT_NODES
         """The most tokens whose activations are kept besides."""
-        self.always_recompute = False
-        """Whether even a short whole segment keeps no activations, since they would include copies of the weights."""
+        self.recomputes_layers = False
+        """Whether a pass keeps only each layer's input, and computes the layer again in the backward pass."""
         self.fallback_reason = "the ranks must all make as many passes"
         """Why the model gets each segment whole, and shares no prefix. Empty if it does share."""
         if whole_segments:
@@ -76,9 +76,10 @@ class LogprobScorer:
         """Move the model to this rank's device, and shard it among the ranks."""
         self._run_pass = self._ranks.place(self._model, device)
         if device != "cpu":
-            prepare_for_gpu(self._model)
-            self.chunk_nodes = _GPU_CHUNK_NODES
-            self.kept_nodes = _GPU_KEPT_NODES
+            prepare_gpu_kernels()
+            self.recomputes_layers = True
+            self.chunk_nodes = GPU_CHUNK_TOKENS
+            self.kept_nodes = max(0, self._context - GPU_CHUNK_TOKENS)
 
     def packs(self, segments: Sequence[TrainSample]) -> list[Pack]:
         """Pack the segments, and return this rank's share."""
@@ -115,6 +116,7 @@ class LogprobScorer:
             if loss is not None:
                 torch.autograd.backward(loss)
         else:
+            _set_activation_checkpointing(self._model, with_gradients and self.recomputes_layers)
             TreeWalk(forward, with_gradients, in_lanes=device.type == "cpu").run(pack.chunks, self.kept_nodes)
         return scores
 
@@ -179,7 +181,7 @@ class LogprobScorer:
     def _score_whole_segment(self, chunk: Chunk, targets: Tensor, has_plain_head: bool) -> tuple[Tensor, Tensor]:
         """Return the targets' logprobs and entropies from the model's own forward pass, with no shared prefix."""
         model = self._model
-        recomputes = self.always_recompute or len(chunk.trie) > self.kept_nodes
+        recomputes = self.recomputes_layers or len(chunk.trie) > self.kept_nodes
         _set_activation_checkpointing(model, torch.is_grad_enabled() and recomputes)
         ids = torch.tensor([chunk.trie.tokens], device=model.device)
         if has_plain_head:
@@ -219,6 +221,8 @@ def _set_activation_checkpointing(model: Any, enabled: bool) -> None:
     """Turn recomputation on or off. transformers does it only in training mode, so the layers alone are put in that."""
     if enabled and model.supports_gradient_checkpointing and not model.is_activation_checkpointing:
         model.activation_checkpointing_enable({"use_reentrant": False})
+        # Only the reentrant kind needs them, and they would take the backward pass below the lowest adapter.
+        model.disable_input_require_grads()
     for module in model.modules():
         if isinstance(module, GradientCheckpointingLayer):
             module.training = enabled

@@ -11,6 +11,7 @@ from transformers.utils.quantization_config import Mxfp4Config
 
 from appliance.errors import UserError
 from appliance.trainers.embedded.worker.attention import ATTENTION
+from appliance.trainers.embedded.worker.sink_attention import SINK_ATTENTION
 from appliance.trainers.model.yarn import added_settings
 from appliance.trainers.triton_scratch import provide_scratch_memory
 from appliance.utils.text import one_line
@@ -55,16 +56,15 @@ def load_model(folder: str, device: str, context: int = 0, bfloat16: bool = Fals
         raise UserError(
             f"The model in {folder} lacks {len(missing)} weights, such as {missing[0]}.", "Check model.name."
         )
+    if config.model_type == "gpt_oss":
+        model.set_attn_implementation(SINK_ATTENTION)
     return model.to(device).eval()
 
 
-def prepare_for_gpu(model: Any) -> None:
-    """Give a model's kernels what they need in order to train on a GPU."""
+def prepare_gpu_kernels() -> None:
+    """Give flash-linear-attention what it needs in order to train."""
     if find_spec("fla"):
         provide_scratch_memory(lambda size: torch.empty(size, dtype=torch.int8, device="cuda"))
-    # gpt-oss has no fused attention, and eager attention holds the square of an episode's length for each head.
-    if _attention_name(model) == "eager" and model._supports_flex_attn:  # noqa: SLF001
-        model.set_attn_implementation("flex_attention")
 
 
 def adopt_tree_attention(model: Any, context: int, self_test: Callable[[], torch.Tensor]) -> str:

@@ -4,6 +4,9 @@ from dataclasses import dataclass, field
 
 from appliance.trainers.schedule import Schedule
 
+GPU_CHUNK_TOKENS = 4096
+"""The most tokens in one pass over a tree of shared prefixes. With fewer, a GPU would mostly wait for Python."""
+
 
 @dataclass(frozen=True)
 class LossSettings:

@@ -6,15 +6,17 @@ gradients. If its activations found no room meanwhile, it computes them again. S
 one path from the root, and a fixed number of activations, however large the tree is.
 """
 
+from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
+from functools import cached_property
 
 import torch
 from torch import Tensor
 from torch.autograd.graph import saved_tensors_hooks
 
-from appliance.trainers.embedded.worker.attention import MaskedAttention, TreeAttention
+from appliance.trainers.embedded.worker.attention import MaskedAttention, TreeAttention, attend_with_all_heads
 from appliance.trainers.embedded.worker.cpu import cores
 from appliance.trainers.embedded.worker.packing import Chunk
 
@@ -30,7 +32,7 @@ class _Ancestor:
 
     states: KeysAndValues
     path: slice | list[int]
-    """Those of its nodes that lead to the descendant."""
+    """Those of its states that lead to the descendant."""
 
 
 @dataclass(eq=False)
@@ -51,14 +53,38 @@ class _ChunkPass:
         self._mask = None
 
     def __call__(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
-        self.states[layer] = key, value
+        if self.chunk.children:
+            # A layer that is recomputed calls again, and must not replace the states that the descendants have seen.
+            self.states.setdefault(layer, (self._continued(key), self._continued(value)))
+        keys = torch.cat([*(each.states[layer][0][:, :, each.path] for each in self.ancestors), key], dim=2)
+        values = torch.cat([*(each.states[layer][1][:, :, each.path] for each in self.ancestors), value], dim=2)
+        if not query.is_cuda:
+            return self._masked(query.device).attend(query, keys, values, scale)
+        visible = None if self.chunk.trie.is_one_sequence else self._masked(query.device).visible
+        return attend_with_all_heads(query, keys, values, visible, scale)
+
+    @cached_property
+    def _continued_nodes(self) -> list[int]:
+        """The nodes that lead to a child. No descendant sees the others, which may be far more than a context."""
+        ends = {child.parent_node for child in self.chunk.children}
+        return sorted({node for end in ends for node in self.chunk.trie.path(end)})
+
+    def _continued(self, states: Tensor) -> Tensor:
+        nodes = self._continued_nodes
+        return states if len(nodes) == len(self.chunk.trie) else states[:, :, nodes]
+
+    def path_to(self, child: Chunk) -> slice | list[int]:
+        """The places in its states that lead to `child`, as a slice if they lie in a row."""
+        places = [bisect_left(self._continued_nodes, node) for node in self.chunk.trie.path(child.parent_node)]
+        is_contiguous = places[-1] - places[0] + 1 == len(places)
+        return slice(places[0], places[-1] + 1) if is_contiguous else places
+
+    def _masked(self, device: torch.device) -> MaskedAttention:
         if self._mask is None:
-            sees_chunk = torch.from_numpy(self.chunk.trie.visibility()).to(query.device)
+            sees_chunk = torch.from_numpy(self.chunk.trie.visibility()).to(device)
             sees_prefix = sees_chunk.new_ones(len(sees_chunk), self.chunk.start)
             self._mask = MaskedAttention(torch.cat([sees_prefix, sees_chunk], dim=1))
-        keys = [ancestor.states[layer][0][:, :, ancestor.path] for ancestor in self.ancestors]
-        values = [ancestor.states[layer][1][:, :, ancestor.path] for ancestor in self.ancestors]
-        return self._mask.attend(query, torch.cat([*keys, key], dim=2), torch.cat([*values, value], dim=2), scale)
+        return self._mask
 
     def detached_states(self) -> KeysAndValues:
         """Return its keys and values, cut off from the pass that made them."""
@@ -78,6 +104,11 @@ class _ChunkPass:
                     gradients.append(detached.grad)
         cores.rebalance()
         torch.autograd.backward(outputs, gradients)
+
+    def release(self) -> None:
+        """Let go of its graph. A layer that can be recomputed refers back to this pass, in a cycle that gc misses."""
+        self.states.clear()
+        self.loss = None
 
 
 @dataclass(frozen=True)
@@ -111,7 +142,7 @@ class TreeWalk:
             chunk_pass.run(self.forward, self.with_gradients, keep_activations)
             states = chunk_pass.detached_states() if chunk.children else {}
             waiting.append((chunk_pass, states, keep_activations))
-            children = [(child, [*ancestors, _Ancestor(states, _path_to(chunk, child))]) for child in chunk.children]
+            children = [(each, [*ancestors, _Ancestor(states, chunk_pass.path_to(each))]) for each in chunk.children]
             if len(children) != 1:
                 break
             chunk, ancestors = children[0]
@@ -119,9 +150,11 @@ class TreeWalk:
         while waiting and self.with_gradients:
             chunk_pass, states, has_activations = waiting.pop()
             if not has_activations:
+                chunk_pass.release()
                 chunk_pass = _ChunkPass(chunk_pass.chunk, chunk_pass.ancestors)
                 chunk_pass.run(self.forward, with_gradients=True, keep_activations=True)
             chunk_pass.backward(states)
+            chunk_pass.release()
 
 
 def _drop_activations() -> AbstractContextManager[None]:
@@ -130,10 +163,3 @@ def _drop_activations() -> AbstractContextManager[None]:
 
 def _detach(state: Tensor) -> Tensor:
     return state.detach().requires_grad_(state.requires_grad)
-
-
-def _path_to(chunk: Chunk, child: Chunk) -> slice | list[int]:
-    """The nodes of `chunk` that lead to `child`, as a slice if they lie in a row."""
-    nodes = chunk.trie.path(child.parent_node)
-    is_contiguous = nodes[-1] - nodes[0] + 1 == len(nodes)
-    return slice(nodes[0], nodes[-1] + 1) if is_contiguous else nodes

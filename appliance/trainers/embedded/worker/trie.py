@@ -20,6 +20,10 @@ class Trie:
     def __len__(self) -> int:
         return len(self.tokens)
 
+    @property
+    def is_one_sequence(self) -> bool:
+        return self.positions[-1] == len(self) - 1
+
     def child(self, parent: int, token: int) -> int:
         """Return the node of `token` under `parent`, and add it if it is new."""
         node = self._children.setdefault((parent, token), len(self))

@@ -31,10 +31,19 @@ def flags_of(planned):
     return dict(flags_in(settings_of(planned).engine.flags))
 
 
+def test_prefixes_are_not_shared_where_only_that_fits():
+    assert settings_of(plan(gpus(1, 20.5, "8.9"), "model.name=Qwen/Qwen3-4B model.context=24576")).whole_segments
+
+
 def test_a_step_waits_for_the_evaluation_where_both_at_once_would_gain_nothing():
     on_policy = "train.max_staleness=0"
     assert plan(RTX4090).evaluates_before_training and plan(CPU, on_policy).evaluates_before_training
     assert not plan(H100, on_policy).evaluates_before_training and not plan(CPU).evaluates_before_training
+
+
+def test_a_rehearsal_is_compared_with_an_estimate_that_leaves_out_the_samplers_empty_cache():
+    layout = plan(H100, "engine.name=embedded").layout
+    assert layout.total_gib - layout.gpu_gib == pytest.approx(79.6 / 5)
 
 
 def test_a_large_gpu_is_shared_and_a_small_one_is_taken_in_turns():
@@ -48,7 +57,7 @@ def test_a_large_gpu_is_shared_and_a_small_one_is_taken_in_turns():
         assert (settings.devices, settings.engine.gpus, settings.quantize) == (["cuda:0"], [[0]], "nf4")
         assert each.engine == "sglang-adapters" and not each.worker_exports
         assert {"engine", "rehearse"} <= set(setup_titles(each))
-    assert settings_of(turns).whole_segments and not settings_of(shared).whole_segments
+    assert not settings_of(turns).whole_segments and not settings_of(shared).whole_segments
     assert float(flags_of(shared)["--mem-fraction-static"]) * 79.6 + shared.layout.gpu_gib < 0.9 * 79.6
     assert plan(H100, "engine.take_turns=true").takes_turns
     assert "rehearse" not in setup_titles(plan(H100, "train.rehearse=false"))
@@ -207,7 +216,7 @@ def test_flags_that_would_undo_the_plan_are_refused(flags):
 @pytest.mark.parametrize(
     ("machine", "settings", "changes"),
     [
-        (RTX4090, "model.context=32768", ["model.context=16384"]),
+        (RTX4090, "model.context=32768", ["model.context=17408"]),
         (RTX4090, "train.quantize=none", ["model.context=2048", "train.quantize=nf4"]),
         (RTX4090, FULL, ["train.lora_rank=16 train.quantize=nf4"]),
         (RTX4090, "engine.take_turns=false", ["engine.take_turns=auto"]),
