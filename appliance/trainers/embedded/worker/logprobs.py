@@ -78,8 +78,9 @@ class LogprobScorer:
         if device != "cpu":
             prepare_gpu_kernels()
             self.recomputes_layers = True
-            self.chunk_nodes = GPU_CHUNK_TOKENS
-            self.kept_nodes = max(0, self._context - GPU_CHUNK_TOKENS)
+            # No pass is longer than the episode of full length that the plan estimates and a rehearsal measures.
+            self.chunk_nodes = min(self._context, GPU_CHUNK_TOKENS)
+            self.kept_nodes = self._context - self.chunk_nodes
 
     def packs(self, segments: Sequence[TrainSample]) -> list[Pack]:
         """Pack the segments, and return this rank's share."""
