@@ -48,6 +48,8 @@ def task_sets(recipe: Recipe, trained: Sequence[Task] = ()) -> TaskSets:
             f"The splits are: {one_line(', '.join(source.splits()), 600)}. tasks.held_out sets tasks aside for it."
         )
     notes += _refusal_notes(source) + _other_split_notes(settings.source, source, recipe)
+    # The other splits' files are not fetched for this.
+    notes += _unmatched_notes(settings, train + held_out if source.split_by_file else source.tasks())
     train, held_out = _apply_filters(settings, train, held_out, notes)
     if settings.held_out:
         train, held_out = _split_off_held_out(settings, train)
@@ -127,16 +129,23 @@ def _other_split_notes(name: str, source: TaskSource, recipe: Recipe) -> list[st
     return [f"{unused} tasks.split is {recipe.tasks.split!r}, and eval.split is {recipe.eval.split!r}."]
 
 
+def _unmatched_notes(settings: TasksConfig, tasks: list[Task]) -> list[str]:
+    """Return a note on the globs of `tasks.include`, and one on those of `tasks.exclude`, that match no task."""
+    notes = []
+    for key, globs in (("include", settings.include), ("exclude", settings.exclude)):
+        _, unmatched = match_globs(tasks, globs)
+        if unmatched:
+            notes.append(f"In tasks.{key}, no task's id or repository matches: {one_line(', '.join(unmatched))}.")
+    return notes
+
+
 def _apply_filters(
     settings: TasksConfig, train: list[Task], held_out: list[Task], notes: list[str]
 ) -> tuple[list[Task], list[Task]]:
     """Return both lists as `tasks.include` and `tasks.exclude` leave them, and add to `notes`."""
     tasks = train + held_out
-    included, unmatched_includes = match_globs(tasks, settings.include)
-    excluded, unmatched_excludes = match_globs(tasks, settings.exclude)
-    for key, unmatched in (("include", unmatched_includes), ("exclude", unmatched_excludes)):
-        if unmatched:
-            notes.append(f"In tasks.{key}, no task's id or repository matches: {one_line(', '.join(unmatched))}.")
+    included, _ = match_globs(tasks, settings.include)
+    excluded, _ = match_globs(tasks, settings.exclude)
     kept = (included if settings.include else {task.id for task in tasks}) - excluded
     kept_train = [task for task in train if task.id in kept]
     kept_held_out = [task for task in held_out if task.id in kept]

@@ -32,6 +32,14 @@ def test_a_hub_id_stays_as_it_is_unless_it_is_a_path(folder):
         assert recipe(f"tasks.source={path}").tasks.source == str(folder / path)
 
 
+def test_a_filter_that_matches_only_in_another_split_is_no_typo(folder):
+    rows = [row | {"split": split} for row, split in zip(ROWS, ["train", "test", "unseen"], strict=False)]
+    write(folder, {"all.jsonl": jsonl(rows)})
+    names = ",".join(row["instance_id"] for row in rows)
+    notes = task_sets(recipe(f"tasks.include={names},typo")).notes
+    assert "In tasks.include, no task's id or repository matches: typo." in notes
+
+
 def test_filters_match_ids_and_repositories_and_survive_being_saved(folder):
     chosen = recipe("tasks.include=project-monai/*, getmoto__moto-7", 'tasks.exclude=["*-1?", "typo"]')
     sets = task_sets(chosen)
