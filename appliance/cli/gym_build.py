@@ -142,4 +142,4 @@ def _show_gym(gym: "GymSummary") -> None:
     show(f"The tasks are in {gym.task_file}")
     show(f"Train on them with `appliance up {shlex.quote(gym.recipe)}`")
     if gym.unseen:
-        show(f"Then score the {gym.unseen} tasks of --hold-out with `appliance eval RUN eval.split=unseen`")
+        show("Then score the projects of --hold-out with `appliance eval RUN eval.split=unseen`")

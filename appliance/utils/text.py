@@ -10,12 +10,17 @@ _INVISIBLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u061c\u200e\u200f\u2028-\u
 _URL_CREDENTIALS = re.compile(r"(?<=://)[^/\s]+@")
 
 
+def without_escape_sequences(text: str) -> str:
+    """Return a program's output without its colours and its other commands to a terminal."""
+    return _ESCAPE_SEQUENCE.sub("", text)
+
+
 def printable(text: str, limit: int = 20_000) -> str:
     """`text` with nothing that a terminal would act on, cut in the middle to about `limit` characters."""
     if len(text) > limit:
         half = limit // 2
         text = f"{text[:half]} [... {len(text) - 2 * half} characters ...] {text[-half:]}"
-    text = _ESCAPE_SEQUENCE.sub("", text.replace("\r\n", "\n").replace("\r", "\n"))
+    text = without_escape_sequences(text.replace("\r\n", "\n").replace("\r", "\n"))
     return _INVISIBLE.sub(lambda match: ascii(match[0])[1:-1], text)
 
 

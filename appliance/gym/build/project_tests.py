@@ -21,6 +21,7 @@ from appliance.sandbox.client import Sandbox
 from appliance.sandbox.runtime import Runtime
 from appliance.sandbox.workspace.patches import read_file_in
 from appliance.tasks.starter.source import PythonSource, parse_source
+from appliance.utils.text import without_escape_sequences
 
 PYTEST = "python -m pytest -q --tb=short --maxfail=0 --continue-on-collection-errors"
 NO_FAILURE_EXIT_CODES = (0, 5)
@@ -51,6 +52,10 @@ class ProjectTests:
     def command_for(self, files: Collection[str]) -> str:
         """Return the command that runs these test files, or the whole suite if they cannot be chosen."""
         return f"{self.pytest} {shlex.join(sorted(files))}" if self.pytest and files else self.task.test_command
+
+    def pytest_command(self, files: Collection[str]) -> str:
+        """Return a pytest command of ours for these test files, even if the user gave another."""
+        return replace(self, pytest=self.pytest or PYTEST).command_for(files)
 
     async def run(self, changes: Sequence[FileChange], command: str, seconds: float) -> TestRun:
         async with self.runtime.open(self.task) as sandbox:
@@ -104,7 +109,9 @@ class ProjectTests:
 
     async def _run_in(self, sandbox: Sandbox, command: str, seconds: float) -> TestRun:
         task = replace(self.task, test_command=command, test_timeout=seconds)
-        return await run_tests(sandbox, task, TamperPolicy("watch", ()))
+        run = await run_tests(sandbox, task, TamperPolicy("watch", ()))
+        # A project's settings may force colours, which would hide the lines that are looked for.
+        return replace(run, result=replace(run.result, output=without_escape_sequences(run.result.output)))
 
 
 def is_test_file(path: str) -> bool:

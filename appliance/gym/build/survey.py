@@ -4,7 +4,7 @@ import re
 import shlex
 import time
 from collections.abc import Callable, Collection
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from appliance.errors import TaskError, UserError
@@ -28,6 +28,7 @@ from appliance.gym.build.project_tests import (
     is_test_file,
     passed_tests,
 )
+from appliance.gym.build.suite import names_by_file
 from appliance.records import Task
 from appliance.sandbox.runtime import Runtime
 from appliance.utils.text import one_line
@@ -35,6 +36,8 @@ from appliance.utils.text import one_line
 _RUNS = 3
 _SUITE_SECONDS = 3600
 _SOME_FILES_SECONDS = 300
+OTHER_FILES_SECONDS = 20
+"""How long the test files outside the suite may take, since they run again for each task."""
 # Coverage would displace our tracer, workers would take more cores, and a shuffled order would not repeat.
 _PLUG_IN_OFF_SWITCHES = {
     "pytest_cov": "--no-cov",
@@ -62,6 +65,10 @@ class ProjectSurvey:
     file_seconds: dict[str, float]
     lines: CoveredLines
     notes: list[str]
+    benchmarks: list[str] = field(default_factory=list)
+    """The files of benchmarks that `pytest` ignores. The agent's copy lacks them, since a bug may break them too."""
+    other_files: list[str] = field(default_factory=list)
+    """The test files that `command` does not run, but that the agent could."""
 
     def project_tests(self, runtime: Runtime, task: Task, copy: Path | None = None) -> ProjectTests:
         """Return the project of `task`, to be installed and tested as this survey found."""
@@ -86,7 +93,8 @@ async def survey_project(
     if not task.test_command and not any(map(is_test_file, project.python_files())):
         raise no_tests_error("No file is named test_*.py or *_test.py, or lies in a folder `tests`.")
     first, install_notes = await _find_install(project, install, tell)
-    return await _finish_survey(first, install_notes, tell)
+    survey = await _finish_survey(first, install_notes, tell)
+    return await _with_tests_outside(survey, first)
 
 
 async def survey_test_files(project: ProjectTests, files: Collection[str]) -> ProjectSurvey:
@@ -133,6 +141,27 @@ async def _finish_survey(first: _FirstRun, install_notes: list[str], tell: Calla
         lines={path: lines for path, lines in coverage.lines.items() if path not in coverage.duplicated_files},
         notes=notes + install_notes,
     )
+
+
+async def _with_tests_outside(survey: ProjectSurvey, first: _FirstRun) -> ProjectSurvey:
+    """Add the test files outside the suite. They grade nothing, but one that a bug breaks would point at it."""
+    tests = first.tests
+    benchmarks = _benchmark_files(tests) if tests.pytest else []
+    files = [path for path in tests.python_files() if is_named_as_test(path) and path not in benchmarks]
+    in_suite = names_by_file(first.run.hook_outcomes.tests, files)
+    outside = [path for path in files if path not in in_suite]
+    survey = replace(survey, benchmarks=benchmarks)
+    if not outside:
+        return survey
+    run = await tests.run([], tests.pytest_command(outside), OTHER_FILES_SECONDS)
+    if run.result.limit or run.cut_short:
+        note = (
+            f"Not checked: test files outside the suite ({len(outside)}), such as {one_line(outside[0])}. They do not "
+            f"end in {OTHER_FILES_SECONDS} s, and one that a bug breaks would point at it. "
+            "Build from a copy without them."
+        )
+        return replace(survey, notes=[*survey.notes, note])
+    return replace(survey, other_files=sorted({file_of_test(test) for test in passed_tests(run)} & set(outside)))
 
 
 async def _find_install(

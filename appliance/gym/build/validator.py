@@ -3,7 +3,7 @@
 import asyncio
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -13,7 +13,6 @@ from appliance.grading.admission import Admission
 from appliance.gym.build.candidates import REVERTED, Candidate, CandidateRejected
 from appliance.gym.build.parts import needed_parts, reject_cancelling_edits, split_into_parts
 from appliance.gym.build.project_tests import (
-    PYTEST,
     ProjectTests,
     failed_tests,
     file_of_test,
@@ -82,6 +81,7 @@ class CandidateValidator:
         try:
             await workspace.hide_doctests(self._doctest_files)
             await workspace.hide_tests(results.failing)
+            await workspace.hide_tests_outside_the_suite()
             row |= await _make_patches(workspace)
             await self._admit(row, workspace, examples)
         except CandidateRejected:
@@ -165,7 +165,7 @@ class CandidateValidator:
         parametrised_files = {file_of_test(test) for test in failing if "[" in test}
         if parametrised_files and not self.tests.pytest:
             # The user's own command might not find our plug-in.
-            our_command = replace(self.tests, pytest=PYTEST).command_for(parametrised_files)
+            our_command = self.tests.pytest_command(parametrised_files)
             _, parameters = await self.tests.run_recording_parameters(changes, our_command, seconds)
         passed = set(passed_tests(buggy_run))
         return BugTestResults(

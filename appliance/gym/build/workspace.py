@@ -22,7 +22,7 @@ from appliance.gym.build.project_tests import (
     unloadable_files,
 )
 from appliance.gym.build.suite import SuiteSource, names_by_file
-from appliance.gym.build.survey import ProjectSurvey
+from appliance.gym.build.survey import OTHER_FILES_SECONDS, ProjectSurvey
 from appliance.records import FileChange
 from appliance.sandbox.workspace.patches import difference
 from appliance.tasks.starter.source import FunctionNode, PythonSource, parse_source
@@ -103,6 +103,31 @@ class AgentWorkspace:
             if not self._remove_tests(revealing):
                 break
         raise CandidateRejected(_TEST_STAYS)
+
+    async def hide_tests_outside_the_suite(self) -> None:
+        """Take out the benchmarks, and the other tests that grade nothing if the bug breaks them."""
+        for path in self._survey.benchmarks:
+            if path not in self._start_files and is_utf8(self._tests.read_file(path)):
+                self._start_files[path] = FileChange(path)
+        files = [path for path in self._survey.other_files if self._start_file(path).mode]
+        if not files:
+            return
+        with_bug = await self._run_outside_the_suite(files, self._start_files)
+        if with_bug.result.exit_code in NO_FAILURE_EXIT_CODES:
+            return
+        with_fix = await self._run_outside_the_suite(files, self._start_files | self._fixed_files)
+        revealing = set(passed_tests(with_fix)) - set(passed_tests(with_bug))
+        self._remove_tests(revealing)
+        after = await self._run_outside_the_suite(files, self._start_files)
+        breaks_a_file = set(unloadable_files(after)) - set(unloadable_files(with_fix))
+        if breaks_a_file or revealing.intersection(failed_tests(after)):
+            raise CandidateRejected(_TEST_STAYS)
+
+    async def _run_outside_the_suite(self, test_files: Sequence[str], files: dict[str, FileChange]) -> TestRun:
+        command = self._tests.pytest_command(test_files)
+        run = await self._tests.run(list(files.values()), command, 2 * OTHER_FILES_SECONDS)
+        reject_unfinished(run)
+        return run
 
     def _start_file(self, path: str) -> FileChange:
         return self._start_files.get(path) or self._tests.read_file(path)

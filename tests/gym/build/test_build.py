@@ -139,10 +139,28 @@ def test_skipped_tests_are_counted_and_get_their_extra_and_benchmarks_are_left_o
     more += "\n\n@pytest.mark.skip(reason='needs Windows')\ndef test_drive():\n    pass\n"
     pyproject = '[project]\nname = "shapes"\nversion = "1"\n[tool.setuptools]\npy-modules = ["shapes"]\n'
     pyproject += '[project.optional-dependencies]\nzones = ["pytz"]\ndocs = ["sphinx"]\n'
+    pyproject += '[tool.pytest.ini_options]\naddopts = "--color=yes"\n'
     files = {"test_shapes.py": TESTS + more, "pyproject.toml": pyproject, "test_benchmarks.py": "raise SystemExit\n"}
     said = appliance("gym", "build", flat(tmp_path, **files), "--sources", "history", check=False).stderr
     assert "pip install -q -e '.[zones]'" in said and "Skipped tests: 1. Why: needs Windows (1)." in said
     assert "files of benchmarks (1)" in said and "each of 3 runs: 5." in said
+
+
+@pytest.mark.parametrize("words", [[], ["--test", "python -m pytest tests/test_area.py"]], ids=["ours", "given"])
+async def test_no_test_outside_the_suite_is_left_to_point_at_the_bug(tmp_path, runtime, words):
+    test = "from shapes import area\n\n\ndef test_area():\n    assert area(2, 3) == 6\n    assert area(5, 7) == 35\n"
+    files = {
+        "tests/test_area.py": test,
+        "extra/test_more.py": test + "\n\ndef test_name():\n    assert area.__name__\n",
+    }
+    files |= {"benchmarks/test_speed.py": test, "pytest.ini": "[pytest]\ntestpaths = tests\n"}
+    manual = 'from shapes import area\n\n__test__ = {\n    "area": """\n>>> area(4, 5)\n20\n""",\n}\n'
+    project = write(tmp_path / "p", files | {"shapes.py": SHAPES, "manual.py": manual})
+    gym = as_json("gym", "build", project, "--easy", "--limit", 1, *words)
+    (task,) = load_tasks(Path(gym["task_file"]))
+    async with runtime.open(task) as sandbox:
+        result = await sandbox.run("python -m pytest -q --doctest-modules --import-mode=importlib .")
+    assert not result.exit_code and "2 passed" in result.output, result.output
 
 
 def test_unittest_from_a_git_url_with_a_given_command(tmp_path):

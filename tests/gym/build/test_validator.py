@@ -150,6 +150,15 @@ async def test_an_easy_tasks_example_calls_the_faulty_function(runtime, tmp_path
     assert row["example"] == "from scales import Scale\nassert Scale(3).of(4) == 12"
 
 
+async def test_an_example_that_only_calls_a_helper_is_not_shown(runtime, tmp_path):
+    files = {
+        "checks.py": "from scales import Scale\ndef check_all():\n    assert Scale(3).of(5) == 15\n",
+        "test_a.py": "from checks import check_all\ndef test_all():\n    check_all()\n" + ONE_CHECK,
+    }
+    row = await row_for(runtime, tmp_path, files, ["test_a.py::test_all", "test_a.py::test_of"])
+    assert row["example"] == "from scales import Scale\nassert Scale(3).of(4) == 12"
+
+
 async def test_an_inherited_test_stands_alone_and_is_hidden(runtime, tmp_path):
     row = await row_for(runtime, tmp_path, INHERITED, ["tests/test_a.py::TestScale::test_of"])
     assert "self" not in row["example"] and "check(4)" in row["example"] and "for " not in row["example"]

@@ -83,6 +83,8 @@ def _docstrings(tree: ast.Module) -> Iterator[ast.Constant]:
     for node in ast.walk(tree):
         if isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant) and isinstance(node.value.value, str):
             yield node.value
+        elif isinstance(node, ast.Assign) and getattr(node.targets[0], "id", "") == "__test__":
+            yield from (value for value in getattr(node.value, "values", []) if isinstance(value, ast.Constant))
 
 
 def _run_examples(path: str, texts: list[_DoctestText], faulty_files: list[str]) -> dict[int, str | None]:

@@ -30,6 +30,7 @@ _NOT_EASY = "no short example calls its function"
 _NOT_REPRODUCED = "its example does not reproduce"
 _TELLING_SYMPTOM = "its symptom would give it away"
 _OVERFIT_SCORES = "answering only its example would score"
+_IMPORT_OR_BARE_CALL = re.compile(r"(from|import) .*|[\w.]+\(\)")
 _UNDEFINED_NAME = re.compile(r"(?m)^(E +)?(NameError|UnboundLocalError)\b")
 
 
@@ -202,6 +203,8 @@ async def _shorten_drafts(
         if not answer:
             continue
         example = FailingExample(**answer)
+        if _hides_its_values(example.script, candidate):
+            continue
         if len(example.script) > (_MAX_CHARACTERS_IN_AN_IMAGE if tests.task.image else _MAX_SCRIPT_CHARACTERS):
             reason = "its example is too long"
         elif candidate.required_call and not is_easy_example(example.script, candidate.required_call):
@@ -215,6 +218,12 @@ async def _shorten_drafts(
     if not examples:
         raise CandidateRejected(reason)
     return sorted(examples.values(), key=lambda example: len(example.script))
+
+
+def _hides_its_values(script: str, candidate: Candidate) -> bool:
+    """Whether a script only calls helpers without arguments, so that its inputs and its check lie elsewhere."""
+    only_bare_calls = all(map(_IMPORT_OR_BARE_CALL.fullmatch, filter(None, script.splitlines())))
+    return only_bare_calls and not any(has_call(script, name) for name in candidate.function_names)
 
 
 def _draft_scripts(results: BugTestResults, suite: SuiteSource, required_call: str) -> list[tuple[str, ...]]:
