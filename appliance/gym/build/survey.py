@@ -146,7 +146,7 @@ async def _finish_survey(first: _FirstRun, install_notes: list[str], tell: Calla
 async def _with_tests_outside(survey: ProjectSurvey, first: _FirstRun) -> ProjectSurvey:
     """Add the test files outside the suite. They grade nothing, but one that a bug breaks would point at it."""
     tests = first.tests
-    benchmarks = _benchmark_files(tests) if tests.pytest else []
+    benchmarks = _unimported(tests, _benchmark_files(tests)) if tests.pytest else []
     files = [path for path in tests.python_files() if is_named_as_test(path) and path not in benchmarks]
     in_suite = names_by_file(first.run.hook_outcomes.tests, files)
     outside = [path for path in files if path not in in_suite]
@@ -232,6 +232,18 @@ def _benchmark_files(tests: ProjectTests) -> list[str]:
     test_files = [path for path in tests.python_files() if is_named_as_test(path)]
     benchmarks = [path for path in test_files if is_benchmark(path)]
     return [] if benchmarks == test_files else benchmarks
+
+
+def _unimported(tests: ProjectTests, files: list[str]) -> list[str]:
+    """List those of `files` that the rest of the project does not name, directly or through another of them."""
+    left = set(files)
+    readers = [path for path in tests.python_files() if path not in left]
+    while left and readers:
+        code = tests.read_file(readers.pop()).data
+        named = {path for path in left if re.search(rb"\b%b\b" % re.escape(Path(path).stem.encode()), code)}
+        left -= named
+        readers += named
+    return sorted(left)
 
 
 def _dependency_complaints(run: TestRun) -> list[str]:

@@ -154,12 +154,14 @@ async def test_no_test_outside_the_suite_is_left_to_point_at_the_bug(tmp_path, r
         "extra/test_more.py": test + "\n\ndef test_name():\n    assert area.__name__\n",
     }
     files |= {"benchmarks/test_speed.py": test, "pytest.ini": "[pytest]\ntestpaths = tests\n"}
+    files["tests/test_perf.py"] = "SIZE = 3\n" + test
+    files["tests/test_area.py"] = "from test_perf import SIZE\n" + test
     manual = 'from shapes import area\n\n__test__ = {\n    "area": """\n>>> area(4, 5)\n20\n""",\n}\n'
     project = write(tmp_path / "p", files | {"shapes.py": SHAPES, "manual.py": manual})
     gym = as_json("gym", "build", project, "--easy", "--limit", 1, *words)
     (task,) = load_tasks(Path(gym["task_file"]))
     async with runtime.open(task) as sandbox:
-        result = await sandbox.run("python -m pytest -q --doctest-modules --import-mode=importlib .")
+        result = await sandbox.run("python -m pytest -q --doctest-modules .")
     assert not result.exit_code and "2 passed" in result.output, result.output
 
 

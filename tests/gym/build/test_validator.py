@@ -159,6 +159,13 @@ async def test_an_example_that_only_calls_a_helper_is_not_shown(runtime, tmp_pat
     assert row["example"] == "from scales import Scale\nassert Scale(3).of(4) == 12"
 
 
+async def test_a_task_is_left_out_if_a_doctest_that_it_breaks_cannot_be_removed(runtime, tmp_path):
+    manual = 'from scales import Scale\n__test__ = {"of": ">>> Scale(3).of(7)\\n21\\n>>> 1\\n1"}\n'
+    files = {"test_a.py": ONE_CHECK + "    assert Scale(3).of(5) == 15\n", "manual.py": manual}
+    with pytest.raises(CandidateRejected, match="cannot be taken out"):
+        await row_for(runtime, tmp_path, files, ["test_a.py::test_of"])
+
+
 async def test_an_inherited_test_stands_alone_and_is_hidden(runtime, tmp_path):
     row = await row_for(runtime, tmp_path, INHERITED, ["tests/test_a.py::TestScale::test_of"])
     assert "self" not in row["example"] and "check(4)" in row["example"] and "for " not in row["example"]

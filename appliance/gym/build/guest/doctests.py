@@ -75,7 +75,8 @@ def _read_texts(path: str) -> list[_DoctestText]:
     for text, first_line, last_line in spans:
         if ">>>" in text:
             prompt_lines = [number for number in range(first_line, last_line + 1) if _PROMPT.match(lines[number - 1])]
-            texts.append((text, prompt_lines))
+            # Examples in a string of one line cannot be taken out, so a bug that breaks one is then rejected.
+            texts.append((text, prompt_lines or [first_line] * text.count(">>>")))
     return texts
 
 
@@ -142,7 +143,7 @@ class _RecordingRunner(doctest.DocTestRunner):
         signal.alarm(_EXAMPLE_SECONDS)
 
     def report_success(self, out: Any, test: Any, example: doctest.Example, got: str) -> None:
-        self.outcomes[example.lineno] = None
+        self.outcomes.setdefault(example.lineno, None)
 
     def report_failure(self, out: Any, test: Any, example: doctest.Example, got: str) -> None:
         self.outcomes[example.lineno] = re.sub(r"0x[0-9a-f]+|line \d+", "", got[:10_000])
