@@ -45,10 +45,7 @@ class _Finetune:
         can_shard = self.method.optimizer == "adamw"
         counts = [self.wanted_gpus] if self.wanted_gpus else sorted({1, len(workload.gpus) if can_shard else 1})
         for count in counts:
-            for layout in learner_layouts(workload, OWN, tuple(workload.gpus[:count])):
-                # With shared prefixes all layers are live at once, each with its rounded copy of the weights.
-                if self.method.qat == "none" or not (layout.learner and layout.learner.shares_prefixes):
-                    yield layout
+            yield from learner_layouts(workload, OWN, tuple(workload.gpus[:count]))
 
     def best_layout(self) -> EmbeddedLayout | None:
         """The first layout with memory to spare, or else the leanest, unless that needs more than a whole GPU."""

@@ -76,8 +76,8 @@ def test_a_model_gets_more_gpus_only_if_it_needs_them():
 
 def test_prefixes_are_shared_only_where_that_fits():
     assert layout_for(8, 79.6) == ((4,), False)
-    lean = [layout_for(8, 23.6, quantize="nf4"), layout_for(32, 79.6), layout_for(32, 79.6, 1, 16384, quantize="nf4")]
-    assert {*lean, layout_for(4, 79.6, quantize="int8"), layout_for(4, 79.6, qat="int4")} == {((4,), True)}
+    assert layout_for(8, 23.6, quantize="nf4") == layout_for(4, 79.6, qat="int4") == ((4,), False)
+    assert layout_for(4, 23.6, longest=32768, quantize="nf4") == ((4,), True)
 
 
 def test_a_fine_tune_that_cannot_fit_is_refused_with_what_would():
