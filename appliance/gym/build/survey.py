@@ -65,8 +65,8 @@ class ProjectSurvey:
     file_seconds: dict[str, float]
     lines: CoveredLines
     notes: list[str]
-    benchmarks: list[str] = field(default_factory=list)
-    """The files of benchmarks that `pytest` ignores. The agent's copy lacks them, since a bug may break them too."""
+    removed_files: list[str] = field(default_factory=list)
+    """The benchmarks and slow test files outside the suite. The agent's copy lacks them, as a bug may break them."""
     other_files: list[str] = field(default_factory=list)
     """The test files that `command` does not run, but that the agent could."""
 
@@ -150,17 +150,15 @@ async def _with_tests_outside(survey: ProjectSurvey, first: _FirstRun) -> Projec
     files = [path for path in tests.python_files() if is_named_as_test(path) and path not in benchmarks]
     in_suite = names_by_file(first.run.hook_outcomes.tests, files)
     outside = [path for path in files if path not in in_suite]
-    survey = replace(survey, benchmarks=benchmarks)
+    survey = replace(survey, removed_files=benchmarks)
     if not outside:
         return survey
     run = await tests.run([], tests.pytest_command(outside), OTHER_FILES_SECONDS)
     if run.result.limit or run.cut_short:
-        note = (
-            f"Not checked: test files outside the suite ({len(outside)}), such as {one_line(outside[0])}. They do not "
-            f"end in {OTHER_FILES_SECONDS} s, and one that a bug breaks would point at it. "
-            "Build from a copy without them."
-        )
-        return replace(survey, notes=[*survey.notes, note])
+        slow = [path for path in _unimported(tests, outside) if path not in survey.command]
+        note = f"The agent's copy lacks the test files outside the suite ({len(slow)}), which are too slow to check."
+        needed = [path for path in outside if path not in slow]
+        return replace(survey, removed_files=benchmarks + slow, other_files=needed, notes=[*survey.notes, note])
     return replace(survey, other_files=sorted({file_of_test(test) for test in passed_tests(run)} & set(outside)))
 
 

@@ -105,8 +105,8 @@ class AgentWorkspace:
         raise CandidateRejected(_TEST_STAYS)
 
     async def hide_tests_outside_the_suite(self) -> None:
-        """Take out the benchmarks, and the other tests that grade nothing if the bug breaks them."""
-        for path in self._survey.benchmarks:
+        """Take out the files that are too slow to check, and those of the other tests that the bug breaks."""
+        for path in self._survey.removed_files:
             if path not in self._start_files and is_utf8(self._tests.read_file(path)):
                 self._start_files[path] = FileChange(path)
         files = [path for path in self._survey.other_files if self._start_file(path).mode]

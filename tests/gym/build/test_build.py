@@ -146,6 +146,15 @@ def test_skipped_tests_are_counted_and_get_their_extra_and_benchmarks_are_left_o
     assert "files of benchmarks (1)" in said and "each of 3 runs: 5." in said
 
 
+def test_slow_tests_outside_the_suite_are_removed_from_the_agents_copy(tmp_path):
+    slow = "import time\n\n\ndef test_slow():\n    time.sleep(600)\n"
+    project = flat(tmp_path, **{"test_slow.py": slow})
+    gym = as_json("gym", "build", project, "--easy", "--limit", 1, "--test", "python -m pytest test_shapes.py")
+    (row,) = rows_of(gym)
+    assert "--- a/test_slow.py\n+++ /dev/null" in row["setup_patch"]
+    assert any("too slow to check" in note for note in gym["notes"])
+
+
 @pytest.mark.parametrize("words", [[], ["--test", "python -m pytest tests/test_area.py"]], ids=["ours", "given"])
 async def test_no_test_outside_the_suite_is_left_to_point_at_the_bug(tmp_path, runtime, words):
     test = "from shapes import area\n\n\ndef test_area():\n    assert area(2, 3) == 6\n    assert area(5, 7) == 35\n"
