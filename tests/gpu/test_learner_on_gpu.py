@@ -158,11 +158,13 @@ def test_memory_and_speed_at_full_length(device, family, tmp_path):
     on_gpu = device != "cpu"
     model_settings = shapes.shipped_settings(family, whole=True) if on_gpu else shapes.toy_settings(family)
     model = shapes.save_random_model(family, model_settings, device, tmp_path / "model")
-    context = 16_384 if on_gpu else 128
+    is_hybrid = family != "qwen3"
+    # A run installs flash-linear-attention. Without it a long episode takes minutes, and more than the estimate.
+    has_kernels = not is_hybrid or find_spec("fla")
+    context = (16_384 if has_kernels else 2048) if on_gpu else 128
     tokens = random.Random(0).choices(range(model_settings["vocab_size"]), k=context)
     episode = Command("train", 1, (segment(0, 0, 1.0, tokens[: context // 2], tokens[context // 2 :]),), 1)
     quantizations = ["none", "nf4"] if find_spec("bitsandbytes") else ["none"]
-    is_hybrid = family != "qwen3"
     for quantize, shares in itertools.product(quantizations, [False] if is_hybrid else [False, True]):
         if on_gpu:
             gc.collect()
@@ -182,8 +184,7 @@ def test_memory_and_speed_at_full_length(device, family, tmp_path):
         case = f"{family}, {quantize}{', shared prefixes' * shares}"
         print(f"{case}: {peak:.1f} GiB against an estimated {estimate:.1f}; {speed:,.0f} tokens a second")
         assert metrics["grad_norm"] > 0
-        # The estimate is for flash-linear-attention, which a run installs.
-        if on_gpu and (not is_hybrid or find_spec("fla")):
+        if on_gpu and has_kernels:
             assert 0.5 * estimate < peak < 1.15 * estimate
     shutil.rmtree(model)
 
