@@ -140,6 +140,18 @@ def test_the_sampler_computes_what_the_learner_does(device, model):
     assert (sampled - torch.stack(wanted).cpu()).abs().mean() < (MEAN_GAP_WITH_EXPERTS if has_experts else MEAN_GAP)
 
 
+@pytest.mark.parametrize("lora_rank", [0, 16])
+def test_nemotron_scores_its_experts_in_float32(device, lora_rank, tmp_path):
+    model = shapes.save_random_model("nemotron_h", shapes.toy_settings("nemotron_h"), device, tmp_path / "model")
+    learner = Learner(settings_on(device, model, lora_rank=lora_rank))
+    [router] = [module for module in learner.model.modules() if hasattr(module, "e_score_correction_bias")]
+    calls = []
+    router.register_forward_hook(lambda _, inputs, outputs: calls.append((inputs[0], outputs[0])))
+    learner.scorer.score(learner.scorer.packs(SEGMENTS)[0], lambda _, logprobs: logprobs.sum())
+    hidden_states, scores = calls[-1]
+    torch.testing.assert_close(scores, hidden_states.flatten(0, -2).float() @ router.weight.float().T)
+
+
 @needs_cuda
 def test_gpt_oss_trains_on_many_lengths_without_holding_the_square_of_one(tmp_path):
     model = shapes.save_random_model("gpt_oss", shapes.shipped_settings("gpt_oss"), "cuda:0", tmp_path / "model")

@@ -1,6 +1,7 @@
 """Loading a model, and finding out whether prefix sharing is exact for it."""
 
 from collections.abc import Callable
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -58,7 +59,16 @@ def load_model(folder: str, device: str, context: int = 0, bfloat16: bool = Fals
         )
     if config.model_type == "gpt_oss":
         model.set_attn_implementation(SINK_ATTENTION)
+    for module in model.modules():
+        if hasattr(module, "e_score_correction_bias") and hasattr(module, "weight"):
+            module.forward = partial(_route_without_autocast, module)
     return model.to(device).eval()
+
+
+def _route_without_autocast(router: Any, hidden_states: torch.Tensor, *more: Any, **options: Any) -> Any:
+    """A router of DeepSeek's kind, such as Nemotron's, scores in float32. Autocast would change its choices."""
+    with torch.autocast(hidden_states.device.type, enabled=False):
+        return type(router).forward(router, hidden_states.to(router.weight.dtype), *more, **options)
 
 
 def prepare_gpu_kernels() -> None:
