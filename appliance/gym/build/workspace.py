@@ -247,6 +247,8 @@ def without_doctests(data: bytes, first_lines: Iterable[int], in_docstrings: boo
     """Return a file without the examples that begin on these lines. A docstring keeps its quotes."""
     lines = data.split(b"\n")
     for start in sorted((number - 1 for number in first_lines), reverse=True):
+        if b">>>" not in lines[start]:
+            continue
         end = start + 1
         while end < len(lines) and not _LINE_AFTER_DOCTEST.match(lines[end]):
             if in_docstrings and _closing_quotes(lines[end - 1]):

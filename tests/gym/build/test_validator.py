@@ -159,11 +159,36 @@ async def test_an_example_that_only_calls_a_helper_is_not_shown(runtime, tmp_pat
     assert row["example"] == "from scales import Scale\nassert Scale(3).of(4) == 12"
 
 
-async def test_a_task_is_left_out_if_a_doctest_that_it_breaks_cannot_be_removed(runtime, tmp_path):
-    manual = 'from scales import Scale\n__test__ = {"of": ">>> Scale(3).of(7)\\n21\\n>>> 1\\n1"}\n'
-    files = {"test_a.py": ONE_CHECK + "    assert Scale(3).of(5) == 15\n", "manual.py": manual}
+async def row_with_doctest_table(runtime, folder, table):
+    files = {"test_a.py": ONE_CHECK + "    assert Scale(3).of(5) == 15\n"}
+    files["manual.py"] = f"from scales import Scale\n{table}\n"
+    return await row_for(runtime, folder, files, ["test_a.py::test_of"])
+
+
+@pytest.mark.parametrize(
+    "table",
+    [
+        '__test__ = {"of": ">>> Scale(3).of(7)\\n21\\n>>> 1\\n1"}',
+        '__test__ = {}\n__test__["of"] = ">>> Scale(3).of(7)\\n21"',
+        '__test__ = {"of": """\n>>> 1\n1\\n>>> Scale(3).of(7)\n21\n"""}',
+    ],
+)
+async def test_a_task_is_left_out_if_a_doctest_that_it_breaks_cannot_be_removed(runtime, tmp_path, table):
     with pytest.raises(CandidateRejected, match="cannot be taken out"):
-        await row_for(runtime, tmp_path, files, ["test_a.py::test_of"])
+        await row_with_doctest_table(runtime, tmp_path, table)
+
+
+@pytest.mark.parametrize(
+    "table",
+    [
+        '__test__ = {"of": """>>> 1 + 1\n2\n>>> Scale(3).of(7)\n21\n"""}',
+        'TEXT = """\\\n>>> 1 + 1\n2\n>>> Scale(3).of(7)\n21\n"""\n__test__: dict = {"of": TEXT}',
+    ],
+)
+async def test_only_the_broken_example_is_removed_from_a_table_of_doctests(runtime, tmp_path, table):
+    row = await row_with_doctest_table(runtime, tmp_path, table)
+    changes = row["setup_patch"].partition("+++ b/manual.py\n")[2].partition("diff --git")[0]
+    assert [line for line in changes.split("\n") if line.startswith(("-", "+"))] == ["->>> Scale(3).of(7)", "-21"]
 
 
 async def test_an_inherited_test_stands_alone_and_is_hidden(runtime, tmp_path):

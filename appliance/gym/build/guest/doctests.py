@@ -19,7 +19,7 @@ from .checkout import Checkout
 
 _FILE_SECONDS = 60
 _EXAMPLE_SECONDS = 3
-_PROMPT = re.compile(r"""\s*([rRuU]?("{3}|'{3}))?\s*>>>( |$)""")
+_BEFORE_PROMPT = re.compile(r"(?m)^(?=[ \t]*>>>(?: |$))")
 
 _DoctestText = tuple[str, list[int]]
 """A docstring or a whole text file, and the numbers of the file's lines on which it has a prompt."""
@@ -71,21 +71,25 @@ def _read_texts(path: str) -> list[_DoctestText]:
         spans = [(str(node.value), node.lineno, node.end_lineno or 0) for node in _docstrings(ast.parse(content))]
     else:
         spans = [(content, 1, len(lines))]
-    texts = []
-    for text, first_line, last_line in spans:
-        if ">>>" in text:
-            prompt_lines = [number for number in range(first_line, last_line + 1) if _PROMPT.match(lines[number - 1])]
-            # Examples in a string of one line cannot be taken out, so a bug that breaks one is then rejected.
-            texts.append((text, prompt_lines or [first_line] * text.count(">>>")))
-    return texts
+    return [(text, _prompt_lines(text, lines, first, last)) for text, first, last in spans if ">>>" in text]
 
 
-def _docstrings(tree: ast.Module) -> Iterator[ast.Constant]:
-    for node in ast.walk(tree):
-        if isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant) and isinstance(node.value.value, str):
-            yield node.value
-        elif isinstance(node, ast.Assign) and getattr(node.targets[0], "id", "") == "__test__":
-            yield from (value for value in getattr(node.value, "values", []) if isinstance(value, ast.Constant))
+def _docstrings(tree: ast.Module) -> list[ast.Constant]:
+    """List the strings that stand alone. In a module with a `__test__`, any string may end up in that table."""
+    nodes = list(ast.walk(tree))
+    if not any(isinstance(node, ast.Name) and node.id == "__test__" for node in nodes):
+        nodes = [node.value for node in nodes if isinstance(node, ast.Expr)]
+    return [node for node in nodes if isinstance(node, ast.Constant) and isinstance(node.value, str)]
+
+
+def _prompt_lines(text: str, lines: list[str], first_line: int, last_line: int) -> list[int]:
+    """Return the number of the file's line for each prompt of a text that spans these lines."""
+    numbers = [number for number in range(first_line + 1, last_line + 1) if _BEFORE_PROMPT.match(lines[number - 1])]
+    if _BEFORE_PROMPT.match(text) and ">>>" in lines[first_line - 1]:
+        numbers.insert(0, first_line)
+    prompts = len(_BEFORE_PROMPT.findall(text))
+    # Examples without lines of their own cannot be taken out, so a bug that breaks one is then rejected.
+    return numbers if len(numbers) == prompts else [first_line] * prompts
 
 
 def _run_examples(path: str, texts: list[_DoctestText], faulty_files: list[str]) -> dict[int, str | None]:
@@ -108,7 +112,7 @@ def _run_examples(path: str, texts: list[_DoctestText], faulty_files: list[str])
 def _parse_examples(text: str, prompt_lines: list[int]) -> Iterator[doctest.Example]:
     """Parse each example alone, so that a malformed one does not hide the others. A Markdown fence ends its output."""
     text = re.sub(r"(?m)^[ \t]*(```|~~~).*$", "", text)
-    pieces = re.split(r"(?m)^(?=[ \t]*>>>(?: |$))", text)[1:]
+    pieces = _BEFORE_PROMPT.split(text)[1:]
     for piece, line in zip(pieces, prompt_lines):
         with suppress(ValueError):
             for example in doctest.DocTestParser().get_examples(piece):
