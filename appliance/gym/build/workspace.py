@@ -249,12 +249,13 @@ def without_doctests(data: bytes, first_lines: Iterable[int], in_docstrings: boo
     for start in sorted((number - 1 for number in first_lines), reverse=True):
         if b">>>" not in lines[start]:
             continue
+        kept = lines[start].partition(b">>>")[0]
+        indent = b"" if kept.strip() else kept
         end = start + 1
-        while end < len(lines) and not _LINE_AFTER_DOCTEST.match(lines[end]):
+        while end < len(lines) and lines[end].startswith(indent) and not _LINE_AFTER_DOCTEST.match(lines[end]):
             if in_docstrings and _closing_quotes(lines[end - 1]):
                 break
             end += 1
-        kept = lines[start].partition(b">>>")[0]
         if in_docstrings:
             kept += _closing_quotes(lines[end - 1])
         lines[start:end] = [kept] if kept.strip() else []

@@ -183,12 +183,14 @@ async def test_a_task_is_left_out_if_a_doctest_that_it_breaks_cannot_be_removed(
     [
         '__test__ = {"of": """>>> 1 + 1\n2\n>>> Scale(3).of(7)\n21\n"""}',
         'TEXT = """\\\n>>> 1 + 1\n2\n>>> Scale(3).of(7)\n21\n"""\n__test__: dict = {"of": TEXT}',
+        '"""Example:\n    >>> Scale(3).of(7)\n    21\nReturns:\n    A number.\n"""',
     ],
 )
-async def test_only_the_broken_example_is_removed_from_a_table_of_doctests(runtime, tmp_path, table):
+async def test_only_the_broken_example_is_removed_from_a_doctest(runtime, tmp_path, table):
     row = await row_with_doctest_table(runtime, tmp_path, table)
     changes = row["setup_patch"].partition("+++ b/manual.py\n")[2].partition("diff --git")[0]
-    assert [line for line in changes.split("\n") if line.startswith(("-", "+"))] == ["->>> Scale(3).of(7)", "-21"]
+    changed = [line[1:].strip() for line in changes.split("\n") if line.startswith(("-", "+"))]
+    assert changed == [">>> Scale(3).of(7)", "21"]
 
 
 async def test_an_inherited_test_stands_alone_and_is_hidden(runtime, tmp_path):

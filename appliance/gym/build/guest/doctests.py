@@ -11,6 +11,8 @@ import sys
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import partial
+from itertools import takewhile
+from operator import methodcaller
 from pathlib import Path
 from typing import Any
 
@@ -110,12 +112,17 @@ def _run_examples(path: str, texts: list[_DoctestText], faulty_files: list[str])
 
 
 def _parse_examples(text: str, prompt_lines: list[int]) -> Iterator[doctest.Example]:
-    """Parse each example alone, so that a malformed one does not hide the others. A Markdown fence ends its output."""
+    """Parse each example alone, so that a malformed one does not hide the others.
+
+    Its output also ends at a Markdown fence, and at a line that is indented less than its prompt.
+    """
     text = re.sub(r"(?m)^[ \t]*(```|~~~).*$", "", text)
     pieces = _BEFORE_PROMPT.split(text)[1:]
     for piece, line in zip(pieces, prompt_lines):
+        indent = piece.partition(">>>")[0]
+        block = "\n".join(takewhile(methodcaller("startswith", indent), piece.split("\n")))
         with suppress(ValueError):
-            for example in doctest.DocTestParser().get_examples(piece):
+            for example in doctest.DocTestParser().get_examples(block):
                 example.lineno = line
                 yield example
 
