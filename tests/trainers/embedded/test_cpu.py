@@ -10,7 +10,7 @@ import torch
 from appliance.machine.detect import this_machine
 from appliance.recipe.loading import load_recipe
 from appliance.trainers.embedded.backend import EmbeddedPlan
-from appliance.trainers.embedded.worker.cpu import linear, split_attention
+from appliance.trainers.embedded.worker.cpu import onednn, onednn_attention, split_attention
 from appliance.trainers.embedded.worker.cpu.variables import CPU_VARIABLES
 from appliance.trainers.embedded.worker.learner import Learner
 from appliance.trainers.embedded.worker.sampler import GenerationRequest
@@ -40,7 +40,7 @@ class OperatorNamespace:
 
 
 def forget_probes():
-    linear._uses_onednn.cache_clear()
+    onednn.is_used.cache_clear()
     split_attention.is_available.cache_clear()
 
 
@@ -50,7 +50,7 @@ def sample_and_train(tiny_model, start_sampler):
         """Return the sampled tokens, their logprobs, the gradients, and the uses of each private operator."""
         uses = Counter()
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(linear, "_prefers_onednn", lambda: True)
+            patch.setattr(onednn, "_is_preferred", lambda: True)
             for name in ("aten", "mkldnn"):
                 patch.setattr(torch.ops, name, OperatorNamespace(getattr(torch.ops, name), uses, fault))
             forget_probes()
@@ -84,6 +84,30 @@ def test_plain_pytorch_gives_the_same_numbers_as_the_private_operators(sample_an
     torch.testing.assert_close(plain_logprobs, logprobs, atol=1e-4, rtol=0)
     assert max(gradient.abs().max() for gradient in gradients.values()) > 1e-3
     torch.testing.assert_close(plain_gradients, gradients, atol=2e-5, rtol=1e-3)
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="Only x86-64 has oneDNN's operators.")
+@pytest.mark.parametrize(("scale", "value_size"), [(None, 16), (0.7, 24), (30.0, 16)])
+def test_attention_through_onednn_is_that_of_pytorch_in_float64(scale, value_size):
+    torch.manual_seed(0)
+    sizes = [(130, 16), (77, 16), (77, value_size)]
+    # Heads and tokens are swapped in memory, as in the sampler's cache.
+    states = [torch.randn(1, tokens, 3, size).transpose(1, 2).requires_grad_() for tokens, size in sizes]
+    bias = torch.where(torch.rand(130, 77) < 0.5, 0.0, -torch.inf)
+    grad_output = torch.randn(1, 3, 130, value_size)
+
+    query, keys, values = (each.double() for each in states)
+    scores = query @ keys.mT * (scale or 0.25) + bias
+    expected = (scores.softmax(-1) @ values).float()
+    expected_gradients = torch.autograd.grad(expected, states, grad_output)
+
+    output = onednn_attention.attend(*states, bias, scale)
+    gradients = torch.autograd.grad(output, states, grad_output)
+    with torch.no_grad():
+        sampled, logsumexp = onednn_attention.attend_with_logsumexp(*states, bias, scale)
+    ours = [output, sampled, logsumexp, *gradients]
+    for got, wanted in zip(ours, [expected, expected, scores.logsumexp(-1).float(), *expected_gradients], strict=True):
+        assert (got - wanted).abs().max() < 1e-4 * wanted.abs().max()
 
 
 def test_only_a_run_on_the_cpu_gets_the_variables_for_it(tmp_path, monkeypatch):

@@ -14,7 +14,7 @@ from appliance.gateway.session import Budget
 from appliance.gateway.tokens.session import EngineSession
 from appliance.records import Message, segments_of
 from appliance.trainers.embedded.worker import tree_cache
-from appliance.trainers.embedded.worker.cpu import linear
+from appliance.trainers.embedded.worker.cpu import onednn
 from appliance.trainers.embedded.worker.learner import Learner
 from appliance.trainers.embedded.worker.models import load_model
 from appliance.trainers.embedded.worker.sampler import GenerationRequest
@@ -64,8 +64,8 @@ def test_logprobs_match_plain_transformers_before_and_after_an_update(any_model,
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="Only x86-64 has both libraries.")
 def test_both_matrix_libraries_sample_and_train_alike(tiny_model, start_sampler, monkeypatch):
     norms = []
-    for onednn in (False, True):
-        monkeypatch.setattr(linear, "_uses_onednn", lambda onednn=onednn: onednn)
+    for is_used in (False, True):
+        monkeypatch.setattr(onednn, "is_used", lambda is_used=is_used: is_used)
         settings = settings_for(tiny_model, lora_rank=4)
         assert_plain(load_model(str(tiny_model), DEVICE), sample(start_sampler(settings), [PROMPT]))
         norms.append(Learner(settings).train(Command("train", 1, tuple(SEGMENTS), 5))["grad_norm"])

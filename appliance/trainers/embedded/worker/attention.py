@@ -10,6 +10,8 @@ from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
+from appliance.trainers.embedded.worker.cpu import onednn_attention
+
 ATTENTION = "appliance_tree"
 
 
@@ -29,7 +31,11 @@ class MaskedAttention:
     def attend(self, query: Tensor, keys: Tensor, values: Tensor, scale: float | None) -> Tensor:
         stacked = stack_query_heads(query, values)
         bias = self.bias_for(stacked)
-        output = scaled_dot_product_attention(stacked, keys.to(values.dtype), values, bias, scale=scale)
+        keys = keys.to(values.dtype)
+        if onednn_attention.is_quicker(stacked, keys):
+            output = onednn_attention.attend(stacked, keys, values, bias, scale)
+        else:
+            output = scaled_dot_product_attention(stacked, keys, values, bias, scale=scale)
         return output.reshape(*query.shape[:-1], -1)
 
     def bias_for(self, stacked: Tensor) -> Tensor:

@@ -1,61 +1,23 @@
-"""Frozen linear layers on a CPU, through the library that is quicker there, with weights laid out once.
+"""Frozen linear layers on a CPU, through the library that is quicker there, with weights laid out once."""
 
-PyTorch's default, MKL, is the quicker on Intel's processors. On AMD's it is slow, and oneDNN takes its place. Only
-private operators reach oneDNN, so a PyTorch that lacks them gets the default everywhere.
-"""
-
-import platform
-from functools import cache
-from pathlib import Path
 from typing import Any
 
 import torch
 from peft.tuners import lora
 from torch import Tensor, nn
 
-_TYPICAL_ROWS = 64
-"""The batch size for which oneDNN lays out a weight."""
-
-
-def _prefers_onednn() -> bool:
-    return (
-        platform.machine() == "x86_64"
-        and torch.backends.mkldnn.is_available()
-        and b"GenuineIntel" not in Path("/proc/cpuinfo").read_bytes()
-    )
-
-
-@cache
-def _uses_onednn() -> bool:
-    """Whether oneDNN is the quicker library here, and its private operators take the arguments that we give them."""
-    if not _prefers_onednn():
-        return False
-    matrix = torch.ones(2, 2)
-    try:
-        _onednn_linear(matrix, _onednn_pack(matrix))
-    except (AttributeError, RuntimeError, TypeError):
-        return False
-    return True
-
-
-def _onednn_pack(weight: Tensor) -> Any:
-    return torch.ops.mkldnn._reorder_linear_weight(weight.detach().contiguous(), _TYPICAL_ROWS)  # noqa: SLF001
-
-
-def _onednn_linear(inputs: Tensor, weight: Any) -> Tensor:
-    output: Tensor = torch.ops.mkldnn._linear_pointwise(inputs, weight, None, "none", [], "")  # noqa: SLF001
-    return output
+from appliance.trainers.embedded.worker.cpu import onednn
 
 
 def _pack(weight: Tensor) -> Any:
-    if _uses_onednn():
-        return _onednn_pack(weight)
+    if onednn.is_used():
+        return onednn.pack(weight)
     return weight.detach().t().contiguous().t()
 
 
 def _linear(inputs: Tensor, weight: Any) -> Tensor:
-    if _uses_onednn():
-        return _onednn_linear(inputs, weight)
+    if onednn.is_used():
+        return onednn.linear(inputs, weight)
     return nn.functional.linear(inputs, weight)
 
 
