@@ -103,10 +103,7 @@ def test_attention_through_onednn_is_that_of_pytorch_in_float64(scale, value_siz
 
     output = onednn_attention.attend(*states, bias, scale)
     gradients = torch.autograd.grad(output, states, grad_output)
-    with torch.no_grad():
-        sampled, logsumexp = onednn_attention.attend_with_logsumexp(*states, bias, scale)
-    ours = [output, sampled, logsumexp, *gradients]
-    for got, wanted in zip(ours, [expected, expected, scores.logsumexp(-1).float(), *expected_gradients], strict=True):
+    for got, wanted in zip([output, *gradients], [expected, *expected_gradients], strict=True):
         assert (got - wanted).abs().max() < 1e-4 * wanted.abs().max()
 
 

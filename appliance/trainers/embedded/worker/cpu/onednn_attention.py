@@ -26,23 +26,9 @@ def is_quicker(query: Tensor, keys: Tensor) -> bool:
 
 def attend(query: Tensor, keys: Tensor, values: Tensor, bias: Tensor, scale: float | None) -> Tensor:
     """Return the attention's output. `bias` is added to each head's scores."""
-    output: Tensor = _Attention.apply(_scaled(query, scale), keys, values, bias)  # type: ignore[no-untyped-call]
+    scaled = query * (query.shape[-1] ** -0.5 if scale is None else scale)
+    output: Tensor = _Attention.apply(scaled, keys, values, bias)  # type: ignore[no-untyped-call]
     return output
-
-
-def attend_with_logsumexp(
-    query: Tensor, keys: Tensor, values: Tensor, bias: Tensor | None, scale: float | None
-) -> tuple[Tensor, Tensor]:
-    """Return the attention's output and the log-sum-exp of each query's scores, without gradients."""
-    outputs = []
-    logsumexps = []
-    for head_query, head_keys, head_values in _heads(_scaled(query, scale), keys, values):
-        scores = _scores(head_query, head_keys, bias)
-        weights = scores.softmax(-1)
-        outputs.append(onednn.linear(weights, head_values.t()))
-        # Any key's score less the log of its weight gives it. The largest weight cannot underflow.
-        logsumexps.append(scores.amax(-1) - weights.amax(-1).log())
-    return _join_heads(outputs), _join_heads(logsumexps)
 
 
 class _Attention(torch.autograd.Function):
@@ -52,7 +38,7 @@ class _Attention(torch.autograd.Function):
     def forward(context: Any, query: Tensor, keys: Tensor, values: Tensor, bias: Tensor) -> Tensor:
         context.save_for_backward(query, keys, values, bias)
         outputs = [
-            onednn.linear(_scores(head_query, head_keys, bias).softmax(-1), head_values.t())
+            onednn.linear(_weights(head_query, head_keys, bias), head_values.t())
             for head_query, head_keys, head_values in _heads(query, keys, values)
         ]
         return _join_heads(outputs)
@@ -64,7 +50,7 @@ class _Attention(torch.autograd.Function):
         grad_keys = []
         grad_values = []
         for head_query, head_keys, head_values, head_grad in _heads(query, keys, values, grad_output):
-            weights = _scores(head_query, head_keys, bias).softmax(-1)
+            weights = _weights(head_query, head_keys, bias)
             grad_values.append(onednn.linear(head_grad.t().contiguous(), weights.t()).t())
             grad_scores = onednn.linear(head_grad, head_values).mul_(weights)
             grad_scores.addcmul_(weights, grad_scores.sum(-1, keepdim=True), value=-1)
@@ -73,14 +59,8 @@ class _Attention(torch.autograd.Function):
         return _join_heads(grad_query), _join_heads(grad_keys), _join_heads(grad_values), None
 
 
-def _scaled(query: Tensor, scale: float | None) -> Tensor:
-    scaled: Tensor = query * (query.shape[-1] ** -0.5 if scale is None else scale)
-    return scaled
-
-
-def _scores(query: Tensor, keys: Tensor, bias: Tensor | None) -> Tensor:
-    scores = onednn.linear(query, keys)
-    return scores if bias is None else scores.add_(bias)
+def _weights(query: Tensor, keys: Tensor, bias: Tensor) -> Tensor:
+    return onednn.linear(query, keys).add_(bias).softmax(-1)
 
 
 def _heads(*states: Tensor) -> list[tuple[Tensor, ...]]:

@@ -11,7 +11,6 @@ import torch
 from torch import Tensor
 
 from appliance.trainers.embedded.worker.attention import MaskedAttention, stack_query_heads
-from appliance.trainers.embedded.worker.cpu import onednn_attention
 
 
 @cache
@@ -50,11 +49,7 @@ def _attend(
     """Return the attention over some of a query's keys, and the log-sum-exp of its scores."""
     stacked = stack_query_heads(query, values)
     bias = mask.bias_for(stacked) if mask else None
-    keys = keys.to(values.dtype)
-    if onednn_attention.is_quicker(stacked, keys):
-        output, logsumexp = onednn_attention.attend_with_logsumexp(stacked, keys, values, bias, scale)
-    else:
-        output, logsumexp = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(  # noqa: SLF001
-            stacked, keys, values, attn_mask=bias, scale=scale
-        )
+    output, logsumexp = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(  # noqa: SLF001
+        stacked, keys.to(values.dtype), values, attn_mask=bias, scale=scale
+    )
     return output.reshape(query.shape), logsumexp.reshape(*query.shape[:-1], 1)
