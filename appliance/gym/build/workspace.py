@@ -27,7 +27,10 @@ from appliance.records import FileChange
 from appliance.sandbox.workspace.patches import difference
 from appliance.tasks.starter.source import FunctionNode, PythonSource, parse_source
 
-_MAY_HOLD_DOCTESTS = re.compile(r"(?!.*\.egg-info/)(.*\.(py|rst|md|txt|doctest)|README|PKG-INFO)")
+_MAY_HOLD_DOCTESTS = re.compile(
+    r"(?!.*\.egg-info/)(.*\.(py|doctest|te?xt|re?st|r?md|markdown|mdx|qmd|adoc|org)|(.*/)?README|PKG-INFO)",
+    re.IGNORECASE,
+)
 _LINE_AFTER_DOCTEST = re.compile(rb"""\s*($|>>>|```|~~~|"{3}|'{3})""")
 _PARAGRAPH_END = re.compile(rb"""\s*("{3}|'{3})?\s*$""")
 _CLOSING_QUOTES = re.compile(rb"""("{3}|'{3})\s*$""")

@@ -193,6 +193,14 @@ async def test_only_the_broken_example_is_removed_from_a_doctest(runtime, tmp_pa
     assert changed == [">>> Scale(3).of(7)", "21"]
 
 
+async def test_a_broken_example_is_removed_from_each_kind_of_document(runtime, tmp_path):
+    documents = ["README.RST", "docs/README", "docs/a.markdown", "docs/b.mdx", "docs/c.qmd", "docs/d.adoc"]
+    files = dict.fromkeys(documents, ">>> from scales import Scale\n>>> Scale(3).of(7)\n21\n")
+    files["test_a.py"] = ONE_CHECK + "    assert Scale(3).of(5) == 15\n"
+    row = await row_for(runtime, tmp_path, files, ["test_a.py::test_of"])
+    assert row["setup_patch"].count("\n->>> Scale(3).of(7)\n-21\n") == len(documents)
+
+
 async def test_an_inherited_test_stands_alone_and_is_hidden(runtime, tmp_path):
     row = await row_for(runtime, tmp_path, INHERITED, ["tests/test_a.py::TestScale::test_of"])
     assert "self" not in row["example"] and "check(4)" in row["example"] and "for " not in row["example"]
