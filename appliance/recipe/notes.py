@@ -31,6 +31,8 @@ def loss_notes(train: TrainConfig) -> list[str]:
         notes.append('train.loss_mean = "constant" is half of Dr. GRPO. The other half is train.scale_by_std = false.')
     if train.lora_rank and 0 < train.lr <= _SLOW_FOR_LORA:
         notes.append(f"train.lr = {train.lr:g} suits full weights. LoRA needs about ten times as much.")
+    if train.lora_layers and not train.lora_rank:
+        notes.append("train.lora_layers has no effect, since this run trains all weights.")
     if train.warmup_steps > train.steps:
         notes.append(
             f"The run ends after {train.steps} steps, before train.warmup_steps = {train.warmup_steps} "

@@ -93,6 +93,12 @@ def test_our_learning_rate_follows_the_method_and_the_users_stays(state, tmp_pat
     assert any("suits full weights" in note for note in plan.notes) == ("train.lr" in settings)
 
 
+@pytest.mark.parametrize(("rank", "is_noted"), [(16, False), (0, True)])
+def test_lora_layers_with_full_weights_are_noted(minimal_recipe, state, rank, is_noted):
+    plan = make_plan(minimal_recipe(f"train.lora_rank={rank} train.lora_layers=1"), with_gpus(0))
+    assert any("train.lora_layers has no effect" in note for note in plan.notes) == is_noted
+
+
 def test_a_stored_run_keeps_its_learning_rate(minimal_recipe, state):
     full = minimal_recipe("train.lora_rank=0")
     assert make_plan(full, with_gpus(0)).recipe.train.lr == 1e-6
