@@ -1,4 +1,4 @@
-"""Attention written out as oneDNN's matrix products. On AMD's processors it takes half the time of PyTorch's kernel.
+"""Attention written out as oneDNN's matrix products. On AMD's Zen 5 it takes half the time of PyTorch's kernel.
 
 Axes are batch, head, token and feature, with a batch of one. The backward pass computes the scores again, so no more
 than one head's are ever in memory.
@@ -12,7 +12,7 @@ from torch import Tensor
 from appliance.trainers.embedded.worker.cpu import onednn
 
 _MIN_QUERIES = 128
-"""With fewer, oneDNN takes longer to prepare a product than it saves."""
+"""With few queries, it is no quicker than PyTorch's kernel."""
 _MAX_SCORES = 1 << 22
 """A head with more scores is left to PyTorch's kernel, which never holds them all."""
 
