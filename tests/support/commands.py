@@ -78,6 +78,6 @@ def two_sided_recipe(folder, model):
         f'extends = "starter-tools"\nmodel.name = "{model}"\ntasks.source = "tasks.jsonl"\neval.samples = 8\n'
         "agent = {max_turns = 3, max_turn_tokens = 64}\n"
         "warm_start = {demonstrations = 2, epochs = 200, lr = 2e-2, batch_size = 2, lora_rank = 0}\n"
-        "train = {steps = 2, groups = 4, group_size = 8, lr = 1e-5, updates_per_step = 1}\n"
+        "train = {steps = 2, groups = 4, group_size = 8, lr = 1e-5, updates_per_step = 1, lora_layers = 0}\n"
     )
     return folder / "sides.toml"

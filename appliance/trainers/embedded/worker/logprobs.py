@@ -27,7 +27,10 @@ from appliance.trainers.protocol import TrainSample
 
 _LOGITS_AT_ONCE = 1 << 25
 _CPU_CHUNK_NODES = 256
-_CPU_KEPT_NODES = 1280
+_CPU_MOST_KEPT_NODES = 1280
+_CPU_FEWEST_KEPT_NODES = 512
+"""These hold a lean agent's prompt, which all episodes share."""
+_SMALL_MODEL_PARAMETERS = 140_000_000
 
 LossFunction = Callable[[Tensor, Tensor], Tensor]
 """Returns the summed loss of some of a pack's trained tokens, from their indices in it and their logprobs."""
@@ -61,7 +64,7 @@ class LogprobScorer:
         self._run_pass: Callable[[Callable[[], Any]], Any] = lambda run_pass: run_pass()
         self.chunk_nodes = _CPU_CHUNK_NODES
         """The most tokens in one forward pass."""
-        self.kept_nodes = _CPU_KEPT_NODES
+        self.kept_nodes = _cpu_kept_nodes(model)
         """The most tokens whose activations are kept besides."""
         self.recomputes_layers = False
         """Whether a pass keeps only each layer's input, and computes the layer again in the backward pass."""
@@ -216,6 +219,12 @@ class LogprobScorer:
         TreeWalk(forward, with_gradients=False, in_lanes=False).run(pack.chunks, kept_nodes=0)
         logits: Tensor = self._model.get_output_embeddings()(torch.stack([last_states[0], last_states[1]]))
         return logits.log_softmax(-1)
+
+
+def _cpu_kept_nodes(model: Any) -> int:
+    """A token's activations grow with the model, so a larger one keeps fewer tokens and computes more of them twice."""
+    nodes: int = _CPU_MOST_KEPT_NODES * _SMALL_MODEL_PARAMETERS // model.num_parameters()
+    return max(_CPU_FEWEST_KEPT_NODES, min(_CPU_MOST_KEPT_NODES, nodes))
 
 
 def _set_activation_checkpointing(model: Any, enabled: bool) -> None:
