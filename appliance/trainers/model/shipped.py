@@ -63,6 +63,7 @@ _CODER_NEXT: _Settings = {
 
 SHIPPED_MODELS: dict[str, _Settings] = {
     "HuggingFaceTB/SmolLM2-135M-Instruct": _transformer("llama", 30, 576, 1536, 9, 3, tied=True) | _SMOL,
+    "HuggingFaceTB/SmolLM2-360M-Instruct": _transformer("llama", 32, 960, 2560, 15, 5, tied=True) | _SMOL,
     "Qwen/Qwen3-1.7B": _transformer("qwen3", 28, 2048, 6144, 16, 8, tied=True) | _QWEN3,
     "Qwen/Qwen3-4B": _transformer("qwen3", 36, 2560, 9728, 32, 8, tied=True) | _QWEN3,
     "Qwen/Qwen3-8B": _transformer("qwen3", 36, 4096, 12288, 32, 8, tied=False) | _QWEN3,

@@ -10,6 +10,7 @@ from appliance.recipe.loading import load_recipe
 from tests.support.commands import appliance, as_json
 from tests.support.tasks import diff, write_rows
 
+SMALL_RECIPE = ["starter-tools", f"model.name={load_recipe('starter').model.name}"]
 pytestmark = pytest.mark.usefixtures("state", "bwrap")
 PADDING = "".join(f"def spare_{n}(x):\n    return x + {n}\n\n\n" for n in range(40))
 CORE = f"{PADDING}def average(numbers):\n    return _divided(sum(numbers), len(numbers))\n\n\n{PADDING * 3}"
@@ -42,7 +43,7 @@ def collect(folder, rows, *words, samples=1):
     source = f"tasks.source={write_rows(folder, rows)}"
     options = ["--gold", "--samples", samples, "--out", folder / "gold.jsonl"]
     budget = ["model.context=8192", "agent.max_turns=30", "tasks.admission_runs=0"]
-    found = as_json("gym", "collect", "starter-tools", source, *budget, *words, *options)
+    found = as_json("gym", "collect", *SMALL_RECIPE, source, *budget, *words, *options)
     return found, [json.loads(line) for line in Path(found["file"]).read_text().splitlines()]
 
 
@@ -139,7 +140,7 @@ def test_held_out_tasks_and_their_twins_are_never_demonstrated(tmp_path):
     rows.append(task(tmp_path, "other", problem_statement="See `_divided`.", patch=other))
     _, demonstrations = collect(tmp_path, rows)
     assert [each["task"] for each in demonstrations] == ["other"]
-    words = ["gym", "collect", "starter-tools", "--gold", "--out", tmp_path / "no.jsonl"]
+    words = ["gym", "collect", *SMALL_RECIPE, "--gold", "--out", tmp_path / "no.jsonl"]
     for wrong, said in [("tasks.split=test", "never demonstrated"), ("agent.name=codex", "builtin and pi")]:
         done = appliance(*words, wrong, "model.context=8192", check=False)
         assert done.returncode == 2 and said in done.stderr
@@ -150,6 +151,6 @@ def test_a_project_that_a_gym_holds_out_is_never_demonstrated(tmp_path):
         task(tmp_path, "new", split="unseen"),
         task(tmp_path, "held", split="test", problem_statement="?", patch=""),
     ]
-    words = ["gym", "collect", "starter-tools", "--gold", "--out", tmp_path / "no.jsonl", "tasks.split=unseen"]
+    words = ["gym", "collect", *SMALL_RECIPE, "--gold", "--out", tmp_path / "no.jsonl", "tasks.split=unseen"]
     done = appliance(*words, f"tasks.source={write_rows(tmp_path, rows)}", check=False)
     assert done.returncode == 2 and "'unseen' are held out" in done.stderr

@@ -156,6 +156,13 @@ def test_a_long_prompt_is_computed_once_for_its_group_and_few_activations_are_al
     assert passes[False] < 3000 - 1024 + 256 and max(most_alive) <= 1024 + 2 * 256
 
 
+@pytest.mark.parametrize(("millions", "kept_nodes"), [(135, 1280), (280, 640), (362, 512), (1700, 512)])
+def test_on_a_cpu_a_larger_model_keeps_the_activations_of_fewer_tokens(tiny_model, monkeypatch, millions, kept_nodes):
+    model = models.load_model(str(tiny_model), "cpu")
+    monkeypatch.setattr(model, "num_parameters", lambda: millions * 10**6)
+    assert logprobs_module.LogprobScorer(model, context=2048).kept_nodes == kept_nodes
+
+
 def test_an_agent_that_rewrites_its_history_leaves_no_more_keys_in_memory_than_its_context(tiny_model, monkeypatch):
     """Each turn's long reply is a branch of its own, beside the short history that goes on."""
     history = list(range(100, 160))

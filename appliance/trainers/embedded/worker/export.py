@@ -24,10 +24,13 @@ from appliance.trainers.embedded.worker.weights import changed_weights, merged_w
 from appliance.trainers.manifest import read_manifest
 from appliance.trainers.model.files import check_finite, check_model, copy_other_files, write_model
 from appliance.trainers.model.tensors import tensors_in
+from appliance.utils.memory import return_free_memory
 
 
 def write_trained_model(model: Any, original: Path, folder: Path) -> None:
     """Write a model that is not sharded. What has changed is in float32, and the rest is copied from `original`."""
+    # On a CPU, the heap that training has left would otherwise lie under the merged weights.
+    return_free_memory()
     scratch = folder / "changed"
     try:
         write_weights(under_original_names(model, changed_weights(model), original), scratch)

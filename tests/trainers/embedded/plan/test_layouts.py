@@ -135,8 +135,8 @@ def test_sglang_on_a_cpu_needs_a_named_python_and_has_a_bounded_cache(monkeypatc
     planned = plan(machine, "engine.name=sglang", "starter-tools")
     settings = settings_of(planned)
     assert (settings.devices, settings.engine.gpus, settings.engine.python) == (["cpu"], [[]], sys.executable)
-    # A GiB holds so many tokens of 30 layers with 3 heads of 64, in float32.
-    assert flags_of(planned) == {"--max-total-tokens": str(2**30 // 46080), "--max-running-requests": "128"}
+    # A GiB holds so many tokens of 32 layers with 5 heads of 64, in float32.
+    assert flags_of(planned) == {"--max-total-tokens": str(2**30 // 81920), "--max-running-requests": "64"}
     assert "rehearse" not in setup_titles(planned) and not settings.bfloat16
 
 
