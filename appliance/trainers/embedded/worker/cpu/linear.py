@@ -31,10 +31,11 @@ class PackedLinear(nn.Module):
     def __init__(self, linear: nn.Linear) -> None:
         super().__init__()
         self.bias = linear.bias
-        self.load(linear.weight)
+        self._packed_weight = _pack(linear.weight)
 
     def load(self, weight: Tensor) -> None:
-        self._packed_weight = _pack(weight)
+        """Overwrite the weight in place. New ones would scatter over the heap, and keep it from shrinking."""
+        self._packed_weight.copy_(_pack(weight))
 
     def forward(self, inputs: Tensor) -> Tensor:
         output = _linear(inputs, self._packed_weight)
