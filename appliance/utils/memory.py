@@ -5,6 +5,7 @@ import ctypes
 import gc
 import time
 
+_TRIM_SECONDS = 5
 _SHORTEST_INTERVAL_SECONDS = 10
 _SHARE_OF_TIME = 0.001
 """The share of a process's time that full collections may take."""
@@ -14,6 +15,21 @@ def return_free_memory() -> None:
     """Give freed heap memory back to the system. glibc would otherwise keep it, in fragments that may never fit."""
     if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
         trim(0)
+
+
+class HeapTrimmer:
+    """Returns freed memory every few seconds, for a loop that makes large, short-lived tensors on a CPU.
+
+    The heap is full of holes, and in time such tensors would touch them all.
+    """
+
+    def __init__(self) -> None:
+        self._trimmed_at = time.monotonic()
+
+    def trim_if_due(self) -> None:
+        if time.monotonic() - self._trimmed_at > _TRIM_SECONDS:
+            self._trimmed_at = time.monotonic()
+            return_free_memory()
 
 
 async def collect_rarely() -> None:

@@ -11,6 +11,17 @@ class Cycle:
         self.itself = self
 
 
+def test_the_heap_is_trimmed_at_most_once_in_five_seconds(monkeypatch):
+    clock, trims = Mock(return_value=100.0), []
+    monkeypatch.setattr(memory, "time", Mock(monotonic=clock))
+    monkeypatch.setattr(memory, "return_free_memory", lambda: trims.append(clock()))
+    heap = memory.HeapTrimmer()
+    for now in (101, 104, 106, 107, 110, 112):
+        clock.return_value = now
+        heap.trim_if_due()
+    assert trims == [106, 112]
+
+
 async def test_old_garbage_waits_for_the_timer_and_not_for_a_count_of_objects(monkeypatch):
     monkeypatch.setattr(memory, "_SHORTEST_INTERVAL_SECONDS", 0.01)
     usual, collecting = gc.get_threshold(), asyncio.create_task(memory.collect_rarely())

@@ -11,6 +11,7 @@ from appliance.machine.detect import this_machine
 from appliance.recipe.loading import load_recipe
 from appliance.trainers.embedded.backend import EmbeddedPlan
 from appliance.trainers.embedded.worker.cpu import onednn, onednn_attention, split_attention
+from appliance.trainers.embedded.worker.cpu.linear import PackedLinear
 from appliance.trainers.embedded.worker.cpu.variables import CPU_VARIABLES
 from appliance.trainers.embedded.worker.learner import Learner
 from appliance.trainers.embedded.worker.sampler import GenerationRequest
@@ -114,3 +115,15 @@ def test_only_a_run_on_the_cpu_gets_the_variables_for_it(tmp_path, monkeypatch):
     on_gpu = replace(on_cpu, train_gpus=(0,), serve_gpus=(0,))
     assert CPU_VARIABLES.items() <= on_cpu.launch(tmp_path, tmp_path, tmp_path).env.items()
     assert not CPU_VARIABLES.keys() & on_gpu.launch(tmp_path, tmp_path, tmp_path).env.keys()
+
+
+@pytest.mark.parametrize("with_onednn", [False, True])
+def test_the_sampler_takes_new_weights_into_the_memory_of_the_old(monkeypatch, with_onednn):
+    if with_onednn and platform.machine() != "x86_64":
+        pytest.skip("Only x86-64 has oneDNN's operators.")
+    monkeypatch.setattr(onednn, "is_used", lambda: with_onednn)
+    layer = PackedLinear(torch.nn.Linear(96, 200, bias=False))
+    held, weight, inputs = layer._packed_weight, torch.randn(200, 96), torch.randn(7, 96)
+    layer.load(weight)
+    assert layer._packed_weight is held
+    torch.testing.assert_close(layer(inputs), inputs @ weight.T, atol=1e-4, rtol=0)

@@ -24,6 +24,7 @@ from appliance.trainers.embedded.worker.ranks import Ranks
 from appliance.trainers.embedded.worker.settings import GPU_CHUNK_TOKENS
 from appliance.trainers.embedded.worker.tree_backward import TreeWalk
 from appliance.trainers.protocol import TrainSample
+from appliance.utils.memory import HeapTrimmer
 
 _LOGITS_AT_ONCE = 1 << 25
 _CPU_CHUNK_NODES = 256
@@ -62,6 +63,7 @@ class LogprobScorer:
         self._bfloat16 = bfloat16
         self._ranks = ranks or Ranks()
         self._run_pass: Callable[[Callable[[], Any]], Any] = lambda run_pass: run_pass()
+        self._heap = HeapTrimmer()
         self.chunk_nodes = _CPU_CHUNK_NODES
         """The most tokens in one forward pass."""
         self.kept_nodes = _cpu_kept_nodes(model)
@@ -98,6 +100,8 @@ class LogprobScorer:
         with_gradients = loss_function is not None
 
         def forward(chunk: Chunk, attention: TreeAttention | None) -> Tensor | None:
+            if device.type == "cpu":
+                self._heap.trim_if_due()
             indices = torch.tensor(chunk.target_indices, device=device, dtype=torch.long)
             # Autocast's cache would keep a whole copy of all trained weights, even of sharded ones.
             with torch.autocast(device.type, torch.bfloat16, enabled=self._bfloat16, cache_enabled=False):

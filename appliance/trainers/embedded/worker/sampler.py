@@ -1,7 +1,6 @@
 """The embedded inference engine, with continuous batching: requests join and leave between one token and the next."""
 
 import threading
-import time
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future
@@ -22,11 +21,10 @@ from appliance.trainers.embedded.worker.sampling import Lookahead, draw_tokens
 from appliance.trainers.embedded.worker.settings import EmbeddedSettings
 from appliance.trainers.embedded.worker.tree_cache import TreeCache
 from appliance.trainers.embedded.worker.weights import without_bias_in_bfloat16
-from appliance.utils.memory import return_free_memory
+from appliance.utils.memory import HeapTrimmer
 
 _MAX_RUNNING = 256
 _CPU_CACHE_BYTES = 1 << 30
-_TRIM_SECONDS = 5
 
 
 @dataclass(eq=False)
@@ -81,7 +79,7 @@ class Sampler:
         """Each running request, with its sequence in the cache."""
         self._updates: deque[tuple[Callable[[], None], Future[None]]] = deque()
         self._has_work = threading.Event()
-        self._trimmed_at = time.monotonic()
+        self._heap = HeapTrimmer()
 
     def submit(self, request: GenerationRequest) -> None:
         self._waiting.append(request)
@@ -126,13 +124,8 @@ class Sampler:
                     self._score_prompts()
                     if self._running:
                         self._decode_batch()
-                    self._trim_heap_if_due()
-
-    def _trim_heap_if_due(self) -> None:
-        """Training leaves a large heap full of holes, and in time the sampler's short-lived tensors touch them all."""
-        if self._model.device.type == "cpu" and time.monotonic() - self._trimmed_at > _TRIM_SECONDS:
-            return_free_memory()
-            self._trimmed_at = time.monotonic()
+                    if self._model.device.type == "cpu":
+                        self._heap.trim_if_due()
 
     def _set_weight(self, name: str, weight: Tensor) -> None:
         module_name, _, attribute = name.rpartition(".")

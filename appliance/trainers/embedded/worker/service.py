@@ -76,7 +76,6 @@ class _RankWorker:
     def train(self, command: Command) -> dict[str, float]:
         self._pass_on("train", command)
         self.engine.make_room()
-        return_free_memory()
         if self.settings.engine.takes_turns:
             self.learner.return_to_device()
         return self.learner.train(command)

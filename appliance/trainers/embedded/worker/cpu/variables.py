@@ -1,7 +1,7 @@
 """The environment variables that tune the allocator and oneDNN for training on a CPU. This file imports no torch."""
 
 CPU_VARIABLES = {
-    # Otherwise each large tensor is mapped and unmapped, and its pages fault anew. The trainer trims after a step.
+    # Otherwise each large tensor is mapped and unmapped, and its pages fault anew. The trainer trims now and then.
     "MALLOC_MMAP_THRESHOLD_": str(1 << 28),
     "MALLOC_TRIM_THRESHOLD_": str(1 << 29),
     # Each thread's own heap would keep its own high-water mark.
