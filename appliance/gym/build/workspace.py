@@ -4,11 +4,12 @@ import ast
 import difflib
 import re
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 
 from appliance.grading.run_tests import TestRun
 from appliance.gym.build.candidates import REMOVED_BODY, Candidate, CandidateRejected
+from appliance.gym.build.doctest_removal import without_doctests
 from appliance.gym.build.project_tests import (
     NO_FAILURE_EXIT_CODES,
     ProjectTests,
@@ -31,9 +32,6 @@ _MAY_HOLD_DOCTESTS = re.compile(
     r"(?!.*\.egg-info/)(.*\.(py|doctest|te?xt|re?st|r?md|markdown|mdx|qmd|adoc|org)|(.*/)?README|PKG-INFO)",
     re.IGNORECASE,
 )
-_LINE_AFTER_DOCTEST = re.compile(rb"""\s*($|>>>|```|~~~|"{3}|'{3})""")
-_PARAGRAPH_END = re.compile(rb"""\s*("{3}|'{3})?\s*$""")
-_CLOSING_QUOTES = re.compile(rb"""("{3}|'{3})\s*$""")
 _MAX_ROUNDS = 3
 _QUICK_SUITE_SECONDS = 5
 """A slower suite is checked only in the test files that run the faulty function."""
@@ -244,37 +242,6 @@ def without_functions(source: PythonSource, functions: Sequence[FunctionNode]) -
             replacement = data[start : start + pass_indent] + b"pass" + newline
         data = data[:start] + replacement + data[end:]
     return data
-
-
-def without_doctests(data: bytes, first_lines: Iterable[int], in_docstrings: bool) -> bytes:
-    """Return a file without the examples that begin on these lines. A docstring keeps its quotes."""
-    lines = data.split(b"\n")
-    for start in sorted((number - 1 for number in first_lines), reverse=True):
-        if b">>>" not in lines[start]:
-            continue
-        kept = lines[start].partition(b">>>")[0]
-        indent = b"" if kept.strip() else kept
-        end = start + 1
-        while end < len(lines) and lines[end].startswith(indent) and not _LINE_AFTER_DOCTEST.match(lines[end]):
-            if in_docstrings and _closing_quotes(lines[end - 1]):
-                break
-            end += 1
-        if in_docstrings:
-            kept += _closing_quotes(lines[end - 1])
-        lines[start:end] = [kept] if kept.strip() else []
-        # A gap in the text would show where the bug was noticed.
-        if 0 < start < len(lines) and not lines[start - 1].strip() and _PARAGRAPH_END.match(lines[start]):
-            del lines[start - 1]
-    return b"\n".join(lines)
-
-
-def _closing_quotes(line: bytes) -> bytes:
-    """Return the quotes that end a docstring on this line, or nothing."""
-    match = _CLOSING_QUOTES.search(line)
-    if not match:
-        return b""
-    quotes_after_prompt = line.rpartition(b">>>")[2].count(match[1])
-    return match[0] if quotes_after_prompt % 2 else b""
 
 
 def _has_doctests(file: FileChange) -> bool:

@@ -12,7 +12,6 @@ from appliance.gym.build.statements.examples import verify_examples
 from appliance.gym.build.statements.text import FailingExample
 from appliance.gym.build.survey import ProjectSurvey
 from appliance.gym.build.validator import CandidateValidator
-from appliance.gym.build.workspace import without_doctests
 from appliance.recipe.schema import SandboxConfig
 from appliance.records import Task
 from appliance.tasks.formats.own_format import OwnFormat
@@ -239,31 +238,3 @@ async def test_nothing_that_fails_stays_in_the_agents_copy(runtime, tmp_path):
         await verify_examples(runtime, task, [], [replace(stated, error="KeyError")])
     with pytest.raises(CandidateRejected, match="fails with the fix too"):
         await verify_examples(runtime, task, [], [stated])
-
-
-@pytest.mark.parametrize(
-    ("before", "after"),
-    [
-        ('""">>> f()\n1\n"""\nx = 1\n', '"""\n"""\nx = 1\n'),
-        ('"""\r\n>>> f(\r\n... )\r\n1"""\r\nx = 1\r\n', '"""\r\n"""\r\nx = 1\r\n'),
-        ("\"\"\"\n>>> f('''a''')\n1\n\nText.\n\"\"\"\n", '"""\n\nText.\n"""\n'),
-    ],
-)
-def test_a_docstring_keeps_its_quotes(before, after):
-    line = before[: before.index(">>>")].count("\n") + 1
-    assert without_doctests(before.encode(), [line], in_docstrings=True).decode() == after
-
-
-@pytest.mark.parametrize(
-    ("before", "after"),
-    [
-        ('"""Text.\n\n>>> f()\n1\n>>> f()\n1\n"""\n', '"""Text.\n"""\n'),
-        ('"""Text.\n\n>>> f()\n1\n\n>>> f()\n1"""\n', '"""Text.\n"""\n'),
-        ("Text.\r\n\r\n>>> f()\r\n1\r\n\r\nMore.\r\n", "Text.\r\n\r\nMore.\r\n"),
-        ("Text.\n\n>>> f()\n1\n", "Text.\n"),
-        ("Text.\n\n>>> f()\n1\n>>> g()\n2\n", "Text.\n\n>>> g()\n2\n"),
-    ],
-)
-def test_a_doctest_leaves_no_gap(before, after):
-    lines = [number for number, line in enumerate(before.splitlines(), 1) if line == ">>> f()"]
-    assert without_doctests(before.encode(), lines, in_docstrings=before[0] == '"').decode() == after
