@@ -144,13 +144,11 @@ class AgentWorkspace:
 
     def _remove_doctests(self, path: str, first_lines: list[int]) -> None:
         file = self._start_file(path)
-        is_python = path.endswith(".py")
-        self._start_files[path] = replace(file, data=without_doctests(file.data, first_lines, in_docstrings=is_python))
+        self._start_files[path] = replace(file, data=without_doctests(path, file.data, first_lines))
         if fixed := self._fixed_files.get(path):
             lines_in_fix = _map_line_numbers(file.data, fixed.data, first_lines)
-            data = without_doctests(fixed.data, lines_in_fix, in_docstrings=is_python)
-            self._fixed_files[path] = replace(fixed, data=data)
-        if is_python and not parse_source(self._start_files[path].data):
+            self._fixed_files[path] = replace(fixed, data=without_doctests(path, fixed.data, lines_in_fix))
+        if path.endswith(".py") and not parse_source(self._start_files[path].data):
             raise CandidateRejected(_TEST_STAYS)
         if is_test_file(path):
             self._hidden_files.setdefault(path, file)

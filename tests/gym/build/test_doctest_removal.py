@@ -3,9 +3,10 @@ import pytest
 from appliance.gym.build.doctest_removal import without_doctests
 
 
-def without_f(text):
+def without_f(text, path=None):
     lines = [number for number, line in enumerate(text.splitlines(), 1) if line.strip() == ">>> f()"]
-    return without_doctests(text.encode(), lines, in_docstrings=text.lstrip()[0] == '"').decode()
+    path = path or ("a.py" if text[0] == '"' else "a.md")
+    return without_doctests(path, text.encode(), lines).decode()
 
 
 @pytest.mark.parametrize(
@@ -18,7 +19,7 @@ def without_f(text):
 )
 def test_a_docstring_keeps_its_quotes(before, after):
     line = before[: before.index(">>>")].count("\n") + 1
-    assert without_doctests(before.encode(), [line], in_docstrings=True).decode() == after
+    assert without_doctests("a.py", before.encode(), [line]).decode() == after
 
 
 @pytest.mark.parametrize(
@@ -44,6 +45,9 @@ def test_a_doctest_leaves_no_gap(before, after):
         ('"""A.\n\nExamples\n--------\n>>> f()\n1\n\nNotes\n-----\nB.\n"""\n', '"""A.\n\nNotes\n-----\nB.\n"""\n'),
         ('"""A.\n\nExample:\n\n    >>> f()\n    1\n\n.. versionadded:: 1\n"""', '"""A.\n\n.. versionadded:: 1\n"""'),
         ("A.\r\n\r\n## Example\r\n\r\n```pycon\r\n>>> f()\r\n1\r\n```\r\n\r\n## B\r\n", "A.\r\n\r\n## B\r\n"),
+        ('"""A.\n\nExample:\n    >>> f()\n    1\n\nB.\n"""\n', '"""A.\n\nB.\n"""\n'),
+        ("A.\n\nExample\n~~~~~~~\n\n>>> f()\n1\n\nB\n~~~\n", "A.\n\nB\n~~~\n"),
+        ("```pip install a```\n\n```pycon\n>>> f()\n1\n```\n\nB.\n", "```pip install a```\n\nB.\n"),
         ("A.\n\n.. doctest::\n\n   >>> f()\n   1\n\nB.\n", "A.\n\nB.\n"),
     ],
 )
@@ -58,8 +62,32 @@ def test_the_last_example_takes_its_fence_and_heading_along(before, after):
         '"""A.\n\nExample:\n>>> g()\n2\n>>> f()\n1\n"""\n',
         '"""A.\n\n>>> g()\nUsage:\n>>> f()\n1\n"""\n',
         "## Usage\n\n```\n>>> g()\n2\n```\n>>> f()\n1\n```\n>>> g()\n2\n```\n",
-        "## Usage\n>>> f()\n1\n\nCall it with care.\n",
+        "## Usage\n>>> f()\n1\n\nFrom a shell:\n\n    a\n",
+        "## Usage\n>>> f()\n1\n\n### Options\n",
+        "Usage\n=====\n>>> f()\n1\n\nOptions\n-------\n",
+        '"""It lowers the memory\nusage:\n    >>> f()\n    1\n"""\n',
+        '"""A.\n\n>>> g()\n::\n>>> f()\n1\n"""\n',
+        '"""A.\n\n>>> g()\n2\n>>> f()\n1\n:returns: One.\n"""\n',
     ],
 )
 def test_a_fence_or_heading_that_still_holds_something_stays(text):
     assert without_f(text) == text.replace("    >>> f()\n    1\n", "").replace(">>> f()\n1\n", "")
+
+
+@pytest.mark.parametrize(
+    ("path", "opening", "closing"),
+    [
+        ("a.org", "#+BEGIN_SRC python", "#+END_SRC"),
+        ("a.adoc", "[source,python]\n----", "----"),
+        ("a.md", "<pre>", "</pre>"),
+        ("a.md", "~~~", "~~~"),
+    ],
+)
+def test_an_output_ends_with_its_block(path, opening, closing):
+    assert without_f(f"A.\n\n{opening}\n>>> f()\n1\n{closing}\nB.\n", path) == "A.\n\nB.\n"
+    with_g = f"A.\n\n{opening}\n>>> g()\n2\n>>> f()\n1\n{closing}\nB.\n"
+    assert without_f(with_g, path) == with_g.replace(">>> f()\n1\n", "")
+
+
+def test_dashes_are_output_outside_asciidoc():
+    assert without_f("A.\n\n>>> f()\nname\n----\nb\n\nB.\n") == "A.\n\nB.\n"
