@@ -3,11 +3,12 @@
 import re
 from collections.abc import Iterable
 
-_FENCE = re.compile(rb"\s*(```|~~~)[^`]*$|\s*(`{4,}\w*|#\+(begin|end)_\w+.*|(</code>)?</?pre>.*)\s*$", re.IGNORECASE)
-_ASCIIDOC_FENCE = re.compile(rb"(-{4}|\.{4}|```\w*)\s*$")
-_LINE_AFTER_OUTPUT = re.compile(rb"""\s*($|>>>|"{3}|'{3}|:(param|type|returns?|rtype|raises)\b)""")
+from appliance.gym.build.text_blocks import docstring_closers, open_block
+
+_LINE_AFTER_OUTPUT = re.compile(
+    rb"\s*($|>>>|```|:(param|keyword|type|returns?|rtype|raises?)\b|(Args|Returns|Yields|Raises):\s*$)"
+)
 _PARAGRAPH_END = re.compile(rb"""\s*("{3}|'{3})?\s*$""")
-_CLOSING_QUOTES = re.compile(rb"""("{3}|'{3})\s*$""")
 _DIRECTIVE = re.compile(rb"\s*(\.\. (doctest|code|code-block|sourcecode)::.*|::|\[source\b.*\])\s*$")
 _HEADING = re.compile(rb"(#*)[\s:*]*((for )?(usage )?examples?( usage)?|usage|doctests?)[:*\s]*$", re.IGNORECASE)
 _UNDERLINE = re.compile(rb"\s*([-=~^])\1{2,}\s*$")
@@ -27,16 +28,17 @@ class _Text:
 
     def __init__(self, path: str, data: bytes) -> None:
         self.lines = data.split(b"\n")
-        self._has_docstrings = path.endswith(".py")
-        self._fence = _ASCIIDOC_FENCE if path.lower().endswith(".adoc") else _FENCE
+        self._path = path
+        self._docstring_closers = docstring_closers(data) if path.endswith(".py") else {}
 
     def remove_example(self, start: int) -> None:
+        """Remove an example. Those below it must go first, since a removal moves the lines below."""
         opening, prompt, _ = self.lines[start].partition(b">>>")
         if not prompt:
             return
-        end = self._example_end(start, indent=b"" if opening.strip() else opening)
-        quotes = opening + self._closing_quotes(end - 1)
-        self.lines[start:end] = [quotes] if quotes.strip() else []
+        end, closing = self._example_end(start, opening)
+        rest = opening + closing
+        self.lines[start:end] = [rest] if rest.strip() else []
         if opening.strip():
             return
         cut = self._close_gap(start)
@@ -46,22 +48,25 @@ class _Text:
         if frame := self._empty_heading(cut, example_indent=len(opening)):
             self._remove(frame)
 
-    def _example_end(self, start: int, indent: bytes) -> int:
-        """Return the index of the first line after an example and its output."""
-        for index in range(start + 1, len(self.lines)):
+    def _example_end(self, start: int, opening: bytes) -> tuple[int, bytes]:
+        """Return the index of the first line after an example, and what of its last line is not the example's."""
+        indent = b"" if opening.strip() else opening
+        block = open_block(self._path, self.lines[:start])
+        quotes = self._docstring_closers.get(start)
+        for index in range(start, len(self.lines)):
             line = self.lines[index]
-            is_output = line.startswith(indent) and not _LINE_AFTER_OUTPUT.match(line) and not self._fence.match(line)
-            if not is_output or self._closing_quotes(index - 1):
-                return index
-        return len(self.lines)
-
-    def _closing_quotes(self, index: int) -> bytes:
-        """Return the quotes that end a docstring on this line, or nothing."""
-        match = _CLOSING_QUOTES.search(self.lines[index])
-        if not match or not self._has_docstrings:
-            return b""
-        quotes_after_prompt = self.lines[index].rpartition(b">>>")[2].count(match[1])
-        return match[0] if quotes_after_prompt % 2 else b""
+            is_continued = quotes and self._line(index - 1).rstrip(b"\r").endswith(b"\\")
+            if index == start:
+                line = line.removeprefix(opening)
+            elif not is_continued and (not line.startswith(indent) or _LINE_AFTER_OUTPUT.match(line)):
+                return index, b""
+            # Code may well hold a block's closer, as in `>>> f("</pre>")`.
+            is_code = line.lstrip().startswith((b">>>", b"... "))
+            closer = (quotes and quotes.search(line)) or (block and not is_code and block.closer.search(line))
+            if closer:
+                is_alone = not line[: closer.start()].strip()
+                return (index, b"") if is_alone else (index + 1, line[closer.start() :])
+        return len(self.lines), b""
 
     def _remove(self, frame: range) -> int:
         del self.lines[frame.start : frame.stop]
@@ -76,8 +81,8 @@ class _Text:
 
     def _empty_fence(self, cut: int) -> range | None:
         above, below = self._neighbours(cut)
-        is_open = sum(bool(self._fence.match(line)) for line in self.lines[:cut]) % 2
-        if is_open and self._fence.match(self._line(above)) and self._fence.match(self._line(below)):
+        block = open_block(self._path, self.lines[:cut])
+        if block and block.start == above and block.closer.match(self._line(below).strip()):
             return range(above, below + 1)
         return None
 

@@ -15,6 +15,10 @@ def without_f(text, path=None):
         ('""">>> f()\n1\n"""\nx = 1\n', '"""\n"""\nx = 1\n'),
         ('"""\r\n>>> f(\r\n... )\r\n1"""\r\nx = 1\r\n', '"""\r\n"""\r\nx = 1\r\n'),
         ("\"\"\"\n>>> f('''a''')\n1\n\nText.\n\"\"\"\n", '"""\n\nText.\n"""\n'),
+        ("\"\"\"\n>>> f('''\n... a''')\n1\n\"\"\"\n", '"""\n"""\n'),
+        ('"""\n>>> f()\n1"""  # noqa\n', '"""\n"""  # noqa\n'),
+        ('"""\n    >>> f()\n    (1, \\\n2)\n"""\n', '"""\n"""\n'),
+        ('"""\n>>> f()\n1\nArgs:\n    a: B.\n"""\n', '"""\nArgs:\n    a: B.\n"""\n'),
     ],
 )
 def test_a_docstring_keeps_its_quotes(before, after):
@@ -81,6 +85,11 @@ def test_a_fence_or_heading_that_still_holds_something_stays(text):
         ("a.adoc", "[source,python]\n----", "----"),
         ("a.md", "<pre>", "</pre>"),
         ("a.md", "~~~", "~~~"),
+        ("a.md", '<pre class="python"><code>', "</code></pre>"),
+        ("a.md", "<!--", "-->"),
+        ("a.md", ":::{doctest}", ":::"),
+        ("a.md", "{% highlight pycon %}", "{% endhighlight %}"),
+        ("a.adoc", "-----", "-----"),
     ],
 )
 def test_an_output_ends_with_its_block(path, opening, closing):
@@ -89,5 +98,19 @@ def test_an_output_ends_with_its_block(path, opening, closing):
     assert without_f(with_g, path) == with_g.replace(">>> f()\n1\n", "")
 
 
-def test_dashes_are_output_outside_asciidoc():
-    assert without_f("A.\n\n>>> f()\nname\n----\nb\n\nB.\n") == "A.\n\nB.\n"
+@pytest.mark.parametrize("line", ["----", "~~~~~", "  ~~~^^", "a --> b", "</pre>"])
+def test_an_output_goes_whole_if_it_only_looks_like_the_end_of_a_block(line):
+    assert without_f(f"A.\n\n```\n>>> f()\nname\n{line}\nb\n```\n\nB.\n") == "A.\n\nB.\n"
+    assert without_f(f"A.\n\n>>> f()\nname\n{line}\nb\n\nB.\n", "a.rst") == "A.\n\nB.\n"
+
+
+@pytest.mark.parametrize(
+    ("path", "above"), [("a.md", "<pre>a</pre>\n"), ("a.md", "```\n~~~^^\n```\n"), ("a.rst", "Title\n~~~~~\n")]
+)
+def test_two_blocks_are_never_joined(path, above):
+    text = f"{above}\n```\na\n```\n>>> f()\n1\n\n```\nb\n```\n"
+    assert without_f(text, path) == text.replace(">>> f()\n1\n", "")
+
+
+def test_a_closer_behind_an_output_stays():
+    assert without_f("<pre>\n>>> g()\n2\n>>> f()\n1</pre>\nB.\n") == "<pre>\n>>> g()\n2\n</pre>\nB.\n"
