@@ -127,3 +127,11 @@ def test_the_sampler_takes_new_weights_into_the_memory_of_the_old(monkeypatch, w
     layer.load(weight)
     assert layer._packed_weight is held
     torch.testing.assert_close(layer(inputs), inputs @ weight.T, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize(("capability", "expected"), [("AVX512", True), ("AVX2", False)])
+def test_attention_goes_through_onednn_only_with_avx512(monkeypatch, capability, expected):
+    monkeypatch.setattr(onednn, "is_used", lambda: True)
+    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: capability)
+    states = torch.zeros(1, 1, 256, 8)
+    assert onednn_attention.is_quicker(states, states) == expected

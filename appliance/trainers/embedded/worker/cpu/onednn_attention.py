@@ -21,7 +21,9 @@ def is_quicker(query: Tensor, keys: Tensor) -> bool:
     """Whether attention of these sizes is quicker here than in PyTorch's kernel."""
     queries = query.shape[2]
     is_in_range = queries >= _MIN_QUERIES and queries * keys.shape[2] <= _MAX_SCORES
-    return query.is_cpu and query.dtype == torch.float32 and is_in_range and onednn.is_used()
+    # On Zen 3, which lacks AVX-512, it is the slower one.
+    has_avx512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
+    return query.is_cpu and query.dtype == torch.float32 and is_in_range and has_avx512 and onednn.is_used()
 
 
 def attend(query: Tensor, keys: Tensor, values: Tensor, bias: Tensor, scale: float | None) -> Tensor:
