@@ -2,6 +2,7 @@
 
 Of four draws, two replay a task whose last group had both solved and failed episodes, one takes a new task, and one
 follows the epochs through the source's tasks. A draw with nothing to take falls to the next kind, so none ever waits.
+While new tasks give fewer mixed groups than the epochs do, they get fewer draws in the same proportion.
 
 A source's task whose group was all solved, or all failed, retires for an epoch, and for longer each time that repeats.
 It is never for good, since one group proves little and the policy changes. Were only the solved ones to retire, the
@@ -9,8 +10,8 @@ epochs would end up with the tasks that cannot be solved.
 """
 
 import itertools
-from collections import Counter
-from collections.abc import AsyncGenerator, AsyncIterator, Iterable, Iterator, Mapping
+from collections import Counter, deque
+from collections.abc import AsyncGenerator, AsyncIterator, Iterable, Iterator, Mapping, Sequence
 from random import Random
 from typing import NamedTuple
 
@@ -28,6 +29,8 @@ _MOST_REPLAYS = 3
 _STEPS_OF_REPLAYS = 4
 """The tasks that wait for a replay are the newest, and at most so many steps' worth."""
 _LONGEST_PAUSE = 15
+_RECENT_GROUPS = 256
+"""New tasks are compared with the epochs' over so many groups, not counting replays."""
 
 
 class _Return(NamedTuple):
@@ -75,6 +78,7 @@ class PoolSampler:
         """The weight of each task that waits for a replay, the oldest first."""
         self._replays: Counter[str] = Counter()
         self._returns: dict[str, _Return] = {}
+        self._recent: deque[GroupOutcome] = deque(maxlen=_RECENT_GROUPS)
         self._epoch = 0
         """The latest epoch of which a group has ended."""
 
@@ -83,6 +87,7 @@ class PoolSampler:
         self._mixed.clear()
         self._replays.clear()
         self._returns.clear()
+        self._recent.clear()
         self._epoch = 0
         for outcome in group_outcomes(store):
             if outcome.task in self._pool:
@@ -114,6 +119,8 @@ class PoolSampler:
         self._mixed.pop(task_id, None)
         if task_id not in self._pool.parents:
             self._retire(outcome)
+        if outcome.epoch != REDRAWN:
+            self._recent.append(outcome)
         replays = self._replays.pop(task_id, 0) + 1 if outcome.epoch == REDRAWN else 0
         rate = outcome.solved / outcome.scored
         if 0 < rate < 1 and replays < _MOST_REPLAYS:
@@ -157,9 +164,9 @@ class PoolSampler:
         """Yield an epoch number and a task for each new group. `epochs` has the source's admitted tasks."""
         random = Random(seed)
         while True:
-            yield self._replay(random) or self._first_play() or await self._from_epochs(epochs)
-            yield self._first_play() or await self._from_epochs(epochs)
-            yield self._replay(random) or self._first_play() or await self._from_epochs(epochs)
+            yield self._replay(random) or self._first_play(random) or await self._from_epochs(epochs)
+            yield self._first_play(random) or await self._from_epochs(epochs)
+            yield self._replay(random) or self._first_play(random) or await self._from_epochs(epochs)
             yield await self._from_epochs(epochs)
 
     async def _from_epochs(self, epochs: AsyncIterator[tuple[int, Task]]) -> tuple[int, Task]:
@@ -182,7 +189,15 @@ class PoolSampler:
                 return REDRAWN, task
         return None
 
-    def _first_play(self) -> tuple[int, Task] | None:
+    def _chance_of_a_new_task(self) -> float:
+        """Return how often new tasks have been mixed lately, relative to the epochs' tasks."""
+        new = [outcome for outcome in self._recent if outcome.epoch == NEW]
+        from_epochs = [outcome for outcome in self._recent if outcome.epoch != NEW]
+        return _mixed_share(new) / _mixed_share(from_epochs)
+
+    def _first_play(self, random: Random) -> tuple[int, Task] | None:
+        if random.random() > self._chance_of_a_new_task():
+            return None
         for task_id in [each for each in self._new if each not in self._queue.excluded]:
             task = self._pool[task_id]
             if self._queue.is_passed_over(task):
@@ -193,3 +208,9 @@ class PoolSampler:
                 del self._new[task_id]
                 return NEW, task
         return None
+
+
+def _mixed_share(outcomes: Sequence[GroupOutcome]) -> float:
+    """Estimate the share of mixed groups by Laplace's rule, which is never zero, so that no kind of draw dies out."""
+    mixed = sum(0 < outcome.solved < outcome.scored for outcome in outcomes)
+    return (mixed + 1) / (len(outcomes) + 2)

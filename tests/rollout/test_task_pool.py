@@ -25,6 +25,7 @@ class Run:
 
     def __init__(self, path):
         self.has_failed = False
+        self.solved = dict(SOLVED)
         self.store = Writer(path)
         self.queue = AdmissionQueue(self._decide, lambda *_: None)
         self.sampler = PoolSampler(TaskPool(SOURCE, self.store, made_tasks(self.store)), self.queue, groups=2)
@@ -54,7 +55,7 @@ class Run:
             epoch, task = await anext(self._draws)
             group = self.store.begin_group("train", task, epoch, 0)
             for rollout in range(2):
-                reward = float(rollout < SOLVED.get(task.id, 1))
+                reward = float(rollout < self.solved.get(task.id, 1))
                 episode = Episode(self.store.begin_episode(group, rollout), ending=Ending.FINISHED, reward=reward)
                 self.store.end_episode(episode, Verdict(reward))
                 group.episodes.append(episode)
@@ -108,6 +109,28 @@ async def test_a_new_task_is_played_once_and_replayed_three_times_even_across_a_
     played += await start().play(60)
     for name in ("first", "second", "third"):
         assert [epoch for epoch, task in played if task == name] == [NEW, REDRAWN, REDRAWN, REDRAWN]
+
+
+async def share_of_new_tasks(run, solved, groups=100):
+    """Keeps new tasks waiting, of each of which so many episodes are solved."""
+    played = []
+    for _ in range(groups):
+        if not run.sampler.unplayed():
+            names = [f"made-{len(made_tasks(run.store)) + number}" for number in range(4)]
+            run.solved |= dict.fromkeys(names, solved)
+            run.make(*names)
+        played += await run.play(1)
+    return fmean(epoch == NEW for epoch, _ in played)
+
+
+async def test_new_tasks_that_are_never_solved_get_few_draws_until_they_are(start):
+    run = start()
+    await share_of_new_tasks(run, solved=0)
+    run = start()
+    run.solved |= {task.id: 0 for task in made_tasks(run.store)}
+    assert 0 < await share_of_new_tasks(run, solved=0) < 0.1
+    await share_of_new_tasks(run, solved=1, groups=500)
+    assert await share_of_new_tasks(run, solved=1) > 0.2
 
 
 async def test_no_draw_waits_for_a_new_task_or_takes_one_that_is_refused_or_excluded(start):
