@@ -116,7 +116,7 @@ class BugMaker:
     def _open_project(self, project: GymProject) -> Environment:
         environment = project.open(self._context.harness.runtime, self._admission, self._held_out.covers)
         for row in project.journal.rows():
-            self._traits[row["instance_id"]] = environment.traits_of_row(row)
+            self._traits[row["instance_id"]] = replace(environment.traits_of_row(row), is_given=True)
             self._names_tried.add(row["instance_id"])
         return environment
 

@@ -33,6 +33,8 @@ class BugTraits:
     """The base-2 logarithm of the characters in its body."""
     direct: bool = False
     """Whether the statement's example is short, and calls that function."""
+    is_given: bool = False
+    """Whether the task is one of the gym's own. The policy may know its fix from a demonstration or an epoch."""
 
     def priors(self) -> dict[_Effect, float]:
         """Return the effects that add up to the log-odds of a solution, each with what it is expected to be."""
@@ -46,6 +48,7 @@ class BugTraits:
             ("difficulty", self.difficulty): 1 - self.difficulty,
             ("size", self.size): (_TYPICAL_SIZE - self.size) / 2,
             ("direct", self.direct): 0 if self.direct else -1,
+            ("given", self.is_given): 0,
             ("file", (self.project, self.function.partition("::")[0])): 0,
             ("function", (self.project, self.function)): 0,
         }

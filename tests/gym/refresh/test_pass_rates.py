@@ -27,6 +27,12 @@ def test_outcomes_overrule_what_was_expected_of_a_kind_a_place_or_a_size(change)
     assert rates.predict(EASY) == pytest.approx(0.5, abs=0.1) and rates.predict(unsolved) < 0.1
 
 
+def test_a_policy_that_knows_the_fixes_of_the_gym_by_heart_still_gets_the_bugs_that_it_can_solve():
+    by_heart = [(each, 1) for each in others(replace(EASY, is_given=True), 100)]
+    rates = PassRates(by_heart + [(each, 0.25) for each in others(replace(EASY, function="a.py::new"), 10)])
+    assert rates.predict(EASY) < 0.5 and rates.promise(EASY) > 10 * rates.promise(HARD)
+
+
 def test_the_newest_groups_count_most():
     improving = [(EASY, 0)] * 1000 + [(EASY, 1)] * 1000
     assert PassRates(improving).predict(EASY) > 0.9 > 0.1 > PassRates(improving[::-1]).predict(EASY)
