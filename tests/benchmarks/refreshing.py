@@ -3,9 +3,11 @@
     bash launch.sh benchmark refreshing GYM_RECIPE [--seeds 0 1 2] [--parallel 2] [key=value ...]
 
 Each seed has one run on the fixed gym and one with tasks.refresh_every = 1, of the same number of episodes. All start
-from one warm model, and each is evaluated after its last step. The 95% intervals come from resampling the seeds, and
-with them the steps for the mixed share, or the held-out tasks for the score. Runs are kept, so the benchmark goes on
-where it was interrupted.
+from one warm model, and each is evaluated after its last step. None plays a task that the warm start demonstrated,
+since a group on it is mixed when the model half remembers the answer. So the gym needs more tasks than that.
+
+The 95% intervals come from resampling the seeds, and with them the steps for the mixed share, or the held-out tasks for
+the score. Runs are kept, so the benchmark goes on where it was interrupted.
 """
 
 import argparse
@@ -50,10 +52,10 @@ def held_out_scores(*model):
     return {task: count["solved"] / count["scored"] for task, count in tasks.items()}
 
 
-def warm_model(recipe, settings):
+def warm_start(recipe, settings):
     """The run that makes it takes the least step that it can, which nothing uses."""
     least = ["train.steps=1", "train.groups=1", "train.group_size=2", "train.updates_per_step=1", "health.pilot=false"]
-    return WarmStartFolder(train(recipe, "refreshing-warm", [*settings, *least])).model
+    return WarmStartFolder(train(recipe, "refreshing-warm", [*settings, *least]))
 
 
 def measure(recipe, seed, arm, settings):
@@ -105,8 +107,10 @@ def print_draws(results):
 
 
 def compare(recipe, seeds, settings, parallel):
-    warm = warm_model(recipe, settings)
-    settings = [*settings, f"model.name={warm}", "warm_start.demonstrations=0"]
+    warm = warm_start(recipe, settings)
+    shown = sorted({json.loads(line)["task"] for line in warm.demonstrations.read_bytes().splitlines()})
+    settings = [*settings, f"model.name={warm.model}", "warm_start.demonstrations=0"]
+    settings.append(f"tasks.exclude={json.dumps(shown)}")
     os.environ["OMP_NUM_THREADS"] = str(max(1, len(os.sched_getaffinity(0)) // parallel))
     with ThreadPoolExecutor(parallel) as pool:
         runs = {case: pool.submit(measure, recipe, *case, settings) for case in product(seeds, ARMS)}
